@@ -1,0 +1,1 @@
+"""Converters: tables in, one file out. A converter knows no input format."""

@@ -1,0 +1,1 @@
+"""Reading `construct` layouts a column at a time."""

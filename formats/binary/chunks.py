@@ -1,0 +1,47 @@
+"""Reading a file a piece at a time. Mapping it instead would count its pages as our memory."""
+
+import os
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import numpy as np
+
+from tracekit.model.arrays import Array
+
+# Large enough to hide Python's cost per call, small enough to stay near the CPU's caches.
+CHUNK_BYTES = 4 << 20
+
+
+class ByteFile:
+    """A file read by offset, from any thread. Reads stop at its end, whatever size is asked."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.chunk(offset, size).tobytes()
+
+    def chunk(self, offset: int, size: int) -> Array:
+        """Read into a new array of bytes."""
+        data = np.empty(max(0, min(size, self.size - offset)), np.uint8)
+        return data[: self.read_into(offset, data)]
+
+    def read_into(self, offset: int, out: Array) -> int:
+        """Fill `out` as far as the file allows, and return how far that was."""
+        done = 0
+        while done < len(out) and (got := os.preadv(self._descriptor, [out[done:]], offset + done)):
+            done += got
+        return done
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        os.close(self._descriptor)

@@ -1,0 +1,57 @@
+"""Records of one layout, read in bulk or one at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import construct as c
+import numpy as np
+
+from tracekit.formats.binary._gather import gather
+from tracekit.formats.binary.layout import Field, fields_of
+from tracekit.model.arrays import Array, Int64s
+
+
+class MalformedError(Exception):
+    """Bytes do not fit a layout. A reader turns this into a diagnostic or an `InputError`."""
+
+    def __init__(self, cause: str, offset: int) -> None:
+        super().__init__(cause, offset)
+        self.cause = cause
+        self.offset = offset
+
+
+@dataclass(frozen=True)
+class Records:
+    """The records at `offsets` in `data`. `records["name"]` is that field of each, as a column."""
+
+    layout: c.Struct
+    data: Array
+    offsets: Int64s
+
+    def __getitem__(self, name: str) -> Array:
+        return gather_field(self.data, self.offsets, fields_of(self.layout)[name])
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+
+def gather_field(data: Array, offsets: Int64s, field: Field) -> Array:
+    """Read a field at each offset, in native byte order. One outside `data` reads as 0."""
+    raw = np.empty(len(offsets) * field.size, np.uint8)
+    gather(data, np.ascontiguousarray(offsets, np.int64), field.offset, field.size, raw)
+    stored = field.dtype.base
+    values = raw.view(stored).astype(stored.newbyteorder("="), copy=False)
+    if field.bits is not None:
+        values >>= field.shift
+        values &= (1 << field.bits) - 1
+    return values.reshape(len(offsets), *field.dtype.shape)
+
+
+def parse(layout: c.Construct, data: bytes | memoryview, what: str, offset: int = 0) -> Any:
+    """Parse one header or rare record. `what` and `offset` name it if it is malformed."""
+    try:
+        return layout.parse(data)
+    except c.StreamError as error:
+        raise MalformedError(f"{what} is cut short", offset) from error
+    except (c.ConstructError, OverflowError, UnicodeError) as error:
+        raise MalformedError(f"{what} is malformed", offset) from error

@@ -1,0 +1,105 @@
+"""Tables that describe the trace itself: its sources, machines, clocks and flaws."""
+
+from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, ORIGIN, SOURCE, TEXT, Column, Table
+
+SOURCES = Table(
+    "sources",
+    "a capture",
+    (
+        *ORIGIN,
+        Column("format", TEXT, "The file's format, such as `xentrace`, `perf`, `pcap` or `pcapng`"),
+        Column("records", INT64, "How many records or packets it holds"),
+        Column("_first_ts", INT64, "The time of its first record"),
+        Column("_last_ts", INT64, "The time of its last record"),
+        Column("_hostname", TEXT, "The host name that the capture or its side files state"),
+        Column("_loose", BOOL, "No folder or flag said which machine it is from"),
+    ),
+)
+
+MACHINES = Table(
+    "machines",
+    "a kernel or host",
+    (
+        Column("machine", TEXT, "Its name"),
+        Column("host", TEXT, "The machine whose xentrace covers it"),
+        Column("domain", INT32, "Its Xen domain id on that host"),
+        Column(
+            "method",
+            TEXT,
+            "How the domain is known",
+            {
+                "flag": "given by `--domain`",
+                "xentrace": "it recorded the xentrace, so it is dom0",
+                "name": "its name or host name is in `xl list`",
+            },
+        ),
+    ),
+)
+
+DIAGNOSTICS = Table(
+    "diagnostics",
+    "a kind of loss, damage or guess",
+    (
+        *ORIGIN,
+        Column(
+            "severity",
+            TEXT,
+            "How much it matters",
+            {
+                "info": "results are unaffected",
+                "warning": "something is missing or estimated",
+                "error": "a whole file could not be read",
+            },
+        ),
+        Column("code", TEXT, "A stable name for the kind"),
+        Column("count", INT64, "How often it happened"),
+        Column("message", TEXT, "What happened and what to do"),
+    ),
+)
+
+CLOCKS = Table(
+    "clocks",
+    "one linear piece of a clock's placement",
+    (
+        Column("clock", TEXT, "The clock's name"),
+        *ORIGIN,
+        Column("raw_from", INT64, "The first raw time of the piece"),
+        Column("raw_to", INT64, "Its last raw time"),
+        Column("ts_at_from", INT64, "Where `raw_from` lies on the timeline"),
+        Column("ns_per_tick", FLOAT, "`ts = ts_at_from + (raw_ts - raw_from) * ns_per_tick`"),
+        Column("method", TEXT, "The evidence that placed it"),
+        Column(
+            "status",
+            TEXT,
+            "How far to trust it",
+            {
+                "reference": "this clock defines the timeline",
+                "aligned": "placed to within `error_ns`",
+                "one_sided": "bounded in one direction only",
+                "ambiguous": "more than one placement fits",
+                "unaligned": "nothing ties it to the reference",
+            },
+        ),
+        Column("error_ns", INT64, "The bound on its error, relative to the reference"),
+    ),
+)
+
+STATED_CLOCKS = Table(
+    "_stated_clocks",
+    "what a capture says about one of its clocks: a `StatedClock` and the range of its times",
+    (
+        Column("clock", TEXT, "The clock's name"),
+        SOURCE,
+        Column("raw_first", INT64, "The earliest raw time"),
+        Column("raw_last", INT64, "The latest raw time"),
+        Column("kind", TEXT, "See `StatedClock` for this column and the rest"),
+        Column("ns_per_tick", FLOAT, ""),
+        Column("rate_error_ppm", FLOAT, ""),
+        Column("wall_minus_raw_ns", INT64, ""),
+        Column("wall_error_ns", INT64, ""),
+        Column("tsc_ns_per_cycle", FLOAT, ""),
+        Column("raw_at_tsc_zero", INT64, ""),
+    ),
+)
+
+TABLES = (SOURCES, MACHINES, DIAGNOSTICS, CLOCKS, STATED_CLOCKS)

@@ -1,0 +1,73 @@
+"""Tables of what a hypervisor did with its vCPUs."""
+
+from tracekit.model.schema import INSTANT, INT32, INT64, INTERVAL, ORIGIN, TEXT, Column, Table
+
+DOMAIN = Column("domain", INT32, "The Xen domain")
+VCPU = Column("vcpu", INT32, "The vCPU of that domain")
+
+VCPU_STATES = Table(
+    "vcpu_states",
+    "a real vCPU (not the idle domain's) in one state",
+    (
+        *INTERVAL,
+        DOMAIN,
+        VCPU,
+        Column("cpu", INT32, "The physical CPU that it runs on, or that it runs on next"),
+        Column(
+            "state",
+            TEXT,
+            "What it was doing",
+            {
+                "running": "on a physical CPU",
+                "runnable": "waiting for one",
+                "blocked": "waiting for an event",
+                "offline": "paused, or being moved",
+                "lost": "unknown, because records were lost",
+            },
+        ),
+        Column("prev_state", TEXT, "The state before this one"),
+        *ORIGIN,
+    ),
+    clipped=True,
+)
+
+DOMAINS = Table(
+    "_domains",
+    "a domain that a xentrace or its side files mention",
+    (DOMAIN, Column("name", TEXT, "Its name in `xl list`"), *ORIGIN),
+)
+
+PHYSICAL_CPUS = Table(
+    "_physical_cpus",
+    "the time from a physical CPU's first record to its last",
+    (*INTERVAL, Column("cpu", INT32, "The physical CPU"), *ORIGIN),
+    clipped=True,
+)
+
+SCHEDULER_MARKS = Table(
+    "_scheduler_marks",
+    "a scheduler's decision about a vCPU; in time order within each source and kind",
+    (
+        *INSTANT,
+        Column(
+            "kind",
+            TEXT,
+            "The decision, and what `value` holds",
+            {
+                "slice": "it was given a time slice of this many ns",
+                "boost": "it was raised to BOOST",
+                "unboost": "it lost BOOST",
+                "rate_limit": "it kept its CPU, having run for only this many ns",
+                "migrate": "it was moved to this physical CPU, where that is known",
+            },
+        ),
+        Column("value", INT64, "See `kind`"),
+        Column("scheduler", TEXT, "The scheduler, if the record is one of its own"),
+        Column("cpu", INT32, "The physical CPU that logged it"),
+        DOMAIN,
+        VCPU,
+        *ORIGIN,
+    ),
+)
+
+TABLES = (VCPU_STATES, DOMAINS, PHYSICAL_CPUS, SCHEDULER_MARKS)

@@ -1,0 +1,24 @@
+"""The errors that reach a user. Each reads as one line."""
+
+
+class TracekitError(Exception):
+    """Nothing useful could be done. The message says why and what to try."""
+
+
+class UsageError(TracekitError):
+    """An option is malformed, or does not fit the inputs."""
+
+
+class InputError(TracekitError):
+    """A file cannot be read at all. Lesser damage is a diagnostic instead."""
+
+    def __init__(self, file: str, cause: str, advice: str, offset: int | None = None) -> None:
+        super().__init__(file, cause, advice, offset)
+        self.file = file
+        self.cause = cause
+        self.advice = advice
+        self.offset = offset
+
+    def __str__(self) -> str:
+        place = self.file if self.offset is None else f"{self.file}, offset {self.offset}"
+        return f"{place}: {self.cause}; {self.advice}"

@@ -1,0 +1,42 @@
+"""Using several cores on a stream of chunks. NumPy, Arrow and our kernels release the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Each thread holds a chunk in memory, and beyond a few they only queue for the GIL.
+MAX_THREADS = 4
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, but on worker threads and a few items ahead.
+
+    `items` is advanced, and results are yielded in order, on the caller's thread.
+    """
+    rest = iter(items)
+    head = list(islice(rest, 2))
+    threads = min(MAX_THREADS, usable_cores())
+    if len(head) < 2 or threads == 1:
+        yield from map(function, chain(head, rest))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Result]] = deque(pool.submit(function, item) for item in head)
+        head.clear()
+        for item in rest:
+            running.append(pool.submit(function, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

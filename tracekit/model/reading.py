@@ -1,0 +1,90 @@
+"""The contract between a reader and the rest: what it is given, and where its rows go."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import pyarrow as pa
+
+from tracekit.model.arrays import Array
+from tracekit.model.clocks import StatedClock
+from tracekit.model.diagnostics import Problem
+
+# A column of equal length to the others, or one value for every row. None is null.
+Values = Array | pa.Array | str | int | float | bool | None
+Columns = Mapping[str, Values]
+
+SideKind = Literal["kallsyms", "elf", "perf-map", "xl-info", "xl-list", "xl-vcpu-list"]
+
+HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class SideFile:
+    """A file that helps to read a capture. `kallsyms` covers `System.map` too."""
+
+    kind: SideKind
+    name: str
+    # Returns the path of the plain content, unpacking it on the first call.
+    unpacked: Callable[[], Path]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One capture to read. Paths are of plain, seekable files, whatever the user's were."""
+
+    source: str
+    path: Path
+    # The other files of a capture that is a folder, in order.
+    parts: Sequence[Path] = ()
+    # The side files of the capture's machine, nearest first.
+    side_files: Sequence[SideFile] = ()
+    # Folders that may mirror the machine's file system: `--symfs`, then the machine's own.
+    symbol_folders: Sequence[Path] = ()
+    tsc_hz: float | None = None
+
+    def side_files_of(self, kind: SideKind) -> list[SideFile]:
+        return [file for file in self.side_files if file.kind == kind]
+
+
+class Sink(Protocol):
+    """Takes what a reader finds in one capture. Call it from one thread."""
+
+    def emit(self, table: str, columns: Columns, clock: str | None = None) -> None:
+        """Append rows to a declared table, or to an event table such as `xen.sched_switch`.
+
+        Give `raw_ts` and `_raw_end`, never `ts`, `dur`, `source` or `machine`. Columns left out
+        are null, and numbers are cast to the declared type. An event table takes the columns of
+        `events`, `_order` among them, and any fields of its own. The arrays are kept, so do not
+        reuse them. Small batches are joined as long as their single values stay the same.
+        `clock` tells clocks apart in a capture that has several.
+        """
+
+    def state_clock(self, stated: StatedClock, clock: str | None = None) -> None:
+        """Say what the capture knows about a clock. The last call counts."""
+
+    def describe(self, records: int, hostname: str | None = None) -> None:
+        """Fill in the capture's row in `sources`."""
+
+    def report(self, problem: Problem, count: int = 1, **details: object) -> None:
+        """Count a loss, damage or guess. A count of zero is ignored."""
+
+    def reserve_stacks(self, count: int) -> int:
+        """Return the first of `count` unused stack ids. A capture's ids are consecutive."""
+
+    def advance(self, byte_count: int) -> None:
+        """Tell the progress bar that this many more bytes are done."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A format. `read` raises `InputError` only when nothing useful can be read."""
+
+    format: str
+    # Given the first `HEAD_BYTES` bytes, or all of a shorter file.
+    recognises: Callable[[bytes], bool]
+    read: Callable[[Capture, Sink], None]
+    # A folder that holds a recognised file of this name, and others named NAME.0, NAME.1 and so
+    # on, is one capture.
+    folder_entry: str | None = None
