@@ -1,0 +1,1 @@
+"""Names for addresses, from kallsyms, ELF files and the maps of JIT compilers."""
