@@ -1,0 +1,28 @@
+"""Read xentrace, perf.data and pcap files together, on one timeline.
+
+    trace = tracekit.load("incident/")
+    trace.sql("select source, count(*) from packets group by all")
+    trace.write("incident.pftrace")
+
+Only the names in `__all__` are public.
+"""
+
+from typing import TYPE_CHECKING
+
+from tracekit.model.errors import TracekitError
+from tracekit.version import VERSION
+
+if TYPE_CHECKING:
+    from tracekit._trace import Trace, load
+
+__all__ = ["Trace", "TracekitError", "__version__", "load"]
+__version__ = VERSION
+
+
+def __getattr__(name: str) -> object:
+    # Deferred, so that `tracekit --help` does not wait for Arrow.
+    if name in ("Trace", "load"):
+        from tracekit import _trace
+
+        return getattr(_trace, name)
+    raise AttributeError(f"module 'tracekit' has no attribute {name!r}")

@@ -1,5 +1,9 @@
 """The errors that reach a user. Each reads as one line."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TracekitError(Exception):
     """Nothing useful could be done. The message says why and what to try."""
@@ -22,3 +26,15 @@ class InputError(TracekitError):
     def __str__(self) -> str:
         place = self.file if self.offset is None else f"{self.file}, offset {self.offset}"
         return f"{place}: {self.cause}; {self.advice}"
+
+
+@contextmanager
+def writing_temporary_files() -> Iterator[None]:
+    """Explain a full temporary folder, which must not pass for damage in the input."""
+    try:
+        yield
+    except OSError as error:
+        raise TracekitError(
+            f"cannot write to the temporary folder {tempfile.gettempdir()}: "
+            f"{error.strerror}; free some space, or set TMPDIR"
+        ) from error

@@ -1,0 +1,139 @@
+"""Running the readers, and collecting what they emit."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from tracekit._progress import Progress
+from tracekit.inputs.files import unreadable
+from tracekit.inputs.naming import NamedCapture
+from tracekit.inputs.walking import UNREADABLE
+from tracekit.model.arrays import numbers
+from tracekit.model.clocks import StatedClock
+from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.model.errors import InputError
+from tracekit.model.options import Options
+from tracekit.model.reading import Capture, Columns, Values
+from tracekit.store.buffer import TableBuffer
+from tracekit.store.columns import to_arrow
+from tracekit.store.spool import Spool
+
+
+@dataclass
+class Decoded:
+    """Every reader's rows, and the rows of `sources` and `_stated_clocks`."""
+
+    spool: Spool = field(default_factory=Spool)
+    buffers: dict[str, TableBuffer] = field(default_factory=dict)
+    sources: list[dict[str, Any]] = field(default_factory=list)
+    stated_clocks: list[dict[str, Any]] = field(default_factory=list)
+    stack_count: int = 0
+
+
+def decode(
+    captures: Sequence[NamedCapture], options: Options, log: DiagnosticLog, progress: Progress
+) -> Decoded:
+    """Read every capture. One that cannot be read is an error only if no other can."""
+    decoded, failures = Decoded(), []
+    for named in captures:
+        try:
+            _read(named, _CaptureSink(named.source, decoded, log, progress), options, progress)
+        except InputError as error:
+            failures.append(error)
+            place = "" if error.offset is None else f" at offset {error.offset}"
+            reason = f"{error.cause}{place}; {error.advice}"
+            log.report(UNREADABLE, source=named.source, reason=reason)
+    if not decoded.sources:
+        raise failures[0]
+    _name_loose_machines(decoded.sources)
+    return decoded
+
+
+def _read(named: NamedCapture, sink: "_CaptureSink", options: Options, progress: Progress) -> None:
+    found = named.found
+    found.file.name = named.source
+    if found.file.is_compressed:
+        progress.begin(f"Unpacking {named.source}")
+    path, *parts = files = [file.unpacked() for file in (found.file, *found.parts)]
+    folders = [folder for folder in (options.symfs, named.folder) if folder is not None]
+    capture = Capture(named.source, path, parts, named.side_files, folders, options.tsc_hz)
+    try:
+        progress.begin(f"Reading {named.source}", sum(file.stat().st_size for file in files))
+        found.reader.read(capture, sink)
+    except OSError as error:
+        raise unreadable(named.source, error) from error
+    sink.finish({"machine": named.machine, "format": found.reader.format, "_loose": named.loose})
+
+
+def _name_loose_machines(sources: list[dict[str, Any]]) -> None:
+    """Loose files take their own host name, or the only one that any of them states."""
+    loose = [source for source in sources if source["_loose"]]
+    stated = {source["_hostname"] for source in loose} - {None}
+    common = stated.pop() if len(stated) == 1 else None
+    for source in loose:
+        source["machine"] = source["_hostname"] or common or source["machine"]
+
+
+class _CaptureSink:
+    """The `Sink` of one capture. Its rows stay out of every table unless `finish` is reached."""
+
+    def __init__(
+        self, source: str, decoded: Decoded, log: DiagnosticLog, progress: Progress
+    ) -> None:
+        self._source = source
+        self._decoded = decoded
+        self._log = log
+        self._progress = progress
+        self._description: dict[str, Any] = {"source": source, "_hostname": None}
+        self._stated: dict[str, StatedClock] = {}
+        self._raw_ranges: dict[str, tuple[int, int]] = {}
+
+    def emit(self, table: str, columns: Columns, clock: str | None = None) -> None:
+        buffers, name = self._decoded.buffers, self._clock_name(clock)
+        if table not in buffers:
+            buffers[table] = TableBuffer(table, self._decoded.spool)
+        buffers[table].append({**columns, "source": self._source}, name)
+        for column in ("raw_ts", "_raw_end"):
+            if extremes := _extremes(columns.get(column)):
+                first, last = self._raw_ranges.get(name, extremes)
+                self._raw_ranges[name] = min(first, extremes[0]), max(last, extremes[1])
+
+    def state_clock(self, stated: StatedClock, clock: str | None = None) -> None:
+        self._stated[self._clock_name(clock)] = stated
+
+    def describe(self, records: int, hostname: str | None = None) -> None:
+        self._description |= {"records": int(records), "_hostname": hostname or None}
+
+    def report(self, problem: Problem, count: int = 1, **details: object) -> None:
+        self._log.report(problem, count, self._source, **details)
+
+    def reserve_stacks(self, count: int) -> int:
+        self._decoded.stack_count += count
+        return self._decoded.stack_count - count
+
+    def advance(self, byte_count: int) -> None:
+        self._progress.advance(byte_count)
+
+    def finish(self, description: dict[str, Any]) -> None:
+        for buffer in self._decoded.buffers.values():
+            buffer.flush()
+        self._decoded.sources.append(self._description | description)
+        self._decoded.stated_clocks += [
+            {"clock": name, "source": self._source, "raw_first": first, "raw_last": last}
+            | asdict(self._stated.get(name, StatedClock("perf")))
+            for name, (first, last) in self._raw_ranges.items()
+        ]
+
+    def _clock_name(self, clock: str | None) -> str:
+        return self._source if clock is None else f"{self._source}#{clock}"
+
+
+def _extremes(values: Values) -> tuple[int, int] | None:
+    column = to_arrow(values)
+    if not isinstance(column, pa.Array):
+        return None if column is None else (int(column), int(column))
+    times = numbers(column.drop_null() if column.null_count else column)
+    times = times.astype("int64", copy=False)
+    return (int(times.min()), int(times.max())) if len(times) else None

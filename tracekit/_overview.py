@@ -1,0 +1,77 @@
+"""What a trace holds, in brief."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tracekit.model.catalog import TABLES, overview
+from tracekit.model.schema import is_public
+from tracekit.model.tables import Tables
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    """`offset_ns` and `drift_ppm` are how far placing it changed what its clock states.
+
+    `offset_ns` is None for a clock that states no wall time.
+    """
+
+    source: str
+    machine: str
+    format: str
+    records: int | None
+    first_ts: int | None
+    last_ts: int | None
+    status: str | None = None
+    method: str | None = None
+    offset_ns: int | None = None
+    drift_ppm: float | None = None
+    error_ns: int | None = None
+
+
+_WORST_FIRST = ("unaligned", "ambiguous", "one_sided", "aligned", "reference")
+
+
+def summarise_sources(tables: Tables) -> list[SourceSummary]:
+    """A source with several clocks is described by the one that is placed worst."""
+    pieces, stated = tables.rows("clocks"), {r["clock"]: r for r in tables.rows("_stated_clocks")}
+    summaries = []
+    for row in tables.rows("sources"):
+        own = [piece for piece in pieces if piece["source"] == row["source"]]
+        placement = {}
+        if own:
+            worst = min(own, key=lambda piece: _WORST_FIRST.index(piece["status"]))
+            clock = [piece for piece in own if piece["clock"] == worst["clock"]]
+            placement = _placement(clock, stated[worst["clock"]])
+            placement |= {"status": worst["status"], "method": worst["method"]}
+        facts = (row[name] for name in ("source", "machine", "format", "records"))
+        summaries.append(SourceSummary(*facts, row["_first_ts"], row["_last_ts"], **placement))
+    return summaries
+
+
+def _placement(pieces: list[dict[str, Any]], stated: dict[str, Any]) -> dict[str, Any]:
+    first = min(pieces, key=lambda piece: piece["raw_from"])
+    longest = max(pieces, key=lambda piece: piece["raw_to"] - piece["raw_from"])
+    errors = [piece["error_ns"] for piece in pieces]
+    wall = stated["wall_minus_raw_ns"]
+    return {
+        "offset_ns": None if wall is None else first["ts_at_from"] - first["raw_from"] - wall,
+        # Positive for a clock that runs fast.
+        "drift_ppm": (stated["ns_per_tick"] / longest["ns_per_tick"] - 1) * 1e6,
+        "error_ns": None if None in errors else max(errors),
+    }
+
+
+def count_rows(tables: Tables) -> dict[str, int]:
+    """Count the rows of each public table that has any, apart from those about the trace itself."""
+    described = {table.name for table in overview.TABLES}
+    declared = [name for name in TABLES if is_public(name) and name not in described]
+    counts = {name: 0 if name == "events" else _count(tables, name) for name in declared}
+    events = {name: _count(tables, name) for name in tables.event_tables()}
+    counts["events"] = sum(events.values())
+    return {name: count for name, count in (counts | events).items() if count}
+
+
+def _count(tables: Tables, name: str) -> int:
+    names = tables.schema(name).names
+    cheapest = "machine" if "machine" in names else names[0]
+    return sum(batch.num_rows for batch in tables.batches(name, [cheapest]))

@@ -1,0 +1,156 @@
+"""The one way through: find inputs, decode, solve clocks, derive, select."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tracekit._decoding import Decoded, decode
+from tracekit._options import check_options, combine, flag, read_config
+from tracekit._progress import Progress
+from tracekit._registry import readers
+from tracekit._selecting import hidden_sources, select
+from tracekit.correlate.clocks.solve import solve_clocks
+from tracekit.correlate.derivations import derivations
+from tracekit.formats.binary.text import decode_text
+from tracekit.inputs.files import InputFile, display_name
+from tracekit.inputs.naming import name_captures
+from tracekit.inputs.walking import Contents, Walker
+from tracekit.inputs.workspace import Workspace
+from tracekit.model.clocks import ClockPiece, place
+from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.model.errors import InputError, UsageError
+from tracekit.model.options import DECODING_OPTIONS, Options
+from tracekit.model.tables import Tables
+from tracekit.store.decoded import DecodedTables
+from tracekit.store.derived import DerivedTables
+from tracekit.store.layer import Layer
+from tracekit.store.manifest import is_store
+from tracekit.store.selected import SelectedTables, Selection
+from tracekit.store.spool import Spool
+
+Input = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LoadedTrace:
+    """`log` holds what has been reported so far, and grows as tables are derived."""
+
+    tables: Tables
+    # The same trace before tables or times were selected.
+    unselected: Tables
+    selection: Selection
+    log: DiagnosticLog
+    # What was set, as a store's manifest records it.
+    options: dict[str, Any]
+    # Every file and folder that was read, which no output may replace.
+    input_paths: Sequence[Path]
+
+
+def load_trace(
+    inputs: Sequence[Input], given: Mapping[str, object], progress: Progress | None = None
+) -> LoadedTrace:
+    """`given` holds the options as the user wrote them."""
+    checked = check_options(given)
+    if not inputs:
+        raise UsageError("name at least one capture, folder, archive or store")
+    if store := next((Path(item) for item in inputs if is_store(Path(item))), None):
+        if len(inputs) > 1:
+            raise UsageError(f"the store {store} can only be read alone; pass its captures instead")
+        return _load_store(store, checked)
+    workspace = Workspace(DiagnosticLog())
+    try:
+        return _load_captures(inputs, checked, workspace, progress or Progress())
+    finally:
+        workspace.remove()
+
+
+def _load_store(store: Path, checked: dict[str, Any]) -> LoadedTrace:
+    from tracekit.store.stored import StoredTables
+
+    if fixed := [flag(name) for name in DECODING_OPTIONS if checked.get(name)]:
+        raise UsageError(f"{fixed[0]} cannot change a store; convert its captures again instead")
+    stored, log = StoredTables(store), DiagnosticLog()
+    for row in stored.rows("diagnostics"):
+        problem = Problem(row["code"], row["severity"], "{message}")
+        log.report(problem, row["count"], row["source"], message=row["message"])
+    options = combine(checked)
+    sources = [row["source"] for row in stored.rows("sources")]
+    tables = DerivedTables(stored, (), log, Spool())
+    recorded = stored.manifest.options | _set_fields(options)
+    return _selected(tables, select(tables, sources, options), log, recorded, [store])
+
+
+def _load_captures(
+    inputs: Sequence[Input], checked: dict[str, Any], workspace: Workspace, progress: Progress
+) -> LoadedTrace:
+    log, walker = workspace.log, Walker(readers(), workspace)
+    progress.begin("Looking for captures")
+    contents = [walker.contents_of(item) for item in inputs]
+    _require_captures(inputs, contents, walker)
+    configs = [_read_config(file) for found in contents for file in found.configs]
+    options = combine(*configs, checked)
+    captures = name_captures(contents, options.machine)
+    sources = [capture.source for capture in captures]
+    hidden = hidden_sources(sources, options)
+    decoded = decode([c for c in captures if c.source not in hidden], options, log, progress)
+    progress.begin("Aligning clocks")
+    tables = DerivedTables(_placed(decoded, options, log), derivations(options), log, decoded.spool)
+    paths = [*map(Path, inputs), *(path for found in contents for path in found.paths())]
+    return _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)
+
+
+def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker: Walker) -> None:
+    """Side files may come as inputs of their own, but each input must bring something."""
+    has_captures = any(contents.captures for contents in found)
+    for item, contents in zip(inputs, found, strict=True):
+        if not (has_captures and contents.paths()):
+            if walker.failures:
+                raise walker.failures[0]
+            cause = "it holds no capture" if contents.folder else "it is a side file, not a capture"
+            raise InputError(display_name(item), cause, walker.what_is_read())
+
+
+def _read_config(file: InputFile) -> dict[str, Any]:
+    return read_config(decode_text(file.unpacked().read_bytes()), file.name, file.path.parent)
+
+
+def _placed(decoded: Decoded, options: Options, log: DiagnosticLog) -> Layer:
+    literals = {"sources": decoded.sources, "_stated_clocks": decoded.stated_clocks}
+    alignment = solve_clocks(DecodedTables(decoded.buffers, literals), options, log)
+    machine_of = alignment.machine_of_source
+    literals["machines"] = [asdict(machine) for machine in alignment.machines]
+    literals["clocks"] = [asdict(p) | {"machine": machine_of[p.source]} for p in alignment.pieces]
+    literals["sources"] = [
+        row | {"machine": machine_of[row["source"]]} | _time_range(row["source"], alignment.pieces)
+        for row in decoded.sources
+    ]
+    return DecodedTables(decoded.buffers, literals, alignment.pieces)
+
+
+def _time_range(source: str, pieces: Sequence[ClockPiece]) -> dict[str, int | None]:
+    times = [
+        int(ts)
+        for piece in pieces
+        if piece.source == source
+        for ts in place(np.array([piece.raw_from, piece.raw_to]), [piece])
+    ]
+    return {"_first_ts": min(times, default=None), "_last_ts": max(times, default=None)}
+
+
+def _selected(
+    tables: Layer,
+    selection: Selection,
+    log: DiagnosticLog,
+    options: dict[str, Any],
+    paths: Sequence[Path],
+) -> LoadedTrace:
+    selected = tables if selection == Selection() else SelectedTables(tables, selection)
+    return LoadedTrace(selected, tables, selection, log, options, paths)
+
+
+def _set_fields(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if value}

@@ -1,0 +1,11 @@
+"""How long work tells a front end how far it is."""
+
+
+class Progress:
+    """Shows nothing. The command line overrides both methods."""
+
+    def begin(self, stage: str, total_bytes: int | None = None) -> None:
+        """Start a stage, which ends the one before."""
+
+    def advance(self, byte_count: int) -> None:
+        """Count more bytes of the current stage as done."""

@@ -1,0 +1,85 @@
+"""The Python API."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import pyarrow as pa
+
+from tracekit._exporting import choose_destination, export
+from tracekit._pipeline import Input, LoadedTrace, load_trace
+from tracekit.model.arrays import plain_schema
+from tracekit.model.diagnostics import Diagnostic
+from tracekit.model.schema import is_public
+from tracekit.model.writing import WriteOptions
+
+_logger = logging.getLogger("tracekit")
+
+
+def load(*inputs: Input | Iterable[Input], **options: object) -> "Trace":
+    """Read captures, folders and archives as one trace, or open a store.
+
+    The options are the command line's flags, with underscores: `tsc_hz=2.6e9`, `start="1.5s"`,
+    `offset={"web/eth0.pcap": "-2ms"}`, `skip=["hog/*"]`. Warnings go to the `tracekit` logger,
+    and everything that was noticed to the table `diagnostics`.
+    """
+    paths = [
+        path
+        for item in inputs
+        for path in ([item] if isinstance(item, str | os.PathLike) else item)
+    ]
+    loaded = load_trace(paths, options)
+    _log_warnings(loaded.log)
+    return Trace(loaded)
+
+
+class Trace:
+    """The tables of some captures, on one timeline. `load` makes one."""
+
+    def __init__(self, loaded: LoadedTrace) -> None:
+        self._loaded = loaded
+        self._tables = loaded.tables
+
+    def table(self, name: str) -> pa.Table:
+        """Return a whole table, such as `packets` or `xen.sched_switch`."""
+        return pa.Table.from_batches(self.batches(name), self._public_schema(name))
+
+    def batches(self, name: str) -> Iterator[pa.RecordBatch]:
+        """Stream a table that may be too large for memory."""
+        schema = self._public_schema(name)
+        return (batch.cast(schema) for batch in self._tables.batches(name, schema.names))
+
+    def sql(self, query: str) -> pa.Table:
+        """Run DuckDB SQL over the tables."""
+        return _with_plain_integers(self._tables.sql(query))
+
+    def write(
+        self, path: str | os.PathLike[str], *, to: str | None = None, all_events: bool = False
+    ) -> None:
+        """Write the trace in the format `to`, or else in the one that the suffix names."""
+        options = WriteOptions(all_events=all_events)
+        export(self._loaded, choose_destination(path, to), options, _log_warnings)
+
+    def __repr__(self) -> str:
+        sources = ", ".join(row["source"] for row in self._tables.rows("sources"))
+        return f"<tracekit.Trace of {sources}>"
+
+    def _public_schema(self, name: str) -> pa.Schema:
+        schema = self._tables.schema(name)
+        return plain_schema(pa.schema([field for field in schema if is_public(field.name)]))
+
+
+def _with_plain_integers(table: pa.Table) -> pa.Table:
+    """DuckDB sums integers in 128 bits, which Python would get as `Decimal`."""
+    for index, field in enumerate(table.schema):
+        if field.type == pa.decimal128(38, 0):
+            with suppress(pa.ArrowInvalid):
+                table = table.set_column(index, field.name, table.column(index).cast(pa.int64()))
+    return table
+
+
+def _log_warnings(diagnostics: Iterable[Diagnostic]) -> None:
+    for entry in diagnostics:
+        if entry.problem.severity != "info":
+            _logger.warning("%s%s", f"{entry.source}: " if entry.source else "", entry.message)

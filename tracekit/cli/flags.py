@@ -1,0 +1,116 @@
+"""The flags that mean the same on every command."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tracekit._progress import Progress
+from tracekit.cli.terminal import print_warnings
+from tracekit.model.diagnostics import Diagnostic
+from tracekit.model.errors import TracekitError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from tracekit._pipeline import LoadedTrace
+
+
+class RowFormat(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+
+
+Inputs = Annotated[
+    list[str],
+    Argument(metavar="INPUT...", help="Captures, folders, archives, - for stdin, or one store."),
+]
+FormatFlag = Annotated[RowFormat, Option("--format", help="How to print rows.")]
+AllEventsFlag = Annotated[
+    bool, Option("--all-events", help="Also draw each raw record that no state or slice shows.")
+]
+
+
+def _trace_flags(
+    start: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Keep from here: 1.5s into the trace, or an ISO 8601 time."),
+    ] = None,
+    end: Annotated[str | None, Option(metavar="TIME", help="Keep up to here.")] = None,
+    slowest: Annotated[
+        int | None, Option(metavar="N", help="Keep the time around the N slowest exchanges.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Keep only these sources or tables.")
+    ] = None,
+    skip: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Leave out these sources or tables.")
+    ] = None,
+    machine: Annotated[
+        list[str] | None, Option(metavar="GLOB=NAME", help="Say which machine recorded sources.")
+    ] = None,
+    domain: Annotated[
+        list[str] | None, Option(metavar="MACHINE=ID", help="Say which Xen domain a machine is.")
+    ] = None,
+    tsc_hz: Annotated[
+        str | None, Option(metavar="HZ", help="The rate of the xentrace's cycle counter.")
+    ] = None,
+    offset: Annotated[
+        list[str] | None,
+        Option(metavar="SOURCE=DURATION", help="Move a source by hand; positive is later."),
+    ] = None,
+    reference: Annotated[
+        str | None, Option(metavar="SOURCE", help="The source whose clock is the timeline.")
+    ] = None,
+    no_correlate: Annotated[
+        bool,
+        Option("--no-correlate", help="Trust each source's clock; derive nothing across them."),
+    ] = False,
+    symfs: Annotated[
+        Path | None, Option(metavar="DIR", help="A folder that mirrors the recorded binaries.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail on any warning.")] = False,
+) -> None:
+    """Only its signature is used, by `with_trace_flags`."""
+
+
+@dataclass(frozen=True)
+class TraceFlags:
+    """`options` are the keywords of `tracekit.load`."""
+
+    options: dict[str, Any]
+    strict: bool
+
+    def load(self, inputs: list[str], progress: Progress) -> "LoadedTrace":
+        from tracekit._pipeline import load_trace
+
+        return load_trace(inputs, self.options, progress)
+
+    def warn(self, diagnostics: "Iterable[Diagnostic]") -> None:
+        """Print the warnings, and fail on them under `--strict`."""
+        if (count := print_warnings(diagnostics)) and self.strict:
+            raise TracekitError(f"--strict is set, and there were warnings ({count})")
+
+
+def with_trace_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the common flags, gathered in its first parameter as `TraceFlags`."""
+    common = inspect.signature(_trace_flags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [*own, *common.values()]
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: arguments.pop(name) for name in common}
+        strict = given.pop("strict")
+        options = {name: value for name, value in given.items() if value is not False}
+        command(TraceFlags(options, strict), **arguments)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

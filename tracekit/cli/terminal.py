@@ -1,0 +1,95 @@
+"""Text for a terminal. Names come from captures, so none is printed as it is."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from numbers import Number
+from unicodedata import east_asian_width
+
+from tracekit.model.diagnostics import Diagnostic
+
+# Control characters, line separators, marks that reverse text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# A timeline that reaches beyond 1973 is Unix time, since no machine is up for that long.
+_EARLIEST_WALL_NS = 10**17
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def print_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+
+
+def print_warnings(diagnostics: Iterable[Diagnostic]) -> int:
+    """Print all but mere information to stderr, and return how many that were."""
+    warnings = [entry for entry in diagnostics if entry.problem.severity != "info"]
+    for entry in warnings:
+        subject = f"{entry.source}: " if entry.source else ""
+        print(f"warning: {printable(subject + entry.message)}", file=sys.stderr)
+    return len(warnings)
+
+
+class Figure(str):
+    """Text that lines up on the right, as a number does."""
+
+
+def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """Lay out columns without ever cutting a value. None is left blank."""
+    cells = [[printable("" if v is None else str(v)) for v in row] for row in (header, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    on_right = [
+        any(isinstance(row[index], Number | Figure) for row in rows) for index in range(len(header))
+    ]
+
+    def padded(cell: str, width: int, right: bool) -> str:
+        padding = " " * (width - _width(cell))
+        return padding + cell if right else cell + padding
+
+    return ["  ".join(map(padded, row, widths, on_right)).rstrip() for row in cells]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], indent: str = "") -> None:
+    heading, *lines = table_lines(header, rows)
+    print(indent + styled(heading, "dim"), *(indent + line for line in lines), sep="\n")
+
+
+def styled(text: str, style: str) -> str:
+    """Apply a rich style if stdout is a terminal. `text` must be printable already."""
+    if not sys.stdout.isatty():
+        return text
+    from rich.console import Console
+
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    with console.capture() as captured:
+        console.print(text, style=style, end="")
+    return captured.get()
+
+
+def format_duration(ns: float) -> Figure:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("\N{MICRO SIGN}s", 1e3)):
+        if abs(ns) >= size:
+            scaled = ns / size
+            decimals = 2 if abs(scaled) < 10 else 1 if abs(scaled) < 100 else 0
+            return Figure(f"{scaled:.{decimals}f} {unit}")
+    return Figure(f"{ns:.0f} ns")
+
+
+def format_time(ts: int) -> str:
+    """Spell a wall-clock time as `--start` takes it, and any other in seconds."""
+    seconds, ns = divmod(ts, 10**9)
+    if ts < _EARLIEST_WALL_NS:
+        return f"{ts / 1e9:.6f} s"
+    time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)
+    return f"{time:%Y-%m-%dT%H:%M:%S}.{ns:09d}Z"
+
+
+def format_count(count: int) -> Figure:
+    return Figure(f"{count:,}")
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (east_asian_width(c) in "WF") for c in text)

@@ -1,0 +1,1 @@
+"""Tables in, tables out: what can be learnt by reading several captures together."""

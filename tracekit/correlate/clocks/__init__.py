@@ -1,0 +1,1 @@
+"""Placing every clock on one timeline."""

@@ -1,0 +1,1 @@
+"""From what the user named to captures, their machines and their side files."""

@@ -1,0 +1,74 @@
+"""A file among the inputs, seen through its compression."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from tracekit.inputs.compression import decompress, decompressed_head, decompressor_for
+from tracekit.inputs.workspace import Workspace
+from tracekit.model.errors import InputError, writing_temporary_files
+from tracekit.model.reading import HEAD_BYTES
+
+MAX_COMPRESSION_LAYERS = 3
+
+
+def display_name(path: str | os.PathLike[str]) -> str:
+    """Spell a path as text. Bytes that are not UTF-8 stay visible, as `\\xff`."""
+    return os.fsencode(path).decode("utf-8", "backslashreplace")
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    cause = "no such file or folder" if missing else f"cannot be read ({error.strerror})"
+    return InputError(name, cause, "check the path" if missing else "check its permissions")
+
+
+class InputFile:
+    """`head` is the start of the plain content. `name` is what diagnostics call the file."""
+
+    def __init__(self, path: Path, name: str, workspace: Workspace) -> None:
+        self.path = path
+        self.name = name
+        self._workspace = workspace
+        self._current = path
+        self._layers = 0
+        self.head = self._peek()
+        self.is_compressed = self._opener is not None
+        while self._opener is not None and decompressor_for(self.head):
+            self._unwrap()
+
+    def unpacked(self) -> Path:
+        """Return the path of the plain content."""
+        while self._opener is not None:
+            self._unwrap()
+        return self._current
+
+    def _peek(self) -> bytes:
+        try:
+            with self._current.open("rb") as file:
+                head = file.read(HEAD_BYTES)
+        except OSError as error:
+            raise unreadable(self.name, error) from error
+        self._opener = decompressor_for(head)
+        if self._opener is None:
+            return head
+        return decompressed_head(self._current, self._opener, HEAD_BYTES)
+
+    def _unwrap(self) -> None:
+        assert self._opener is not None
+        self._layers += 1
+        if self._layers > MAX_COMPRESSION_LAYERS:
+            cause = f"it is compressed over {MAX_COMPRESSION_LAYERS} times, the nesting limit"
+            raise InputError(self.name, cause, "unpack it yourself")
+        self._current = decompress(self._current, self._opener, self.name, self._workspace)
+        self.head = self._peek()
+
+
+def saved_stream(stream: BinaryIO, name: str, workspace: Workspace) -> Path:
+    """Copy a pipe to a file, since readers need to seek."""
+    with writing_temporary_files():
+        path = workspace.new_path(name)
+        with path.open("wb") as file:
+            shutil.copyfileobj(stream, file, 1 << 20)
+    return path

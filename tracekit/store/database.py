@@ -1,0 +1,42 @@
+"""The process's one DuckDB database. Opening one costs far more than a connection to it."""
+
+import os
+import secrets
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import duckdb
+
+from tracekit.model.errors import TracekitError
+
+SQL_MEMORY_LIMIT = "400MB"
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    """Return a new connection, with its own temporary views."""
+    return _database(os.getpid()).cursor()
+
+
+def quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+def query_failed(error: Exception) -> TracekitError:
+    """Put DuckDB's message on one line, without its copy of the query."""
+    message = " ".join(str(error).split("\nLINE ")[0].split())
+    return TracekitError(f"the query failed: {message}")
+
+
+@cache
+def _database(pid: int) -> duckdb.DuckDBPyConnection:
+    """A forked process must not use its parent's database, hence `pid`."""
+    spill_folder = Path(tempfile.gettempdir(), f"tracekit-{pid}-{secrets.token_hex(8)}")
+    return duckdb.connect(
+        config={
+            "memory_limit": SQL_MEMORY_LIMIT,
+            "temp_directory": str(spill_folder),
+            "autoinstall_known_extensions": False,
+            "python_enable_replacements": False,
+        }
+    )

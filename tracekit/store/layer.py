@@ -1,0 +1,80 @@
+"""What every implementation of `Tables` shares: the `events` view and SQL."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import pyarrow as pa
+
+from tracekit.model.catalog import TABLES
+from tracekit.model.errors import TracekitError
+from tracekit.model.schema import is_public
+from tracekit.model.tables import BATCH_ROWS, Tables
+from tracekit.store.events import merge_events
+
+
+class Layer(Tables):
+    """Layers stack: decoded or stored rows at the bottom, then derived tables, then a selection."""
+
+    @abstractmethod
+    def event_schema(self, name: str) -> pa.Schema:
+        """Return the schema of one of `event_tables`."""
+
+    @abstractmethod
+    def scan(self, name: str, schema: pa.Schema, source: str | None) -> Iterator[pa.RecordBatch]:
+        """Stream the columns in `schema` of any table but `events`.
+
+        Whatever must be computed first is computed by this call, not by the iterator, which
+        DuckDB advances on its own threads.
+        """
+
+    def schema(self, name: str) -> pa.Schema:
+        if name in TABLES:
+            return TABLES[name].schema
+        if name in self.event_tables():
+            return self.event_schema(name)
+        raise unknown_table(name, [*TABLES, *self.event_tables()])
+
+    def batches(
+        self, name: str, columns: Sequence[str] | None = None, source: str | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        schema = self.schema(name)
+        if columns is not None:
+            schema = narrowed(schema, columns)
+        if name == "events":
+            return self._events(schema.names, source)
+        return self.scan(name, schema, source)
+
+    def sql_batches(self, query: str, **relations: pa.Table) -> pa.RecordBatchReader:
+        from tracekit.store.sql import run_query
+
+        return run_query(self, query, relations)
+
+    def _events(self, columns: list[str], source: str | None) -> Iterator[pa.RecordBatch]:
+        wanted = narrowed(TABLES["events"].schema, [*columns, "_order"])
+        for row in self.rows("sources"):
+            if source in (None, row["source"]):
+                streams = (self.scan(name, wanted, row["source"]) for name in self.event_tables())
+                yield from merge_events(streams, columns)
+
+
+def narrowed(schema: pa.Schema, columns: Sequence[str]) -> pa.Schema:
+    """Keep the named columns, in that order, each once."""
+    return pa.schema([schema.field(name) for name in dict.fromkeys(columns)])
+
+
+def literal_batches(
+    rows: Sequence[Mapping[str, Any]], schema: pa.Schema, source: str | None
+) -> Iterator[pa.RecordBatch]:
+    """Stream a small table that is held as Python objects."""
+    chosen = [row for row in rows if source in (None, row.get("source"))]
+    for start in range(0, len(chosen), BATCH_ROWS):
+        yield pa.RecordBatch.from_pylist(chosen[start : start + BATCH_ROWS], schema)
+
+
+def unknown_table(name: str, known: Sequence[str]) -> TracekitError:
+    public = [table for table in known if is_public(table)]
+    nearest = get_close_matches(name, public)
+    advice = f"did you mean {' or '.join(nearest)}?" if nearest else "`tracekit info` lists them"
+    return TracekitError(f"there is no table {name}; {advice}")

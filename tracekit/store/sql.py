@@ -1,0 +1,100 @@
+"""Running a query over a trace's tables."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import duckdb
+import pyarrow as pa
+
+from tracekit.model.catalog import TABLES
+from tracekit.model.schema import is_event_table
+from tracekit.model.tables import BATCH_ROWS, Tables
+from tracekit.store.database import connect, query_failed, quoted
+from tracekit.store.layer import narrowed, unknown_table
+from tracekit.store.query_needs import QueryNeeds, needs_of
+
+_MISSING_TABLE = re.compile(r'Table with name "?([^\s"]+)"? does not exist')
+
+# Only lasting views can have a schema, as in `xen.sched_switch`, and every connection sees those.
+_shared_views = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _Scannable:
+    """A table that DuckDB can stream any number of times."""
+
+    tables: Tables
+    name: str
+    schema: pa.Schema
+
+    def __arrow_c_schema__(self) -> object:
+        return self.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        batches = self.tables.batches(self.name, self.schema.names)
+        return pa.RecordBatchReader.from_batches(self.schema, batches).__arrow_c_stream__()
+
+
+def run_query(
+    tables: Tables, query: str, relations: Mapping[str, pa.Table]
+) -> pa.RecordBatchReader:
+    connection = connect()
+    known = [name for name in (*TABLES, *tables.event_tables()) if name not in relations]
+    try:
+        for name, relation in relations.items():
+            connection.register(name, relation)
+        needs = needs_of(connection, query)
+        try:
+            result = _execute(connection, query, tables, known, needs)
+        except duckdb.BinderException:
+            # With every column in sight, DuckDB suggests the right ones for a misspelt name.
+            result = _execute(connection, query, tables, known, replace(needs, every_column=True))
+    except duckdb.Error as error:
+        if missing := _MISSING_TABLE.search(str(error)):
+            raise unknown_table(missing[1], known) from error
+        raise query_failed(error) from error
+    return pa.RecordBatchReader.from_batches(result.schema, _streamed(result, connection))
+
+
+def _execute(
+    connection: duckdb.DuckDBPyConnection,
+    query: str,
+    tables: Tables,
+    known: list[str],
+    needs: QueryNeeds,
+) -> pa.RecordBatchReader:
+    names = list(filter(needs.wants_table, known))
+    for name in names:
+        schema = tables.schema(name)
+        schema = narrowed(schema, needs.columns_of(schema.names))
+        # Derivations run queries too, so they must be over before this one starts.
+        tables.batches(name, schema.names)
+        connection.register(name, _Scannable(tables, name, schema))
+    event_tables = list(filter(is_event_table, names))
+    if not event_tables:
+        return connection.execute(query).to_arrow_reader(BATCH_ROWS)
+    with _shared_views:
+        cleaner = connect()
+        groups = {quoted(name.partition(".")[0]) for name in event_tables}
+        try:
+            for group in groups:
+                connection.execute(f"create schema if not exists {group}")
+            for name in event_tables:
+                view = ".".join(map(quoted, name.split(".", 1)))
+                connection.execute(f"create or replace view {view} as from temp.{quoted(name)}")
+            return connection.execute(query).to_arrow_reader(BATCH_ROWS)
+        finally:
+            for group in groups:
+                cleaner.execute(f"drop schema if exists {group} cascade")
+
+
+def _streamed(
+    result: pa.RecordBatchReader, connection: duckdb.DuckDBPyConnection
+) -> Iterator[pa.RecordBatch]:
+    with connection:
+        try:
+            yield from result
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            raise query_failed(error) from error
