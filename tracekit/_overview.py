@@ -43,8 +43,9 @@ def summarise_sources(tables: Tables) -> list[SourceSummary]:
             clock = [piece for piece in own if piece["clock"] == worst["clock"]]
             placement = _placement(clock, stated[worst["clock"]])
             placement |= {"status": worst["status"], "method": worst["method"]}
-        facts = (row[name] for name in ("source", "machine", "format", "records"))
-        summaries.append(SourceSummary(*facts, row["_first_ts"], row["_last_ts"], **placement))
+        facts = {name: row[name] for name in ("source", "machine", "format", "records")}
+        times = {"first_ts": row["_first_ts"], "last_ts": row["_last_ts"]}
+        summaries.append(SourceSummary(**facts, **times, **placement))
     return summaries
 
 

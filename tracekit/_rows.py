@@ -71,5 +71,5 @@ def _evaluate(expression: str, batch: pa.RecordBatch) -> pa.Array:
     """Have DuckDB turn each row into text."""
     with connect() as connection:
         connection.register("_rows", pa.table(batch))
-        text = connection.execute(f"select ({expression})::varchar from _rows").to_arrow_table()
+        text = connection.sql(f"select ({expression})::varchar from _rows").to_arrow_table()
         return text.column(0).combine_chunks()

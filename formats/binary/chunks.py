@@ -30,8 +30,10 @@ class ByteFile:
 
     def read_into(self, offset: int, out: Array) -> int:
         """Fill `out` as far as the file allows, and return how far that was."""
-        done = 0
-        while done < len(out) and (got := os.preadv(self._descriptor, [out[done:]], offset + done)):
+        view, done = out.data, 0
+        while done < len(out) and (
+            got := os.preadv(self._descriptor, [view[done:]], offset + done)
+        ):
             done += got
         return done
 

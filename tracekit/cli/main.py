@@ -56,11 +56,24 @@ def main() -> None:
         _fail(f"{error.filename or 'output'}: {error.strerror or error}", 1)
 
 
+class _WithoutPandas:
+    """Arrow imports pandas wherever it is installed, which takes longer than most conversions."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name != "pandas":
+            return
+        importer = sys._getframe(1)
+        while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
+            importer = importer.f_back
+        # A plug-in that imports pandas itself still gets it.
+        if importer.f_globals.get("__name__", "").startswith(("tracekit.", "pyarrow")):
+            raise ModuleNotFoundError("tracekit does not use pandas", name=name)
+
+
 def _prepare_process() -> None:
     # Nothing here gains from BLAS threads, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Arrow imports pandas wherever it is installed, which takes longer than most conversions.
-    sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _WithoutPandas())
     signal.signal(signal.SIGTERM, _exit_in_order)
     signal.signal(signal.SIGHUP, _exit_in_order)
 

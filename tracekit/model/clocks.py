@@ -59,7 +59,7 @@ def place(raw: Int64s, pieces: Sequence[ClockPiece]) -> Int64s:
         return _place_on_piece(raw, pieces[0])
     chosen = np.searchsorted([piece.raw_from for piece in pieces[1:]], raw, side="right")
     placed = np.empty(len(raw), np.int64)
-    for index in np.flatnonzero(np.bincount(chosen)):
+    for index in np.flatnonzero(np.bincount(chosen)).tolist():
         rows = chosen == index
         placed[rows] = _place_on_piece(raw[rows], pieces[index])
     return placed

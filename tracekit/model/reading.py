@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 import pyarrow as pa
 
@@ -12,7 +12,7 @@ from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import Problem
 
 # A column of equal length to the others, or one value for every row. None is null.
-Values = Array | pa.Array | str | int | float | bool | None
+Values: TypeAlias = Array | pa.Array | str | int | float | bool | None
 Columns = Mapping[str, Values]
 
 SideKind = Literal["kallsyms", "elf", "perf-map", "xl-info", "xl-list", "xl-vcpu-list"]

@@ -39,6 +39,6 @@ def merge_events(
     while upcoming := [order for cursor in cursors if (order := cursor.next_order()) is not None]:
         end = min(upcoming) + BATCH_ROWS
         rows = pa.concat_batches([part for cursor in cursors for part in cursor.take_before(end)])
-        order = np.argsort(numbers(rows["_order"], 0), kind="stable")
-        for start in range(0, len(order), BATCH_ROWS):
-            yield rows.select(columns).take(order[start : start + BATCH_ROWS])
+        ranked = np.argsort(numbers(rows["_order"], 0), kind="stable")
+        for start in range(0, len(ranked), BATCH_ROWS):
+            yield rows.select(columns).take(ranked[start : start + BATCH_ROWS])

@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from tracekit.model.catalog import TABLES
+from tracekit.model.errors import TracekitError
 from tracekit.model.schema import is_event_table
 from tracekit.model.tables import BATCH_ROWS, Tables
 from tracekit.store.database import connect, query_failed, quoted
@@ -74,7 +75,7 @@ def _execute(
         connection.register(name, _Scannable(tables, name, schema))
     event_tables = list(filter(is_event_table, names))
     if not event_tables:
-        return connection.execute(query).to_arrow_reader(BATCH_ROWS)
+        return _start(connection, query)
     with _shared_views:
         cleaner = connect()
         groups = {quoted(name.partition(".")[0]) for name in event_tables}
@@ -84,10 +85,17 @@ def _execute(
             for name in event_tables:
                 view = ".".join(map(quoted, name.split(".", 1)))
                 connection.execute(f"create or replace view {view} as from temp.{quoted(name)}")
-            return connection.execute(query).to_arrow_reader(BATCH_ROWS)
+            return _start(connection, query)
         finally:
             for group in groups:
                 cleaner.execute(f"drop schema if exists {group} cascade")
+
+
+def _start(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
+    relation: duckdb.DuckDBPyRelation | None = connection.sql(query)
+    if relation is None:
+        raise TracekitError("the SQL gives no rows; end it with a query, such as a SELECT")
+    return relation.to_arrow_reader(BATCH_ROWS)
 
 
 def _streamed(
