@@ -1,13 +1,45 @@
 """Tables of packets, as captured on an interface."""
 
-from tracekit.model.schema import INSTANT, INT32, INT64, ORIGIN, TEXT, UINT64, Column, Table
+from tracekit.model.schema import BOOL, INSTANT, INT32, INT64, ORIGIN, TEXT, UINT64, Column, Table
+
+# Few enough to survive a snap length of 96 behind Ethernet, IPv4 and TCP with timestamps.
+FINGERPRINT_BYTES = 24
+
+PROTOCOLS = {
+    "TCP": "a TCP segment",
+    "UDP": "a UDP datagram",
+    "ICMP": "an ICMP message",
+    "ICMPv6": "an ICMPv6 message",
+    "ARP": "an ARP message, which has no IP layer",
+    "IPv4": "a later fragment, or another protocol over IPv4",
+    "IPv6": "the same over IPv6",
+    **{
+        name: f"{header} with nothing decoded after it"
+        for name, header in {
+            "GRE": "a GRE header",
+            "VXLAN": "a VXLAN header",
+            "Geneve": "a Geneve header",
+            "Ethernet": "an Ethernet header",
+            "VLAN": "a VLAN tag",
+            "LLC": "an 802.2 header",
+            "MPLS": "an MPLS label",
+            "PPPoE": "a PPPoE session header",
+            "PPP": "a PPP header",
+            "HDLC": "a Cisco HDLC header",
+            "802.11": "a Wi-Fi header",
+            "SLL": "a Linux cooked header",
+            "Loopback": "a BSD loopback header",
+            "NFLOG": "a netfilter log header",
+        }.items()
+    },
+}
 
 
 def _ip_layer(prefix: str, layer: str) -> tuple[Column, ...]:
     return (
         Column(f"{prefix}src", TEXT, f"The source address of {layer}"),
         Column(f"{prefix}dst", TEXT, "Its destination address"),
-        Column(f"{prefix}ip_proto", INT32, "Its protocol number, after any IPv6 extension headers"),
+        Column(f"{prefix}ip_proto", INT32, "Its protocol number, after any extension headers"),
         Column(f"{prefix}ip_id", INT64, "Its IPv4 id or IPv6 fragment id"),
         Column(f"{prefix}src_port", INT32, "Its TCP or UDP source port"),
         Column(f"{prefix}dst_port", INT32, "Its TCP or UDP destination port"),
@@ -17,6 +49,26 @@ def _ip_layer(prefix: str, layer: str) -> tuple[Column, ...]:
         Column(f"{prefix}payload_len", INT32, "Bytes after its transport header, captured or not"),
     )
 
+
+INNER_COLUMNS = _ip_layer("inner_", "the innermost packet in a tunnel")
+
+# These describe the tunnelled packet where there is one, and otherwise the only one.
+INNERMOST_COLUMNS = (
+    Column(
+        "_fingerprint",
+        UINT64,
+        f"A hash of the first {FINGERPRINT_BYTES} bytes of the transport payload, or of all of a "
+        "shorter one; null if they were not captured. For a later fragment or an unknown protocol, "
+        "of the IP payload",
+    ),
+    Column("_ttl", INT32, "The time to live or hop limit"),
+    Column("_fragment_offset", INT32, "Where a fragment belongs, in bytes; null if it is whole"),
+    Column("_icmp_type", INT32, "The ICMP or ICMPv6 type"),
+    Column("_echo_id", INT32, "The identifier of an echo request or reply"),
+    Column("_echo_seq", INT32, "Its sequence number"),
+    Column("_dns_id", INT32, "The id of a DNS message on UDP port 53"),
+    Column("_dns_reply", BOOL, "That message is a reply"),
+)
 
 PACKETS = Table(
     "packets",
@@ -33,10 +85,13 @@ PACKETS = Table(
         Column("frame", INT64, "Its number in the file, from 1"),
         Column("len", INT64, "Its length on the wire, in bytes"),
         Column("cap_len", INT64, "How many of those were captured"),
-        Column("protocol", TEXT, "The last header decoded, such as `TCP`, `ICMPv6` or `ARP`"),
+        Column("protocol", TEXT, "The last header decoded, inside any tunnel", PROTOCOLS),
         *_ip_layer("", "the outermost IP layer"),
-        *_ip_layer("inner_", "the packet inside a tunnel"),
-        Column("_fingerprint", UINT64, "A hash of the start of the innermost transport payload"),
+        *INNER_COLUMNS,
+        *INNERMOST_COLUMNS,
+        Column("_src_mac", INT64, "The outermost source MAC address, from Ethernet or SLL"),
+        Column("_dst_mac", INT64, "The outermost destination MAC address, from Ethernet"),
+        Column("_link_len", INT32, "Bytes before the outermost IP header"),
         *ORIGIN,
     ),
 )

@@ -1,0 +1,88 @@
+"""Turning a chunk of frames into the columns of `packets`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.formats.pcap._ranges import address_text, hash_ranges
+from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, within
+from tracekit.formats.pcap.protocols.dissect import dissect
+from tracekit.formats.pcap.protocols.findings import Findings, Flaw, Payloads
+from tracekit.model.arrays import labels, nullable
+from tracekit.model.catalog.network import FINGERPRINT_BYTES, PROTOCOLS
+from tracekit.model.reading import Columns, Values
+
+_ADDRESS_COLUMNS = ("src", "dst", "inner_src", "inner_dst")
+_DIRECTIONS = [Direction.IN.name.lower(), Direction.OUT.name.lower()]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A chunk's rows. `payloads` lie in `frames.data`, for whatever reads streams from them."""
+
+    frames: Frames
+    columns: Columns
+    payloads: Payloads
+    interfaces: Sequence[tuple[str, Rows]]
+    flaws: Sequence[Flaw]
+
+
+def decode(frames: Frames) -> Decoded:
+    """Decode every header. It shares nothing between calls, so any thread may run it."""
+    found = dissect(frames)
+    payloads = found.take_payloads()
+    interfaces = list(_name_interfaces(frames, found))
+    columns: dict[str, Values] = {
+        "raw_ts": nullable(frames.times, frames.timed),
+        "frame": np.arange(frames.first_frame, frames.first_frame + len(frames)),
+        "len": frames.wire_len,
+        "cap_len": frames.cap_len,
+        "interface": _interface_column(interfaces, len(frames)),
+        "protocol": found.take_labels("protocol", list(PROTOCOLS)),
+        "direction": found.take_labels("direction", _DIRECTIONS),
+        "_fingerprint": _fingerprints(frames, payloads),
+    }
+    addresses = _address_names(found)
+    columns |= {name: found.take_labels(name, addresses) for name in _ADDRESS_COLUMNS}
+    columns |= found.take_numbers()
+    present = {name: values for name, values in columns.items() if values is not None}
+    return Decoded(frames, present, payloads, interfaces, found.flaws())
+
+
+def _name_interfaces(frames: Frames, found: Findings) -> Iterator[tuple[str, Rows]]:
+    """A capture on `any` is divided by the interface index that SLL2 gives each packet."""
+    indices = found.take("interface_index")
+    for interface in frames.interfaces:
+        if indices is None:
+            yield interface.name, interface.rows
+            continue
+        for index, rows in groups(indices[interface.rows]):
+            name = interface.name if index < 0 else f"{interface.name}@if{index}"
+            yield name, within(interface.rows, rows)
+
+
+def _interface_column(interfaces: Sequence[tuple[str, Rows]], count: int) -> Values:
+    if len(interfaces) == 1 and interfaces[0][1] is ALL:
+        return interfaces[0][0]
+    codes = np.full(count, -1, np.int32)
+    names: dict[str, int] = {}
+    for name, rows in interfaces:
+        codes[rows] = names.setdefault(name, len(names))
+    return labels(codes, list(names))
+
+
+def _address_names(found: Findings) -> pa.Array:
+    offsets, text = address_text(*found.addresses.keys())
+    return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+def _fingerprints(frames: Frames, payloads: Payloads) -> Values:
+    hashed = np.minimum(payloads.lengths, FINGERPRINT_BYTES)
+    known = (hashed >= 0) & (payloads.captured >= hashed)
+    if not known.any():
+        return None
+    # An empty payload may start beyond the bytes that were captured.
+    starts = np.minimum(payloads.starts, len(frames.data))
+    return nullable(hash_ranges(frames.data, starts, hashed), known)

@@ -1,0 +1,1 @@
+"""The pcapng format: sections of blocks, with several interfaces, options and statistics."""

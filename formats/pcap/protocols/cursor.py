@@ -1,0 +1,87 @@
+"""A place in each of many packets that all have the same header next."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import construct as c
+import numpy as np
+
+from tracekit.formats.binary.layout import size_of
+from tracekit.formats.binary.records import Records
+from tracekit.formats.pcap.frames import Rows, within
+from tracekit.formats.pcap.protocols.numbers import Header
+from tracekit.model.arrays import Array, Int64s, Mask
+
+# Where a decoder sends its packets on to.
+Steps = Iterator[tuple[Header, "Cursor"]]
+
+# IPv4, TCP, GRE and others count their sizes in these.
+WORD_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Positions in `data`, one for each of a chunk's `rows`."""
+
+    data: Array
+    rows: Rows
+    at: Int64s
+    # Where the packet ends by its own account, and where its bytes end.
+    stated_end: Int64s
+    captured_end: Int64s
+    # The packets have passed an IP header, so another one is a tunnel's content.
+    inside_ip: bool = False
+    # That other IP header has been passed too.
+    inner: bool = False
+
+    def __len__(self) -> int:
+        return len(self.at)
+
+    def read(self, layout: c.Struct, skip: Array | int = 0) -> Records:
+        """Read a header, which is meaningful only where `holds` is true."""
+        return Records(layout, self.data, self.at + skip if np.any(skip) else self.at)
+
+    def holds(self, layout: c.Struct) -> Mask:
+        return self.captured_end - self.at >= size_of(layout)
+
+    def where(self, wanted: Mask) -> "Cursor":
+        """Keep some packets. Keeping all is the common case, and copies nothing."""
+        if wanted.all():
+            return self
+        chosen = np.flatnonzero(wanted)
+        positions = self.at[chosen], self.stated_end[chosen], self.captured_end[chosen]
+        return Cursor(self.data, within(self.rows, chosen), *positions, self.inside_ip, self.inner)
+
+    def skip(self, sizes: Array | int) -> "Cursor":
+        return replace(self, at=self.at + sizes)
+
+    def past(self, layout: c.Struct) -> "Cursor":
+        return self.skip(size_of(layout))
+
+    def ending_at(self, ends: Int64s) -> "Cursor":
+        """Take a header's word for where the packet ends. What follows is padding or a trailer."""
+        return replace(self, stated_end=ends, captured_end=np.minimum(self.captured_end, ends))
+
+    def branch(self, numbers: Array, headers: Mapping[int, Header]) -> Steps:
+        """Send each packet on to the header that its number announces, if that is known."""
+        if len(numbers) and (numbers == numbers[0]).all():
+            if header := headers.get(int(numbers[0])):
+                yield header, self
+            return
+        for number, header in headers.items():
+            if (chosen := numbers == number).any():
+                yield header, self.where(chosen)
+
+
+def merge(cursors: Sequence[Cursor]) -> Cursor:
+    """Join cursors that reached the same header by different paths."""
+    if len(cursors) == 1:
+        return cursors[0]
+    parts = ("rows", "at", "stated_end", "captured_end")
+    joined = {part: np.concatenate([getattr(each, part) for each in cursors]) for part in parts}
+    return replace(cursors[0], **joined)
+
+
+def kept(values: Array, wanted: Mask) -> Array:
+    """Return the values that go with `cursor.where(wanted)`."""
+    return values if wanted.all() else values[wanted]
