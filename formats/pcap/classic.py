@@ -23,7 +23,7 @@ def read_frames(file: ByteFile, name: str, sink: Sink) -> Iterator[Frames]:
     head = file.read(0, size_of(layouts.PCAP_HEADER))
     variant = PCAP_VARIANTS[head[:4]]
     header = parse(in_byte_order(layouts.PCAP_HEADER, variant.big_endian), head, "the file header")
-    interface = InterfaceRows(name, header.link_type, ALL)
+    interface = InterfaceRows(name, header.link.link_type, ALL)
     layout = in_byte_order(
         layouts.MODIFIED_PCAP_RECORD if variant.modified else layouts.PCAP_RECORD,
         variant.big_endian,

@@ -9,7 +9,7 @@ PCAP_HEADER = c.Struct(
     c.Padding(8),
     "snap_len" / c.Int32ul,
     # The upper half describes the frame check sequence.
-    c.ByteSwapped(c.BitStruct(c.Padding(16), "link_type" / c.BitsInteger(16))),
+    "link" / c.ByteSwapped(c.BitStruct(c.Padding(16), "link_type" / c.BitsInteger(16))),
 )
 
 PCAP_RECORD = c.Struct(

@@ -17,6 +17,8 @@ from tracekit.model.reading import Sink
 
 IF_NAME, IF_TSRESOL, IF_TSOFFSET = 2, 9, 14
 MICROSECONDS = 6
+# What older versions of Wireshark called the interface of a file that they converted.
+PLACEHOLDER_NAME = "Unknown/not available in original file format(libpcap)"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Interfaces:
             return
         allowed = blocks[: MAX_INTERFACES - self._in_file]
         for stated, link_type, snap_len, time_base in self._parse(allowed):
-            name = self._distinct_name(stated)
+            name = self._distinct_name(None if stated == PLACEHOLDER_NAME else stated)
             drops = DropLedger(name, self._sink)
             self._known.append(Interface(name, link_type, snap_len, time_base, drops))
             self._in_file += 1
