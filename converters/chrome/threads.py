@@ -1,0 +1,101 @@
+"""Scheduling and samples as plain slices, since the format has no tracks of its own for them."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.shapes import Samples, Shape, Slices, Threads, ThreadStates
+from tracekit.converters.timeline.tracks import Section
+from tracekit.model.arrays import Array, is_in, is_valid, labels, nullable, numbers
+
+# As in Perfetto's own thread tracks, a thread that waits for work is a gap.
+_NOT_DRAWN = ("sleeping", "idle")
+
+
+def as_slices(canvas: Canvas, shapes: Iterable[Shape]) -> Iterator[Shape]:
+    threads = _ThreadTracks(canvas)
+    for shape in shapes:
+        if isinstance(shape, Threads):
+            threads.learn_names(shape)
+        elif isinstance(shape, ThreadStates):
+            yield from _states(threads, shape)
+            yield from _runs(canvas, shape)
+        elif isinstance(shape, Samples):
+            yield _samples(threads, shape)
+        else:
+            yield shape
+
+
+class _ThreadTracks:
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
+        self._names: dict[tuple[str, int], str] = {}
+
+    def learn_names(self, threads: Threads) -> None:
+        for row in threads.rows.to_pylist():
+            if row["comm"]:
+                self._names[threads.machine, row["tid"]] = row["comm"]
+
+    def of(self, machine: str, tids: pa.Array, event: str | None = None) -> Array:
+        """Return each thread's track of states, or the one under it for samples of `event`."""
+        tracks = self._canvas.tracks
+        group = tracks.get(self._canvas.machine_group(machine), "Threads", Section.THREADS)
+
+        def track(tid: int | None) -> int:
+            name = "unknown thread"
+            if tid is not None:
+                name = f"{self._names.get((machine, tid), 'thread')} [{tid}]"
+            title = f"{name} {event} samples" if event else name
+            return tracks.get(group, title, Section.THREADS, tid or 0)
+
+        return map_to_ids(track, tids)
+
+
+def _states(threads: _ThreadTracks, states: ThreadStates) -> Iterator[Slices]:
+    rows = states.rows.filter(~is_in(states.rows["state"], *_NOT_DRAWN))
+    if len(rows):
+        yield Slices(
+            "thread_state",
+            threads.of(states.machine, rows["tid"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            rows["state"],
+            {"cpu": rows["cpu"], "waker_tid": rows["waker_tid"]},
+        )
+
+
+def _runs(canvas: Canvas, states: ThreadStates) -> Iterator[Slices]:
+    def track(cpu: int) -> int:
+        group = canvas.machine_group(states.machine)
+        return canvas.tracks.get(group, f"CPU {cpu} scheduling", Section.CPUS, cpu)
+
+    rows = states.rows.filter(is_in(states.rows["state"], "running") & is_valid(states.rows["cpu"]))
+    if len(rows):
+        yield Slices(
+            "thread_run",
+            map_to_ids(track, rows["cpu"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            map_to_text(lambda comm: comm or "unknown", rows["comm"]),
+            {"pid": rows["pid"], "tid": rows["tid"], "end_state": rows["_end_state"]},
+        )
+
+
+def _samples(threads: _ThreadTracks, samples: Samples) -> Slices:
+    """Draw instants named by the leaf function, with the stack folded as flame graph tools do."""
+    rows, stacks = samples.rows, samples.stacks
+    functions = stacks.functions.dictionary_decode().take(stacks.frames)
+    folded = pc.binary_join(pa.LargeListArray.from_arrays(nullable(stacks.bounds), functions), ";")
+    leaves = functions.take(nullable(stacks.bounds[1:] - 1, np.diff(stacks.bounds) > 0))
+    return Slices(
+        "sample",
+        threads.of(samples.machine, rows["tid"], samples.event),
+        numbers(rows["ts"]),
+        None,
+        labels(samples.stack, leaves.fill_null(samples.event)),
+        {"cpu": rows["cpu"], "period": rows["period"], "stack": labels(samples.stack, folded)},
+    )

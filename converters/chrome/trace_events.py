@@ -1,0 +1,95 @@
+"""Shapes as trace events. A group of tracks is a process, and each lane is a thread.
+
+Every event starts with a comma, so that batches can follow one another in any number.
+"""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from tracekit.converters.chrome import json_text
+from tracekit.converters.chrome.json_text import integers, joined, microseconds, only
+from tracekit.converters.timeline.grouping import map_to_text
+from tracekit.converters.timeline.shapes import Counters, Slices
+from tracekit.converters.timeline.tracks import TOP, Track, Tracks
+from tracekit.model.arrays import Array, nullable
+
+
+def slice_events(slices: Slices, tracks: Tracks, origin: int) -> pa.Array:
+    place = joined(_owners(slices.track, tracks), ',"ts":', microseconds(slices.ts - origin))
+    phase: pa.Array | str = '"i"'
+    if slices.dur is not None:
+        phase = only(slices.dur >= 0, joined('"X","dur":', microseconds(slices.dur)))
+        phase = phase.fill_null('"i"')
+    head = f',\n{{"cat":{json.dumps(slices.category)},"name":'
+    parts = [head, json_text.strings(slices.name), ',"ph":', phase, place]
+    if given := {
+        k: column for k, column in slices.arguments.items() if column.null_count < len(column)
+    }:
+        parts += [',"args":{', json_text.members(given), "}"]
+    events = [joined(*parts, "}")]
+    for ids, end in ((slices.arrow_out, '"s"'), (slices.arrow_in, '"f","bp":"e"')):
+        if ids is not None:
+            head = f',\n{{"cat":"arrow","name":"arrow","ph":{end},"id":'
+            events.append(joined(head, only(ids != 0, integers(ids)), place, "}").fill_null(""))
+    # Each arrow follows its own slice, because it binds to the one opened last.
+    return joined(*events) if len(events) > 1 else events[0]
+
+
+def counter_events(counters: Counters, tracks: Tracks, origin: int) -> pa.Array:
+    names = map_to_text(lambda track: tracks[track].name, nullable(counters.track))
+    return joined(
+        ',\n{"ph":"C","name":',
+        json_text.strings(names),
+        _owners(counters.track, tracks),
+        ',"ts":',
+        microseconds(counters.ts - origin),
+        ',"args":{"value":',
+        json_text.values(nullable(counters.value)),
+        "}}",
+    )
+
+
+def _owners(ids: Array, tracks: Tracks) -> pa.Array:
+    text = map_to_text(
+        lambda track: f',"pid":{_process(tracks[track])},"tid":{track}', nullable(ids)
+    )
+    return text.dictionary.cast(pa.large_string()).take(text.indices)
+
+
+def _process(track: Track) -> int:
+    return track.id if track.parent == TOP else track.parent
+
+
+def metadata_events(used: list[Track], tracks: Tracks) -> bytes:
+    """Name and order the processes and threads. The format has no deeper nesting."""
+    groups = {track.parent for track in used}
+    rows = [track for track in used if track.id not in groups]
+    processes = sorted({_process(row) for row in rows}, key=lambda group: _order(tracks, group))
+    events = []
+    for index, pid in enumerate(processes):
+        title = " / ".join(group.name for group in _path(tracks, pid))
+        events.append(_metadata("process_name", pid, pid, name=title))
+        events.append(_metadata("process_sort_index", pid, pid, sort_index=index))
+    threads = sorted(
+        (row for row in rows if not row.is_counter), key=lambda t: _order(tracks, t.id)
+    )
+    for index, row in enumerate(threads):
+        name = f"{row.name} (lane {row.lane + 1})" if row.lane else row.name
+        events.append(_metadata("thread_name", _process(row), row.id, name=name))
+        events.append(_metadata("thread_sort_index", _process(row), row.id, sort_index=index))
+    return "".join(events).encode()
+
+
+def _path(tracks: Tracks, track: int) -> list[Track]:
+    return [] if track == TOP else [*_path(tracks, tracks[track].parent), tracks[track]]
+
+
+def _order(tracks: Tracks, track: int) -> list[tuple[int, str, int]]:
+    return [(step.rank, step.name, step.lane) for step in _path(tracks, track)]
+
+
+def _metadata(kind: str, pid: int, tid: int, **arguments: Any) -> str:
+    event = {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": arguments}
+    return ",\n" + json.dumps(event, separators=(",", ":"))

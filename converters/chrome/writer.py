@@ -1,0 +1,48 @@
+"""Write the timeline as Chrome JSON."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from tracekit.converters.chrome.json_text import concatenated
+from tracekit.converters.chrome.threads import as_slices
+from tracekit.converters.chrome.trace_events import counter_events, metadata_events, slice_events
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.drawing import arranged, draw
+from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
+from tracekit.converters.timeline.tracks import Track
+from tracekit.model.parallel import ordered_map
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output, WriteOptions
+
+
+def write(tables: Tables, output: Output, options: WriteOptions) -> None:
+    canvas = Canvas(tables, output, options)
+    write_shapes(canvas, draw(canvas), output)
+
+
+def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
+    """Times count from `canvas.start`, since readers hold them as doubles."""
+    tracks: list[Track] = []
+
+    def batches() -> Iterator[Slices | Counters]:
+        for shape in arranged(canvas.tracks, as_slices(canvas, shapes)):
+            if isinstance(shape, NewTracks):
+                tracks.extend(shape.tracks)
+            elif isinstance(shape, Slices | Counters):
+                yield shape
+
+    def encode(shape: Slices | Counters) -> pa.Array:
+        if isinstance(shape, Slices):
+            return slice_events(shape, canvas.tracks, canvas.start)
+        return counter_events(shape, canvas.tracks, canvas.start)
+
+    output.write(b'{"traceEvents":[')
+    first_byte = len(",")
+    for events in ordered_map(encode, batches()):
+        output.write(concatenated(events)[first_byte:])
+        first_byte = 0
+    output.write(metadata_events(tracks, canvas.tracks)[first_byte:])
+    origin = {"origin_ns": str(canvas.start), "origin_is_unix_time": canvas.is_unix_time}
+    output.write(f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(origin)}}}\n'.encode())

@@ -1,0 +1,69 @@
+"""Each machine's own processes, scheduling and samples, kept apart by `machine_id`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tracekit.converters.perfetto.packets import Job, packets
+from tracekit.converters.perfetto.profiles import Profile
+from tracekit.converters.perfetto.scheduling import Scheduler
+from tracekit.converters.protobuf.columns import Fields, Repeated
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_text
+from tracekit.converters.timeline.shapes import Samples, Threads, ThreadStates
+from tracekit.model.arrays import numbers
+
+
+class Machine:
+    """`number` 0 is Perfetto's default machine. `sequences` yields unused sequence ids."""
+
+    def __init__(
+        self, canvas: Canvas, name: str, number: int, sequences: Iterator[int], origin: int
+    ) -> None:
+        self._name = name
+        self._number = number
+        self._sequences = sequences
+        self._origin = origin
+        self._header = self._new_sequence()
+        self._profiles: dict[str, Profile] = {}
+        self._scheduler = Scheduler(canvas, name, self._header, origin)
+
+    def start(self) -> list[memoryview]:
+        return [packets({**self._header, "system_info": {"machine_name": self._name}})]
+
+    def add(self, shape: Threads | ThreadStates | Samples) -> Iterator[Job]:
+        if isinstance(shape, Threads):
+            yield partial(self._process_tree, shape)
+        elif isinstance(shape, ThreadStates):
+            yield from self._scheduler.add(shape.rows)
+        else:
+            if shape.event not in self._profiles:
+                self._profiles[shape.event] = Profile(self._new_sequence(), self._origin)
+            yield self._profiles[shape.event].add(shape)
+
+    def finish(self) -> list[memoryview]:
+        return self._scheduler.finish()
+
+    def _new_sequence(self) -> Fields:
+        sequence = next(self._sequences)
+        return {"trusted_packet_sequence_id": sequence, "machine_id": self._number or None}
+
+    def _process_tree(self, shape: Threads) -> list[memoryview]:
+        """Name each process after its machine too: older UIs only number the machines."""
+        rows = shape.rows.filter(numbers(shape.rows["tid"]) > 0)
+        pid, tid = numbers(rows["pid"]), numbers(rows["tid"])
+        pid = np.where(pid > 0, pid, tid)
+        # A process takes its main thread's name, or failing that its first thread's.
+        order = np.lexsort((pid != tid, pid))
+        pids, firsts = np.unique(pid[order], return_index=True)
+        names = map_to_text(
+            lambda comm: f"{self._name}: {comm or 'unknown'}", rows["comm"].take(order[firsts])
+        )
+        processes = {"pid": pids, "cmdline": names.dictionary_decode()}
+        threads = {"tid": tid, "tgid": pid, "name": rows["comm"].dictionary_decode()}
+        tree = {
+            "processes": Repeated.in_one_row(len(pids), processes),
+            "threads": Repeated.in_one_row(len(tid), threads),
+        }
+        return [packets({**self._header, "process_tree": tree})]

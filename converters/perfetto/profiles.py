@@ -1,0 +1,97 @@
+"""Samples as `PerfSample` packets, which drive Perfetto's flame graph."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.converters.perfetto.packets import (
+    STATE_CLEARED,
+    Job,
+    interned,
+    interned_text,
+    packets,
+)
+from tracekit.converters.protobuf.columns import Fields, Repeated, When
+from tracekit.converters.timeline.grouping import distinct, used_text
+from tracekit.converters.timeline.shapes import Samples
+from tracekit.model.arrays import Array, Int64s, is_in, numbers
+
+_MODES = {
+    "kernel": "MODE_KERNEL",
+    "user": "MODE_USER",
+    "hypervisor": "MODE_HYPERVISOR",
+    "guest_kernel": "MODE_GUEST_KERNEL",
+    "guest_user": "MODE_GUEST_USER",
+}
+# A frame without a mapping would lose its whole stack.
+_ROOT_MODULE = "[machine]"
+
+
+class Profile:
+    """The samples of one event on one machine: a sequence, which Perfetto calls a session."""
+
+    def __init__(self, header: Fields, origin: int) -> None:
+        self._header = header
+        self._origin = origin
+        self._totals: dict[int, int] = {}
+
+    def add(self, samples: Samples) -> Job:
+        cpu = numbers(samples.rows["cpu"], 0)
+        return partial(self._encode, samples, cpu, self._counts(cpu, samples.rows["period"]))
+
+    def _counts(self, cpu: Array, period: pa.Array) -> Int64s:
+        """Return the reading of each sample's counter: the sum of periods so far on its CPU."""
+        groups, firsts = distinct(cpu)
+        periods, counts = numbers(period, 1), np.empty(len(cpu), np.int64)
+        order = np.argsort(groups, kind="stable")
+        parts = np.split(order, np.cumsum(np.bincount(groups))[:-1])
+        for number, rows in zip(cpu[firsts].tolist(), parts, strict=True):
+            counts[rows] = np.cumsum(periods[rows]) + self._totals.get(number, 0)
+            self._totals[number] = int(counts[rows[-1]])
+        return counts
+
+    def _encode(self, samples: Samples, cpu: Array, counts: Int64s) -> list[memoryview]:
+        rows = samples.rows
+        state = {
+            **self._header,
+            "sequence_flags": STATE_CLEARED,
+            "trace_packet_defaults": {
+                "perf_sample_defaults": {"timebase": {"name": samples.event}}
+            },
+            "interned_data": _interned_stacks(samples),
+        }
+        tid = np.maximum(numbers(rows["tid"]), 0)
+        pid = numbers(rows["pid"])
+        sample = {
+            "cpu": cpu,
+            "pid": np.where(pid < 0, tid, pid),
+            "tid": tid,
+            "callstack_iid": samples.stack + 1,
+            "timebase_count": counts,
+            "cpu_mode": [When(is_in(rows["mode"], ours), mode) for ours, mode in _MODES.items()],
+        }
+        ts = numbers(rows["ts"]) - self._origin
+        packet = {"timestamp": ts, **self._header, "perf_sample": sample}
+        return [packets(state), packets(packet, len(rows))]
+
+
+def _interned_stacks(samples: Samples) -> Fields:
+    """Intern the batch's stacks. The root frames take the first ids, and the first mapping."""
+    stacks, roots = samples.stacks, len(samples.roots)
+    module_codes, modules = used_text(stacks.modules)
+    # Perfetto puts a slash before each part of a path.
+    paths = [_ROOT_MODULE, *(module.removeprefix("/") for module in modules.to_pylist())]
+    functions = pa.concat_arrays([pa.array(samples.roots), stacks.functions.dictionary_decode()])
+    frames = {
+        "function_name_id": np.arange(1, len(functions) + 1),
+        "mapping_id": np.append(np.ones(roots, np.int32), module_codes + 2),
+    }
+    frame_ids = [*range(1, roots + 1), Repeated(stacks.bounds, stacks.frames + roots + 1)]
+    return {
+        "mapping_paths": interned_text("str", pa.array(paths)),
+        "mappings": interned(len(paths), {"path_string_ids": np.arange(1, len(paths) + 1)}),
+        "function_names": interned_text("str", functions),
+        "frames": interned(len(functions), frames),
+        "callstacks": interned(len(stacks.bounds) - 1, {"frame_ids": frame_ids}),
+    }

@@ -1,0 +1,126 @@
+"""Tracks, slices and counters. All are on the default machine, since arrows cannot leave one.
+
+Each batch clears the sequence's state and interns its own strings. Batches can therefore be
+encoded in parallel, and nothing grows with the length of the trace.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
+from tracekit.converters.protobuf.columns import Fields, Repeated, When
+from tracekit.converters.timeline.arguments import Kind, classify, list_items
+from tracekit.converters.timeline.grouping import used_text
+from tracekit.converters.timeline.shapes import Counters, NewTracks, Slices
+from tracekit.converters.timeline.tracks import TOP
+from tracekit.model.arrays import Array, Int64s, is_valid, numbers
+
+SEQUENCE = 1
+
+_NUMBER_FIELDS = {
+    Kind.BOOLEAN: "bool_value",
+    Kind.INTEGER: "int_value",
+    Kind.ADDRESS: "pointer_value",
+    Kind.REAL: "double_value",
+}
+
+
+def encode_tracks(new: NewTracks) -> list[memoryview]:
+    def column(attribute: str) -> Array:
+        return np.array([getattr(track, attribute) for track in new.tracks])
+
+    descriptor = {
+        "uuid": column("id"),
+        "parent_uuid": When(column("parent") != TOP, column("parent")),
+        "name": pa.array([track.name for track in new.tracks], pa.string()),
+        "sibling_order_rank": column("rank"),
+        "child_ordering": When(~column("is_counter"), "EXPLICIT"),
+        "counter": When(column("is_counter"), {}),
+    }
+    return [packets(_packet(None, track_descriptor=descriptor), len(new.tracks))]
+
+
+def encode_counters(counters: Counters, origin: int) -> list[memoryview]:
+    event = {
+        "type": "TYPE_COUNTER",
+        "track_uuid": counters.track,
+        "double_counter_value": counters.value,
+    }
+    return [packets(_packet(counters.ts - origin, track_event=event), len(counters.ts))]
+
+
+def encode_slices(slices: Slices, origin: int) -> list[memoryview]:
+    ts = slices.ts - origin
+    name_codes, names = used_text(slices.name)
+    annotations = _Annotations(slices)
+    usual_track = int(slices.track[0])
+    track = When(slices.track != usual_track, slices.track)
+    begin: dict[str, Any] = {
+        "type": "TYPE_INSTANT",
+        "category_iids": 1,
+        "name_iid": name_codes + 1,
+        "track_uuid": track,
+        "correlation_id": slices.colour,
+        "flow_ids": _arrows(slices.arrow_out),
+        "terminating_flow_ids": _arrows(slices.arrow_in),
+        "debug_annotations": annotations.values,
+    }
+    row: list[Any] = [_packet(ts, track_event=begin)]
+    if slices.dur is not None:
+        lasts = slices.dur >= 0
+        begin["type"] = [When(lasts, "TYPE_SLICE_BEGIN"), When(~lasts, "TYPE_INSTANT")]
+        end = {"type": "TYPE_SLICE_END", "track_uuid": track}
+        row.append(When(lasts, _packet(ts + slices.dur, track_event=end)))
+    state = _packet(
+        None,
+        sequence_flags=STATE_CLEARED,
+        trace_packet_defaults={"track_event_defaults": {"track_uuid": usual_track}},
+        interned_data={
+            "event_categories": {"iid": 1, "name": slices.category},
+            "event_names": interned_text("name", names),
+            **annotations.interned(),
+        },
+    )
+    return [packets(state), packets(row, len(ts))]
+
+
+def _packet(ts: Int64s | None, **fields: Any) -> Fields:
+    return {"timestamp": ts, "trusted_packet_sequence_id": SEQUENCE, **fields}
+
+
+def _arrows(ids: Int64s | None) -> When | None:
+    return None if ids is None else When(ids != 0, ids)
+
+
+class _Annotations:
+    """A batch's arguments, and the keys and strings that they refer to."""
+
+    def __init__(self, slices: Slices) -> None:
+        self._keys: list[str] = []
+        self._strings: list[pa.Array] = [pa.array([], pa.string())]
+        self.values: list[Any] = []
+        for key, column in slices.arguments.items():
+            if column.null_count < len(column):
+                self._keys.append(key)
+                value = {"name_iid": len(self._keys), **self._value(column)}
+                self.values.append(When(is_valid(column), value) if column.null_count else value)
+
+    def interned(self) -> Fields:
+        return {
+            "debug_annotation_names": interned_text("name", pa.array(self._keys, pa.string())),
+            "debug_annotation_string_values": interned_text("str", pa.concat_arrays(self._strings)),
+        }
+
+    def _value(self, column: pa.Array) -> Fields:
+        kind, column = classify(column)
+        if kind is Kind.LIST:
+            bounds, items = list_items(column)
+            return {"array_values": Repeated(bounds, self._value(items))}
+        if kind is Kind.TEXT:
+            codes, strings = used_text(column)
+            first_id = 1 + sum(map(len, self._strings))
+            self._strings.append(strings)
+            return {"string_value_iid": codes + first_id}
+        return {_NUMBER_FIELDS[kind]: numbers(column, 0)}

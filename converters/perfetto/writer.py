@@ -1,0 +1,64 @@
+"""Write the timeline as a Perfetto trace."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import count
+
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
+    BUILTIN_CLOCK_BOOTTIME,
+    BUILTIN_CLOCK_REALTIME,
+)
+
+from tracekit.converters.perfetto import track_events
+from tracekit.converters.perfetto.machines import Machine
+from tracekit.converters.perfetto.packets import Job, packets
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.drawing import arranged, draw
+from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
+from tracekit.model.parallel import ordered_map
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output, WriteOptions
+
+
+def write(tables: Tables, output: Output, options: WriteOptions) -> None:
+    canvas = Canvas(tables, output, options)
+    write_shapes(canvas, draw(canvas), output)
+
+
+def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
+    # Perfetto wants a time since boot that is never negative. Ours is kept where it is one.
+    origin = canvas.start if canvas.is_unix_time else min(canvas.start, 0)
+    output.write(_clock_snapshot(canvas, origin))
+    for parts in ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)):
+        for part in parts:
+            output.write(part)
+
+
+def _clock_snapshot(canvas: Canvas, origin: int) -> memoryview:
+    clocks = [{"clock_id": BUILTIN_CLOCK_BOOTTIME, "timestamp": 0}]
+    if canvas.is_unix_time and origin >= 0:
+        clocks.append({"clock_id": BUILTIN_CLOCK_REALTIME, "timestamp": origin})
+    snapshot = {"clocks": clocks, "primary_trace_clock": BUILTIN_CLOCK_BOOTTIME}
+    return packets(
+        {"clock_snapshot": snapshot, "trusted_packet_sequence_id": track_events.SEQUENCE}
+    )
+
+
+def _jobs(canvas: Canvas, shapes: Iterable[Shape], origin: int) -> Iterator[Job]:
+    machines: dict[str, Machine] = {}
+    sequences = count(track_events.SEQUENCE + 1)
+    for shape in arranged(canvas.tracks, shapes):
+        if isinstance(shape, NewTracks):
+            yield partial(track_events.encode_tracks, shape)
+        elif isinstance(shape, Slices):
+            yield partial(track_events.encode_slices, shape, origin)
+        elif isinstance(shape, Counters):
+            yield partial(track_events.encode_counters, shape, origin)
+        else:
+            name = shape.machine
+            if name not in machines:
+                machines[name] = Machine(canvas, name, len(machines), sequences, origin)
+                yield machines[name].start
+            yield from machines[name].add(shape)
+    for machine in machines.values():
+        yield machine.finish

@@ -1,0 +1,1 @@
+"""Encoding columns as protobuf messages, for any schema."""

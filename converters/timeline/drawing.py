@@ -1,0 +1,49 @@
+"""Run the layers. To draw another table, write a layer and list it here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tracekit.converters.timeline import events, intervals, network, samples, threads, vcpus
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.shapes import NewTracks, Shape, Slices
+from tracekit.converters.timeline.tracks import Tracks
+
+Layer = Callable[[Canvas], Iterator[Shape]]
+
+LAYERS: tuple[Layer, ...] = (
+    vcpus.draw,
+    threads.draw,
+    samples.draw,
+    intervals.draw_slices,
+    intervals.draw_losses,
+    network.draw,
+    events.draw,
+)
+
+
+def draw(canvas: Canvas) -> Iterator[Shape]:
+    for layer in LAYERS:
+        yield from layer(canvas)
+
+
+def arranged(tracks: Tracks, shapes: Iterable[Shape]) -> Iterator[Shape]:
+    """Ready shapes for a writer: put slices in lanes, and announce each track before its use."""
+    for shape in shapes:
+        if isinstance(shape, Slices):
+            shape = _in_lanes(tracks, shape)
+        if new := tracks.take_new():
+            yield NewTracks(new)
+        yield shape
+
+
+def _in_lanes(tracks: Tracks, slices: Slices) -> Slices:
+    if slices.dur is None:
+        return slices
+    if slices.parent is not None:
+        slices = slices.take(np.lexsort((-slices.dur, slices.ts)))
+    elif (slices.ts[1:] < slices.ts[:-1]).any():
+        slices = slices.take(np.argsort(slices.ts, kind="stable"))
+    assert slices.dur is not None
+    return replace(slices, track=tracks.lanes(slices.track, slices.ts, slices.dur, slices.parent))

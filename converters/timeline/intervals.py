@@ -1,0 +1,73 @@
+"""Interrupts, system calls, VM exits and hypercalls; and the gaps in each capture."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pyarrow as pa
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text, used_text
+from tracekit.converters.timeline.shapes import Shape, Slices
+from tracekit.converters.timeline.tracks import Section
+from tracekit.converters.timeline.vcpus import PLACES_PER_VCPU
+from tracekit.model.arrays import Array, numbers
+
+_IDLE_DOMAIN = 32767
+# The order of the tracks of one CPU or vCPU, under its states. Other categories follow.
+_PLACES = {"vmexit": 1, "hypercall": 2, "irq": 3, "softirq": 4}
+_COLUMNS = ("dur", "track", "category", "name", "cpu", "domain", "vcpu", "tid")
+
+
+def draw_slices(canvas: Canvas) -> Iterator[Shape]:
+    for source, batch in canvas.by_source("slices", _COLUMNS):
+        codes, categories = used_text(batch["category"])
+        for code, category in enumerate(categories.to_pylist()):
+            rows = batch if len(categories) == 1 else batch.filter(codes == code)
+            yield Slices(
+                category,
+                _tracks(canvas, source, category, rows),
+                numbers(rows["ts"]),
+                None if rows["dur"].null_count == len(rows) else numbers(rows["dur"]),
+                rows["name"],
+            )
+
+
+def _tracks(canvas: Canvas, source: str, category: str, rows: pa.RecordBatch) -> Array:
+    place = _PLACES.get(category, PLACES_PER_VCPU - 1)
+
+    def of_cpu(name: str, cpu: int | None) -> int:
+        group = canvas.source_group(source)
+        return canvas.tracks.get(group, name, Section.KERNEL, (cpu or 0) * PLACES_PER_VCPU + place)
+
+    def of_vcpu(name: str, domain: int | None, vcpu: int | None) -> int:
+        if domain is None or domain == _IDLE_DOMAIN:
+            return of_cpu(name, vcpu)
+        group = canvas.domain_group(canvas.machine_of[source], domain)
+        return canvas.tracks.get(group, name, Section.VCPUS, (vcpu or 0) * PLACES_PER_VCPU + place)
+
+    def of_thread(name: str, tid: int | None) -> int:
+        group = canvas.tracks.get(canvas.source_group(source), "System calls", Section.THREADS)
+        return canvas.tracks.get(group, name, Section.THREADS, tid or 0)
+
+    if category in ("vmexit", "hypercall"):
+        return map_to_ids(of_vcpu, rows["track"], rows["domain"], rows["vcpu"])
+    if category == "syscall":
+        return map_to_ids(of_thread, rows["track"], rows["tid"])
+    return map_to_ids(of_cpu, rows["track"], rows["cpu"])
+
+
+def draw_losses(canvas: Canvas) -> Iterator[Shape]:
+    for source, rows in canvas.by_source("losses", ["dur", "cpu", "count", "_cause"]):
+        yield Slices(
+            "loss",
+            map_to_ids(partial(_loss_track, canvas, source), rows["cpu"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            map_to_text(lambda cause: cause or "lost", rows["_cause"]),
+            {"count": rows["count"]},
+        )
+
+
+def _loss_track(canvas: Canvas, source: str, cpu: int | None) -> int:
+    name = f"Losses in {source}" if cpu is None else f"Losses in {source}, CPU {cpu}"
+    return canvas.tracks.get(canvas.source_group(source), name, Section.LOSSES, cpu or 0)

@@ -1,0 +1,72 @@
+"""The samples that make a profile, with their call stacks."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import distinct, map_to_text, used_text
+from tracekit.converters.timeline.shapes import CallStacks, Samples, Shape
+from tracekit.model.arrays import Int64s, contiguous, is_in, numbers
+
+_COLUMNS = ("event", "period", "cpu", "pid", "tid", "comm", "mode", "stack")
+_UNKNOWN = "[unknown]"
+
+
+def draw(canvas: Canvas) -> Iterator[Shape]:
+    events_of = _profiled_events(canvas)
+    several = len({event for events in events_of.values() for event in events}) > 1
+    for source, events in events_of.items():
+        machine = canvas.machine_of[source]
+        stacks = None
+        for batch in canvas.batches("samples", _COLUMNS, source):
+            for event in events:
+                rows = batch.filter(is_in(batch["event"], event))
+                if len(rows):
+                    stacks = stacks or _Stacks(canvas, source)
+                    stack, firsts = distinct(rows["stack"])
+                    used = stacks.select(numbers(rows["stack"])[firsts])
+                    roots = (machine, event) if several else (machine,)
+                    yield Samples(machine, event, rows, stack, used, roots)
+
+
+def _profiled_events(canvas: Canvas) -> dict[str, list[str]]:
+    """List each source's events. Tracepoint hits would swamp a profile, so they come last."""
+    recorded = canvas.tables.rows("_sampled_events")
+    events_of: dict[str, list[str]] = {}
+    for row in [row for row in recorded if row["kind"] != "tracepoint"] or recorded:
+        events = events_of.setdefault(row["source"], [])
+        if row["event"] not in events:
+            events.append(row["event"])
+    return events_of
+
+
+class _Stacks:
+    """A source's rows of `stacks`, ordered by stack and then from the root."""
+
+    def __init__(self, canvas: Canvas, source: str) -> None:
+        table = canvas.tables.table("stacks", ["stack", "depth", "module", "symbol"], source)
+        stack = numbers(table["stack"])
+        self._order = np.lexsort((-numbers(table["depth"]), stack))
+        self._stack = stack[self._order]
+        self._module = contiguous(table["module"])
+        self._symbol = contiguous(table["symbol"])
+
+    def select(self, ids: Int64s) -> CallStacks:
+        """Gather these stacks. One that the table lacks has no frames."""
+        starts = np.searchsorted(self._stack, ids)
+        depths = np.searchsorted(self._stack, ids, side="right") - starts
+        bounds = np.concatenate([[0], np.cumsum(depths)])
+        rows = self._order[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], depths)]
+        module, symbol = self._module.take(rows), self._symbol.take(rows)
+        frames, firsts = distinct(used_text(module)[0], used_text(symbol)[0])
+        module, symbol = module.take(firsts), symbol.take(firsts)
+        functions = map_to_text(lambda name, path: name or _unresolved(path), symbol, module)
+        return CallStacks(bounds, frames, functions, map_to_text(lambda m: m or _UNKNOWN, module))
+
+
+def _unresolved(module: str | None) -> str:
+    """Name a frame by its module, so that the module's unresolved addresses add up."""
+    name = PurePosixPath(module or _UNKNOWN).name
+    return name if name.startswith("[") else f"[{name}]"

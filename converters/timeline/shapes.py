@@ -1,0 +1,101 @@
+"""What a layer draws and a writer encodes: batches of columns, with times as in the tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.converters.timeline.tracks import Track
+from tracekit.model.arrays import Array, Int64s
+
+
+@dataclass(frozen=True)
+class NewTracks:
+    """Comes before the first shape on any of its tracks."""
+
+    tracks: list[Track]
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Named intervals, which may overlap. A row whose `dur` is negative or None is an instant."""
+
+    category: str
+    track: Array
+    ts: Int64s
+    dur: Int64s | None
+    name: pa.Array
+    # Integers (uint64 is an address), floats, booleans, text, bytes, or lists of those.
+    arguments: Mapping[str, pa.Array] = field(default_factory=dict)
+    # Rows with the same number have the same colour. Without it, colour follows the name.
+    colour: Array | None = None
+    # The row of this batch to nest in, if it is on the same track and encloses this one; or -1.
+    parent: Int64s | None = None
+    # An arrow's id is unique in the trace, and 0 is none. It must not point back in time.
+    arrow_out: Int64s | None = None
+    arrow_in: Int64s | None = None
+
+    def take(self, rows: Int64s) -> "Slices":
+        """Put the rows in another order."""
+        changes: dict[str, Any] = {
+            column.name: values.take(rows)
+            for column in fields(self)
+            if isinstance(values := getattr(self, column.name), np.ndarray | pa.Array)
+        }
+        changes["arguments"] = {key: values.take(rows) for key, values in self.arguments.items()}
+        if self.parent is not None:
+            changes["parent"] = np.append(np.argsort(rows), -1)[changes["parent"]]
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Finite values, each of which holds until the next on its track."""
+
+    track: Array
+    ts: Int64s
+    value: Array
+
+
+@dataclass(frozen=True)
+class Threads:
+    """Rows of `_threads`. Comes before the machine's states and samples."""
+
+    machine: str
+    rows: pa.RecordBatch
+
+
+@dataclass(frozen=True)
+class ThreadStates:
+    """Rows of `thread_states`. A machine's sources come in time order, one after the other."""
+
+    machine: str
+    rows: pa.RecordBatch
+
+
+@dataclass(frozen=True)
+class CallStacks:
+    """Stack `i` is `frames[bounds[i]:bounds[i + 1]]`, root first; frames index the other two."""
+
+    bounds: Int64s
+    frames: Array
+    functions: pa.Array
+    modules: pa.Array
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Rows of `samples`, all of one event. `stack` indexes `stacks`."""
+
+    machine: str
+    event: str
+    rows: pa.RecordBatch
+    stack: Array
+    stacks: CallStacks
+    # The frames to put under every stack, outermost first, to keep unlike samples apart.
+    roots: tuple[str, ...]
+
+
+Shape = NewTracks | Slices | Counters | Threads | ThreadStates | Samples

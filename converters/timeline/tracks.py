@@ -1,0 +1,87 @@
+"""The tree of tracks."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+
+import numpy as np
+
+from tracekit.converters.timeline import _lanes
+from tracekit.model.arrays import Array, Int64s
+
+TOP = 0
+_PLACES_PER_SECTION = 1 << 24
+
+
+class Section(IntEnum):
+    """The order of the tracks in a group, from the top."""
+
+    FINDINGS = auto()
+    LOSSES = auto()
+    CPUS = auto()
+    REQUESTS = auto()
+    MACHINES = auto()
+    VCPUS = auto()
+    NETWORK = auto()
+    KERNEL = auto()
+    COUNTERS = auto()
+    THREADS = auto()
+    EVENTS = auto()
+
+
+@dataclass(frozen=True)
+class Track:
+    """A row, or a group of rows. Siblings are shown in order of `rank`."""
+
+    id: int
+    parent: int
+    name: str
+    rank: int
+    is_counter: bool
+    # Slices that overlap go to further lanes: tracks that differ only in this and in `id`.
+    lane: int = 0
+
+
+class Tracks:
+    """Hands out ids in order of first use, so use it from one thread."""
+
+    def __init__(self) -> None:
+        self._tracks = [Track(TOP, TOP, "", 0, is_counter=False)]
+        self._ids: dict[tuple[int, str, bool], int] = {}
+        self._announced = len(self._tracks)
+        self._lanes = _lanes.unused(0)
+
+    def __getitem__(self, track: int) -> Track:
+        return self._tracks[track]
+
+    def get(
+        self, parent: int, name: str, section: Section, place: int = 0, is_counter: bool = False
+    ) -> int:
+        """Return the id of a track or group, adding it if new. `place` orders a section."""
+        track = self._ids.setdefault((parent, name, is_counter), len(self._tracks))
+        if track == len(self._tracks):
+            rank = section * _PLACES_PER_SECTION + min(max(place, 0), _PLACES_PER_SECTION - 1)
+            self._tracks.append(Track(track, parent, name, rank, is_counter))
+        return track
+
+    def take_new(self) -> list[Track]:
+        """Return the tracks added since the last call, parents first."""
+        new, self._announced = self._tracks[self._announced :], len(self._tracks)
+        return new
+
+    def lanes(self, tracks: Array, ts: Int64s, dur: Int64s, parents: Int64s | None) -> Array:
+        """Choose a lane of its track for each slice. Slices in time order need the fewest."""
+        chosen = np.empty(len(tracks), np.int32)
+        child_ends = None if parents is None else ts.copy()
+        self._make_room()
+        row = 0
+        while full := _lanes.assign(self._lanes, tracks, ts, dur, parents, chosen, child_ends, row):
+            row, last = full
+            added = len(self._tracks)
+            self._tracks.append(replace(self[last], id=added, lane=self[last].lane + 1))
+            self._make_room()
+            _lanes.link(self._lanes, last, added)
+        return chosen
+
+    def _make_room(self) -> None:
+        if len(self._lanes) < len(self._tracks):
+            self._lanes = np.concatenate([self._lanes, _lanes.unused(len(self._tracks))])

@@ -1,0 +1,58 @@
+"""Each vCPU's states, and which vCPU ran on each physical CPU."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.shapes import Shape, Slices
+from tracekit.converters.timeline.tracks import Section
+from tracekit.model.arrays import is_in, is_valid, numbers
+
+# Room for the tracks that go under each vCPU's states.
+PLACES_PER_VCPU = 8
+
+
+def draw(canvas: Canvas) -> Iterator[Shape]:
+    for row in canvas.tables.rows("_physical_cpus"):
+        _cpu_track(canvas, row["source"], row["cpu"])
+    for source, rows in canvas.by_source("vcpu_states", ["dur", "domain", "vcpu", "cpu", "state"]):
+        yield _states(canvas, canvas.machine_of[source], rows)
+        running = rows.filter(is_in(rows["state"], "running") & is_valid(rows["cpu"]))
+        if len(running):
+            yield _runs(canvas, source, running)
+
+
+def _cpu_track(canvas: Canvas, source: str, cpu: int) -> int:
+    host = canvas.host_group(canvas.machine_of[source])
+    return canvas.tracks.get(host, f"Physical CPU {cpu}", Section.CPUS, cpu)
+
+
+def _states(canvas: Canvas, host: str, rows: pa.RecordBatch) -> Slices:
+    def track(domain: int, vcpu: int) -> int:
+        group = canvas.domain_group(host, domain)
+        return canvas.tracks.get(group, f"vCPU {vcpu}", Section.VCPUS, vcpu * PLACES_PER_VCPU)
+
+    return Slices(
+        "vcpu_state",
+        map_to_ids(track, rows["domain"], rows["vcpu"]),
+        numbers(rows["ts"]),
+        numbers(rows["dur"]),
+        rows["state"],
+        {"cpu": rows["cpu"]},
+    )
+
+
+def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
+    def name(domain: int, vcpu: int) -> str:
+        return f"{canvas.domain_name(canvas.machine_of[source], domain)} v{vcpu}"
+
+    return Slices(
+        "vcpu_run",
+        map_to_ids(lambda cpu: _cpu_track(canvas, source, cpu), rows["cpu"]),
+        numbers(rows["ts"]),
+        numbers(rows["dur"]),
+        map_to_text(name, rows["domain"], rows["vcpu"]),
+        colour=numbers(rows["domain"]),
+    )
