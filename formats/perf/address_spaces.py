@@ -1,0 +1,189 @@
+"""Which module lay at an address, in a given process at a given time.
+
+Each mapping is linked to the one that its process made before it. A mapping thus stands for a whole
+version of an address space, which a forked child shares for free, and the first match along the
+chain is the one that replaced any others. As in perf, an exec adds to the chain instead of starting
+a new one: until the call returns, call chains still lead into the old program.
+"""
+
+import re
+from array import array
+
+import numpy as np
+
+from tracekit.formats.perf import constants
+from tracekit.formats.perf._lookup import MappingChains
+from tracekit.formats.perf.columns import History, lookup
+from tracekit.formats.perf.constants import Mode, Record
+from tracekit.formats.perf.tasks import TaskRecords
+from tracekit.formats.symbols.resolver import Module
+from tracekit.model.arrays import Array, Int64s
+
+KERNEL = "[kernel.kallsyms]"
+GUEST_KERNEL = "[guest.kernel.kallsyms]"
+HYPERVISOR = "[hypervisor]"
+
+# Address spaces are keyed by pid, and the kernel's by a number that no pid can be.
+_KERNEL_SPACE = 1 << 32
+_LAST_ADDRESS = 2**64 - 1
+_KERNEL_IMAGE = re.compile(r"\[(?:guest\.)?kernel\.kallsyms[^\]]*\]?(\w*)")
+_ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "[heap]", "[stack", "/SYSV", "[anon:")
+_KSYMBOL_REMOVED = 1
+
+
+class AddressSpaces:
+    """Read-only once built, so any thread may use it. Modules are indices into `modules`."""
+
+    def __init__(self, records: TaskRecords, build_ids: dict[str, str]) -> None:
+        built = _Builder(records, build_ids)
+        self.modules = list(built.modules)
+        self._chains = MappingChains(*map(np.array, (built.first, built.last, built.previous)))
+        self._mapped_modules = np.array(built.mapped_modules)
+        self._biases = np.append(np.array(built.biases), np.uint64(0))
+        self._versions = History(*map(np.array, (built.spaces, built.times, built.versions)))
+        self._unmapped = np.full(constants.MISC_MODE + 1, -1, np.int32)
+        for mode, module in built.whole_modes.items():
+            self._unmapped[mode] = len(self.modules)
+            self.modules.append(module)
+
+    def process_versions(self, pids: Array, times: Int64s) -> Array:
+        return self._versions.at(pids, times)
+
+    def kernel_versions(self, times: Int64s) -> Array:
+        return self._versions.at(np.full(len(times), _KERNEL_SPACE), times)
+
+    def locate(
+        self, addresses: Array, modes: Array, process: Array, kernel: Array
+    ) -> tuple[Array, Array]:
+        """Return each address's module, or -1, and its offset as `SymbolResolver` takes it."""
+        versions = np.where(modes == Mode.USER, process, np.where(modes == Mode.KERNEL, kernel, -1))
+        mappings = self._chains.find(versions, addresses)
+        modules = lookup(self._mapped_modules, mappings)
+        modules = np.where(mappings < 0, self._unmapped.take(modes), modules)
+        return modules, addresses + self._biases.take(mappings)
+
+
+class _Builder:
+    """Replays the records into columns of mappings, and of each space's versions."""
+
+    def __init__(self, records: TaskRecords, build_ids: dict[str, str]) -> None:
+        self.modules: dict[Module, int] = {}
+        self.first, self.last, self.biases = array("Q"), array("Q"), array("Q")
+        self.previous, self.mapped_modules = array("i"), array("i")
+        self.spaces, self.times, self.versions = array("q"), array("q"), array("i")
+        # The module of a mode's addresses where no mapping says otherwise.
+        self.whole_modes = {
+            Mode.HYPERVISOR: Module(HYPERVISOR, "hypervisor"),
+            Mode.GUEST_KERNEL: Module(GUEST_KERNEL, "guest_kernel"),
+            Mode.KERNEL: Module(KERNEL, "kernel", build_ids.get(KERNEL)),
+        }
+        self._build_ids = build_ids
+        self._newest: dict[int, int] = {}
+        self._files: dict[tuple[str, str], int] = {}
+        self._replay(records)
+
+    def _replay(self, records: TaskRecords) -> None:
+        texts = records.texts
+        for (
+            kind,
+            misc,
+            time,
+            pid,
+            parent,
+            start,
+            length,
+            offset,
+            flags,
+            name,
+            id_,
+        ) in records.replay(
+            (Record.FORK, Record.MMAP, Record.MMAP2, Record.KSYMBOL),
+            *("type", "misc", "time", "pid", "parent_pid", "start", "length", "file_offset"),
+            *("flags", "name", "build_id"),
+        ):
+            if kind == Record.FORK:
+                self._fork(time, pid, parent, misc)
+            elif kind == Record.KSYMBOL:
+                if not flags & _KSYMBOL_REMOVED:
+                    module = Module(texts[name], "kernel_module", start=start)
+                    self._map(_KERNEL_SPACE, time, start, length, self._number(module))
+            else:
+                build_id = texts[id_] if kind == Record.MMAP2 else ""
+                mode = misc & constants.MISC_MODE
+                if mode in (Mode.KERNEL, Mode.GUEST_KERNEL):
+                    self._map_kernel(mode, time, start, length, offset, texts[name], build_id)
+                elif mode != Mode.GUEST_USER:
+                    self._map_user(pid, misc, time, start, length, offset, texts[name], build_id)
+
+    def _fork(self, time: int, pid: int, parent: int, misc: int) -> None:
+        """A process that was running before perf has all its mappings listed, so inherits none."""
+        if pid != parent:
+            inherits = not misc & constants.MISC_FORK_SYNTHESIZED
+            self._set_version(pid, time, self._newest.get(parent, -1) if inherits else -1)
+
+    def _map_kernel(
+        self, mode: int, time: int, start: int, length: int, offset: int, path: str, build_id: str
+    ) -> None:
+        image = _KERNEL_IMAGE.match(path)
+        # The image's name ends with a symbol, whose address stands in place of the file offset.
+        anchor = (image[1], offset) if image and image[1] and offset else None
+        if mode == Mode.GUEST_KERNEL:
+            if image:
+                known_id = build_id or self._build_ids.get(GUEST_KERNEL)
+                guest = Module(GUEST_KERNEL, "guest_kernel", known_id, anchor=anchor)
+                self.whole_modes[Mode.GUEST_KERNEL] = guest
+            return
+        if image:
+            self.whole_modes.pop(Mode.KERNEL, None)
+            module = Module(
+                KERNEL, "kernel", build_id or self._build_ids.get(KERNEL), anchor=anchor
+            )
+            # perf leaves the range empty if it was not allowed to see the kernel's addresses.
+            length = length or _LAST_ADDRESS
+        else:
+            module = Module(
+                path, "kernel_module", build_id or self._build_ids.get(path), start=start
+            )
+        self._map(_KERNEL_SPACE, time, start, length, self._number(module))
+
+    def _map_user(
+        self,
+        pid: int,
+        misc: int,
+        time: int,
+        start: int,
+        length: int,
+        offset: int,
+        path: str,
+        build_id: str,
+    ) -> None:
+        if path.startswith(_ANONYMOUS) and not misc & constants.MISC_MMAP_DATA:
+            module = Module(f"/tmp/perf-{pid}.map", "jit", pid=pid)
+            self._map(pid, time, start, length, self._number(module))
+            return
+        if (path, build_id) not in self._files:
+            module = Module(path, "user", build_id or self._build_ids.get(path))
+            self._files[path, build_id] = self._number(module)
+        # Old kernels give the address of the vDSO as its offset.
+        bias = (0 if path == "[vdso]" else offset) - start
+        self._map(pid, time, start, length, self._files[path, build_id], bias)
+
+    def _number(self, module: Module) -> int:
+        return self.modules.setdefault(module, len(self.modules))
+
+    def _map(
+        self, space: int, time: int, start: int, size: int, module: int, bias: int = 0
+    ) -> None:
+        if size:
+            self.first.append(start)
+            self.last.append(min(start + size - 1, _LAST_ADDRESS))
+            self.biases.append(bias & _LAST_ADDRESS)
+            self.mapped_modules.append(module)
+            self.previous.append(self._newest.get(space, -1))
+            self._set_version(space, time, len(self.first) - 1)
+
+    def _set_version(self, space: int, time: int, version: int) -> None:
+        self._newest[space] = version
+        self.spaces.append(space)
+        self.times.append(time)
+        self.versions.append(version)

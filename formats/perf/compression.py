@@ -1,0 +1,53 @@
+"""The records that `perf record -z` compresses."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import IO, cast
+
+import zstandard
+
+from tracekit.formats.binary.chunks import ByteFile
+from tracekit.formats.binary.records import MalformedError
+from tracekit.formats.perf import layouts, problems
+from tracekit.formats.perf.constants import Record
+from tracekit.formats.perf.framing import Segment
+from tracekit.formats.perf.metadata import Metadata
+from tracekit.model.errors import InputError
+from tracekit.model.reading import Sink
+
+
+class Unpacker:
+    """Unpacks a segment's compressed records into a temporary file, which lasts as `files` does.
+
+    Together they are one zstd stream that is never ended, and a record inside can straddle two.
+    """
+
+    def __init__(self, packed: Segment, metadata: Metadata, sink: Sink, files: ExitStack) -> None:
+        self._packed, self._metadata, self._sink, self._files = packed, metadata, sink, files
+        self._path = Path(files.enter_context(TemporaryDirectory(prefix="tracekit-"))) / "records"
+        self._output = files.enter_context(self._path.open("wb"))
+        self._stream = zstandard.ZstdDecompressor().stream_writer(cast(IO[bytes], self))
+        self._broken = False
+
+    def add(self, kind: int, record: bytes, offset: int) -> None:
+        if self._broken:
+            return
+        layout = layouts.COMPRESSED if kind == Record.COMPRESSED else layouts.COMPRESSED2
+        try:
+            self._stream.write(self._metadata.parse(layout, record, "a record").content)
+        except (MalformedError, zstandard.ZstdError):
+            self._broken = True
+            self._sink.report(problems.BAD_COMPRESSION, offset=offset, file=self._packed.name)
+
+    def write(self, unpacked: bytes) -> int:
+        """Take a piece of output from the decompressor."""
+        if self._output.tell() + len(unpacked) > problems.MAX_EXPANSION * self._packed.file.size:
+            cause = f"its zstd records pass the expansion limit of {problems.MAX_EXPANSION} times"
+            raise InputError(self._metadata.source, cause, "record without `-z`")
+        return self._output.write(unpacked)
+
+    def finish(self) -> Segment:
+        self._output.flush()
+        file = self._files.enter_context(ByteFile(self._path))
+        return Segment(file, f"the zstd stream of {self._packed.name}", 0, file.size)

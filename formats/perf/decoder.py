@@ -1,0 +1,172 @@
+"""The second pass: from windows of sorted records to the rows of every table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.formats.perf import constants, problems
+from tracekit.formats.perf.address_spaces import AddressSpaces
+from tracekit.formats.perf.columns import Names, Rows
+from tracekit.formats.perf.constants import Mode, Record
+from tracekit.formats.perf.counters import CounterLayouts, CounterTotals
+from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.metadata import Metadata
+from tracekit.formats.perf.net_events import emit_net_events
+from tracekit.formats.perf.ordering import Bound
+from tracekit.formats.perf.samples import Samples, decode_samples
+from tracekit.formats.perf.slices import Slices, slice_kinds
+from tracekit.formats.perf.stacks import Sites, Stacks, find_sites
+from tracekit.formats.perf.survey import Survey
+from tracekit.formats.perf.syscalls import SyscallNames
+from tracekit.formats.perf.thread_states import ThreadStates
+from tracekit.formats.perf.threads import Threads
+from tracekit.formats.perf.tracepoints import EventTables, Hits
+from tracekit.formats.perf.transitions import SWITCH, from_switch_records
+from tracekit.formats.symbols.resolver import SymbolResolver
+from tracekit.model.arrays import Array, known, labels, nullable
+from tracekit.model.reading import Sink
+
+_MODE_NAMES = [mode.name.lower() for mode in Mode]
+_MODE_CODES = np.full(constants.MISC_MODE + 1, -1, np.int32)
+_MODE_CODES[list(Mode)] = range(len(Mode))
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """All that can be made of a window without knowing the ones before it."""
+
+    samples: Samples
+    thread_names: Array
+    sites: Sites
+    hits: dict[int, Hits]
+    switch_records: Rows | None
+    last_time: int
+
+
+class Decoder:
+    """`decode` may run on any thread. `emit` takes its results in order, on one thread."""
+
+    def __init__(
+        self,
+        metadata: Metadata,
+        survey: Survey,
+        events: EventSet,
+        resolver: SymbolResolver,
+        sink: Sink,
+    ) -> None:
+        self._index, self._events, self._sink = survey.index, events, sink
+        self._counter_layouts = CounterLayouts(events, metadata.big_endian)
+        self._totals = CounterTotals(events, self._counter_layouts)
+        self._threads = Threads(survey.tasks)
+        self._spaces = AddressSpaces(survey.tasks, metadata.build_ids)
+        self._stacks = Stacks(self._spaces, resolver, sink)
+        self._tables = EventTables(events.events)
+        self._event_names = Names()
+        self._event_codes = self._event_names.codes(event.name for event in events.events)
+        self._sample_counts = np.zeros(len(events.events), np.int64)
+        self._hit_count = self._last_time = 0
+
+        gaps = survey.losses.emit(survey.index, events, sink)
+        described = {each.name for each in self._tables.tracepoints if each.fields and events.timed}
+        self._slices = [
+            Slices(kind, gaps, sink)
+            for kind in slice_kinds(SyscallNames(metadata.arch, sink))
+            if {kind.entry, kind.exit} <= described
+        ]
+        # A recording of chosen threads has `sched_switch` only for when they leave a CPU.
+        self._uses_switch_records = events.timed and bool(
+            survey.type_counts[Record.SWITCH]
+            or (survey.type_counts[Record.SWITCH_CPU_WIDE] and SWITCH not in described)
+        )
+        if self._uses_switch_records:
+            described.discard(SWITCH)
+        elif SWITCH not in described:
+            described.clear()
+        self._states = ThreadStates(described, self._threads, gaps, sink)
+        self._drawn = self._states.drawn.union(*(slices.drawn for slices in self._slices))
+
+    def decode(self, bounds: tuple[Bound, Bound]) -> Decoded:
+        window = self._index.load(self._events, *bounds)
+        samples = decode_samples(window, self._events, self._counter_layouts)
+        switches = None
+        if self._uses_switch_records:
+            switches = from_switch_records(window, self._events, self._threads)
+        return Decoded(
+            samples,
+            self._threads.names_at(samples.rows["tid"], samples.rows["sort_time"]),
+            find_sites(samples, self._spaces),
+            self._tables.decode(samples),
+            switches,
+            int(window.times.max(initial=0)),
+        )
+
+    def emit(self, decoded: Decoded) -> None:
+        self._last_time = max(self._last_time, decoded.last_time)
+        self._count_flaws(decoded.samples)
+        if len(decoded.samples):
+            self._emit_samples(decoded)
+        for table, hits in decoded.hits.items():
+            name, columns = self._tables.columns(table, hits, self._hit_count)
+            self._sink.emit(name, columns | {"_drawn": hits.tracepoint.name in self._drawn})
+            emit_net_events(hits, self._stacks, self._sink)
+        self._hit_count += sum(map(len, decoded.hits.values()))
+        by_name = {hits.tracepoint.name: hits for hits in decoded.hits.values()}
+        self._states.add(by_name, decoded.switch_records)
+        for slices in self._slices:
+            slices.add(by_name)
+
+    def finish(self) -> None:
+        self._states.finish(self._last_time)
+        for slices in self._slices:
+            slices.finish()
+        self._threads.finish(self._sink)
+        for name, kind in {event.name: event.kind for event in self._events.events}.items():
+            row = np.zeros(1, np.int32)
+            self._sink.emit(
+                "_sampled_events", {"event": labels(row, [name]), "kind": labels(row, [kind])}
+            )
+        self._report_undecoded()
+
+    def _emit_samples(self, decoded: Decoded) -> None:
+        rows = dict(decoded.samples.rows, site=decoded.sites.of_sample, name=decoded.thread_names)
+        self._threads.mention(rows["sort_time"], rows["pid"], rows["tid"], rows["name"])
+        if "counters" in rows:
+            rows = self._totals.split(decoded.samples.chunk.data, rows)
+        sites, site = self._stacks.add(decoded.sites), rows["site"]
+        has_ip = self._events.heads.has("ip")
+        columns = {
+            "raw_ts": known(rows["time"]),
+            "event": self._event_names.column(self._event_codes).take(rows["event"]),
+            "comm": self._threads.names.column(rows["name"]),
+            "ip": nullable(rows["ip"], None if has_ip.all() else has_ip[rows["event"]]),
+            "mode": labels(_MODE_CODES.take(rows["mode"]), _MODE_NAMES),
+            "module": self._stacks.column(sites["module"]).take(site),
+            "symbol": self._stacks.column(sites["symbol"]).take(site),
+            "stack": sites["stack"].take(site),
+        }
+        columns |= {name: known(rows[name]) for name in ("period", "cpu", "pid", "tid")}
+        self._sink.emit("samples", columns)
+
+    def _count_flaws(self, samples: Samples) -> None:
+        if len(samples.malformed):
+            file, offset = self._index.locate(int(samples.malformed[0]))
+            self._sink.report(
+                problems.BAD_RECORDS, len(samples.malformed), file=file, offset=offset
+            )
+        too_deep = np.count_nonzero(samples.rows["chain_length"] > problems.MAX_STACK_DEPTH)
+        self._sink.report(problems.DEEP_STACKS, int(too_deep))
+        self._sample_counts += np.bincount(
+            samples.rows["event"], minlength=len(self._sample_counts)
+        )
+
+    def _report_undecoded(self) -> None:
+        counts, events = self._sample_counts, self._events
+        for problem, affected in (
+            (problems.NOT_UNWOUND, events.sampling(constants.SAMPLE_USER_STACK)),
+            (problems.BRANCHES_SKIPPED, events.sampling(constants.SAMPLE_BRANCH_STACK)),
+            (problems.NO_TIME, ~events.heads.has("time")),
+        ):
+            self._sink.report(problem, int(counts[affected].sum()))
+        for event, count in zip(events.events, counts.tolist(), strict=True):
+            if event.kind == "tracepoint" and event.tracepoint is None:
+                self._sink.report(problems.NO_FORMAT, count, event=event.name)

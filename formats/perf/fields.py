@@ -1,0 +1,119 @@
+"""The fields whose place in a record depends on its event."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import construct as c
+import numpy as np
+
+from tracekit.formats.binary.layout import fields_of, size_of
+from tracekit.formats.binary.records import gather_field
+from tracekit.formats.perf import layouts
+from tracekit.formats.perf.constants import KERNEL_RECORDS, Record
+from tracekit.formats.perf.events import Event, layout_of
+from tracekit.formats.perf.framing import Chunk
+from tracekit.model.arrays import Array, Int64s
+
+_LARGEST_ID_TABLE = 1 << 20
+
+
+class LayoutPerEvent:
+    """One layout for each event. With `from_end`, records are located by where the layout ends."""
+
+    def __init__(self, each: Sequence[c.Struct], from_end: bool = False) -> None:
+        self.sizes = np.array([size_of(layout) for layout in each], np.int64)
+        self._each = [fields_of(layout) for layout in each]
+        self._origins = -self.sizes if from_end else np.zeros_like(self.sizes)
+
+    def has(self, name: str) -> Array:
+        """Tell for each event whether it has a field."""
+        return np.array([name in fields for fields in self._each], np.bool_)
+
+    def read(self, name: str, data: Array, at: Int64s, events: Callable[[], Array]) -> Array:
+        """Read a field, with all bits set (-1) where an event lacks it.
+
+        `events` gives each record's event. It is called only if events differ about the field.
+        """
+        present = self.has(name)
+        if not present.any():
+            return np.full(len(at), -1, np.int64)
+        field = replace(self._each[int(present.argmax())][name], offset=0)
+        places = self._origins + [fields.get(name, field).offset for fields in self._each]
+        if present.all() and (places == places[0]).all():
+            return gather_field(data, at + places[0], field)
+        values = gather_field(data, at + places.take(events()), field)
+        if not present.all():
+            values[~present.take(events())] = ~values.dtype.type(0)
+        return values
+
+    def read_ids(self, data: Array, at: Int64s) -> Array:
+        """Read event ids. All events keep theirs in one place, or none could be told apart."""
+        name = "identifier" if "identifier" in self._each[0] else "id"
+        if name not in self._each[0]:
+            return np.zeros(len(at), np.int64)
+        return gather_field(data, at + self._origins[0], self._each[0][name])
+
+
+class EventSet:
+    """A file's events, with the layouts that each gives to samples and to other records."""
+
+    def __init__(self, events: Sequence[Event], big_endian: bool) -> None:
+        self.events = list(events)
+        self.heads = LayoutPerEvent(
+            [layout_of(layouts.SAMPLE_MEMBERS, event.sample_type, big_endian) for event in events]
+        )
+        trailed = [event.sample_type * event.flags["sample_id_all"] for event in events]
+        self.trailers = LayoutPerEvent(
+            [layout_of(layouts.TRAILER_MEMBERS, bits, big_endian) for bits in trailed], True
+        )
+        self.timed = bool(self.heads.has("time").any())
+        ids = np.concatenate([event.ids for event in events])
+        owners = np.repeat(np.arange(len(events)), [len(event.ids) for event in events])
+        self._ids, first = np.unique(ids, return_index=True)
+        self._owners = owners[first]
+
+    def with_ids(self, ids: Int64s) -> Int64s:
+        """Return the index of each id's event, or -1. Records that perf made up have id 0."""
+        if len(self.events) == 1 or not len(self._ids):
+            return np.zeros(len(ids), np.int64)
+        lowest, highest = (int(ids.min()), int(ids.max())) if len(ids) else (0, 0)
+        if highest - lowest < min(len(ids), _LARGEST_ID_TABLE):
+            return self._search(lowest + np.arange(highest - lowest + 1)).take(ids - lowest)
+        return self._search(ids)
+
+    def sampling(self, bit: int) -> Array:
+        """Tell for each event whether its `sample_type` has a bit."""
+        return np.array([bool(event.sample_type & bit) for event in self.events])
+
+    def common(self, name: str, chunk: Chunk) -> Int64s:
+        """Read a field that samples have at their head and other records in their trailer."""
+        values = np.full(len(chunk), -1, np.int64)
+        is_sample = chunk.is_a(Record.SAMPLE)
+        values[is_sample] = EventFields(self, chunk.take(is_sample))[name]
+        is_trailed = ~is_sample & (chunk.types < KERNEL_RECORDS.stop)
+        if is_trailed.any():
+            values[is_trailed] = EventFields(self, chunk.take(is_trailed), trailer=True)[name]
+        return values
+
+    def _search(self, ids: Int64s) -> Int64s:
+        found = np.minimum(np.searchsorted(self._ids, ids), len(self._ids) - 1)
+        return np.where(self._ids[found] == ids, self._owners[found], np.where(ids == 0, 0, -1))
+
+
+class EventFields:
+    """The heads of some samples, or the trailers of other records. Index it by field name."""
+
+    def __init__(self, event_set: EventSet, chunk: Chunk, trailer: bool = False) -> None:
+        self._event_set = event_set
+        self._data = chunk.data
+        self._layouts = event_set.trailers if trailer else event_set.heads
+        self._at = chunk.ends if trailer else chunk.offsets + size_of(layouts.RECORD_HEADER)
+
+    @cached_property
+    def events(self) -> Int64s:
+        """Return the index of each record's event, or -1."""
+        return self._event_set.with_ids(self._layouts.read_ids(self._data, self._at))
+
+    def __getitem__(self, name: str) -> Array:
+        return self._layouts.read(name, self._data, self._at, lambda: self.events)

@@ -1,0 +1,114 @@
+"""Gaps in a recording: records that the kernel lost, and pauses in sampling."""
+
+import numpy as np
+
+from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.perf.columns import History, Rows, join, take
+from tracekit.formats.perf.constants import Record
+from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.ordering import BlockIndex, Window
+from tracekit.model.arrays import Array, Int64s, Mask, known
+from tracekit.model.reading import Sink
+
+_LOSS_RECORDS = (Record.LOST, Record.LOST_SAMPLES, Record.THROTTLE, Record.UNTHROTTLE)
+_LARGEST_COUNT = 1 << 40
+
+
+class Gaps:
+    """The times in which a CPU's records were lost, sorted by start. CPU -1 is unknown."""
+
+    def __init__(self, starts: Int64s, ends: Int64s, cpus: Array) -> None:
+        order = np.argsort(starts, kind="stable")
+        self.starts, self.cpus = starts[order], cpus[order]
+        self._reach = np.append(np.maximum.accumulate(ends[order]), -1)
+        self._latest_start = History(cpus, starts, starts)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def cover(self, times: Int64s) -> Mask:
+        """Tell which times lie inside a gap of any CPU."""
+        covered: Mask = times < self._reach[np.searchsorted(self.starts, times) - 1]
+        return covered
+
+    def interrupt(self, cpus: Array, starts: Int64s, ends: Int64s) -> Mask:
+        """Tell which intervals have a gap of their CPU begin in them."""
+        interrupted: Mask = self._latest_start.at(cpus, ends - 1) >= starts
+        return interrupted
+
+
+class LossRecords:
+    """Collects the records about losses during the first pass."""
+
+    def __init__(self) -> None:
+        self._parts: list[Rows] = []
+
+    def add(self, records: Window, events: EventSet) -> None:
+        records = records.take(records.chunk.is_a(*_LOSS_RECORDS))
+        chunk = records.chunk
+        if not len(chunk):
+            return
+        lost, dropped = chunk.read(layouts.LOST), chunk.read(layouts.LOST_SAMPLES)
+        counts = np.where(chunk.is_a(Record.LOST), lost["count"], dropped["count"])
+        cpus = events.common("cpu", chunk)
+        rows = {
+            "type": chunk.types,
+            "time": records.times,
+            "number": records.numbers,
+            "cpu": np.where((cpus >= 0) & (cpus < problems.MAX_CPUS), cpus, -1),
+            "count": np.clip(counts, 0, _LARGEST_COUNT),
+            "stream": chunk.read(layouts.THROTTLE)["stream_id"],
+        }
+        self._parts.append(take(rows, lost["misc"] & constants.MISC_LOST_TO_FILTER == 0))
+
+    def emit(self, index: BlockIndex, events: EventSet, sink: Sink) -> Gaps:
+        """Fill `losses`, and return the gaps that may hide any kind of record."""
+        nothing = np.zeros(0, np.int64)
+        if not self._parts:
+            return Gaps(nothing, nothing, nothing)
+        rows = join(self._parts)
+        lost = take(rows, rows["type"] == Record.LOST)
+        starts = _last_times_before(lost, index, events) if len(lost["time"]) else nothing
+        sink.report(problems.LOST_RECORDS, lost["count"].sum())
+        dropped = take(rows, rows["type"] == Record.LOST_SAMPLES)
+        # perf ends a file with untimed totals, which repeat what LOST records have said.
+        is_total = dropped["time"] <= 0
+        unexplained = max(0, dropped["count"][is_total].sum() - lost["count"].sum())
+        dropped = take(dropped, ~is_total)
+        sink.report(problems.LOST_SAMPLES, dropped["count"].sum() + unexplained)
+        pauses, resumed = _pauses(rows)
+        sink.report(problems.THROTTLED, len(resumed))
+        if events.timed:
+            _emit(sink, "lost records", lost, starts, lost["time"])
+            _emit(sink, "lost samples", dropped, dropped["time"], dropped["time"])
+            _emit(sink, "throttled", pauses, pauses["time"], resumed)
+        return Gaps(starts, lost["time"], lost["cpu"])
+
+
+def _last_times_before(lost: Rows, index: BlockIndex, events: EventSet) -> Int64s:
+    """A LOST record ends its gap. The start is the record before it in the same CPU's buffer."""
+    starts = lost["time"]
+    for window in index.in_file_order(events):
+        history = History(events.common("cpu", window.chunk), window.numbers, window.times)
+        found = history.at(lost["cpu"], lost["number"] - 1)
+        starts = np.where(found > 0, np.minimum(found, lost["time"]), starts)
+    return starts
+
+
+def _pauses(rows: Rows) -> tuple[Rows, Int64s]:
+    """Return the THROTTLE records, and when each counter was next let go, or -1."""
+    rows = take(rows, np.isin(rows["type"], (Record.THROTTLE, Record.UNTHROTTLE)))
+    rows = take(rows, np.lexsort((rows["time"], rows["stream"])))
+    is_pause = rows["type"] == Record.THROTTLE
+    resumed = np.full(len(is_pause), -1)
+    paired = ~is_pause[1:] & (rows["stream"][1:] == rows["stream"][:-1])
+    resumed[:-1][paired] = rows["time"][1:][paired]
+    rows["count"] = np.full(len(is_pause), -1)
+    return take(rows, is_pause), resumed[is_pause]
+
+
+def _emit(sink: Sink, cause: str, rows: Rows, starts: Int64s, ends: Int64s) -> None:
+    if len(starts):
+        times = {"raw_ts": starts, "_raw_end": ends, "cpu": rows["cpu"], "count": rows["count"]}
+        columns = {name: known(values) for name, values in times.items()}
+        sink.emit("losses", columns | {"_cause": cause})

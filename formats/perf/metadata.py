@@ -1,0 +1,161 @@
+"""What a file says about its recording, whether in sections or, in pipe mode, in records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import construct as c
+import numpy as np
+
+from tracekit.formats.binary.interning import decode_name
+from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
+from tracekit.formats.binary.records import MalformedError, parse
+from tracekit.formats.perf import layouts, problems
+from tracekit.formats.perf.constants import (
+    MISC_BUILD_ID_SIZE,
+    UPDATE_NAME,
+    EventType,
+    Feature,
+    Record,
+)
+from tracekit.formats.perf.events import Event, parse_event
+from tracekit.formats.perf.tracing_data import Tracepoint, parse_tracing_data
+from tracekit.model.arrays import Int64s
+from tracekit.model.errors import InputError
+from tracekit.model.reading import Sink
+
+METADATA_RECORDS = (
+    Record.ATTR,
+    Record.TRACING_DATA,
+    Record.BUILD_ID,
+    Record.EVENT_UPDATE,
+    Record.TIME_CONV,
+    Record.FEATURE,
+    Record.SIMPLEPERF_TRACING_DATA,
+)
+
+
+class Metadata:
+    """Only the attributes are vital. Anything else that cannot be read is reported and skipped."""
+
+    def __init__(self, source: str, big_endian: bool, sink: Sink) -> None:
+        self.source = source
+        self.big_endian = big_endian
+        self.events: list[Event] = []
+        self.hostname: str | None = None
+        self.arch: str | None = None
+        self.build_ids: dict[str, str] = {}
+        self.clock_data: Any = None
+        self.time_conv: Any = None
+        self._sink = sink
+        self._id_count = 0
+        self._tracepoints: dict[int, Tracepoint] = {}
+        self._names_in_order: list[str] = []
+        self._names_by_id: dict[int, str] = {}
+
+    def layout(self, little_endian: c.Construct) -> c.Construct:
+        return in_byte_order(little_endian, self.big_endian)
+
+    def parse(self, layout: c.Construct, content: bytes, what: str, offset: int = 0) -> Any:
+        return parse(self.layout(layout), content, what, offset)
+
+    @contextmanager
+    def tolerating_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except MalformedError as error:
+            self._sink.report(problems.BAD_METADATA, offset=error.offset, cause=error.cause)
+
+    def check_limits(self, events: int, ids: int, offset: int) -> None:
+        """Refuse the file if it cannot have this many more events and event ids."""
+        for what, count, limit in (
+            ("attributes", len(self.events) + events, problems.MAX_EVENTS),
+            ("event ids", self._id_count + ids, problems.MAX_EVENT_IDS),
+        ):
+            if count > limit:
+                cause = f"{count} {what} pass the limit of {limit}"
+                raise InputError(self.source, cause, "the file is probably damaged", offset)
+
+    def add_event(self, attribute: bytes, id_bytes: bytes, offset: int) -> None:
+        ids = self._ids(id_bytes)
+        self.check_limits(1, len(ids), offset)
+        self._id_count += len(ids)
+        self.events.append(parse_event(attribute, ids, self.big_endian))
+
+    def add_feature(self, feature: int, content: bytes, offset: int) -> None:
+        match feature:
+            case Feature.TRACING_DATA:
+                self._tracepoints |= parse_tracing_data(content, self.big_endian, offset)
+            case Feature.BUILD_ID:
+                self._add_build_ids(content, offset)
+            case Feature.HOSTNAME:
+                self.hostname = self._text(content, "the host name", offset)
+            case Feature.ARCH:
+                self.arch = self._text(content, "the architecture", offset)
+            case Feature.EVENT_DESC:
+                listed = self.parse(layouts.EVENT_DESCRIPTIONS, content, "the event list", offset)
+                self._names_in_order = [decode_name(event.name) for event in listed.events]
+            case Feature.CLOCK_DATA:
+                self.clock_data = self.parse(layouts.CLOCK_DATA, content, "the clock data", offset)
+
+    def add_record(self, kind: int, record: bytes, offset: int) -> None:
+        """Take one of `METADATA_RECORDS`, with its payload if it has one."""
+        match kind:
+            case Record.ATTR:
+                self._add_attribute_record(record[size_of(layouts.RECORD_HEADER) :], offset)
+            case Record.TRACING_DATA | Record.SIMPLEPERF_TRACING_DATA:
+                start = max(0, record.find(layouts.TRACING_MAGIC))
+                self.add_feature(Feature.TRACING_DATA, record[start:], offset)
+            case Record.BUILD_ID:
+                self._add_build_ids(record, offset)
+            case Record.EVENT_UPDATE:
+                update = self.parse(layouts.EVENT_UPDATE, record, "an event update", offset)
+                if update.kind == UPDATE_NAME:
+                    self._names_by_id[update.id] = decode_name(update.name)
+            case Record.TIME_CONV:
+                self.time_conv = self.parse(layouts.TIME_CONV, record, "the TSC relation", offset)
+            case Record.FEATURE:
+                parsed = self.parse(layouts.FEATURE, record, "a feature record", offset)
+                self.add_feature(parsed.feature, parsed.content, offset)
+
+    def describe_events(self) -> None:
+        """Give each event its name and format. Call this once all metadata has been added."""
+        if len(self._names_in_order) == len(self.events):
+            for event, name in zip(self.events, self._names_in_order, strict=True):
+                event.stated_name = name
+        for event in self.events:
+            if event.type == EventType.TRACEPOINT:
+                event.tracepoint = self._tracepoints.get(event.config)
+            for known in self._names_by_id.keys() & event.ids.tolist():
+                event.stated_name = self._names_by_id[known]
+
+    def _ids(self, content: bytes) -> Int64s:
+        stored = fields_of(self.layout(layouts.EVENT_ID))["id"].dtype
+        return np.frombuffer(content, stored, len(content) // stored.itemsize).astype(np.int64)
+
+    def _text(self, content: bytes, what: str, offset: int) -> str | None:
+        if not content:
+            return None
+        return decode_name(self.parse(layouts.STRING, content, what, offset)) or None
+
+    def _add_attribute_record(self, body: bytes, offset: int) -> None:
+        padded = body.ljust(size_of(layouts.ATTRIBUTE), b"\0")
+        size = self.parse(layouts.ATTRIBUTE, padded, "an attribute", offset).size
+        size = size or layouts.SHORTEST_ATTRIBUTE
+        if not layouts.SHORTEST_ATTRIBUTE <= size <= len(body):
+            raise MalformedError(f"an attribute claims {size} of {len(body)} bytes", offset)
+        self.add_event(body[:size], body[size:], offset)
+
+    def _add_build_ids(self, content: bytes, offset: int) -> None:
+        at, header_size = 0, size_of(layouts.RECORD_HEADER)
+        while at < len(content):
+            header = content[at : at + header_size]
+            size = self.parse(layouts.RECORD_HEADER, header, "a build id", offset + at).size
+            entry = self.parse(layouts.BUILD_ID, content[at : at + size], "a build id", offset + at)
+            if entry.misc & MISC_BUILD_ID_SIZE:
+                build_id = entry.build_id[: entry.build_id_size]
+            else:  # Older files pad the 16 bytes of an MD5 id to the 20 of SHA-1.
+                build_id = entry.build_id.removesuffix(bytes(4))
+            if any(build_id):
+                self.build_ids[decode_name(entry.path)] = build_id.hex()
+            at += size

@@ -1,0 +1,105 @@
+"""The reader's limits, and every diagnostic that it can report."""
+
+from tracekit.model.diagnostics import Problem
+
+MAX_EVENTS = 16384
+MAX_EVENT_IDS = 1 << 22
+MAX_CPUS = 1 << 16
+MAX_STACK_DEPTH = 4096
+MAX_SECTION_BYTES = 256 << 20
+MAX_EXPANSION = 2000
+MAX_DAMAGED_PLACES = 1000
+# About 146 years. A later time is damage, and would overflow on its way to the timeline.
+MAX_TIME = 1 << 62
+
+CUT_SHORT = Problem(
+    "perf_cut_short",
+    "warning",
+    "{file} is cut short at offset {offset}; every whole record before that was read",
+)
+DAMAGED = Problem(
+    "perf_damaged",
+    "warning",
+    "skipped {count} bytes that are not records, first at offset {offset} of {file}",
+)
+UNFINISHED = Problem(
+    "perf_unfinished",
+    "warning",
+    "the recording was never finished, so it lacks event names, tracepoint formats and build ids; "
+    "stop perf with Ctrl-C or SIGTERM, not SIGKILL",
+)
+BAD_METADATA = Problem(
+    "perf_bad_metadata",
+    "warning",
+    "skipped {count} unreadable pieces of metadata, first at offset {offset}: {cause}",
+)
+BAD_COMPRESSION = Problem(
+    "perf_bad_compression",
+    "warning",
+    "the zstd stream of {file} is damaged at offset {offset}; later compressed records are lost",
+)
+BAD_RECORDS = Problem(
+    "perf_bad_records",
+    "warning",
+    "skipped {count} records that contradict their own size or name no recorded event, "
+    "first at offset {offset} of {file}",
+)
+UNKNOWN_RECORDS = Problem(
+    "perf_unknown_records", "info", "skipped {count} records of unknown types, such as {type}"
+)
+AUX_SKIPPED = Problem(
+    "perf_aux_skipped",
+    "warning",
+    "skipped {count} bytes of hardware trace (Intel PT, Arm SPE or CoreSight); "
+    "`perf inject --itrace` turns it into samples",
+)
+BRANCHES_SKIPPED = Problem(
+    "perf_branches_skipped", "info", "the branch stacks of {count} samples were not decoded"
+)
+NOT_UNWOUND = Problem(
+    "perf_not_unwound",
+    "warning",
+    "the user stacks of {count} samples need DWARF unwinding and were left out; "
+    "record with `--call-graph fp`",
+)
+DEEP_STACKS = Problem(
+    "perf_deep_stacks",
+    "warning",
+    f"{{count}} call chains pass the stack depth limit of {MAX_STACK_DEPTH} "
+    "and lost their outermost frames",
+)
+NO_FORMAT = Problem(
+    "perf_no_format",
+    "warning",
+    "{count} tracepoint hits, such as those of {event}, have no fields, "
+    "because the file does not describe them",
+)
+NO_TIME = Problem(
+    "perf_no_time",
+    "warning",
+    "{count} samples have no time and cannot be drawn; record with `--timestamp`",
+)
+LOST_RECORDS = Problem(
+    "perf_lost_records",
+    "warning",
+    "the kernel lost {count} records; record with a larger buffer (`-m`) or fewer events",
+)
+LOST_SAMPLES = Problem(
+    "perf_lost_samples", "warning", "{count} samples were dropped before they reached the file"
+)
+THROTTLED = Problem(
+    "perf_throttled",
+    "warning",
+    "the kernel paused sampling {count} times; record at a lower frequency (`-F`)",
+)
+MISSING_SWITCHES = Problem(
+    "perf_missing_switches",
+    "info",
+    "{count} thread states have no recorded end and are marked `lost`; "
+    "record with `-a` or `--switch-events` to see every switch",
+)
+UNKNOWN_SYSCALLS = Problem(
+    "perf_unknown_syscalls",
+    "info",
+    "{count} system calls are shown by number: their names on {arch} are not known",
+)

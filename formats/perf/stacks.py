@@ -1,0 +1,151 @@
+"""From call chains to numbered stacks of named frames."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.formats.binary.interning import Interner
+from tracekit.formats.binary.layout import size_of
+from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.perf.address_spaces import AddressSpaces
+from tracekit.formats.perf.columns import Names, Rows, first_rows, lookup, number_rows, ranges, take
+from tracekit.formats.perf.framing import Chunk
+from tracekit.formats.perf.samples import Samples
+from tracekit.formats.symbols.resolver import SymbolResolver
+from tracekit.model.arrays import Array, Int64s
+from tracekit.model.reading import Sink
+
+_ENTRY_SIZE = size_of(layouts.CALLCHAIN_ENTRY)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """The distinct combinations of instruction, call chain and address space in a window."""
+
+    of_sample: Array
+    # For each site: its instruction as an index into the frames, and the depth of its stack.
+    instructions: Array
+    depths: Int64s
+    # The frames of every site's stack, end to end.
+    stack_frames: Array
+    frame_modules: Array
+    frame_offsets: Array
+
+
+def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
+    """Do the part of the work that needs no state, and so can run on any thread."""
+    rows = samples.rows
+    lengths = np.minimum(rows["chain_length"], problems.MAX_STACK_DEPTH)
+    chained = np.flatnonzero(lengths)
+    chains = np.full(len(samples), -1, np.int32)
+    chains[chained] = Interner().intern(
+        samples.chunk.data, rows["chain_at"][chained], lengths[chained] * _ENTRY_SIZE
+    )
+    keys = {
+        "address": rows["ip"],
+        "chain": chains,
+        "process": spaces.process_versions(rows["pid"], rows["sort_time"]),
+        "kernel": spaces.kernel_versions(rows["sort_time"]),
+        "mode": rows["mode"].astype(np.int32),
+    }
+    of_sample = number_rows(*keys.values())
+    first = first_rows(of_sample)
+    sites = take(keys, first)
+    owners, addresses, modes = _callers(
+        samples.chunk, sites, rows["chain_at"][first], lengths[first]
+    )
+
+    every_owner = np.concatenate([np.arange(len(first)), owners])
+    modules, offsets = spaces.locate(
+        np.concatenate([sites["address"], addresses]),
+        np.concatenate([sites["mode"], modes]),
+        sites["process"][every_owner],
+        sites["kernel"][every_owner],
+    )
+    frames = number_rows(offsets, modules)
+    instructions, callers = frames[: len(first)], frames[len(first) :]
+    # The instruction is the whole stack of a sample with no chain.
+    depths = np.bincount(owners, minlength=len(first))
+    bare = depths == 0
+    stack_frames = np.insert(callers, np.cumsum(depths)[bare], instructions[bare])
+    distinct = first_rows(frames)
+    return Sites(
+        of_sample, instructions, depths + bare, stack_frames, modules[distinct], offsets[distinct]
+    )
+
+
+def _callers(chunk: Chunk, sites: Rows, starts: Int64s, lengths: Int64s) -> tuple[Array, ...]:
+    """Return the site, address and mode of every entry that is not a context marker."""
+    entries = chunk.read(layouts.CALLCHAIN_ENTRY, ranges(starts, lengths, _ENTRY_SIZE))["address"]
+    owners = np.repeat(np.arange(len(starts)), lengths)
+    is_marker = entries >= constants.FIRST_CONTEXT_MARKER
+    # A marker sets the mode of what follows. Before any, the sample's own mode holds.
+    setters = np.flatnonzero(is_marker | (np.diff(owners, prepend=-1) != 0))
+    modes = np.where(is_marker[setters], 0, sites["mode"][owners[setters]])
+    for marker, mode in constants.CONTEXT_MARKERS.items():
+        modes[entries[setters] == marker] = mode
+    modes = np.repeat(modes, np.diff(setters, append=len(entries)))
+    return owners[~is_marker], entries[~is_marker], modes[~is_marker]
+
+
+class Stacks:
+    """Numbers the distinct frames and stacks of a capture, and emits each stack once."""
+
+    def __init__(self, spaces: AddressSpaces, resolver: SymbolResolver, sink: Sink) -> None:
+        self._spaces, self._resolver, self._sink = spaces, resolver, sink
+        self._frames, self._stacks = Interner(), Interner()
+        self._texts = Names()
+        self._paths = self._texts.codes(module.path for module in spaces.modules)
+        self._build_ids = self._texts.codes(module.build_id for module in spaces.modules)
+        self._frame_symbols = np.zeros(0, np.int32)
+        self._first_id = 0
+
+    def add(self, sites: Sites) -> Rows:
+        """Return each site's `stack`, and its `module` and `symbol` as codes for `column`."""
+        frames = self._number_frames(sites.frame_modules, sites.frame_offsets)
+        described = {
+            "module": lookup(self._paths, sites.frame_modules),
+            "symbol": self._frame_symbols[frames],
+            "_build_id": lookup(self._build_ids, sites.frame_modules),
+        }
+        keys, known = frames[sites.stack_frames], len(self._stacks)
+        starts = np.cumsum(sites.depths) - sites.depths
+        stacks = self._stacks.intern(
+            keys.view(np.uint8), starts * keys.itemsize, sites.depths * keys.itemsize
+        ).astype(np.int64)
+        new = first_rows(stacks, known)
+        if len(new):
+            self._first_id = self._sink.reserve_stacks(len(new)) - known
+            depths = sites.depths[new]
+            listed = sites.stack_frames[ranges(starts[new], depths)]
+            columns = {name: self.column(codes[listed]) for name, codes in described.items()}
+            columns["stack"] = np.repeat(stacks[new] + self._first_id, depths)
+            columns["depth"] = ranges(np.zeros_like(depths), depths)
+            self._sink.emit("stacks", columns | {"offset": sites.frame_offsets[listed]})
+        return take(described, sites.instructions) | {"stack": stacks + self._first_id}
+
+    def column(self, codes: Array) -> pa.DictionaryArray:
+        return self._texts.column(codes)
+
+    def kernel_symbols(self, addresses: Array, times: Int64s) -> pa.DictionaryArray:
+        """Name kernel addresses that a tracepoint logged."""
+        versions = self._spaces.kernel_versions(times)
+        modes = np.full(len(times), constants.Mode.KERNEL)
+        frames = self._number_frames(*self._spaces.locate(addresses, modes, versions, versions))
+        return self.column(self._frame_symbols[frames])
+
+    def _number_frames(self, modules: Array, offsets: Array) -> Array:
+        """Return the frames' numbers, having named those that are new."""
+        frames = number_rows(offsets, modules, interner=self._frames)
+        new = first_rows(frames, len(self._frame_symbols))
+        if len(new):
+            modules, offsets = modules[new], offsets[new]
+            symbols = np.full(len(new), -1, np.int32)
+            order = np.argsort(modules, kind="stable")
+            for rows in np.split(order, np.flatnonzero(np.diff(modules[order])) + 1):
+                if (module := modules[rows[0]]) >= 0:
+                    names = self._resolver.resolve(self._spaces.modules[module], offsets[rows])
+                    symbols[rows] = self._texts.encode(names)
+            self._frame_symbols = np.concatenate([self._frame_symbols, symbols])
+        return frames

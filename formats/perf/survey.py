@@ -1,0 +1,141 @@
+"""The first pass: index the samples, and collect all that is needed to interpret them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracekit.formats.binary.layout import size_of
+from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.perf.constants import Record
+from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.framing import Chunk, Segment, payload_sizes, read_chunks
+from tracekit.formats.perf.losses import LossRecords
+from tracekit.formats.perf.metadata import METADATA_RECORDS, Metadata
+from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
+from tracekit.formats.perf.tasks import TaskRecords
+from tracekit.model.arrays import Mask
+from tracekit.model.reading import Sink
+
+if TYPE_CHECKING:
+    from tracekit.formats.perf.compression import Unpacker
+
+_LAYOUTS = {
+    Record.MMAP: layouts.MMAP,
+    Record.MMAP2: layouts.MMAP2,
+    Record.COMM: layouts.COMM,
+    Record.FORK: layouts.FORK_OR_EXIT,
+    Record.EXIT: layouts.FORK_OR_EXIT,
+    Record.KSYMBOL: layouts.KSYMBOL,
+    Record.LOST: layouts.LOST,
+    Record.LOST_SAMPLES: layouts.LOST_SAMPLES,
+    Record.THROTTLE: layouts.THROTTLE,
+    Record.UNTHROTTLE: layouts.THROTTLE,
+}
+_LEAST_SIZES = np.zeros(constants.SIMPLEPERF_RECORDS.stop, np.uint16)
+_LEAST_SIZES[list(_LAYOUTS)] = [size_of(layout) for layout in _LAYOUTS.values()]
+_KNOWN = (*constants.KERNEL_RECORDS, *constants.TOOL_RECORDS, *constants.SIMPLEPERF_RECORDS)
+
+
+class Survey:
+    """Temporary files stay open for as long as `files` does."""
+
+    def __init__(self, metadata: Metadata, sink: Sink, files: ExitStack) -> None:
+        self.index = BlockIndex(metadata.big_endian)
+        self.tasks = TaskRecords()
+        self.losses = LossRecords()
+        self.record_count = 0
+        # How many records of each type there are, other than samples.
+        self.type_counts: Counter[int] = Counter()
+        self._metadata, self._sink, self._files = metadata, sink, files
+        self._event_set: EventSet | None = None
+        self._unpacker: Unpacker | None = None
+        self._latest_time = 0
+
+    @property
+    def events(self) -> EventSet | None:
+        """Return the events declared so far. In pipe mode they arrive as records."""
+        declared = self._metadata.events
+        if len(declared) != (len(self._event_set.events) if self._event_set else 0):
+            self._event_set = EventSet(declared, self._metadata.big_endian)
+        return self._event_set
+
+    def add(self, segment: Segment) -> None:
+        self._scan(segment)
+        if self._unpacker:
+            self._scan(self._unpacker.finish(), unpacked=True)
+            self._unpacker = None
+
+    def _scan(self, segment: Segment, unpacked: bool = False) -> None:
+        for position, chunk in read_chunks(segment, self._metadata.big_endian, self._sink):
+            numbers = np.arange(self.record_count, self.record_count + len(chunk))
+            self.record_count += len(chunk)
+            others = chunk.take(~chunk.is_a(Record.SAMPLE))
+            self._count(others)
+            self._read_metadata(segment, position, others)
+            if not unpacked:
+                self._unpack(segment, position, others)
+            if events := self.events:
+                records = Window(chunk, sort_times(events, chunk, numbers), numbers)
+                self._index(segment, position, records, events)
+
+    def _count(self, chunk: Chunk) -> None:
+        kinds, counts = np.unique(chunk.types, return_counts=True)
+        for kind, count in zip(kinds.tolist(), counts.tolist(), strict=True):
+            self.type_counts[kind] += count
+            if kind not in _KNOWN:
+                self._sink.report(problems.UNKNOWN_RECORDS, count, type=kind)
+        aux = payload_sizes(chunk.take(chunk.is_a(Record.AUXTRACE)))
+        self._sink.report(problems.AUX_SKIPPED, min(sum(aux.tolist()), problems.MAX_TIME))
+
+    def _read_metadata(self, segment: Segment, position: int, chunk: Chunk) -> None:
+        for kind, record, offset in _each(segment, position, chunk, *METADATA_RECORDS):
+            with self._metadata.tolerating_damage():
+                self._metadata.add_record(kind, record, offset)
+
+    def _unpack(self, segment: Segment, position: int, chunk: Chunk) -> None:
+        for packed in _each(segment, position, chunk, Record.COMPRESSED, Record.COMPRESSED2):
+            if self._unpacker is None:
+                from tracekit.formats.perf.compression import Unpacker
+
+                self._unpacker = Unpacker(segment, self._metadata, self._sink, self._files)
+            self._unpacker.add(*packed)
+
+    def _index(self, segment: Segment, position: int, records: Window, events: EventSet) -> None:
+        chunk, times = records.chunk, records.times
+        bad = (chunk.sizes < _LEAST_SIZES.take(chunk.types)) | (times >= problems.MAX_TIME)
+        bad |= times < -1
+        if bad.any():
+            offset = position + int(chunk.offsets[bad.argmax()])
+            self._sink.report(problems.BAD_RECORDS, bad.sum(), offset=offset, file=segment.name)
+        from_kernel = ~bad & (chunk.types < constants.KERNEL_RECORDS.stop)
+        self.index.add(segment, position, records, from_kernel)
+        others = self._with_times(records, from_kernel)
+        if len(others.chunk):
+            self.tasks.add(others)
+            self.losses.add(others, events)
+
+    def _with_times(self, records: Window, usable: Mask) -> Window:
+        """Pick the records other than samples. One with no time follows the samples before it."""
+        rows = np.flatnonzero(usable & ~records.chunk.is_a(Record.SAMPLE))
+        others = records.take(rows)
+        if (others.times < 0).any():
+            so_far = np.maximum.accumulate(np.where(usable, records.times, -1))[rows]
+            inherited = np.maximum(so_far, self._latest_time) + 1
+            others.times[others.times < 0] = inherited[others.times < 0]
+        self._latest_time = records.times.max(initial=self._latest_time, where=usable)
+        return others
+
+
+def _each(
+    segment: Segment, position: int, chunk: Chunk, *kinds: int
+) -> Iterator[tuple[int, bytes, int]]:
+    """Yield the type, the bytes with any payload, and the offset of some rare records."""
+    chosen = chunk.take(chunk.is_a(*kinds))
+    if len(chosen):
+        sizes = np.minimum(chosen.sizes + payload_sizes(chosen), problems.MAX_SECTION_BYTES)
+        offsets = (position + chosen.offsets).tolist()
+        for kind, offset, size in zip(chosen.types.tolist(), offsets, sizes.tolist(), strict=True):
+            yield kind, segment.file.read(offset, size), offset

@@ -1,0 +1,74 @@
+"""The records that say what threads were called and what their processes had mapped."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import construct as c
+import numpy as np
+
+from tracekit.formats.binary.interning import gather_text
+from tracekit.formats.binary.layout import offset_of, size_of
+from tracekit.formats.perf import constants, layouts
+from tracekit.formats.perf.columns import Names, Rows, join, take
+from tracekit.formats.perf.constants import Record
+from tracekit.formats.perf.framing import Chunk
+from tracekit.formats.perf.ordering import Window
+from tracekit.model.arrays import Array
+
+_READ_FIELDS = {
+    Record.COMM: (layouts.COMM, ("pid", "tid")),
+    Record.FORK: (layouts.FORK_OR_EXIT, ("pid", "tid", "parent_pid", "parent_tid")),
+    Record.MMAP: (layouts.MMAP, ("pid", "start", "length", "file_offset")),
+    Record.MMAP2: (layouts.MMAP2, ("pid", "start", "length", "file_offset")),
+    Record.KSYMBOL: (layouts.KSYMBOL, ("start", "length", "flags")),
+}
+_ROWS_AT_ONCE = 1 << 16
+
+
+class TaskRecords:
+    """Holds those records as columns. `name` and `build_id` are codes in `texts`."""
+
+    def __init__(self) -> None:
+        self.texts = Names()
+        self._parts: dict[Record, list[Rows]] = {kind: [] for kind in _READ_FIELDS}
+
+    def add(self, records: Window) -> None:
+        for kind, (layout, names) in _READ_FIELDS.items():
+            chosen = records.take(records.chunk.is_a(kind))
+            if len(chosen.chunk):
+                fields = chosen.chunk.read(layout)
+                rows = {name: fields[name] for name in ("type", "misc", *names)}
+                rows |= {"time": chosen.times, "number": chosen.numbers}
+                if kind != Record.FORK:
+                    rows["name"] = self._names(chosen.chunk, layout)
+                if kind == Record.MMAP2:
+                    rows["build_id"] = self._build_ids(chosen.chunk)
+                self._parts[kind].append(rows)
+
+    def replay(self, kinds: tuple[Record, ...], *columns: str) -> Iterator[tuple[Any, ...]]:
+        """Yield some columns of some kinds of record, in time order. A missing column is 0."""
+        parts = [
+            {
+                name: part.get(name, np.zeros(len(part["time"]), np.uint8))
+                for name in {"time", "number", *columns}
+            }
+            for kind in kinds
+            for part in self._parts[kind]
+        ]
+        if parts:
+            rows = join(parts)
+            order = np.lexsort((rows["number"], rows["time"]))
+            for start in range(0, len(order), _ROWS_AT_ONCE):
+                some = take(rows, order[start : start + _ROWS_AT_ONCE])
+                yield from zip(*(some[name].tolist() for name in columns), strict=True)
+
+    def _names(self, chunk: Chunk, layout: c.Struct) -> Array:
+        starts = chunk.offsets + size_of(layout)
+        return self.texts.encode(gather_text(chunk.data, starts, chunk.ends - starts))
+
+    def _build_ids(self, chunk: Chunk) -> Array:
+        fields = chunk.read(layouts.MMAP2)
+        sizes = np.minimum(fields["build_id_size"], fields["build_id"].shape[1]).astype(np.int64)
+        sizes[fields["misc"] & constants.MISC_MMAP_BUILD_ID == 0] = 0
+        starts = chunk.offsets + offset_of(layouts.MMAP2, "build_id")
+        return self.texts.encode(gather_text(chunk.data, starts, sizes, bytes.hex, until_nul=False))
