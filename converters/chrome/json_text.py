@@ -13,6 +13,12 @@ from tracekit.model.arrays import Array, Int64s, as_text, is_valid, nullable, nu
 _TEXT = pa.large_string()
 
 
+def dumps(value: object) -> str:
+    """Write one value. Perfetto misreads a string that ends in the short escape of a backslash."""
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.replace(r"\\", r"\u005c")
+
+
 def joined(*parts: pa.Array | str) -> pa.Array:
     """Concatenate text in each row. The result is null if any part is."""
     texts = [pa.scalar(part, _TEXT) if isinstance(part, str) else part for part in (*parts, "")]
@@ -37,7 +43,7 @@ def microseconds(ns: Int64s) -> pa.Array:
 
 def strings(column: pa.Array) -> pa.Array:
     """Quote text, with null as an empty string."""
-    quoted = map_to_text(lambda text: json.dumps(text or "", ensure_ascii=False), as_text(column))
+    quoted = map_to_text(lambda text: dumps(text or ""), as_text(column))
     return quoted.dictionary.cast(_TEXT).take(quoted.indices)
 
 
@@ -61,8 +67,7 @@ def values(column: pa.Array) -> pa.Array:
 def members(columns: dict[str, pa.Array]) -> pa.Array:
     """Write the inside of an object, leaving out each row's nulls."""
     parts = [
-        joined(f",{json.dumps(key)}:", values(column)).fill_null("")
-        for key, column in columns.items()
+        joined(f",{dumps(key)}:", values(column)).fill_null("") for key, column in columns.items()
     ]
     return pc.utf8_replace_slice(joined(*parts), 0, 1, "")
 

@@ -3,13 +3,12 @@
 Every event starts with a comma, so that batches can follow one another in any number.
 """
 
-import json
 from typing import Any
 
 import pyarrow as pa
 
 from tracekit.converters.chrome import json_text
-from tracekit.converters.chrome.json_text import integers, joined, microseconds, only
+from tracekit.converters.chrome.json_text import dumps, integers, joined, microseconds, only
 from tracekit.converters.timeline.grouping import map_to_text
 from tracekit.converters.timeline.shapes import Counters, Slices
 from tracekit.converters.timeline.tracks import TOP, Track, Tracks
@@ -22,7 +21,7 @@ def slice_events(slices: Slices, tracks: Tracks, origin: int) -> pa.Array:
     if slices.dur is not None:
         phase = only(slices.dur >= 0, joined('"X","dur":', microseconds(slices.dur)))
         phase = phase.fill_null('"i"')
-    head = f',\n{{"cat":{json.dumps(slices.category)},"name":'
+    head = f',\n{{"cat":{dumps(slices.category)},"name":'
     parts = [head, json_text.strings(slices.name), ',"ph":', phase, place]
     if given := {
         k: column for k, column in slices.arguments.items() if column.null_count < len(column)
@@ -79,7 +78,7 @@ def metadata_events(used: list[Track], tracks: Tracks) -> bytes:
         name = f"{row.name} (lane {row.lane + 1})" if row.lane else row.name
         events.append(_metadata("thread_name", _process(row), row.id, name=name))
         events.append(_metadata("thread_sort_index", _process(row), row.id, sort_index=index))
-    return "".join(events).encode()
+    return "".join(events).encode(errors="replace")
 
 
 def _path(tracks: Tracks, track: int) -> list[Track]:
@@ -92,4 +91,4 @@ def _order(tracks: Tracks, track: int) -> list[tuple[int, str, int]]:
 
 def _metadata(kind: str, pid: int, tid: int, **arguments: Any) -> str:
     event = {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": arguments}
-    return ",\n" + json.dumps(event, separators=(",", ":"))
+    return ",\n" + dumps(event)

@@ -45,4 +45,4 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
         first_byte = 0
     output.write(metadata_events(tracks, canvas.tracks)[first_byte:])
     origin = {"origin_ns": str(canvas.start), "origin_is_unix_time": canvas.is_unix_time}
-    output.write(f'\n],"displayTimeUnit":"ns","otherData":{json.dumps(origin)}}}\n'.encode())
+    output.write(f'\n],"otherData":{json.dumps(origin)}}}\n'.encode())

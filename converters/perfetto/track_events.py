@@ -13,11 +13,29 @@ from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, p
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
 from tracekit.converters.timeline.arguments import Kind, classify, list_items
 from tracekit.converters.timeline.grouping import used_text
-from tracekit.converters.timeline.shapes import Counters, NewTracks, Slices
+from tracekit.converters.timeline.shapes import Colour, Counters, NewTracks, Slices
 from tracekit.converters.timeline.tracks import TOP
 from tracekit.model.arrays import Array, Int64s, is_valid, numbers
 
 SEQUENCE = 1
+
+# A trace cannot name a colour, but the UI derives one from a hash of `correlation_id`. These ids
+# hash to our colours in Perfetto v52. With another hash they would still tell slices apart.
+_ID_OF_COLOUR = {
+    Colour.BLUE: 14867,
+    Colour.ORANGE: 114,
+    Colour.PURPLE: 27,
+    Colour.TEAL: 40,
+    Colour.PINK: 56,
+    Colour.BROWN: 22,
+    Colour.LILAC: 1,
+    Colour.OLIVE: 62,
+    Colour.GREEN: 72,
+    Colour.AMBER: 18,
+    Colour.MIST: 17,
+    Colour.RED: 95,
+}
+_CORRELATION_IDS = np.array([_ID_OF_COLOUR[colour] for colour in Colour], np.int32)
 
 _NUMBER_FIELDS = {
     Kind.BOOLEAN: "bool_value",
@@ -62,7 +80,7 @@ def encode_slices(slices: Slices, origin: int) -> list[memoryview]:
         "category_iids": 1,
         "name_iid": name_codes + 1,
         "track_uuid": track,
-        "correlation_id": slices.colour,
+        "correlation_id": None if slices.colour is None else _CORRELATION_IDS.take(slices.colour),
         "flow_ids": _arrows(slices.arrow_out),
         "terminating_flow_ids": _arrows(slices.arrow_in),
         "debug_annotations": annotations.values,
@@ -117,10 +135,13 @@ class _Annotations:
         kind, column = classify(column)
         if kind is Kind.LIST:
             bounds, items = list_items(column)
-            return {"array_values": Repeated(bounds, self._value(items))}
+            return {"array_values": Repeated(bounds, When(is_valid(items), self._value(items)))}
         if kind is Kind.TEXT:
             codes, strings = used_text(column)
             first_id = 1 + sum(map(len, self._strings))
             self._strings.append(strings)
             return {"string_value_iid": codes + first_id}
-        return {_NUMBER_FIELDS[kind]: numbers(column, 0)}
+        # Null rows are skipped, so what they hold does not matter and need not be filled in.
+        buffers = [None, column.buffers()[1]]
+        unmasked = pa.Array.from_buffers(column.type, len(column), buffers, offset=column.offset)
+        return {_NUMBER_FIELDS[kind]: numbers(unmasked)}

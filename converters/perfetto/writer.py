@@ -19,6 +19,8 @@ from tracekit.model.parallel import ordered_map
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 
+_DAY = 86_400 * 10**9
+
 
 def write(tables: Tables, output: Output, options: WriteOptions) -> None:
     canvas = Canvas(tables, output, options)
@@ -26,12 +28,19 @@ def write(tables: Tables, output: Output, options: WriteOptions) -> None:
 
 
 def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
-    # Perfetto wants a time since boot that is never negative. Ours is kept where it is one.
-    origin = canvas.start if canvas.is_unix_time else min(canvas.start, 0)
+    origin = _origin(canvas)
     output.write(_clock_snapshot(canvas, origin))
     for parts in ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)):
         for part in parts:
             output.write(part)
+
+
+def _origin(canvas: Canvas) -> int:
+    """Choose the zero of Perfetto's clock, which counts from boot and cannot be negative.
+
+    Counting from midnight UTC makes the ruler show the time of day with no change of settings.
+    """
+    return canvas.start // _DAY * _DAY if canvas.is_unix_time else min(canvas.start, 0)
 
 
 def _clock_snapshot(canvas: Canvas, origin: int) -> memoryview:

@@ -9,7 +9,6 @@ Protobuf merges messages that follow one another, so that example is one `Trace`
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -139,7 +138,6 @@ def _repeated(field: Any, value: Repeated, present: Mask | None) -> Step:
     return Step(Action.SIZED, _tag(field, _DELIMITED), data, bounds, present)
 
 
-@lru_cache(maxsize=1024, typed=True)
 def _constant(field: Any, value: object) -> bytes:
     holder = GetMessageClass(field.containing_type)
     encoded: bytes = holder(

@@ -44,6 +44,7 @@ class Canvas:
         self._hypervisor_sources = {
             row["source"] for row in domains + tables.rows("_physical_cpus")
         }
+        self._domains = {(row["machine"], row["domain"]) for row in domains}
         self._domain_of: dict[str, tuple[str, int]] = {
             row["machine"]: (row["host"], row["domain"])
             for row in tables.rows("machines")
@@ -76,6 +77,10 @@ class Canvas:
 
     def domain_name(self, host: str, domain: int) -> str:
         return self._domain_names.get((host, domain), f"d{domain}")
+
+    def domain_index(self, host: str, domain: int) -> int:
+        """Count the host's domains from 0, however sparse their ids are."""
+        return sum(other[0] == host and other[1] < domain for other in self._domains)
 
     def host_group(self, host: str) -> int:
         return self.tracks.get(TOP, f"Xen host {host}", Section.MACHINES)

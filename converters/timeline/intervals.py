@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, map_to_text, used_text
-from tracekit.converters.timeline.shapes import Shape, Slices
+from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.converters.timeline.vcpus import PLACES_PER_VCPU
 from tracekit.model.arrays import Array, numbers
@@ -39,9 +40,9 @@ def _tracks(canvas: Canvas, source: str, category: str, rows: pa.RecordBatch) ->
         group = canvas.source_group(source)
         return canvas.tracks.get(group, name, Section.KERNEL, (cpu or 0) * PLACES_PER_VCPU + place)
 
-    def of_vcpu(name: str, domain: int | None, vcpu: int | None) -> int:
+    def of_vcpu(name: str, domain: int | None, vcpu: int | None, cpu: int | None) -> int:
         if domain is None or domain == _IDLE_DOMAIN:
-            return of_cpu(name, vcpu)
+            return of_cpu(name, cpu)
         group = canvas.domain_group(canvas.machine_of[source], domain)
         return canvas.tracks.get(group, name, Section.VCPUS, (vcpu or 0) * PLACES_PER_VCPU + place)
 
@@ -50,7 +51,7 @@ def _tracks(canvas: Canvas, source: str, category: str, rows: pa.RecordBatch) ->
         return canvas.tracks.get(group, name, Section.THREADS, tid or 0)
 
     if category in ("vmexit", "hypercall"):
-        return map_to_ids(of_vcpu, rows["track"], rows["domain"], rows["vcpu"])
+        return map_to_ids(of_vcpu, rows["track"], rows["domain"], rows["vcpu"], rows["cpu"])
     if category == "syscall":
         return map_to_ids(of_thread, rows["track"], rows["tid"])
     return map_to_ids(of_cpu, rows["track"], rows["cpu"])
@@ -65,6 +66,7 @@ def draw_losses(canvas: Canvas) -> Iterator[Shape]:
             numbers(rows["dur"]),
             map_to_text(lambda cause: cause or "lost", rows["_cause"]),
             {"count": rows["count"]},
+            colour=np.full(len(rows), Colour.RED),
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,25 @@ import pyarrow as pa
 
 from tracekit.converters.timeline.tracks import Track
 from tracekit.model.arrays import Array, Int64s
+
+
+class Colour(IntEnum):
+    BLUE = 0
+    ORANGE = auto()
+    PURPLE = auto()
+    TEAL = auto()
+    PINK = auto()
+    BROWN = auto()
+    LILAC = auto()
+    OLIVE = auto()
+    GREEN = auto()
+    AMBER = auto()
+    MIST = auto()
+    RED = auto()
+
+
+# The colours that only tell things apart. The rest mean working, waiting, resting and wrong.
+NEUTRAL_COLOURS = int(Colour.GREEN)
 
 
 @dataclass(frozen=True)
@@ -29,7 +49,7 @@ class Slices:
     name: pa.Array
     # Integers (uint64 is an address), floats, booleans, text, bytes, or lists of those.
     arguments: Mapping[str, pa.Array] = field(default_factory=dict)
-    # Rows with the same number have the same colour. Without it, colour follows the name.
+    # Each row's `Colour`. Without it, the viewer chooses one by the name.
     colour: Array | None = None
     # The row of this batch to nest in, if it is on the same track and encloses this one; or -1.
     parent: Int64s | None = None

@@ -1,17 +1,24 @@
 """Each vCPU's states, and which vCPU ran on each physical CPU."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pyarrow as pa
 
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
-from tracekit.converters.timeline.shapes import Shape, Slices
+from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.arrays import is_in, is_valid, numbers
 
 # Room for the tracks that go under each vCPU's states.
 PLACES_PER_VCPU = 8
+_COLOURS = {
+    "running": Colour.GREEN,
+    "runnable": Colour.AMBER,
+    "blocked": Colour.MIST,
+    "offline": Colour.LILAC,
+}
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
@@ -41,12 +48,15 @@ def _states(canvas: Canvas, host: str, rows: pa.RecordBatch) -> Slices:
         numbers(rows["dur"]),
         rows["state"],
         {"cpu": rows["cpu"]},
+        colour=map_to_ids(lambda state: _COLOURS.get(state, Colour.RED), rows["state"]),
     )
 
 
 def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
+    host = canvas.machine_of[source]
+
     def name(domain: int, vcpu: int) -> str:
-        return f"{canvas.domain_name(canvas.machine_of[source], domain)} v{vcpu}"
+        return f"{canvas.domain_name(host, domain)} v{vcpu}"
 
     return Slices(
         "vcpu_run",
@@ -54,5 +64,5 @@ def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
         numbers(rows["ts"]),
         numbers(rows["dur"]),
         map_to_text(name, rows["domain"], rows["vcpu"]),
-        colour=numbers(rows["domain"]),
+        colour=map_to_ids(partial(canvas.domain_index, host), rows["domain"]) % NEUTRAL_COLOURS,
     )

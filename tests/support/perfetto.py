@@ -30,7 +30,7 @@ Row = dict[str, int | float | str | bytes | None]
 
 CHUNK_BYTES = 8 << 20
 TIMEOUT_S = 120.0  # Some malformed input makes the importer spin forever.
-HARMLESS_STATS = re.compile(r".*_duration_ns")
+HARMLESS_STATS = re.compile(r".*_duration_ns|clock_sync_cache_miss")
 CHROMIUM_FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -140,7 +140,7 @@ class TraceProcessor:
         return [tuple(row.values()) for row in self.query(sql)]
 
     def complaints(self) -> dict[str, int]:
-        """Return every statistic that is not zero, other than timings and sizes.
+        """Return every statistic that is not zero, other than its own timings and caching.
 
         Perfetto drops bad events without failing, and gives several such losses severity `info`.
         """
@@ -179,7 +179,6 @@ def open_trace(trace: Path, timeout: float = TIMEOUT_S) -> Iterator[TraceProcess
     command = [node, "-e", WORKER_HOST_JS, str(engine.parent)]
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
-        assert child.stdin is not None and child.stdout is not None
         deadline = time.monotonic() + timeout
         watchdog = threading.Timer(timeout, child.kill)
         watchdog.start()
@@ -206,7 +205,7 @@ def importer_complaints(trace: Path) -> dict[str, int]:
 
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, format: str, *args: Any) -> None:
+    def log_message(self, *args: Any) -> None:
         pass
 
 

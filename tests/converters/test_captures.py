@@ -1,0 +1,174 @@
+"""Real captures, converted and loaded in the real importer, must equal our tables."""
+
+import json
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pytest
+
+import tracekit
+from tests.support.environment import CAPTURE_SETS, SAMPLES, shared
+from tests.support.perfetto import TraceProcessor, open_trace, open_ui, settle
+
+# Each case is an input in the shared captures, options for `load`, and `all_events`.
+CASES = {
+    **{name: (f"{name}/captures", {}, False) for name in CAPTURE_SETS},
+    "hvm": ("extras/xentrace-hvm", {}, False),
+    "xentrace-lost": ("extras/xentrace-lost", {}, False),
+    "perf-lost": ("extras/perf-variants/lost.data", {}, False),
+    "syscalls": ("extras/perf-variants/syscalls.data", {}, True),
+    "window": (None, {"start": "1s", "end": "5s"}, True),
+}
+
+
+@dataclass
+class Converted:
+    ours: tracekit.Trace
+    theirs: TraceProcessor
+    is_json: bool
+    all_events: bool
+    # Adding this to one of the importer's times gives ours.
+    origin: int
+
+    def expected(self, query):
+        table = self.ours.sql(query)
+        return Counter(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
+    def found(self, query):
+        return Counter(self.theirs.tuples(query.replace("$ts", f"ts + {self.origin}")))
+
+    def slices(self, category, *columns):
+        """Count (ts, dur, *columns), where `@key` is an argument."""
+        prefix = "args" if self.is_json else "debug"
+        selected = [
+            f"extract_arg(arg_set_id, '{prefix}.{c[1:]}')" if c[0] == "@" else c for c in columns
+        ]
+        named = ", ".join(f"{column} as c{i}" for i, column in enumerate(selected))
+        return self.found(f"select $ts, dur, {named} from slice where category = '{category}'")
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    path, options, all_events = CASES[request.param]
+    return tracekit.load(shared(f"captures/{path}") if path else SAMPLES, **options), all_events
+
+
+@pytest.fixture(scope="module", params=["pftrace", "json"])
+def trace(request, case, tmp_path_factory):
+    ours, all_events = case
+    path = tmp_path_factory.mktemp("converted") / f"trace.{request.param}"
+    ours.write(path, all_events=all_events)
+    with ExitStack() as cleanup:
+        cleanup.callback(path.unlink)
+        theirs = cleanup.enter_context(open_trace(path))
+        if request.param == "json":
+            origin = int(json.loads(path.read_bytes())["otherData"]["origin_ns"])
+        else:
+            ((origin,),) = theirs.tuples("select ifnull(to_realtime(0), 0)")
+        yield Converted(ours, theirs, request.param == "json", all_events, origin)
+
+
+def test_the_importer_has_no_complaints(trace):
+    assert trace.theirs.complaints() == {}
+    assert trace.found("select 1 from slice where dur < 0 or name is null") == {}
+
+
+def test_vcpu_states_and_physical_cpus(trace):
+    states = trace.expected("select ts, dur, state, cpu from vcpu_states")
+    assert trace.slices("vcpu_state", "name", "@cpu") == states
+    runs = trace.expected(
+        "select ts, dur, coalesce(d.name, 'd' || domain) || ' v' || vcpu"
+        " from vcpu_states left join _domains d using (source, domain) where state = 'running'"
+    )
+    assert trace.slices("vcpu_run", "name") == runs
+
+
+def test_slices_and_losses(trace):
+    for category in ("irq", "softirq", "syscall", "vmexit", "hypercall"):
+        query = f"select ts, coalesce(dur, 0), name from slices where category = '{category}'"
+        assert trace.slices(category, "name") == trace.expected(query)
+    losses = trace.expected("select ts, coalesce(dur, 0), count from losses")
+    assert trace.slices("loss", "@count") == losses
+
+
+def test_packets_and_their_headers(trace):
+    headers = ["frame", "len", "src", "dst", "ip_id", "src_port", "dst_port", "tcp_seq", "tcp_flags", "payload_len"]
+    expected = trace.expected(f"select ts, 0, {', '.join(headers)} from packets")
+    assert trace.slices("packet", *(f"@{name}" for name in headers)) == expected
+
+
+def test_counters(trace):
+    found = trace.found(
+        "select $ts, replace(name, ' value', ''), value from counter"
+        " join counter_track t on t.id = track_id where type not like 'perf%'"
+    )
+    assert found == trace.expected("select ts, track, value from counters")
+
+
+def test_scheduling(trace):
+    runs = trace.expected("select ts, dur, tid from thread_states where state = 'running'")
+    if trace.is_json:
+        assert trace.slices("thread_run", "@tid") == runs
+        return
+    assert trace.found("select $ts, dur, tid from sched join thread using (utid) where tid") == runs
+    wakings = trace.found(
+        "select $ts, thread.tid, waker.tid from thread_state join thread using (utid)"
+        " join thread waker on waker.utid = waker_utid"
+    )
+    assert wakings == trace.expected(
+        "select ts, tid, waker_tid from thread_states where waker_tid is not null"
+    )
+
+
+def test_samples_and_their_stacks(trace):
+    query = """
+        with drawn as (
+            select source, event from _sampled_events where kind != 'tracepoint'
+            or not exists (select 1 from _sampled_events where kind != 'tracepoint')
+        ), depths as (select stack, count(*) as frames from stacks group by stack)
+        select {} from samples join drawn using (source, event) join depths using (stack)
+    """
+    if trace.is_json:
+        folded = "extract_arg(arg_set_id, 'args.stack')"
+        frames = f"1 + length({folded}) - length(replace({folded}, ';', ''))"
+        expected = trace.expected(query.format("ts, 0, period, frames"))
+        assert trace.slices("sample", "@period", frames) == expected
+        return
+    roots = "(select count(distinct event) > 1 from drawn)::int"
+    expected = trace.expected(query.format(f"ts, tid, frames + {roots}, symbol"))
+    assert expected == trace.found(
+        "select $ts, tid, depth, iif(f.name like '[%', null, f.name) from perf_sample"
+        " join thread using (utid) join stack_profile_callsite c on c.id = callsite_id"
+        " join stack_profile_frame f on f.id = frame_id"
+    )
+
+
+def test_raw_events_are_drawn_only_on_request(trace):
+    query = "select ts, 0, name, domain, tid from events where _drawn is not true"
+    expected = trace.expected(query) if trace.all_events else {}
+    assert trace.slices("event", "name", "@domain", "@tid") == expected
+
+
+@pytest.mark.parametrize("suffix", ["pftrace", "json"])
+def test_a_store_gives_the_same_bytes_as_its_captures(suffix, tmp_path):
+    captures = tracekit.load(SAMPLES)
+    captures.write(tmp_path / "store.tracekit")
+    captures.write(tmp_path / f"a.{suffix}", all_events=True)
+    tracekit.load(tmp_path / "store.tracekit").write(tmp_path / f"b.{suffix}", all_events=True)
+    same = (tmp_path / f"a.{suffix}").read_bytes() == (tmp_path / f"b.{suffix}").read_bytes()
+    assert same
+
+
+def test_the_ui_shows_the_tracks_in_order(tmp_path):
+    tracekit.load(SAMPLES).write(tmp_path / "trace.pftrace")
+    with open_ui(tmp_path / "trace.pftrace") as page:
+        page.evaluate("() => app.commands.runCommand('dev.perfetto.SelectAllPerfSamples')")
+        settle(page)
+        names = page.evaluate("() => app.trace.workspace.flatTracksOrdered.map(t => t.name)")
+    wanted = [
+        *("CPU 0 Scheduling", "Xen host dom0", "Physical CPU 0", "Physical CPU 1"),
+        *("dom0 (domain 0)", "vCPU 0", "vif1.0 packets", "vif1.0 throughput (bit/s)"),
+        *("web (domain 1)", "eth0 packets", "hog (domain 2)"),
+    ]
+    assert sorted(wanted, key=names.index) == wanted
