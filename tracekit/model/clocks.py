@@ -1,8 +1,8 @@
 """What a capture says about its clock, and the one function that puts raw times on the timeline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -47,6 +47,32 @@ class ClockPiece:
     method: str
     status: ClockStatus
     error_ns: int | None
+    _group: int = 0
+    _timebase: int = 0
+    _errors_to: Sequence[int | None] = (0,)
+
+
+class RelativeErrors:
+    """How far two clocks can be trusted relative to each other, given the rows of `clocks`.
+
+    That can be far better than their `error_ns`: two captures of one machine agree exactly, even
+    when both are unaligned. A source with a single clock lends it its name.
+    """
+
+    def __init__(self, clocks: Iterable[Mapping[str, Any]]) -> None:
+        self._rows = {row["clock"]: row for row in clocks}
+
+    def tied(self, one: str, other: str) -> bool:
+        """Tell whether anything relates the two, if only a one-sided bound."""
+        rows = self._rows
+        return one in rows and other in rows and rows[one]["_group"] == rows[other]["_group"]
+
+    def between(self, one: str, other: str) -> int | None:
+        """Bound the error of a time on one clock minus a time on the other. None is no bound."""
+        if not self.tied(one, other):
+            return None
+        error: int | None = self._rows[one]["_errors_to"][self._rows[other]["_timebase"]]
+        return error
 
 
 def place(raw: Int64s, pieces: Sequence[ClockPiece]) -> Int64s:

@@ -1,5 +1,7 @@
 """Tables that describe the trace itself: its sources, machines, clocks and flaws."""
 
+import pyarrow as pa
+
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, ORIGIN, SOURCE, TEXT, Column, Table
 
 SOURCES = Table(
@@ -31,6 +33,7 @@ MACHINES = Table(
                 "flag": "given by `--domain`",
                 "xentrace": "it recorded the xentrace, so it is dom0",
                 "name": "its name or host name is in `xl list`",
+                "containment": "its events fit the times at which only that domain ran",
             },
         ),
     ),
@@ -67,7 +70,18 @@ CLOCKS = Table(
         Column("raw_to", INT64, "Its last raw time"),
         Column("ts_at_from", INT64, "Where `raw_from` lies on the timeline"),
         Column("ns_per_tick", FLOAT, "`ts = ts_at_from + (raw_ts - raw_from) * ns_per_tick`"),
-        Column("method", TEXT, "The evidence that placed it"),
+        Column(
+            "method",
+            TEXT,
+            "The evidence that placed it; several kinds are joined by `+`",
+            {
+                "stated": "what the captures say about their clocks",
+                "flag": "given by `--offset`",
+                "causality": "packets arrive after they are sent",
+                "twins": "packets coincide with their tracepoints",
+                "containment": "a domain logs events only while it runs",
+            },
+        ),
         Column(
             "status",
             TEXT,
@@ -81,6 +95,9 @@ CLOCKS = Table(
             },
         ),
         Column("error_ns", INT64, "The bound on its error, relative to the reference"),
+        Column("_group", INT32, "Clocks that are tied to each other share it; the reference has 0"),
+        Column("_timebase", INT32, "Within a group, clocks that tick as one share it"),
+        Column("_errors_to", pa.list_(INT64), "The error relative to each timebase of the group"),
     ),
 )
 
