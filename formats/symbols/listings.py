@@ -39,6 +39,8 @@ def read_kallsyms(path: Path) -> KernelSymbols:
     strings = _read_text(path)
     text = np.frombuffer(strings, np.uint8)
     starts, letters, names, owner_starts, owner_lengths = split_lines(text, False)
+    if not len(starts) and b"(null)" not in strings:
+        raise UnusableError("it has no line of the form ADDRESS TYPE NAME")
     if not starts.any():
         raise UnusableError(
             "its addresses are hidden (kernel.kptr_restrict): save /proc/kallsyms again as root"

@@ -97,3 +97,10 @@ def test_jit_map_of_the_same_process(machine, tmp_path):
     assert resolver.names(Module("", "jit", pid=7), 0x100F, 0x1010) == ["JS:f a.js [1]", None]
     assert resolver.names(Module("", "jit", pid=8), 0x1000) == [None]
     assert "perf-8.map" in resolver.messages()["symbols_missing"]
+
+
+def test_empty_listing_is_explained(machine, tmp_path):
+    (tmp_path / "kallsyms").touch()
+    resolver = machine(folders=[tmp_path])
+    assert resolver.names(KERNEL, TEXT) == [None]
+    assert "no line" in resolver.messages()["symbols_refused"]
