@@ -3,6 +3,11 @@ from tracekit.model.arrays import Array, Int64s
 class Framer:
     """Finds the records of one file, and finds its way back to them after damage."""
 
+    # The first record that claimed more than `max_size`: its distance from the first byte given,
+    # and its claim. The claim is 0 if there was none.
+    oversized_at: int
+    oversized_size: int
+
     def frame(self, data: Array, final: bool) -> tuple[Int64s, Int64s, int]:
         """Return where each whole record starts and ends, and how many bytes are dealt with.
 

@@ -31,6 +31,12 @@ cdef inline int64_t word(const uint8_t *at, bint big_endian) noexcept nogil:
 cdef class Framer:
     cdef int64_t header_size, max_size
     cdef bint big_endian, searching
+    cdef int64_t position
+    cdef readonly int64_t oversized_at, oversized_size
+
+    cdef inline void note_size(self, int64_t size) noexcept nogil:
+        if size > self.max_size and not self.searching and not self.oversized_size:
+            self.oversized_at, self.oversized_size = self.position, size
 
     cdef int64_t measure(self, const uint8_t *record, int64_t room, bint final) noexcept nogil:
         """Return the record's size, from `header_size` to `room`. Its header is known to fit."""
@@ -48,9 +54,11 @@ cdef class Framer:
                 self.searching = size == NOT_A_RECORD
                 if self.searching:
                     at += 1
+                    self.position += 1
                     continue
                 out[0, count] = at
                 at += size
+                self.position += size
                 out[1, count] = at
                 count += 1
         return bounds[0, :count], bounds[1, :count], at
@@ -91,6 +99,7 @@ cdef class PcapFramer(Framer):
         cdef Trust trust = self.judge(record, self.last_seconds)
         cdef Trust needed = TRUSTED if self.searching else PLAUSIBLE
         if trust < needed:
+            self.note_size(word(record + self.cap_len_at, self.big_endian))
             return NOT_A_RECORD
         cdef int64_t seconds = word(record + self.seconds_at, self.big_endian)
         cdef int64_t size = self.size_of(record), following = size
@@ -136,6 +145,7 @@ cdef class BlockFramer(Framer):
             return NOT_A_RECORD
         cdef int64_t size = word(block + self.size_at, big_endian)
         if not self.header_size <= size <= self.max_size or size & (self.alignment - 1):
+            self.note_size(size)
             return NOT_A_RECORD
         if size > room:
             return NOT_A_RECORD if final else NEEDS_MORE

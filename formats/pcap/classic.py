@@ -1,7 +1,6 @@
 """The pcap format: one header, then a record for each packet."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import construct as c
 import numpy as np
@@ -12,7 +11,7 @@ from tracekit.formats.binary.records import Records, parse
 from tracekit.formats.pcap import layouts
 from tracekit.formats.pcap._framing import PcapFramer
 from tracekit.formats.pcap.frames import ALL, NS_PER_SECOND, Frames, InterfaceRows
-from tracekit.formats.pcap.framing import field_at, whole_records
+from tracekit.formats.pcap.framing import whole_records
 from tracekit.formats.pcap.magic import PCAP_VARIANTS, PcapVariant
 from tracekit.formats.pcap.problems import MAX_RECORD_BYTES
 from tracekit.model.reading import Sink
@@ -28,9 +27,8 @@ def read_frames(file: ByteFile, name: str, sink: Sink) -> Iterator[Frames]:
         layouts.MODIFIED_PCAP_RECORD if variant.modified else layouts.PCAP_RECORD,
         variant.big_endian,
     )
-    claimed_size = partial(field_at, file, layout, "cap_len")
     frame = 1
-    for chunk in whole_records(file, len(head), _framer(layout, variant), claimed_size, sink):
+    for chunk in whole_records(file, len(head), _framer(layout, variant), sink):
         records = Records(layout, chunk.data, chunk.starts)
         times = records["seconds"] * np.int64(NS_PER_SECOND)
         times += records["ticks"] * np.int64(variant.ns_per_tick)

@@ -1,15 +1,12 @@
 """Cutting a file into chunks of whole records, and reporting the bytes that belong to none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import construct as c
 import numpy as np
 
 from tracekit.formats.binary import chunks
 from tracekit.formats.binary.chunks import ByteFile
-from tracekit.formats.binary.layout import size_of
-from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap import problems
 from tracekit.formats.pcap._framing import Framer
 from tracekit.model.arrays import Array, Int64s
@@ -28,15 +25,8 @@ class Chunk:
     after_damage: Int64s
 
 
-def whole_records(
-    file: ByteFile, start: int, framer: Framer, claimed_size: Callable[[int], int], sink: Sink
-) -> Iterator[Chunk]:
-    """Yield every record from `start` on. `claimed_size` reads the header at a file offset."""
-
-    def check_size(offset: int) -> None:
-        if (size := claimed_size(offset)) > problems.MAX_RECORD_BYTES:
-            sink.report(problems.RECORD_TOO_LARGE, offset=offset, size=size)
-
+def whole_records(file: ByteFile, start: int, framer: Framer, sink: Sink) -> Iterator[Chunk]:
+    """Yield every record from `start` on."""
     good_until = start
     for offset, data, starts, ends in _windows(file, start, framer, sink):
         expected = np.concatenate(([good_until - offset], ends[:-1]))
@@ -44,17 +34,12 @@ def whole_records(
         if len(gaps):
             first = offset + int(expected[gaps[0]])
             sink.report(problems.DAMAGED, int((starts - expected).sum()), offset=first)
-            check_size(first)
         yield Chunk(data, offset, starts, ends, gaps)
         good_until = offset + int(ends[-1])
     if good_until < file.size:
         sink.report(problems.CUT_SHORT, offset=good_until, size=file.size - good_until)
-        check_size(good_until)
-
-
-def field_at(file: ByteFile, layout: c.Struct, name: str, offset: int) -> int:
-    """Read one field of the record at a file offset, or 0 if the file ends before it."""
-    return int(Records(layout, file.chunk(offset, size_of(layout)), np.zeros(1, np.int64))[name][0])
+    if size := framer.oversized_size:
+        sink.report(problems.RECORD_TOO_LARGE, offset=start + framer.oversized_at, size=size)
 
 
 def _windows(

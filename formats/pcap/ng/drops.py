@@ -41,6 +41,11 @@ class DropLedger:
             self._emit(np.minimum(before, times[rows]), times[rows], drops[rows])
         self._last_packet = int(times[-1])
 
+    def add_untimed(self, drops: Int64s) -> None:
+        """Take the counts of packets that have no time."""
+        if drops.any():
+            self._emit(None, None, drops[drops > 0])
+
     def add_statistics(self, total: int) -> None:
         """Take the count missed since the capture began."""
         if total > self._counted:

@@ -10,8 +10,8 @@ from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.binary.records import MalformedError, Records
 from tracekit.formats.pcap import layouts, problems
 from tracekit.formats.pcap._framing import BlockFramer
-from tracekit.formats.pcap.frames import ALL, Frames, InterfaceRows, groups
-from tracekit.formats.pcap.framing import Chunk, field_at, whole_records
+from tracekit.formats.pcap.frames import Frames, InterfaceRows, groups
+from tracekit.formats.pcap.framing import Chunk, whole_records
 from tracekit.formats.pcap.magic import BYTE_ORDER_MAGIC
 from tracekit.formats.pcap.ng.blocks import ALIGNMENT, Blocks, BlockType, Options
 from tracekit.formats.pcap.ng.drops import plausible
@@ -31,13 +31,8 @@ OTHER_LAYOUTS = {
 
 def read_frames(file: ByteFile, default_name: str, sink: Sink) -> Iterator[Frames]:
     """Yield the file's packets. Interfaces that it does not name are called `default_name`."""
-    big_endian = field_at(file, layouts.SECTION_BLOCK, "byte_order", 0) != BYTE_ORDER_MAGIC
-    sections = _Sections(default_name, big_endian, sink)
-
-    def claimed_size(offset: int) -> int:
-        return field_at(file, in_byte_order(layouts.BLOCK, sections.big_endian), "size", offset)
-
-    for chunk in whole_records(file, 0, _framer(), claimed_size, sink):
+    sections = _Sections(default_name, sink)
+    for chunk in whole_records(file, 0, _framer(), sink):
         yield from sections.read(chunk)
     if not sections.any_known:
         raise MalformedError(f"there is no whole section header of version {KNOWN_VERSION}", 0)
@@ -61,9 +56,9 @@ def _framer() -> BlockFramer:
 class _Sections:
     """What carries over from one chunk to the next."""
 
-    def __init__(self, default_name: str, big_endian: bool, sink: Sink) -> None:
-        self.big_endian = big_endian
+    def __init__(self, default_name: str, sink: Sink) -> None:
         self.any_known = False
+        self._big_endian = False
         self._known = False
         self._interfaces = Interfaces(default_name, sink)
         self._next_frame = 1
@@ -79,14 +74,14 @@ class _Sections:
                 self._open(chunk, part.start)
                 follows_damage[part.start] = False
             if self._known:
-                blocks = Blocks(chunk.data, chunk.offset, chunk.starts, ends, self.big_endian)
+                blocks = Blocks(chunk.data, chunk.offset, chunk.starts, ends, self._big_endian)
                 yield from self._read_section(blocks[part], follows_damage[part])
 
     def _open(self, chunk: Chunk, row: int) -> None:
         start = chunk.starts[row : row + 1]
         byte_order = Records(layouts.SECTION_BLOCK, chunk.data, start)["byte_order"][0]
-        self.big_endian = bool(byte_order != BYTE_ORDER_MAGIC)
-        header = Records(in_byte_order(layouts.SECTION_BLOCK, self.big_endian), chunk.data, start)
+        self._big_endian = bool(byte_order != BYTE_ORDER_MAGIC)
+        header = Records(in_byte_order(layouts.SECTION_BLOCK, self._big_endian), chunk.data, start)
         version = int(header["major"][0])
         self._known = version == KNOWN_VERSION
         self.any_known |= self._known
@@ -164,7 +159,7 @@ class _Sections:
             timed=None if timed.all() else timed,
             interfaces=captured_by,
             first_frame=self._next_frame,
-            big_endian=self.big_endian,
+            big_endian=self._big_endian,
             directions=fields.directions,
         )
 
@@ -182,13 +177,14 @@ class _Sections:
         yield from zip(blocks.starts.tolist(), numbers, totals.tolist(), strict=True)
 
     def _count_drops(self, frames: Frames, fields: PacketFields, part: slice) -> None:
-        timed = ALL if frames.timed is None else frames.timed[part]
-        numbers, times, drops = (
-            column[part][timed] for column in (fields.interfaces, frames.times, fields.drops)
-        )
-        for number, rows in groups(numbers):
+        for number, rows in groups(fields.interfaces[part]):
             if interface := self._interfaces.get(number):
-                interface.drops.add_packets(times[rows], drops[rows])
+                times, drops = frames.times[part][rows], fields.drops[part][rows]
+                if frames.timed is not None:
+                    timed = frames.timed[part][rows]
+                    interface.drops.add_untimed(drops[~timed])
+                    times, drops = times[timed], drops[timed]
+                interface.drops.add_packets(times, drops)
 
 
 def _runs(begins: Mask) -> Iterator[slice]:

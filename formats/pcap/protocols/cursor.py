@@ -78,8 +78,10 @@ def merge(cursors: Sequence[Cursor]) -> Cursor:
     if len(cursors) == 1:
         return cursors[0]
     parts = ("rows", "at", "stated_end", "captured_end")
-    joined = {part: np.concatenate([getattr(each, part) for each in cursors]) for part in parts}
-    return replace(cursors[0], **joined)
+    rows, at, stated_end, captured_end = (
+        np.concatenate([getattr(cursor, part) for cursor in cursors]) for part in parts
+    )
+    return replace(cursors[0], rows=rows, at=at, stated_end=stated_end, captured_end=captured_end)
 
 
 def kept(values: Array, wanted: Mask) -> Array:

@@ -58,6 +58,7 @@ DECODERS = {
     Header.GRE: Decoder(tunnels.gre, layouts.GRE, "GRE"),
     Header.VXLAN: Decoder(tunnels.vxlan, layouts.VXLAN, "VXLAN"),
     Header.GENEVE: Decoder(tunnels.geneve, layouts.GENEVE, "Geneve"),
+    Header.L2TP: Decoder(tunnels.l2tp, layouts.L2TP, "L2TP"),
 }
 
 _PROTOCOL_CODES = {name: code for code, name in enumerate(PROTOCOLS)}

@@ -55,7 +55,7 @@ class Findings:
 
     def put(self, rows: Rows, **columns: Array | int) -> None:
         """Set columns to numbers that are not negative, or to `NULL`."""
-        if rows is ALL or np.size(rows):
+        if isinstance(rows, slice) or len(rows):
             for name, values in columns.items():
                 self._pieces[name].append((rows, values))
 

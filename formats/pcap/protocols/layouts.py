@@ -179,3 +179,23 @@ GENEVE = c.Struct(
     "ether_type" / c.Int16ub,
     c.Padding(4),
 )
+
+L2TP = c.Struct(
+    c.BitStruct(
+        "control" / c.Bit,
+        "has_length" / c.Bit,
+        c.Padding(2),
+        "has_sequence" / c.Bit,
+        c.Padding(1),
+        "has_offset" / c.Bit,
+        c.Padding(5),
+        "version" / c.Nibble,
+    ),
+    c.Padding(4),
+)
+
+L2TP_LENGTH = c.Struct("length" / c.Int16ub)
+
+L2TP_SEQUENCE = c.Struct("sent" / c.Int16ub, "expected" / c.Int16ub)
+
+L2TP_OFFSET = c.Struct("size" / c.Int16ub)

@@ -22,10 +22,12 @@ PPP_ADDRESS = 0xFF
 CISCO_ADDRESSES = (0x0F, 0x8F)
 NFULA_PAYLOAD = 9
 
-_FAMILIES_IN_EITHER_ORDER = {
-    family << shift: header
-    for family, header in numbers.ADDRESS_FAMILIES.items()
-    for shift in (0, 24)
+# Some systems put an Ethernet type where the address family belongs, and some use only two bytes.
+_LOOPBACK_TYPES = {
+    int.from_bytes(number.to_bytes(2, order)) << shift: header
+    for number, header in (numbers.ADDRESS_FAMILIES | numbers.ETHER_TYPES).items()
+    for order in ("big", "little")
+    for shift in (0, 16)
 }
 
 
@@ -90,7 +92,7 @@ def cooked(layout: c.Struct, cursor: Cursor, found: Findings) -> Steps:
 
 def loopback(cursor: Cursor, found: Findings) -> Steps:
     families = cursor.read(layouts.LOOPBACK)["family"]
-    return cursor.past(layouts.LOOPBACK).branch(families, _FAMILIES_IN_EITHER_ORDER)
+    return cursor.past(layouts.LOOPBACK).branch(families, _LOOPBACK_TYPES)
 
 
 def nflog(cursor: Cursor, found: Findings) -> Steps:

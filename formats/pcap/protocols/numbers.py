@@ -34,6 +34,7 @@ class Header(Enum):
     GRE = auto()
     VXLAN = auto()
     GENEVE = auto()
+    L2TP = auto()
 
 
 LINK_TYPES = {
@@ -91,8 +92,14 @@ IPV6_PROTOCOLS = {
     44: Header.FRAGMENT,
 }
 
+L2TP_PORT = 1701
+
 # By destination port. Linux uses 8472 for VXLAN unless told otherwise; 4790 is VXLAN-GPE.
-UDP_TUNNELS = {**dict.fromkeys((4789, 4790, 8472), Header.VXLAN), 6081: Header.GENEVE}
+UDP_TUNNELS = {
+    **dict.fromkeys((4789, 4790, 8472), Header.VXLAN),
+    6081: Header.GENEVE,
+    L2TP_PORT: Header.L2TP,
+}
 
 VXLAN_ETHERNET = 3
 VXLAN_PROTOCOLS = {1: Header.IPV4, 2: Header.IPV6, VXLAN_ETHERNET: Header.ETHERNET, 5: Header.MPLS}

@@ -45,7 +45,8 @@ def udp(cursor: Cursor, found: Findings) -> Steps:
     if is_dns.any():
         _put_dns(rest.where(is_dns & rest.holds(layouts.DNS)), found)
     # A resolver may happen to ask from a tunnel's port.
-    return tunnel_steps(rest.where(~is_dns), kept(dst_ports, ~is_dns))
+    others = ~is_dns
+    return tunnel_steps(rest.where(others), kept(src_ports, others), kept(dst_ports, others))
 
 
 def icmp(echo_types: tuple[int, int], cursor: Cursor, found: Findings) -> Steps:

@@ -1,7 +1,8 @@
-"""GRE, VXLAN and Geneve. IP in IP has no header of its own."""
+"""GRE, VXLAN, Geneve and L2TP. IP in IP has no header of its own."""
 
 import numpy as np
 
+from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts, numbers
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
 from tracekit.formats.pcap.protocols.findings import Findings
@@ -14,6 +15,13 @@ PPTP_VERSION = 1
 ERSPAN_TYPE_II, ERSPAN_WORDS = 0x88BE, 2
 
 _GRE_TYPES = {**numbers.ETHER_TYPES, ERSPAN_TYPE_II: Header.ETHERNET}
+
+# The fields that show a UDP payload to be a tunnelled packet.
+_MARKS = {
+    Header.VXLAN: (layouts.VXLAN, {"has_network": 1}),
+    Header.GENEVE: (layouts.GENEVE, {"version": 0}),
+    Header.L2TP: (layouts.L2TP, {"version": 2, "control": 0}),
+}
 
 
 def gre(cursor: Cursor, found: Findings) -> Steps:
@@ -41,14 +49,27 @@ def geneve(cursor: Cursor, found: Findings) -> Steps:
     return rest.branch(header["ether_type"], numbers.ETHER_TYPES)
 
 
-def tunnel_steps(cursor: Cursor, ports: Array) -> Steps:
-    """Send UDP payloads on to a tunnel, if both their port and their first byte say so.
+def l2tp(cursor: Cursor, found: Findings) -> Steps:
+    header = cursor.read(layouts.L2TP)
+    optional = header["has_length"] * size_of(layouts.L2TP_LENGTH)
+    optional += header["has_sequence"] * size_of(layouts.L2TP_SEQUENCE)
+    rest = cursor.past(layouts.L2TP).skip(optional)
+    padding = rest.read(layouts.L2TP_OFFSET)["size"] + np.int64(size_of(layouts.L2TP_OFFSET))
+    yield Header.PPP, rest.skip(header["has_offset"] * padding)
+
+
+def tunnel_steps(cursor: Cursor, src_ports: Array, dst_ports: Array) -> Steps:
+    """Send UDP payloads on to a tunnel, if both their port and their first bytes say so.
 
     The port alone would also catch the replies to any client that happened to pick it.
     """
-    for header, rest in cursor.branch(ports, numbers.UDP_TUNNELS):
-        if header is Header.VXLAN:
-            fits = rest.holds(layouts.VXLAN) & (rest.read(layouts.VXLAN)["has_network"] == 1)
-        else:
-            fits = rest.holds(layouts.GENEVE) & (rest.read(layouts.GENEVE)["version"] == 0)
-        yield header, rest.where(fits)
+    # Only L2TP answers from its port to whichever port the peer used.
+    from_l2tp, ports = src_ports == numbers.L2TP_PORT, dst_ports
+    if from_l2tp.any():
+        ports = np.where(from_l2tp & ~np.isin(ports, list(numbers.UDP_TUNNELS)), src_ports, ports)
+    for tunnel, rest in cursor.branch(ports, numbers.UDP_TUNNELS):
+        layout, marks = _MARKS[tunnel]
+        header, fits = rest.read(layout), rest.holds(layout)
+        for field, value in marks.items():
+            fits &= header[field] == value
+        yield tunnel, rest.where(fits)

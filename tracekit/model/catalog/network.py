@@ -19,6 +19,7 @@ PROTOCOLS = {
             "GRE": "a GRE header",
             "VXLAN": "a VXLAN header",
             "Geneve": "a Geneve header",
+            "L2TP": "an L2TP data header",
             "Ethernet": "an Ethernet header",
             "VLAN": "a VLAN tag",
             "LLC": "an 802.2 header",
