@@ -22,12 +22,10 @@ PPP_ADDRESS = 0xFF
 CISCO_ADDRESSES = (0x0F, 0x8F)
 NFULA_PAYLOAD = 9
 
-# Some systems put an Ethernet type where the address family belongs, and some use only two bytes.
-_LOOPBACK_TYPES = {
-    int.from_bytes(number.to_bytes(2, order)) << shift: header
-    for number, header in (numbers.ADDRESS_FAMILIES | numbers.ETHER_TYPES).items()
+_FAMILIES_IN_EITHER_ORDER = {
+    int.from_bytes(family.to_bytes(size_of(layouts.LOOPBACK), order)): header
+    for family, header in numbers.ADDRESS_FAMILIES.items()
     for order in ("big", "little")
-    for shift in (0, 16)
 }
 
 
@@ -91,8 +89,10 @@ def cooked(layout: c.Struct, cursor: Cursor, found: Findings) -> Steps:
 
 
 def loopback(cursor: Cursor, found: Findings) -> Steps:
+    """Some systems write a header like Cisco's instead, which ends in an Ethernet type."""
     families = cursor.read(layouts.LOOPBACK)["family"]
-    return cursor.past(layouts.LOOPBACK).branch(families, _LOOPBACK_TYPES)
+    yield from cursor.past(layouts.LOOPBACK).branch(families, _FAMILIES_IN_EITHER_ORDER)
+    yield from _by_ether_type(cursor, layouts.CISCO_HDLC)
 
 
 def nflog(cursor: Cursor, found: Findings) -> Steps:
