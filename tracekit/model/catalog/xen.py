@@ -12,7 +12,7 @@ VCPU_STATES = Table(
         *INTERVAL,
         DOMAIN,
         VCPU,
-        Column("cpu", INT32, "The physical CPU that it runs on, or that it runs on next"),
+        Column("cpu", INT32, "The physical CPU that it runs on; if runnable, the one it gets"),
         Column(
             "state",
             TEXT,
@@ -28,6 +28,14 @@ VCPU_STATES = Table(
         Column("prev_state", TEXT, "The state before this one"),
         *ORIGIN,
     ),
+    clipped=True,
+)
+
+VCPU_EDGE_STATES = Table(
+    "_vcpu_edge_states",
+    "a state that `vcpu_states` leaves out, as xenalyze does: before the vCPU's first run, or "
+    "still open when the capture ends",
+    VCPU_STATES.columns,
     clipped=True,
 )
 
@@ -70,4 +78,4 @@ SCHEDULER_MARKS = Table(
     ),
 )
 
-TABLES = (VCPU_STATES, DOMAINS, PHYSICAL_CPUS, SCHEDULER_MARKS)
+TABLES = (VCPU_STATES, VCPU_EDGE_STATES, DOMAINS, PHYSICAL_CPUS, SCHEDULER_MARKS)

@@ -1,0 +1,155 @@
+"""From a chunk of records to the named fields of each event in it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.formats.binary.layout import Field, fields_of
+from tracekit.formats.binary.records import gather_field
+from tracekit.formats.xentrace._framing import group_rows
+from tracekit.formats.xentrace.dialect import FORMS, Dialect
+from tracekit.formats.xentrace.layouts import framing
+from tracekit.formats.xentrace.layouts.form import Form
+from tracekit.formats.xentrace.layouts.host import UNKNOWN
+from tracekit.formats.xentrace.merging import Chunk
+from tracekit.formats.xentrace.survey import FRAMING
+from tracekit.model.arrays import Array, Int64s, Mask, nullable
+
+_WORD = fields_of(framing.WORD)["word"]
+_LARGEST_ID = np.iinfo(np.int16).max
+
+
+@dataclass
+class Event:
+    """The records of one event in one chunk, in order. A field is 0 where it is not `valid`."""
+
+    name: str
+    chunk: Chunk
+    rows: Int64s
+    # The event's id, if it has only one in the whole file.
+    only_code: int | None
+    fields: dict[str, Array] = field(default_factory=dict)
+    valid: dict[str, Mask] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def times(self) -> Int64s:
+        return self.chunk.times.take(self.rows)
+
+    @cached_property
+    def cpus(self) -> Array:
+        return self.chunk.cpus.take(self.rows)
+
+    @cached_property
+    def codes(self) -> Array:
+        codes: Array = self.chunk.headers.take(self.rows) & FRAMING["event_mask"]
+        return codes
+
+    @cached_property
+    def offsets(self) -> Int64s:
+        return self.chunk.starts.take(self.rows).astype(np.int64)
+
+    @cached_property
+    def word_counts(self) -> Array:
+        counts: Array = self.chunk.headers.take(self.rows) >> FRAMING["words_shift"]
+        return counts.astype(np.uint8) & FRAMING["words_mask"]
+
+    def word(self, index: Array | int) -> Array:
+        """Read one word of each payload, whether or not the payload is that long."""
+        return gather_field(self.chunk.payloads, self.offsets + index * _WORD.size, _WORD)
+
+    def column(self, name: str) -> pa.Array:
+        return nullable(self.fields[name], self.valid.get(name))
+
+    def ids(self, name: str) -> Array:
+        """Read a field that holds a domain or vCPU id. It is -1 if absent or out of range."""
+        if name not in self.fields:
+            return np.full(len(self), -1, np.int16)
+        ids = self.fields[name].astype(np.int16)
+        if self.fields[name].max() > _LARGEST_ID:
+            ids[self.fields[name] > _LARGEST_ID] = -1
+        if name in self.valid:
+            ids[~self.valid[name]] = -1
+        return ids
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How one event is read in this file. `types` holds every field that any of `forms` has."""
+
+    name: str
+    forms: list[Form]
+    types: dict[str, np.dtype[Any]]
+    only_code: int | None
+
+
+class Decoder:
+    """Decodes chunks of one file, on any thread."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        # Kinds past the limit have the number -1, and so take the last entry.
+        forms = [*dialect.forms, UNKNOWN]
+        names = list(dict.fromkeys(form.name for form in forms))
+        self._plans = [_plan(name, dialect) for name in names]
+        plans = [names.index(form.name) for form in forms]
+        self._plan_of_kind = np.array(plans, np.uint8)
+        self._form_of_kind = np.array(
+            [
+                _index(self._plans[plan].forms, form)
+                for plan, form in zip(plans, forms, strict=True)
+            ],
+            np.uint8,
+        )
+
+    def decode(self, chunk: Chunk) -> list[Event]:
+        groups = group_rows(chunk.kinds, self._plan_of_kind)
+        return [self._event(self._plans[plan], chunk, rows) for plan, rows in groups.items()]
+
+    def _event(self, plan: _Plan, chunk: Chunk, rows: Int64s) -> Event:
+        event = Event(plan.name, chunk, rows, plan.only_code)
+        if len(plan.forms) == 1:
+            for name, place in fields_of(plan.forms[0].layout).items():
+                values = gather_field(chunk.payloads, event.offsets, place)
+                event.fields[name] = values.astype(plan.types[name], copy=False)
+            return event
+        event.fields = {name: np.zeros(len(rows), kind) for name, kind in plan.types.items()}
+        event.valid = {name: np.zeros(len(rows), np.bool_) for name in plan.types}
+        form_of_row = self._form_of_kind[chunk.kinds[rows]]
+        for index, form in enumerate(plan.forms):
+            chosen = np.flatnonzero(form_of_row == index)
+            for name, place in fields_of(form.layout).items():
+                event.fields[name][chosen] = gather_field(
+                    chunk.payloads, event.offsets[chosen], place
+                )
+                event.valid[name][chosen] = True
+        return event
+
+
+def _plan(name: str, dialect: Dialect) -> _Plan:
+    forms = list({id(form): form for form in dialect.forms if form.name == name}.values())
+    present = {field for form in forms for field in fields_of(form.layout)}
+    # A field has the same type in every file: the widest that any version gives it.
+    types: dict[str, np.dtype[Any]] = {}
+    for form in FORMS:
+        for field_name, place in fields_of(form.layout).items() if form.name == name else ():
+            if field_name in present:
+                kind = _narrowest_type(place)
+                types[field_name] = np.promote_types(types.get(field_name, kind), kind)
+    codes = {kind.event for kind in dialect.kinds_of(name)}
+    only_code = codes.pop() if len(codes) == 1 and name != UNKNOWN.name else None
+    return _Plan(name, forms or [UNKNOWN], types, only_code)
+
+
+def _narrowest_type(place: Field) -> np.dtype[Any]:
+    return (
+        np.min_scalar_type((1 << place.bits) - 1) if place.bits else place.dtype.newbyteorder("=")
+    )
+
+
+def _index(forms: list[Form], wanted: Form) -> int:
+    return next(index for index, form in enumerate(forms) if form is wanted)

@@ -1,0 +1,176 @@
+"""Reads a xentrace file: survey it, then merge, decode and follow its records."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.formats.binary.chunks import ByteFile
+from tracekit.formats.sidefiles import xl
+from tracekit.formats.xentrace import names, problems
+from tracekit.formats.xentrace.decoding import Decoder, Event
+from tracekit.formats.xentrace.dialect import Dialect, find_dialect
+from tracekit.formats.xentrace.fields import public_fields
+from tracekit.formats.xentrace.gaps import find_gaps
+from tracekit.formats.xentrace.layouts import framing
+from tracekit.formats.xentrace.merging import Chunk, merged_chunks
+from tracekit.formats.xentrace.neutral import neutral_rows
+from tracekit.formats.xentrace.rate import RateEstimator, choose_clock
+from tracekit.formats.xentrace.survey import Survey, survey
+from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
+from tracekit.model.arrays import Array, known
+from tracekit.model.errors import InputError
+from tracekit.model.parallel import ordered_map
+from tracekit.model.reading import Capture, Columns, Sink, Values
+
+# Records of these classes name no vCPU: they belong to the one that runs on their CPU.
+_GUEST_CLASSES = (framing.HVM_CLASS, framing.PV_CLASS, framing.SHADOW_CLASS, framing.GUEST_CLASS)
+
+_HYPERCALLS = {
+    "pv_hypercall": names.HYPERCALLS,
+    "hvm_hypercall": names.HYPERCALLS,
+    "pv_subcall": names.SUBCALLS,
+}
+_RUNSTATES = ("runstate_change", "runstate_continue")
+_DRAWN = {
+    *_HYPERCALLS,
+    *_RUNSTATES,
+    "vmexit",
+    "vmentry",
+    "irq_handled",
+    "cpu_frequency",
+    "lost_records",
+}
+
+
+def read(capture: Capture, sink: Sink) -> None:
+    info = xl.host_info(capture)
+    with ByteFile(capture.path) as file:
+        found = survey(file, sink)
+        if not len(found.headers.keys()):
+            cause = "this xentrace file holds no whole record"
+            raise InputError(capture.source, cause, "copy or record it again", offset=0)
+        reading = _Reading(found, find_dialect(found, info, sink), sink)
+        for decoded in ordered_map(reading.decode, merged_chunks(file, found)):
+            reading.emit(decoded)
+    reading.finish(xl.domain_names(capture))
+    sink.state_clock(choose_clock(capture.tsc_hz, info, reading.rate.estimate(), sink))
+    sink.describe(reading.records, info.hostname)
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    """All that can be made of a chunk without knowing what came before it."""
+
+    chunk: Chunk
+    events: list[tuple[Event, dict[str, Values]]]
+    neutral: list[tuple[str, Columns]]
+    steps: Steps
+
+
+class _Reading:
+    """One file being read. `decode` runs on any thread, and `emit` takes its results in order."""
+
+    def __init__(self, found: Survey, dialect: Dialect, sink: Sink) -> None:
+        self._found, self._dialect, self._sink = found, dialect, sink
+        gaps = find_gaps(found, bool(dialect.kinds_of(*_RUNSTATES)), sink)
+        self._decoder = Decoder(dialect)
+        self._tracking = Tracking(found, dialect, gaps, sink)
+        self._from_guests = {
+            form.name
+            for kind, form in zip(dialect.kinds, dialect.forms, strict=True)
+            if kind.event & framing.CLASS_BITS in _GUEST_CLASSES
+        }
+        # By domain id. The last entry is idle's, and so can also take the id -1.
+        self._mentioned = np.zeros(names.IDLE_DOMAIN + 1, np.bool_)
+        self._bytes_reported = 0
+        self.rate = RateEstimator(np.ascontiguousarray(gaps["start"]))
+        self.records = 0
+
+    def decode(self, chunk: Chunk) -> _Decoded:
+        events = self._decoder.decode(chunk)
+        return _Decoded(
+            chunk,
+            [(event, self._columns(event)) for event in events],
+            list(neutral_rows(events)),
+            steps_of(chunk, events),
+        )
+
+    def emit(self, decoded: _Decoded) -> None:
+        chunk = decoded.chunk
+        owners = self._tracking.follow(chunk, decoded.steps)
+        for event, columns in decoded.events:
+            if event.name in self._from_guests:
+                self._attribute(event, columns, owners.take(event.rows))
+            if event.name == "sched_switch_out":
+                self.rate.add(event)
+            elif event.name == "unknown":
+                self._sink.report(problems.UNKNOWN_RECORDS, len(event), event=int(event.codes[0]))
+            self._sink.emit(f"xen.{event.name}", columns)
+        for table, rows in decoded.neutral:
+            self._sink.emit(table, rows)
+        timeless = problems.NO_TIME_YET if self._found.has_times else problems.NO_TIMES
+        self._sink.report(timeless, int(np.count_nonzero(chunk.times < 0)))
+        self.records += len(chunk)
+        self._advance(chunk.byte_count)
+
+    def finish(self, domain_names: dict[int, str]) -> None:
+        self._tracking.finish()
+        if not self._dialect.kinds_of(*_RUNSTATES):
+            unowned = self._from_guests and not self._dialect.kinds_of("sched_switch")
+            also = " and guests' records have no domain or vCPU" if unowned else ""
+            self._sink.report(problems.NO_RUNSTATES, also=also)
+        mentioned = np.flatnonzero(self._mentioned[: names.FIRST_RESERVED_DOMAIN]).tolist()
+        domains = sorted({*mentioned, *domain_names})
+        listed = pa.array([domain_names.get(domain) for domain in domains], pa.string())
+        self._sink.emit("_domains", {"domain": np.array(domains, np.int32), "name": listed})
+        numbers = np.flatnonzero(self._found.cpus["last"] > 0)
+        cpus = self._found.cpus[numbers]
+        spans = {"raw_ts": np.minimum(cpus["first"], cpus["last"]), "_raw_end": cpus["last"].copy()}
+        self._sink.emit("_physical_cpus", {"cpu": numbers, **spans})
+        self._advance(self._found.size)
+
+    def _columns(self, event: Event) -> dict[str, Values]:
+        columns: dict[str, Values] = {
+            "raw_ts": known(event.times),
+            "name": event.name,
+            "code": event.only_code or event.codes,
+            "cpu": event.cpus,
+            "_order": event.rows + event.chunk.first,
+            "_drawn": event.name in _DRAWN,
+        }
+        prefix = "next_" if event.name == "sched_switch" else ""
+        for column in ("domain", "vcpu"):
+            if prefix + column in event.fields:
+                ids = event.ids(prefix + column)
+                columns[column] = known(ids)
+                if column == "domain":
+                    self._mentioned[ids] = True
+        return columns | public_fields(event, self._dialect)
+
+    def _attribute(self, event: Event, columns: dict[str, Values], owners: Array) -> None:
+        """Give guests' records the vCPU that was running, and draw those that are hypercalls."""
+        if event.name == "unknown":
+            owners[~np.isin(event.codes & framing.CLASS_BITS, _GUEST_CLASSES)] = -1
+        vcpus = self._tracking.vcpus
+        owner_columns = vcpus.columns(owners)
+        columns.update(owner_columns)
+        if event.name in _HYPERCALLS and self._found.has_times:
+            timed = slice(None) if event.times.min() >= 0 else event.times >= 0
+            owners, cpus = owners[timed], event.cpus[timed]
+            self._sink.emit(
+                "slices",
+                {
+                    "raw_ts": event.times[timed],
+                    "track": vcpus.tracks(owners, cpus, "hypercalls"),
+                    "category": "hypercall",
+                    "name": _HYPERCALLS[event.name].of(event.fields["op"][timed]),
+                    "cpu": cpus,
+                    **(owner_columns if len(owners) == len(event) else vcpus.columns(owners)),
+                },
+            )
+
+    def _advance(self, byte_count: int) -> None:
+        byte_count = min(byte_count, self._found.size - self._bytes_reported)
+        self._bytes_reported += byte_count
+        self._sink.advance(byte_count)
