@@ -4,7 +4,7 @@ import posixpath
 import struct
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from tracekit.inputs.compression import DAMAGE
+from tracekit.inputs.cut_zip import members_from_front
 from tracekit.inputs.workspace import ExpansionGuard, Workspace
 from tracekit.model.diagnostics import Problem
 from tracekit.model.errors import InputError, writing_temporary_files
@@ -40,8 +41,7 @@ class _Member:
     """A file, or a link to the member named `link`."""
 
     name: str
-    size: int = 0
-    blocks: Callable[[], Iterator[bytes]] = lambda: iter(())
+    blocks: Iterable[bytes] = ()
     link: str | None = None
 
 
@@ -91,7 +91,6 @@ class _Unpacker:
             self._link(name, target)
 
     def _write(self, member: _Member) -> None:
-        self._guard.admit(member.size)
         path = self._path_inside(member.name)
         if path is None:
             self._report(SKIPPED_MEMBER, member=member.name, cause="its path leaves the archive")
@@ -107,7 +106,9 @@ class _Unpacker:
 
     def _intact_blocks(self, member: _Member) -> Iterator[bytes]:
         try:
-            yield from member.blocks()
+            for block in member.blocks:
+                self._guard.admit(len(block))
+                yield block
         except _ARCHIVE_DAMAGE as error:
             self._report(DAMAGED_ARCHIVE, member=member.name, cause=error)
         except RuntimeError as error:  # How zipfile refuses encryption and unknown methods.
@@ -132,9 +133,9 @@ def _tar_members(path: Path) -> Iterator[_Member]:
     with tarfile.open(path, "r:") as archive, path.open("rb") as raw:
         for entry in archive:
             if entry.issparse():
-                yield _Member(entry.name, entry.size, partial(_sparse_blocks, archive, entry))
+                yield _Member(entry.name, _sparse_blocks(archive, entry))
             elif entry.isfile():
-                yield _Member(entry.name, entry.size, partial(_stored_blocks, raw, entry))
+                yield _Member(entry.name, _stored_blocks(raw, entry))
             elif entry.islnk():
                 yield _Member(entry.name, link=entry.linkname)
             elif entry.issym():
@@ -162,11 +163,21 @@ def _sparse_blocks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator
 
 
 def _zip_members(path: Path) -> Iterator[_Member]:
-    with zipfile.ZipFile(path) as archive:
-        for entry in archive.infolist():
-            name = entry.filename.replace("\\", "/")
-            if not name.endswith("/"):
-                yield _Member(name, entry.file_size, partial(_zip_blocks, archive, entry))
+    for written_name, blocks in _zip_contents(path):
+        name = written_name.replace("\\", "/")
+        if not name.endswith("/"):
+            yield _Member(name, blocks)
+
+
+def _zip_contents(path: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
+    with path.open("rb") as file:
+        try:
+            archive = zipfile.ZipFile(file)
+        except (zipfile.BadZipFile, NotImplementedError):
+            file.seek(0)
+            yield from members_from_front(file)
+        else:
+            yield from ((e.filename, _zip_blocks(archive, e)) for e in archive.infolist())
 
 
 def _zip_blocks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -1,0 +1,46 @@
+# Needs Python 3.11 or later, a C compiler and make. Everything is installed in .venv.
+PYTHON ?= python3
+EXTRAS ?= test
+BIN := .venv/bin
+
+KERNELS := $(shell find tracekit formats converters -name '*.pyx')
+comma := ,
+INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
+
+.PHONY: demo install test lint bench fuzz docs clean
+
+demo: install
+	$(BIN)/tracekit convert samples/ -o sample.pftrace
+	@echo
+	@echo "Open https://ui.perfetto.dev and drop sample.pftrace on the page."
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(KERNELS)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tracekit needs Python 3.11 or later: try make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	touch $@
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint:
+	$(MAKE) --no-print-directory install EXTRAS=$(if $(findstring lint,$(EXTRAS)),$(EXTRAS),lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m tests.benchmarks.conversions $(ARGS)
+
+fuzz: install
+	$(BIN)/python -m tests.fuzz.sanitized $(ARGS)
+
+docs: install
+	$(BIN)/python -m tests.support.table_docs > docs/tables.md
+
+clean:
+	rm -rf .venv build dist *.egg-info sample.pftrace
+	rm -f $(KERNELS:.pyx=.c) $(KERNELS:.pyx=.*.so)

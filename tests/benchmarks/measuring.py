@@ -1,0 +1,75 @@
+"""Timing whole processes, and making inputs of any size."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.environment import SHARED
+
+TRACEKIT = str(Path(sys.executable).with_name("tracekit"))
+ORIGINALS = SHARED / "captures/contended-credit2/captures/dom0"
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_s: float
+    cpu_s: float
+    peak_mb: float
+
+
+def run_once(command, folder):
+    """Run a command in `folder`, with its output going to a file there."""
+    environment = os.environ | {"DEBUGINFOD_URLS": ""}
+    with tempfile.TemporaryFile(dir=folder) as out, tempfile.TemporaryFile() as errors:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=errors, env=environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall_s = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            errors.seek(0)
+            sys.exit(f"{command} failed:\n{errors.read()[-2000:].decode(errors='replace')}")
+    return Cost(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+def measure(commands, folder, runs):
+    """Run the commands in turn, `runs` times over. Give median times and the highest peak."""
+    costs = [[] for _ in commands]
+    for _ in range(runs):
+        for command, own in zip(commands, costs, strict=True):
+            own.append(run_once(command, folder))
+            for output in Path(folder).glob("out.*"):
+                output.unlink()
+    return [
+        Cost(
+            statistics.median(cost.wall_s for cost in own),
+            statistics.median(cost.cpu_s for cost in own),
+            max(cost.peak_mb for cost in own),
+        )
+        for own in costs
+    ]
+
+
+def enlarged(name, megabytes, folder):
+    """Repeat one of the real captures until it has this size."""
+    if not ORIGINALS.is_dir():
+        sys.exit("the benchmarks need the captures in ../shared")
+    path = Path(folder, f"{megabytes}-{name}")
+    if not path.exists():
+        tool = SHARED / "tools/enlarge.py"
+        subprocess.run([sys.executable, tool, ORIGINALS / name, path, str(megabytes)], check=True)
+    return str(path)
+
+
+def hardware():
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    model = models[0] if models else platform.machine()
+    return f"{os.cpu_count()} cores of {model}, Python {platform.python_version()}"

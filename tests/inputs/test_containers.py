@@ -1,0 +1,180 @@
+"""Compressed files, archives and pipes give what the plain files give."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import random
+import tarfile
+import tempfile
+import zipfile
+import zlib
+
+import pyarrow as pa
+import pytest
+
+import tracekit
+from tests.support.command import run_tracekit
+from tests.support.environment import SAMPLES
+from tests.support.samples import lay_out, sample_bytes
+from tracekit.inputs import archives, workspace
+
+PCAP = sample_bytes("web/eth0.pcap")
+PACKETS = "select raw_ts, len, src, dst from packets order by frame"
+COMPRESSORS = {
+    "gzip": gzip.compress,
+    "xz": lzma.compress,
+    "bzip2": bz2.compress,
+    "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.fixture(scope="module")
+def plain_packets():
+    return tracekit.load(SAMPLES / "web/eth0.pcap.zst").sql(PACKETS)
+
+
+def tar_of(members, links=()):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, target in links:
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.linkname = tarfile.SYMTYPE, target
+            archive.addfile(entry)
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def zip_of(members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def load_bytes(folder, content):
+    return tracekit.load(lay_out(folder, {"input": content}) / "input")
+
+
+def codes(trace):
+    return trace.table("diagnostics")["code"].to_pylist()
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
+def test_compression_is_told_by_content(tmp_path, plain_packets, compress):
+    assert load_bytes(tmp_path, compress(PCAP)).sql(PACKETS) == plain_packets
+    assert load_bytes(tmp_path, compress(PCAP[:99]) + compress(PCAP[99:])).sql(PACKETS) == (
+        plain_packets
+    )
+    assert load_bytes(tmp_path, gzip.compress(compress(PCAP))).sql(PACKETS) == plain_packets
+
+
+def test_a_cut_gzip_gives_every_packet_that_zlib_recovers(tmp_path):
+    cut = gzip.compress(PCAP)[:-900]
+    recovered = load_bytes(tmp_path, zlib.decompressobj(31).decompress(cut)).sql(PACKETS)
+    trace = load_bytes(tmp_path, cut)
+    assert trace.sql(PACKETS) == recovered
+    assert recovered.num_rows > 100
+    assert "damaged_compression" in codes(trace)
+
+
+@pytest.mark.parametrize("codec", ["xz", "zstd"])
+def test_a_cut_stream_keeps_its_start(tmp_path, codec):
+    data = sample_bytes("dom0/xentrace.bin")
+    packed = COMPRESSORS[codec](data)
+    trace = load_bytes(tmp_path, packed[: len(packed) * 3 // 4])
+    assert 15_000 < trace.table("events").num_rows < 32_000
+    assert "damaged_compression" in codes(trace)
+
+
+@pytest.mark.parametrize("top", ["", "./", "incident/"])
+@pytest.mark.parametrize("pack", [tar_of, zip_of, lambda members: gzip.compress(tar_of(members))])
+def test_an_archive_reads_as_its_folder(tmp_path, pack, top):
+    names = ["dom0/vif1.0.pcap.zst", "hog/perf.data.zst", "hog/kallsyms.zst"]
+    members = {name: (SAMPLES / name).read_bytes() for name in names}
+    folder = tracekit.load(lay_out(tmp_path / "folder", members))
+    packed = load_bytes(tmp_path, pack({top + name: data for name, data in members.items()}))
+    assert packed.sql("select count(symbol) as n from samples")["n"][0].as_py() > 0
+    for table in ("sources", "packets", "samples"):
+        assert packed.table(table) == folder.table(table)
+
+
+def test_members_never_leave_the_temporary_folder(tmp_path, monkeypatch):
+    scratch, outside = tmp_path / "scratch", tmp_path / "outside"
+    scratch.mkdir()
+    outside.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    members = {"ok.pcap": PCAP, "../../../../outside/a": b"a", "door/b": b"b", f"{outside}/c": b"c"}
+    trace = load_bytes(tmp_path, tar_of(members, links=[("door", str(outside))]))
+    assert "skipped_member" in codes(trace)
+    assert not list(outside.iterdir())
+    assert not list(scratch.iterdir())
+
+
+def test_a_link_inside_an_archive_is_followed(tmp_path):
+    members = {"a/perf.data": sample_bytes("hog/perf.data"), "k": sample_bytes("hog/kallsyms")}
+    members["b/eth0.pcap"] = PCAP
+    trace = load_bytes(tmp_path, tar_of(members, links=[("a/kallsyms", "../k")]))
+    assert trace.sql("select count(symbol) as n from samples")["n"][0].as_py() > 0
+
+
+def test_a_cut_tar_keeps_the_start_of_its_last_member(tmp_path):
+    trace = load_bytes(tmp_path / "tar", tar_of({"eth0.pcap": PCAP})[: 512 + 30_000])
+    assert trace.sql(PACKETS) == load_bytes(tmp_path, PCAP[:30_000]).sql(PACKETS)
+    assert "damaged_archive" in codes(trace)
+
+
+def test_a_cut_zip_keeps_the_members_before_the_cut(tmp_path, plain_packets):
+    packed = zip_of({"eth0.pcap": PCAP, "rest": random.Random(1).randbytes(9000)})
+    trace = load_bytes(tmp_path, packed[:-4000])
+    assert trace.sql(PACKETS) == plain_packets
+    assert "damaged_archive" in codes(trace)
+
+
+@pytest.mark.parametrize("pack", [tar_of, zip_of, lambda members: gzip.compress(tar_of(members))])
+def test_a_mutated_archive_gives_rows_or_our_error(tmp_path, pack):
+    packed, chance = pack({"a/x.pcap": PCAP[:2000], "b/y.pcap": PCAP[:900]}), random.Random(7)
+    outcomes = set()
+    for _ in range(60):
+        data = bytearray(packed[: chance.choice([len(packed), chance.randrange(len(packed))])])
+        for _ in range(3 if data else 0):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        try:
+            outcomes.add(load_bytes(tmp_path, bytes(data)).table("sources").num_rows)
+        except tracekit.TracekitError:
+            outcomes.add(0)
+    assert len(outcomes) > 1
+
+
+def test_limits_are_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 3)
+    monkeypatch.setattr(workspace, "FREE_EXPANSION_BYTES", 1 << 20)
+    nested = PCAP
+    for _ in range(5):
+        nested = gzip.compress(nested)
+    cases = {
+        "member limit": tar_of({str(number): PCAP for number in range(4)}),
+        "expansion limit": lzma.compress(PCAP[:24] + bytes(20 << 20), preset=1),
+        "nesting limit": nested,
+    }
+    for limit, content in cases.items():
+        with pytest.raises(tracekit.TracekitError, match=limit):
+            load_bytes(tmp_path, content)
+
+
+@pytest.mark.parametrize("path", ["-", "/dev/stdin"])
+def test_a_pipe_is_read(plain_packets, path):
+    query = "select count(*) as n from packets"
+    result = run_tracekit("query", query, path, "--format", "csv", input=gzip.compress(PCAP))
+    assert result.stdout == f"n\n{plain_packets.num_rows}\n"
+
+
+def test_any_file_name_will_do(tmp_path):
+    names = ["café au lait/a b.txt", os.fsdecode(b"x/\xff\x1b[31m")]
+    trace = tracekit.load(lay_out(tmp_path, dict.fromkeys(names, PCAP)))
+    assert trace.table("sources")["source"].to_pylist() == [names[0], "x/\\xff\x1b[31m"]

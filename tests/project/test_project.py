@@ -1,0 +1,60 @@
+"""The project installs whole, and its generated parts are current."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+
+from tests.support import table_docs
+from tests.support.environment import ROOT, SAMPLES, peer
+
+SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+
+
+def sources(pattern):
+    """Map each matching file to its dotted name."""
+    return {
+        str(path.relative_to(ROOT)): ".".join([package, *path.relative_to(ROOT / folder).parts])
+        for package, folder in SETUPTOOLS["package-dir"].items()
+        for path in (ROOT / folder).rglob(pattern)
+    }
+
+
+def test_every_package_and_kernel_is_declared():
+    packages = {name.removesuffix(".__init__.py") for name in sources("__init__.py").values()}
+    assert set(SETUPTOOLS["packages"]) == packages
+    kernels = {
+        module["sources"][0]: f"{module['name']}.pyx" for module in SETUPTOOLS["ext-modules"]
+    }
+    assert kernels == sources("*.pyx")
+    assert all((ROOT / path).with_suffix(".pyi").exists() for path in kernels)
+
+
+def test_the_table_reference_is_current():
+    assert (ROOT / "docs/tables.md").read_text() == table_docs.render(), "run `make docs`"
+
+
+def test_a_wheel_built_from_a_git_url_converts_the_sample(tmp_path):
+    def run(*command, cwd=tmp_path, **environment):
+        subprocess.run(command, check=True, cwd=cwd, env=os.environ | environment)
+
+    repository, target = tmp_path / "repository", tmp_path / "site-packages"
+    leftovers = shutil.ignore_patterns(".*", "*.so", "*.c", "*.egg-info", "__pycache__", "build")
+    shutil.copytree(ROOT, repository, symlinks=True, ignore=leftovers)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+    for step in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Copy")):
+        run(peer("git"), *step, cwd=repository)
+
+    pip = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+    url = f"git+{repository.as_uri()}"
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", url, CFLAGS="-O0")
+    run(*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl"))
+    assert {path.name.split("-")[0] for path in target.iterdir()} == {"tracekit", "bin"}
+
+    # Without `site`, the editable install is out of sight, and only its dependencies remain.
+    search_path = os.pathsep.join([str(target), sysconfig.get_path("purelib")])
+    convert = (target / "bin/tracekit", "convert", SAMPLES, "-o", "sample.pftrace")
+    run(sys.executable, "-S", *convert, PYTHONPATH=search_path)
+    assert (tmp_path / "sample.pftrace").stat().st_size > 100_000

@@ -1,0 +1,116 @@
+"""SQL, the `events` view, and the options that keep part of a trace."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+
+import tracekit
+from tests.support.environment import SAMPLES
+from tracekit.model.catalog import TABLES
+from tracekit.model.clocks import ClockPiece, place
+from tracekit.model.schema import is_public
+
+
+@pytest.fixture(scope="module")
+def trace():
+    return tracekit.load(SAMPLES / "dom0")
+
+
+def value(trace, query):
+    return trace.sql(query).column(0)[0].as_py()
+
+
+def start_of(trace):
+    return value(trace, "select min(_first_ts) from sources")
+
+
+def test_every_table_can_be_queried_in_every_trace():
+    lone = tracekit.load(SAMPLES / "web/eth0.pcap.zst")
+    for name in filter(is_public, TABLES):
+        assert lone.sql(f"select * from {name}").schema == lone.table(name).schema
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "from packets where frame in (select 1)",
+        "select unnest(p) from packets p",
+        "select columns('.*') from packets",
+        "select * from PACKETS a natural join (select 1 as frame)",
+    ],
+)
+def test_a_query_sees_the_columns_that_it_does_not_name(trace, query):
+    assert set(trace.sql(query).column_names) == set(trace.table("packets").column_names)
+
+
+def test_a_table_can_be_scanned_twice_in_a_query(trace):
+    query = "select count(*) from packets a join packets b using (source, frame)"
+    assert value(trace, query) == trace.table("packets").num_rows
+
+
+def test_events_are_every_record_in_time_order(trace):
+    events = trace.sql("select raw_ts from events where source like 'xentrace%'")["raw_ts"]
+    assert len(events) == value(trace, "select records from sources where format = 'xentrace'")
+    assert (np.diff(events.to_numpy()) >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("query", "hint"),
+    [
+        ("from pakets", "did you mean packets"),
+        ("from xen.sched_swich", "did you mean xen.sched_switch"),
+        ("select src_prot from packets", "src_port"),
+        ("selec 1", "syntax error"),
+        ("select src::int from packets", "Could not convert"),
+    ],
+)
+def test_a_bad_query_gets_one_line_with_a_hint(trace, query, hint):
+    with pytest.raises(tracekit.TracekitError, match=hint) as raised:
+        trace.sql(query)
+    assert "\n" not in str(raised.value)
+
+
+def test_a_window_cuts_states_and_keeps_the_packets_inside(trace):
+    first = value(trace, "select min(ts) from vcpu_states")
+    start, end = first + 10**9, first + 12 * 10**8
+    since = start_of(trace)
+    window = tracekit.load(SAMPLES / "dom0", start=f"{start - since}ns", end=f"{end - since}ns")
+    totals = "select sum(dur), min(ts), max(ts + dur) from vcpu_states group by domain"
+    assert [tuple(row.values()) for row in window.sql(totals).to_pylist()] == [
+        (end - start, start, end)
+    ] * 3
+    expected = trace.sql(f"from packets where ts >= {start} and ts < {end}")
+    assert expected.num_rows > 0
+    assert window.sql("from packets") == expected
+
+
+def test_a_window_takes_wall_clock_time_to_the_nanosecond():
+    pcap = SAMPLES / "web/eth0.pcap.zst"
+    ts = tracekit.load(pcap).table("packets")["ts"][50].as_py()
+    second = datetime.fromtimestamp(ts // 10**9, UTC)
+    text = f"{second:%Y-%m-%dT%H:%M:%S}.{ts % 10**9:09d}"
+    assert tracekit.load(pcap, start=text).table("packets")["frame"][0].as_py() == 51
+    assert tracekit.load(pcap, end=f"{text}+00:00").table("packets").num_rows == 50
+
+
+def test_only_and_skip_take_sources_and_tables():
+    def filled(**options):
+        trace = tracekit.load(SAMPLES / "web", **options)
+        return {name for name in ("packets", "samples", "stacks", "events") if trace.table(name)}
+
+    assert filled(only="*.pcap*") == {"packets"}
+    assert filled(only="samples") == {"samples", "stacks"}
+    assert filled(skip=["events", "eth0*"]) == {"samples", "stacks"}
+    with pytest.raises(tracekit.TracekitError, match="matches no source or table"):
+        filled(only="pakets")
+
+
+def test_placement_keeps_nanoseconds_at_epoch_size():
+    epoch = 1_798_176_784_452_742_751
+    pieces = [
+        ClockPiece("c", "s", epoch, epoch + 999, epoch + 7, 1.0, "", "aligned", 0),
+        ClockPiece("c", "s", epoch + 1000, epoch + 2000, epoch + 2001, 1.5, "", "aligned", 0),
+    ]
+    raw = epoch + np.array([-1, 1, 999, 1000, 1002, 3000])
+    assert (place(raw, pieces) - epoch).tolist() == [6, 8, 1006, 2001, 2004, 5001]
