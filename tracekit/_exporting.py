@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from tracekit._pipeline import LoadedTrace
 from tracekit._progress import Progress
-from tracekit._registry import converters
+from tracekit._registry import STORE_FORMAT, STORE_SUFFIX, converters
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.writing import Converter, WriteOptions
@@ -19,7 +19,6 @@ from tracekit.store.atomic import whole_file, whole_folder
 from tracekit.store.manifest import is_store
 from tracekit.version import VERSION
 
-STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
 STDOUT = Path("-")
 
 # Level 1 keeps up with the converters and gives most of the gain.

@@ -34,6 +34,8 @@ from tracekit.store.spool import Spool
 
 Input = str | os.PathLike[str]
 
+NO_CAPTURE = "it holds no capture"
+
 
 @dataclass(frozen=True)
 class LoadedTrace:
@@ -110,7 +112,7 @@ def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker
         if not (has_captures and contents.paths()):
             if walker.failures:
                 raise walker.failures[0]
-            cause = "it holds no capture" if contents.folder else "it is a side file, not a capture"
+            cause = NO_CAPTURE if contents.folder else "it is a side file, not a capture"
             raise InputError(display_name(item), cause, walker.what_is_read())
 
 

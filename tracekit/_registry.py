@@ -1,22 +1,64 @@
-"""The formats that can be read and written."""
+"""The formats that can be read and written: ours, then those of plug-ins."""
 
-from importlib import import_module
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
+from tracekit.converters import chrome, perfetto
+from tracekit.formats import pcap, perf, xentrace
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter
+from tracekit.plugin import Plugin
+
+STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
+ENTRY_POINT_GROUP = "tracekit.plugins"
+
+# The first reader that recognises a file gets it.
+_READERS = (
+    *xentrace.READERS,
+    *perf.READERS,
+    *pcap.READERS,
+)
+_CONVERTERS = (
+    perfetto.CONVERTER,
+    chrome.CONVERTER,
+)
 
 
 def readers() -> list[Reader]:
-    return [
-        reader
-        for name in ("xentrace", "perf", "pcap")
-        for reader in getattr(import_module(f"tracekit.formats.{name}"), "READERS", ())
-    ]
+    return [*_READERS, *(reader for plugin in plugins().values() for reader in plugin.readers)]
 
 
 def converters() -> list[Converter]:
-    from importlib.util import find_spec
+    return [*_CONVERTERS, *(each for plugin in plugins().values() for each in plugin.converters)]
 
-    names = [f"tracekit.converters.{name}" for name in ("perfetto", "chrome")]
-    modules = [import_module(name) for name in names if find_spec(name)]
-    return [module.CONVERTER for module in modules if hasattr(module, "CONVERTER")]
+
+@cache
+def plugins() -> dict[str, Plugin]:
+    """Map the name and version of each working plug-in to it. The others cost a warning."""
+    if not any(map(_mentions_plugins, sys.path)):
+        return {}
+    from tracekit._plugins import load_plugins
+
+    taken = {STORE_FORMAT, STORE_SUFFIX}
+    taken.update(name for each in _CONVERTERS for name in (each.format, *each.suffixes))
+    return load_plugins(ENTRY_POINT_GROUP, taken)
+
+
+def _mentions_plugins(folder: str) -> bool:
+    """Look before asking `importlib.metadata`, which takes twenty times as long to find nothing."""
+    try:
+        names = os.listdir(folder or ".")  # noqa: PTH208
+    except OSError:
+        return False
+    for name in names:
+        if name.endswith((".dist-info", ".egg-info")):
+            with suppress(OSError):
+                if (
+                    ENTRY_POINT_GROUP.encode()
+                    in Path(folder, name, "entry_points.txt").read_bytes()
+                ):
+                    return True
+    return False

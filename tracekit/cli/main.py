@@ -1,5 +1,6 @@
 """The `tracekit` command."""
 
+import logging
 import os
 import signal
 import sys
@@ -74,6 +75,7 @@ def _prepare_process() -> None:
     # Nothing here gains from BLAS threads, and starting them takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.meta_path.insert(0, _WithoutPandas())
+    logging.basicConfig(format="warning: %(message)s")
     signal.signal(signal.SIGTERM, _exit_in_order)
     signal.signal(signal.SIGHUP, _exit_in_order)
 

@@ -75,7 +75,7 @@ class Walker:
         path, name = self._seekable(given)
         location = PurePosixPath(display_name(os.path.abspath(name)))  # noqa: PTH100
         if path.is_dir():
-            if whole := self._folder_capture(path, PurePosixPath(location.name)):
+            if whole := self.folder_capture(path, PurePosixPath(location.name)):
                 return Contents(location.parent, None, [whole])
             return self._walk(Contents(location, path))
         file = InputFile(path, name, self._workspace)
@@ -85,8 +85,8 @@ class Walker:
             stem = _ARCHIVE_SUFFIXES.sub("", location.name) or location.name
             return self._walk(Contents(location.with_name(stem), folder, is_archive=True))
         contents = Contents(location.parent, None)
-        if not self._add(contents, file, PurePosixPath(location.name)):
-            raise InputError(name, _why_useless(file), self.what_is_read())
+        if not self.add(contents, file, PurePosixPath(location.name)):
+            raise InputError(name, why_useless(file), self.what_is_read())
         return contents
 
     def what_is_read(self) -> str:
@@ -134,7 +134,7 @@ class Walker:
         if is_store(path):
             self._ignore(relative, "it is a store, which can only be read alone")
             return []
-        if relative.parts and (whole := self._folder_capture(path, relative)):
+        if relative.parts and (whole := self.folder_capture(path, relative)):
             contents.captures.append(whole)
             return []
         return sorted(path.iterdir())
@@ -144,10 +144,11 @@ class Walker:
             self._ignore(relative, "it is not a regular file")
             return
         file = InputFile(path, str(relative), self._workspace)
-        if not self._add(contents, file, relative):
-            self._ignore(relative, _why_useless(file))
+        if not self.add(contents, file, relative):
+            self._ignore(relative, why_useless(file))
 
-    def _add(self, contents: Contents, file: InputFile, relative: PurePosixPath) -> bool:
+    def add(self, contents: Contents, file: InputFile, relative: PurePosixPath) -> bool:
+        """File it as what it is, and tell whether it is of use."""
         if relative.name == CONFIG_NAME:
             contents.configs.append(file)
         elif reader := next((r for r in self._readers if r.recognises(file.head)), None):
@@ -158,7 +159,7 @@ class Walker:
             return False
         return True
 
-    def _folder_capture(self, folder: Path, relative: PurePosixPath) -> FoundCapture | None:
+    def folder_capture(self, folder: Path, relative: PurePosixPath) -> FoundCapture | None:
         for reader in self._readers:
             entry = reader.folder_entry
             if entry is None or not (folder / entry).is_file():
@@ -189,7 +190,7 @@ class Walker:
         self._workspace.log.report(UNREADABLE, source=error.file, reason=reason)
 
 
-def _why_useless(file: InputFile) -> str:
+def why_useless(file: InputFile) -> str:
     if not file.head:
         return "its compressed data is empty or damaged" if file.is_compressed else "it is empty"
     if is_archive(file.head):

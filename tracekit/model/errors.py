@@ -28,6 +28,12 @@ class InputError(TracekitError):
         return f"{place}: {self.cause}; {self.advice}"
 
 
+def describe_fault(error: BaseException) -> str:
+    """Put any exception on one line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, TracekitError) else f"{type(error).__name__}: {text}"
+
+
 @contextmanager
 def writing_temporary_files() -> Iterator[None]:
     """Explain a full temporary folder, which must not pass for damage in the input."""

@@ -13,11 +13,18 @@ Result = TypeVar("Result")
 # Each thread holds a chunk in memory, and beyond a few they only queue for the GIL.
 MAX_THREADS = 4
 
+_sharing_processes = 1
+
+
+def share_cores(processes: int) -> None:
+    """Keep to this process's share of the cores, as one of that many workers."""
+    global _sharing_processes
+    _sharing_processes = processes
+
 
 def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // _sharing_processes)
 
 
 def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -14,6 +14,8 @@ from tracekit.model.errors import TracekitError
 # Unnamed files stay open until the folder is complete, and a process may hold only so many.
 _MOST_UNNAMED_FILES = 200
 
+_PARTIAL_PREFIX, _PARTIAL_SUFFIX = ".tracekit-", ".partial"
+
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
@@ -81,8 +83,13 @@ def whole_folder(path: Path) -> Iterator[StagedFolder]:
             shutil.rmtree(retired, ignore_errors=True)
 
 
+def is_partial(name: str) -> bool:
+    """Tell whether a file or folder is still being written, or was when its writer was killed."""
+    return name.startswith(_PARTIAL_PREFIX) and name.endswith(_PARTIAL_SUFFIX)
+
+
 def _sibling(path: Path) -> Path:
-    return path.with_name(f".tracekit-{secrets.token_hex(8)}.partial")
+    return path.with_name(_PARTIAL_PREFIX + secrets.token_hex(8) + _PARTIAL_SUFFIX)
 
 
 def _open_unnamed(folder: Path) -> BinaryIO | None:

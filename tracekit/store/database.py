@@ -9,6 +9,7 @@ from pathlib import Path
 import duckdb
 
 from tracekit.model.errors import TracekitError
+from tracekit.model.parallel import usable_cores
 
 SQL_MEMORY_LIMIT = "400MB"
 
@@ -35,6 +36,7 @@ def _database(pid: int) -> duckdb.DuckDBPyConnection:
     return duckdb.connect(
         config={
             "memory_limit": SQL_MEMORY_LIMIT,
+            "threads": usable_cores(),
             "temp_directory": str(spill_folder),
             "autoinstall_known_extensions": False,
             "python_enable_replacements": False,
