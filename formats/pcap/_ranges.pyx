@@ -4,7 +4,7 @@
 import numpy as np
 
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport strlen
+from libc.string cimport memcpy, strlen
 
 cdef extern from "<arpa/inet.h>" nogil:
     enum: AF_INET6, INET6_ADDRSTRLEN
@@ -16,13 +16,15 @@ cdef extern from "<arpa/inet.h>" nogil:
 
 cdef extern from *:
     const uint64_t MULTIPLIER "0x9E3779B97F4A7C15ULL"
+    const bint PY_BIG_ENDIAN
+    uint64_t __builtin_bswap64(uint64_t word) nogil
 
 
 cdef inline uint64_t mix(uint64_t state, const uint8_t *at, int64_t count) noexcept nogil:
     cdef uint64_t word = 0
-    cdef int64_t index
-    for index in range(count):
-        word |= <uint64_t>at[index] << 8 * index
+    memcpy(&word, at, count)
+    if PY_BIG_ENDIAN:
+        word = __builtin_bswap64(word)
     state = (state ^ word) * MULTIPLIER
     return state ^ state >> 32
 
@@ -44,7 +46,7 @@ def hash_ranges(const uint8_t[::1] data, const int64_t[::1] starts, const int64_
                 state = mix(state, &data[0] + at, 8)
                 at += 8
                 left -= 8
-            hashes[row] = mix(state, &data[0] + at, left)
+            hashes[row] = mix(state, &data[0] + at, left) if left else state
     return result
 
 

@@ -123,3 +123,10 @@ def test_sections_of_another_version_are_skipped(tmp_path):
     assert "version 2" in diagnostics(trace)["pcap_unknown_version"]["message"]
     with pytest.raises(InputError, match="version 1"):
         craft.load(tmp_path, unknown)
+
+
+def test_interfaces_are_described_up_to_their_limit(tmp_path):
+    packets = enhanced(1, number=65535), enhanced(2, number=65536)
+    trace = load(tmp_path, interface() * 65537, *packets)
+    assert column(trace, "interface") == ["test#65535", None]
+    assert "limit of 65536" in diagnostics(trace)["pcap_unknown_interface"]["message"]

@@ -37,9 +37,9 @@ class Cursor:
     def __len__(self) -> int:
         return len(self.at)
 
-    def read(self, layout: c.Struct, skip: Array | int = 0) -> Records:
+    def read(self, layout: c.Struct, skip: Array | int | None = None) -> Records:
         """Read a header, which is meaningful only where `holds` is true."""
-        return Records(layout, self.data, self.at + skip if np.any(skip) else self.at)
+        return Records(layout, self.data, self.at if skip is None else self.at + skip)
 
     def holds(self, layout: c.Struct) -> Mask:
         return self.captured_end - self.at >= size_of(layout)
@@ -48,7 +48,7 @@ class Cursor:
         """Keep some packets. Keeping all is the common case, and copies nothing."""
         if wanted.all():
             return self
-        chosen = np.flatnonzero(wanted)
+        chosen = wanted.nonzero()[0]
         positions = self.at[chosen], self.stated_end[chosen], self.captured_end[chosen]
         return Cursor(self.data, within(self.rows, chosen), *positions, self.inside_ip, self.inner)
 
@@ -68,8 +68,10 @@ class Cursor:
             if header := headers.get(int(numbers[0])):
                 yield header, self
             return
+        left = len(numbers)
         for number, header in headers.items():
-            if (chosen := numbers == number).any():
+            if left and (count := int(np.count_nonzero(chosen := numbers == number))):
+                left -= count
                 yield header, self.where(chosen)
 
 

@@ -102,7 +102,8 @@ class Findings:
             return values.astype(dtype, copy=False)
         column = np.full(len(self.frames), NULL, dtype)
         for rows, values in pieces:
-            column[rows] = values
+            # Indexed assignment is much slower when it also has to cast.
+            column[rows] = np.asarray(values, dtype)
         return column
 
     def take_labels(self, name: str, names: Sequence[str] | pa.Array) -> Values:
