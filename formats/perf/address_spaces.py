@@ -29,6 +29,15 @@ _LAST_ADDRESS = 2**64 - 1
 _KERNEL_IMAGE = re.compile(r"\[(?:guest\.)?kernel\.kallsyms[^\]]*\]?(\w*)")
 _ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "[heap]", "[stack", "/SYSV", "[anon:")
 _KSYMBOL_REMOVED = 1
+_MODULE_FILE = re.compile(r"([^/]+)\.ko(?:\.\w+)?$")
+# The kernel's mapping ends before its start-up code, in which every idle call chain begins.
+_KERNEL_IMAGE_BYTES = 128 << 20
+
+
+def module_name(module: Module) -> str:
+    """Name a module as perf does: `[xen_netback]` for the kernel's, and otherwise by path."""
+    file = _MODULE_FILE.search(module.path) if module.kind == "kernel_module" else None
+    return f"[{file[1].replace('-', '_')}]" if file else module.path
 
 
 class AddressSpaces:
@@ -135,11 +144,12 @@ class _Builder:
             return
         if image:
             self.whole_modes.pop(Mode.KERNEL, None)
-            module = Module(
-                KERNEL, "kernel", build_id or self._build_ids.get(KERNEL), anchor=anchor
-            )
+            known_id, end = build_id or self._build_ids.get(KERNEL), start + length
+            module = Module(KERNEL, "kernel", known_id, anchor=anchor, end=end)
             # perf leaves the range empty if it was not allowed to see the kernel's addresses.
             length = length or _LAST_ADDRESS
+            if _KERNEL_SPACE not in self._newest:
+                length = max(length, _KERNEL_IMAGE_BYTES)
         else:
             module = Module(
                 path, "kernel_module", build_id or self._build_ids.get(path), start=start

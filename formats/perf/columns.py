@@ -61,7 +61,7 @@ def lookup(table: Array, indices: Array) -> Array:
 def name_values(values: Array, name: Callable[[int], str | None]) -> pa.DictionaryArray:
     """Make a text column, calling `name` once for each distinct value."""
     ids, names = number_rows(values), Names()
-    return names.column(names.codes(map(name, values[first_rows(ids)].tolist())).take(ids))
+    return names.column(names.codes(map(name, values[first_rows(ids)].tolist())), ids)
 
 
 class History:
@@ -102,17 +102,18 @@ class Names:
 
     def encode(self, column: pa.DictionaryArray) -> Array:
         """Return the code of each row of a text column."""
-        used, indices = _compact(numbers(column.indices), len(column.dictionary))
-        return lookup(self.codes(column.dictionary.take(used).to_pylist()), indices)
+        return lookup(self.codes(column.dictionary.to_pylist()), numbers(column.indices))
 
-    def column(self, codes: Array) -> pa.DictionaryArray:
-        """Make a text column whose dictionary holds only the texts that it uses."""
+    def column(self, codes: Array, rows: Array | None = None) -> pa.DictionaryArray:
+        """Make a text column of `codes`, or of `codes[rows]`, with no needless texts."""
         used, indices = _compact(codes, len(self._texts))
+        indices = indices if rows is None else indices.take(rows)
         return labels(indices, [self._texts[code] for code in used.tolist()])
 
 
 def _compact(codes: Array, count: int) -> tuple[Int64s, Array]:
     """Return the codes in use, and each row's index among them."""
+    codes = codes.astype(np.intp)
     in_use = np.zeros(count + 1, np.bool_)
     in_use[codes] = True
     ranks = np.cumsum(in_use, dtype=np.int32) - 1

@@ -28,7 +28,6 @@ class Record(IntEnum):
     FEATURE = 80
     COMPRESSED = 81
     COMPRESSED2 = 83
-    SIMPLEPERF_KERNEL_SYMBOLS = 32769
     SIMPLEPERF_TRACING_DATA = 32777
 
 
@@ -82,7 +81,6 @@ SAMPLE_USER_STACK = 1 << 13
 READ_GROUP = 1 << 3
 
 UPDATE_NAME = 2
-PROTECTION_EXECUTE = 4
 
 # A call chain entry from here up is no address. It says whose addresses follow.
 FIRST_CONTEXT_MARKER = 2**64 - 4095

@@ -15,14 +15,13 @@ from tracekit.formats.perf.net_events import emit_net_events
 from tracekit.formats.perf.ordering import Bound
 from tracekit.formats.perf.samples import Samples, decode_samples
 from tracekit.formats.perf.slices import Slices, slice_kinds
-from tracekit.formats.perf.stacks import Sites, Stacks, find_sites
+from tracekit.formats.perf.stacks import Resolve, Sites, Stacks, find_sites
 from tracekit.formats.perf.survey import Survey
 from tracekit.formats.perf.syscalls import SyscallNames
 from tracekit.formats.perf.thread_states import ThreadStates
 from tracekit.formats.perf.threads import Threads
 from tracekit.formats.perf.tracepoints import EventTables, Hits
 from tracekit.formats.perf.transitions import SWITCH, from_switch_records
-from tracekit.formats.symbols.resolver import SymbolResolver
 from tracekit.model.arrays import Array, known, labels, nullable
 from tracekit.model.reading import Sink
 
@@ -51,7 +50,7 @@ class Decoder:
         metadata: Metadata,
         survey: Survey,
         events: EventSet,
-        resolver: SymbolResolver,
+        resolve: Resolve,
         sink: Sink,
     ) -> None:
         self._index, self._events, self._sink = survey.index, events, sink
@@ -59,7 +58,7 @@ class Decoder:
         self._totals = CounterTotals(events, self._counter_layouts)
         self._threads = Threads(survey.tasks)
         self._spaces = AddressSpaces(survey.tasks, metadata.build_ids)
-        self._stacks = Stacks(self._spaces, resolver, sink)
+        self._stacks = Stacks(self._spaces, resolve, sink)
         self._tables = EventTables(events.events)
         self._event_names = Names()
         self._event_codes = self._event_names.codes(event.name for event in events.events)
@@ -102,7 +101,7 @@ class Decoder:
 
     def emit(self, decoded: Decoded) -> None:
         self._last_time = max(self._last_time, decoded.last_time)
-        self._count_flaws(decoded.samples)
+        self._count_flaws(decoded.samples, decoded.sites)
         if len(decoded.samples):
             self._emit_samples(decoded)
         for table, hits in decoded.hits.items():
@@ -132,22 +131,22 @@ class Decoder:
         self._threads.mention(rows["sort_time"], rows["pid"], rows["tid"], rows["name"])
         if "counters" in rows:
             rows = self._totals.split(decoded.samples.chunk.data, rows)
-        sites, site = self._stacks.add(decoded.sites), rows["site"]
+        sites, site = self._stacks.add(decoded.sites), rows["site"].astype(np.intp)
         has_ip = self._events.heads.has("ip")
         columns = {
             "raw_ts": known(rows["time"]),
-            "event": self._event_names.column(self._event_codes).take(rows["event"]),
+            "event": self._event_names.column(self._event_codes, rows["event"]),
             "comm": self._threads.names.column(rows["name"]),
             "ip": nullable(rows["ip"], None if has_ip.all() else has_ip[rows["event"]]),
             "mode": labels(_MODE_CODES.take(rows["mode"]), _MODE_NAMES),
-            "module": self._stacks.column(sites["module"]).take(site),
-            "symbol": self._stacks.column(sites["symbol"]).take(site),
+            "module": self._stacks.column(sites["module"], site),
+            "symbol": self._stacks.column(sites["symbol"], site),
             "stack": sites["stack"].take(site),
         }
         columns |= {name: known(rows[name]) for name in ("period", "cpu", "pid", "tid")}
         self._sink.emit("samples", columns)
 
-    def _count_flaws(self, samples: Samples) -> None:
+    def _count_flaws(self, samples: Samples, sites: Sites) -> None:
         if len(samples.malformed):
             file, offset = self._index.locate(int(samples.malformed[0]))
             self._sink.report(
@@ -155,6 +154,10 @@ class Decoder:
             )
         too_deep = np.count_nonzero(samples.rows["chain_length"] > problems.MAX_STACK_DEPTH)
         self._sink.report(problems.DEEP_STACKS, int(too_deep))
+        if (dumps_stack := self._events.sampling(constants.SAMPLE_USER_STACK)).any():
+            # simpleperf unwinds as it records.
+            left = dumps_stack[samples.rows["event"]] & ~sites.has_user_callers[sites.of_sample]
+            self._sink.report(problems.NOT_UNWOUND, int(left.sum()))
         self._sample_counts += np.bincount(
             samples.rows["event"], minlength=len(self._sample_counts)
         )
@@ -162,7 +165,6 @@ class Decoder:
     def _report_undecoded(self) -> None:
         counts, events = self._sample_counts, self._events
         for problem, affected in (
-            (problems.NOT_UNWOUND, events.sampling(constants.SAMPLE_USER_STACK)),
             (problems.BRANCHES_SKIPPED, events.sampling(constants.SAMPLE_BRANCH_STACK)),
             (problems.NO_TIME, ~events.heads.has("time")),
         ):

@@ -106,6 +106,23 @@ DATA_LOCATION = c.Struct(
     c.ByteSwapped(c.BitStruct("length" / c.BitsInteger(16), "offset" / c.BitsInteger(16)))
 )
 
+# simpleperf lists the symbols that were hit, file by file.
+SIMPLEPERF_FILES = c.GreedyRange(c.Prefixed(U32, c.GreedyBytes))
+SIMPLEPERF_FILE = c.Struct(
+    "path" / C_STRING,
+    "kind" / U32,
+    "lowest_address" / U64,
+    "symbols" / c.PrefixedArray(U32, c.Struct("address" / U64, "size" / U32, "name" / C_STRING)),
+    "its_file_offset" / c.Optional(U64),
+)
+# Later versions write the same as protobuf, with only these two types of field.
+PROTOBUF_FIELDS = c.GreedyRange(
+    c.Struct(
+        "tag" / c.VarInt,
+        "value" / c.IfThenElse(c.this.tag & 7, c.Prefixed(c.VarInt, c.GreedyBytes), c.VarInt),
+    )
+)
+
 # Records
 
 RECORD_HEADER = c.Struct("type" / U32, "misc" / U16, "size" / U16)

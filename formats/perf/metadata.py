@@ -10,7 +10,7 @@ import numpy as np
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
 from tracekit.formats.binary.records import MalformedError, parse
-from tracekit.formats.perf import layouts, problems
+from tracekit.formats.perf import layouts, problems, simpleperf
 from tracekit.formats.perf.constants import (
     MISC_BUILD_ID_SIZE,
     UPDATE_NAME,
@@ -45,11 +45,13 @@ class Metadata:
         self.hostname: str | None = None
         self.arch: str | None = None
         self.build_ids: dict[str, str] = {}
+        self.embedded_symbols = simpleperf.EmbeddedSymbols()
         self.clock_data: Any = None
         self.time_conv: Any = None
         self._sink = sink
         self._id_count = 0
         self._tracepoints: dict[int, Tracepoint] = {}
+        self._tracepoint_names: dict[int, str] = {}
         self._names_in_order: list[str] = []
         self._names_by_id: dict[int, str] = {}
 
@@ -95,6 +97,10 @@ class Metadata:
             case Feature.EVENT_DESC:
                 listed = self.parse(layouts.EVENT_DESCRIPTIONS, content, "the event list", offset)
                 self._names_in_order = [decode_name(event.name) for event in listed.events]
+            case Feature.SIMPLEPERF_META_INFO:
+                self._tracepoint_names = simpleperf.tracepoint_names(content)
+            case Feature.SIMPLEPERF_FILE | Feature.SIMPLEPERF_FILE2:
+                self.embedded_symbols.add(feature, content, offset)
             case Feature.CLOCK_DATA:
                 self.clock_data = self.parse(layouts.CLOCK_DATA, content, "the clock data", offset)
 
@@ -126,6 +132,7 @@ class Metadata:
         for event in self.events:
             if event.type == EventType.TRACEPOINT:
                 event.tracepoint = self._tracepoints.get(event.config)
+                event.stated_name = event.stated_name or self._tracepoint_names.get(event.config)
             for known in self._names_by_id.keys() & event.ids.tolist():
                 event.stated_name = self._names_by_id[known]
 

@@ -1,6 +1,7 @@
 """Reading a capture: a first pass over the file, then a second in time order."""
 
 from contextlib import ExitStack
+from functools import partial
 
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.perf.clock import stated_clock
@@ -32,7 +33,8 @@ def read(capture: Capture, sink: Sink) -> None:
         sink.state_clock(stated_clock(metadata))
 
         resolver = SymbolResolver(capture, sink)
-        decoder = Decoder(metadata, survey, survey.events, resolver, sink)
+        resolve = partial(metadata.embedded_symbols.resolve, otherwise=resolver)
+        decoder = Decoder(metadata, survey, survey.events, resolve, sink)
         windows = survey.index.windows()
         share, rest = divmod(sum(each.file.size for each in segments), len(windows) + 1)
         sink.advance(share + rest)

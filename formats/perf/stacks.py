@@ -1,5 +1,6 @@
 """From call chains to numbered stacks of named frames."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +9,15 @@ import pyarrow as pa
 from tracekit.formats.binary.interning import Interner
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, problems
-from tracekit.formats.perf.address_spaces import AddressSpaces
+from tracekit.formats.perf.address_spaces import AddressSpaces, module_name
 from tracekit.formats.perf.columns import Names, Rows, first_rows, lookup, number_rows, ranges, take
 from tracekit.formats.perf.framing import Chunk
 from tracekit.formats.perf.samples import Samples
-from tracekit.formats.symbols.resolver import SymbolResolver
-from tracekit.model.arrays import Array, Int64s
+from tracekit.formats.symbols.resolver import Module
+from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.reading import Sink
+
+Resolve = Callable[[Module, Array], pa.DictionaryArray]
 
 _ENTRY_SIZE = size_of(layouts.CALLCHAIN_ENTRY)
 
@@ -24,9 +27,10 @@ class Sites:
     """The distinct combinations of instruction, call chain and address space in a window."""
 
     of_sample: Array
-    # For each site: its instruction as an index into the frames, and the depth of its stack.
+    # These three describe each site. Its instruction is an index into the frames.
     instructions: Array
     depths: Int64s
+    has_user_callers: Mask
     # The frames of every site's stack, end to end.
     stack_frames: Array
     frame_modules: Array
@@ -70,8 +74,15 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
     bare = depths == 0
     stack_frames = np.insert(callers, np.cumsum(depths)[bare], instructions[bare])
     distinct = first_rows(frames)
+    in_user = np.bincount(owners[modes == constants.Mode.USER], minlength=len(first)) > 0
     return Sites(
-        of_sample, instructions, depths + bare, stack_frames, modules[distinct], offsets[distinct]
+        of_sample,
+        instructions,
+        depths + bare,
+        in_user,
+        stack_frames,
+        modules[distinct],
+        offsets[distinct],
     )
 
 
@@ -92,12 +103,13 @@ def _callers(chunk: Chunk, sites: Rows, starts: Int64s, lengths: Int64s) -> tupl
 class Stacks:
     """Numbers the distinct frames and stacks of a capture, and emits each stack once."""
 
-    def __init__(self, spaces: AddressSpaces, resolver: SymbolResolver, sink: Sink) -> None:
-        self._spaces, self._resolver, self._sink = spaces, resolver, sink
+    def __init__(self, spaces: AddressSpaces, resolve: Resolve, sink: Sink) -> None:
+        self._spaces, self._resolve, self._sink = spaces, resolve, sink
         self._frames, self._stacks = Interner(), Interner()
         self._texts = Names()
-        self._paths = self._texts.codes(module.path for module in spaces.modules)
+        self._paths = self._texts.codes(map(module_name, spaces.modules))
         self._build_ids = self._texts.codes(module.build_id for module in spaces.modules)
+        self._is_kernel = np.array([module.kind == "kernel" for module in spaces.modules], np.int8)
         self._frame_symbols = np.zeros(0, np.int32)
         self._first_id = 0
 
@@ -125,8 +137,8 @@ class Stacks:
             self._sink.emit("stacks", columns | {"offset": sites.frame_offsets[listed]})
         return take(described, sites.instructions) | {"stack": stacks + self._first_id}
 
-    def column(self, codes: Array) -> pa.DictionaryArray:
-        return self._texts.column(codes)
+    def column(self, codes: Array, rows: Array | None = None) -> pa.DictionaryArray:
+        return self._texts.column(codes, rows)
 
     def kernel_symbols(self, addresses: Array, times: Int64s) -> pa.DictionaryArray:
         """Name kernel addresses that a tracepoint logged."""
@@ -142,10 +154,11 @@ class Stacks:
         if len(new):
             modules, offsets = modules[new], offsets[new]
             symbols = np.full(len(new), -1, np.int32)
-            order = np.argsort(modules, kind="stable")
+            # The resolver needs the kernel before the kernel's modules.
+            order = np.lexsort((modules, lookup(self._is_kernel, modules) != 1))
             for rows in np.split(order, np.flatnonzero(np.diff(modules[order])) + 1):
                 if (module := modules[rows[0]]) >= 0:
-                    names = self._resolver.resolve(self._spaces.modules[module], offsets[rows])
+                    names = self._resolve(self._spaces.modules[module], offsets[rows])
                     symbols[rows] = self._texts.encode(names)
             self._frame_symbols = np.concatenate([self._frame_symbols, symbols])
         return frames
