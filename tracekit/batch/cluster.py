@@ -1,0 +1,75 @@
+"""The same work on Dask `distributed`. Only paths go out, and only small results come back."""
+
+import logging
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib import import_module
+
+from tracekit.batch.workers import Failure, Item, LocalWorkers, Result
+from tracekit.model.errors import TracekitError, describe_fault
+from tracekit.version import VERSION
+
+_CONNECT_SECONDS = 10
+
+_logger = logging.getLogger("tracekit")
+_of_this_thread = threading.local()
+
+
+class ClusterWorkers:
+    """Dask gives the items of a worker that is lost to the others."""
+
+    def __init__(self, address: str) -> None:
+        try:
+            self._dask = import_module("distributed")
+        except ImportError as error:
+            raise TracekitError(
+                "--scheduler needs Dask; install tracekit with its extra `cluster`, "
+                "or run `pip install distributed`"
+            ) from error
+        try:
+            self._client = self._dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise TracekitError(
+                f"cannot reach a scheduler at {address} ({describe_fault(error)}); "
+                "give the address that `dask scheduler` prints"
+            ) from error
+
+    def run(
+        self, function: Callable[[Item], Result], items: Sequence[Item], timeout: float | None
+    ) -> Iterator[tuple[Item, Result | Failure]]:
+        if not self._client.nthreads():
+            _logger.warning("the scheduler has no workers yet; waiting for `dask worker`")
+        # Bound in a partial, an item is opaque to Dask, which would look inside an argument.
+        tasks = [partial(_run_isolated, VERSION, function, item, timeout) for item in items]
+        futures = [self._client.submit(task, pure=False) for task in tasks]
+        item_of = dict(zip(futures, items, strict=True))
+        finished = self._dask.as_completed(
+            futures, loop=self._client.loop, with_results=True, raise_errors=False
+        )
+        for future, outcome in finished:
+            if future.status == "error":
+                outcome = Failure(f"the cluster could not run it ({describe_fault(outcome[1])})")
+            elif isinstance(outcome, BaseException):
+                raise TracekitError("the scheduler was lost; start it, and run this again")
+            yield item_of[future], outcome
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _run_isolated(
+    version: str, function: Callable[[Item], Result], item: Item, timeout: float | None
+) -> Result | Failure:
+    """Run on a Dask thread, which can be neither stopped nor crashed: so it keeps a process."""
+    if version != VERSION:
+        return Failure(f"a worker has tracekit {VERSION}, not {version}; install the same on all")
+    if not hasattr(_of_this_thread, "workers"):
+        # Python forbids a daemon to have children lest they outlive it, which ours do not.
+        multiprocessing.current_process().daemon = False
+        threads = import_module("distributed").get_worker().state.nthreads
+        _of_this_thread.workers = LocalWorkers(1, threads, "spawn")
+    workers: LocalWorkers = _of_this_thread.workers
+    ((_, outcome),) = workers.run(function, [item], timeout)
+    return outcome

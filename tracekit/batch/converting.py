@@ -1,0 +1,80 @@
+"""One job, as a worker runs it."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tracekit._exporting import choose_destination, export
+from tracekit._pipeline import NO_CAPTURE, load_trace
+from tracekit.batch.index import Record, Status
+from tracekit.batch.outputs import total_bytes
+from tracekit.batch.planning import Job
+from tracekit.inputs.files import display_name
+from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
+from tracekit.model.errors import InputError, TracekitError
+from tracekit.model.writing import WriteOptions
+
+
+def convert(job: Job) -> Record:
+    started = time.perf_counter()
+    try:
+        record = _converted(job)
+    except InputError as error:
+        record = failed(job, _explained(error, job))
+        if error.cause == NO_CAPTURE and job.inputs[0].is_file():
+            record = replace(record, status=Status.IGNORED, error=NO_CAPTURE)
+    return replace(record, seconds=time.perf_counter() - started)
+
+
+def failed(job: Job, reason: str) -> Record:
+    return replace(job.record, status=Status.FAILED, outputs=[], error=_encodable(reason))
+
+
+def _converted(job: Job) -> Record:
+    trace = load_trace(job.inputs, job.options)
+    warnings = dict.fromkeys(job.damage)
+
+    def review(unwritten: DiagnosticLog) -> None:
+        warnings.update(dict.fromkeys(_warnings([*trace.log, *unwritten])))
+        if job.strict and warnings:
+            raise TracekitError(f"--strict is set, and it warned: {next(iter(warnings))}")
+
+    for to, path in job.outputs.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            destination = choose_destination(path, to)
+        except OSError as error:
+            raise TracekitError(f"cannot write {path}: {error.strerror}") from error
+        export(trace, destination, WriteOptions(all_events=job.all_events), review)
+    sources = trace.tables.rows("sources")
+    return replace(
+        job.record,
+        status=Status.WARNED if warnings else Status.DONE,
+        output_bytes=total_bytes(job.outputs.values()),
+        sources=len(sources),
+        records=sum(source["records"] or 0 for source in sources),
+        warnings=list(warnings),
+    )
+
+
+def _warnings(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    return [
+        _encodable(f"{entry.source}: {entry.message}" if entry.source else entry.message)
+        for entry in diagnostics
+        if entry.problem.severity != "info"
+    ]
+
+
+def _explained(error: InputError, job: Job) -> str:
+    """Leave out the file's name where it is the job's own."""
+    if error.cause == NO_CAPTURE and job.damage:
+        return job.damage[0]
+    first = job.inputs[0]
+    if error.file not in (display_name(first), display_name(first.name)):
+        return str(error)
+    place = "" if error.offset is None else f"at offset {error.offset}, "
+    return f"{place}{error.cause}; {error.advice}"
+
+
+def _encodable(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
