@@ -67,6 +67,3 @@ class Merger:
 
     def refill(self, read_into: Callable[[int, Array], int]) -> None:
         """Call `read_into(stream, out)` for the stream that ran low. A short count ends it."""
-
-def group_rows(kinds: Array, group_of_kind: Array) -> dict[int, Int64s]:
-    """List the rows of each uint8 group, in order. Kinds out of range take the last entry."""

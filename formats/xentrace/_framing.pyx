@@ -171,7 +171,7 @@ cdef class Scanner:
         cdef int64_t in_window = self.window.declared_stop - self.window.stop, time
         if size > left or size > in_window or header == f.window_mark or header == 0:
             return 0
-        # An id outside Xen's scheme is believed only if a proper record or the window's end follows.
+        # An id outside Xen's scheme is believed only before a proper record or the window's end.
         if not has_one_class(f, header) and size != in_window:
             if size + f.header_size > left or not has_one_class(f, word_at(at + size)):
                 return 0
@@ -319,28 +319,3 @@ cdef class Merger:
             place, child = child, 2 * child + 1
         self.heap[place] = index
         return place != 0
-
-
-def group_rows(const int32_t[::1] kinds, const uint8_t[::1] group_of_kind):
-    cdef int64_t[::1] places
-    cdef int64_t[::1] rows
-    cdef Py_ssize_t row, last = group_of_kind.shape[0] - 1
-    groups = np.empty(kinds.shape[0], np.uint8)
-    cdef uint8_t[::1] group = groups
-    places = counts = np.zeros(256, np.int64)
-    if last < 0:
-        raise ValueError("there is no group for unknown kinds")
-    with nogil:
-        for row in range(kinds.shape[0]):
-            group[row] = group_of_kind[kinds[row] if 0 <= kinds[row] < last else last]
-            places[group[row]] += 1
-    places = bounds = np.cumsum(counts) - counts
-    rows = result = np.empty(kinds.shape[0], np.int64)
-    with nogil:
-        for row in range(kinds.shape[0]):
-            rows[places[group[row]]] = row
-            places[group[row]] += 1
-    return {
-        index: result[bounds[index] - counts[index] : bounds[index]]
-        for index in np.flatnonzero(counts).tolist()
-    }

@@ -1,7 +1,6 @@
 """From a chunk of records to the named fields of each event in it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from tracekit.formats.binary.layout import Field, fields_of
 from tracekit.formats.binary.records import gather_field
-from tracekit.formats.xentrace._framing import group_rows
+from tracekit.formats.xentrace._grouping import group_rows
 from tracekit.formats.xentrace.dialect import FORMS, Dialect
 from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.layouts.form import Form
@@ -28,33 +27,25 @@ class Event:
 
     name: str
     chunk: Chunk
-    rows: Int64s
     # The event's id, if it has only one in the whole file.
     only_code: int | None
+    rows: Int64s
+    times: Int64s
+    cpus: Array
+    # Where each payload starts in the chunk.
+    offsets: Int64s
     fields: dict[str, Array] = field(default_factory=dict)
     valid: dict[str, Mask] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    @cached_property
-    def times(self) -> Int64s:
-        return self.chunk.times.take(self.rows)
-
-    @cached_property
-    def cpus(self) -> Array:
-        return self.chunk.cpus.take(self.rows)
-
-    @cached_property
+    @property
     def codes(self) -> Array:
         codes: Array = self.chunk.headers.take(self.rows) & FRAMING["event_mask"]
         return codes
 
-    @cached_property
-    def offsets(self) -> Int64s:
-        return self.chunk.starts.take(self.rows).astype(np.int64)
-
-    @cached_property
+    @property
     def word_counts(self) -> Array:
         counts: Array = self.chunk.headers.take(self.rows) >> FRAMING["words_shift"]
         return counts.astype(np.uint8) & FRAMING["words_mask"]
@@ -107,16 +98,21 @@ class Decoder:
         )
 
     def decode(self, chunk: Chunk) -> list[Event]:
-        groups = group_rows(chunk.kinds, self._plan_of_kind)
-        return [self._event(self._plans[plan], chunk, rows) for plan, rows in groups.items()]
+        groups = group_rows(chunk.kinds, self._plan_of_kind, chunk.times, chunk.cpus, chunk.starts)
+        events = []
+        for index, columns in groups.items():
+            plan = self._plans[index]
+            events.append(Event(plan.name, chunk, plan.only_code, *columns))
+            self._read_fields(events[-1], plan)
+        return events
 
-    def _event(self, plan: _Plan, chunk: Chunk, rows: Int64s) -> Event:
-        event = Event(plan.name, chunk, rows, plan.only_code)
+    def _read_fields(self, event: Event, plan: _Plan) -> None:
+        chunk, rows = event.chunk, event.rows
         if len(plan.forms) == 1:
             for name, place in fields_of(plan.forms[0].layout).items():
                 values = gather_field(chunk.payloads, event.offsets, place)
                 event.fields[name] = values.astype(plan.types[name], copy=False)
-            return event
+            return
         event.fields = {name: np.zeros(len(rows), kind) for name, kind in plan.types.items()}
         event.valid = {name: np.zeros(len(rows), np.bool_) for name in plan.types}
         form_of_row = self._form_of_kind[chunk.kinds[rows]]
@@ -127,7 +123,6 @@ class Decoder:
                     chunk.payloads, event.offsets[chosen], place
                 )
                 event.valid[name][chosen] = True
-        return event
 
 
 def _plan(name: str, dialect: Dialect) -> _Plan:

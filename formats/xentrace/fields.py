@@ -31,8 +31,9 @@ def public_fields(event: Event, dialect: Dialect) -> Fields:
 
 def state_changes(event: Event) -> tuple[Array, Array]:
     """Return the old and the new state of runstate changes."""
-    old = event.codes >> scheduler.OLD_STATE_SHIFT & scheduler.STATE_MASK
-    new = event.codes >> scheduler.NEW_STATE_SHIFT & scheduler.STATE_MASK
+    codes = event.codes.astype(np.uint16)
+    old = codes >> scheduler.OLD_STATE_SHIFT & scheduler.STATE_MASK
+    new = codes >> scheduler.NEW_STATE_SHIFT & scheduler.STATE_MASK
     return old, new
 
 
@@ -60,7 +61,7 @@ def _hypercall(event: Event, dialect: Dialect, fields: Fields) -> None:
     fields["op_name"] = names.HYPERCALLS.of(event.fields["op"])
     anywhere = np.bitwise_or.reduce([kind.any_bits for kind in dialect.kinds_of(event.name)])
     anywhere >>= fields_of(pv.HYPERCALL)["present"].shift
-    position = np.ones(len(event), np.uint8)
+    position, word_counts = np.ones(len(event), np.uint8), event.word_counts
     for argument in range(pv.ARGUMENTS):
         shift = argument * pv.BITS_PER_ARGUMENT
         if widest := anywhere >> shift & _ARGUMENT_MASK:
@@ -71,14 +72,15 @@ def _hypercall(event: Event, dialect: Dialect, fields: Fields) -> None:
                     values | np.where(words == 2, event.word(position + 1), 0).astype("u8") << 32
                 )
             position += words
-            valid = (words > 0) & (words < _ARGUMENT_MASK) & (position <= event.word_counts)
+            valid = (words > 0) & (words < _ARGUMENT_MASK) & (position <= word_counts)
             fields[f"arg{argument}"] = nullable(values, valid)
 
 
 def _raw_words(event: Event, dialect: Dialect, fields: Fields) -> None:
-    fields["words"] = nullable(event.word_counts)
+    word_counts = event.word_counts
+    fields["words"] = nullable(word_counts)
     for index in range(FRAMING["words_mask"]):
-        fields[f"word{index}"] = nullable(event.word(index), index < event.word_counts)
+        fields[f"word{index}"] = nullable(event.word(index), index < word_counts)
 
 
 def _naming(field: str, table: names.Names) -> Callable[[Event, Dialect, Fields], None]:

@@ -64,7 +64,7 @@ def _damaged(found: Survey) -> Array:
     overruns = broken & (found.next_headers > found.windows["declared_stop"])
     by_cpu = np.argsort(found.windows["cpu"], kind="stable")
     before, after = by_cpu[:-1], by_cpu[1:]
-    overruns_before = np.cumsum(overruns) - overruns
+    overruns_before: Array = np.cumsum(overruns) - overruns
     affected = broken[before] | (overruns_before[after] > overruns_before[before])
     resumed = found.windows[after[affected]]
     resumed = resumed[(resumed["time_before"] >= 0) & (resumed["first_time"] >= 0)]

@@ -93,7 +93,7 @@ def merged_chunks(file: ByteFile, found: Survey) -> Iterator[Chunk]:
 
 
 def _next_chunk(merger: Merger, streams: list[_Stream], first: int) -> Chunk:
-    columns = [np.empty(CHUNK_RECORDS, kind) for kind in (np.int64, np.int16, np.uint32, np.int32)]
+    columns: list[Array] = [np.empty(CHUNK_RECORDS, kind) for kind in ("i8", "i2", "u4", "i4")]
     times, cpus, headers, kinds = columns
     starts = np.zeros(CHUNK_RECORDS + 1, np.int32)
     payloads = np.empty(CHUNK_RECORDS * PAYLOAD_ROOM, np.uint8)

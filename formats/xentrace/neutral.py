@@ -39,9 +39,9 @@ _MARKS = {
 def neutral_rows(events: Sequence[Event]) -> Iterator[tuple[str, Columns]]:
     """Yield tables and their rows. A record without a time gives none."""
     for event in events:
-        if event.name == "irq_handled" and event.times.min() >= 0:
+        if event.name == "irq_handled":
             yield "slices", _irq_slices(event)
-        elif event.name == "cpu_frequency" and event.times.min() >= 0:
+        elif event.name == "cpu_frequency":
             yield "counters", _frequencies(event)
     marked = [event for event in events if event.name in _MARKS]
     for kind in dict.fromkeys(_MARKS[event.name].kind for event in marked):
@@ -51,23 +51,26 @@ def neutral_rows(events: Sequence[Event]) -> Iterator[tuple[str, Columns]]:
 
 def _irq_slices(event: Event) -> Columns:
     """The record is written just after the handler, whose times are cut to 32 bits."""
-    start, end = event.fields["start_tsc"], event.fields["end_tsc"]
-    ends = event.times - (event.times.astype(np.uint32) - end).view(np.int32)
+    timed = event.times >= 0
+    irqs, start, end = (event.fields[name][timed] for name in ("irq", "start_tsc", "end_tsc"))
+    times, cpus = event.times[timed], event.cpus[timed]
+    ends = times - (times.astype(np.uint32) - end).view(np.int32)
     return {
         "raw_ts": ends - (end - start),
         "_raw_end": ends,
-        "track": names.IRQ_TRACKS.of(event.cpus),
+        "track": names.IRQ_TRACKS.of(cpus),
         "category": "irq",
-        "name": names.IRQS.of(event.fields["irq"]),
-        "cpu": event.cpus,
+        "name": names.IRQS.of(irqs),
+        "cpu": cpus,
     }
 
 
 def _frequencies(event: Event) -> Columns:
+    timed = event.times >= 0
     return {
-        "raw_ts": event.times,
-        "track": names.FREQUENCY_TRACKS.of(event.cpus),
-        "value": event.fields["new_mhz"].astype(np.float64),
+        "raw_ts": event.times[timed],
+        "track": names.FREQUENCY_TRACKS.of(event.cpus[timed]),
+        "value": event.fields["new_mhz"][timed].astype(np.float64),
     }
 
 

@@ -15,7 +15,7 @@ from tracekit.model.reading import Sink
 ASSUMED_HZ = 2.4e9
 
 # More switches than this add little to the estimate.
-MAX_SWITCHES = 1 << 16
+MAX_SWITCHES = 1 << 17
 _FEWEST_RUNS = 3
 # From Arm's slowest timers to well past the fastest x86.
 _PLAUSIBLE_HZ = (1e6, 2e10)
@@ -38,6 +38,7 @@ class RateEstimator:
 
     The delay from reading the clock to writing a record varies, but does not add up. So the fit
     is of a line through each unbroken chain of runs, and its error falls with the chain's length.
+    Xen steers each CPU's nanoseconds apart, and some wander, so the steadiest CPU decides.
     """
 
     def __init__(self, gap_starts: Int64s) -> None:
@@ -55,13 +56,17 @@ class RateEstimator:
         if not self._parts:
             return None
         switches = np.concatenate(self._parts, axis=1)
-        cpus, times, ran = switches[:, np.argsort(switches[0], kind="stable")]
+        switches = switches[:, np.argsort(switches[0], kind="stable")]
+        by_cpu = np.split(switches, np.flatnonzero(np.diff(switches[0])) + 1, axis=1)
+        rates = [self._rate_of(times, ran) for _, times, ran in by_cpu if len(ran) > _FEWEST_RUNS]
+        return min(filter(None, rates), key=lambda rate: rate.error_ppm, default=None)
+
+    def _rate_of(self, times: Int64s, ran: Int64s) -> Rate | None:
         cycles, ns = np.diff(times).astype(float), ran[1:].astype(float)
         unbroken = np.diff(np.searchsorted(self._gap_starts, times)) == 0
-        usable = (np.diff(cpus) == 0) & unbroken & (times[:-1] >= 0) & (cycles > 0) & (ns > 0)
-        if np.count_nonzero(usable) < _FEWEST_RUNS:
-            return None
-        usable[usable] = _consistent(cycles[usable], ns[usable])
+        usable = unbroken & (times[:-1] >= 0) & (cycles > 0) & (ns > 0)
+        if usable.any():
+            usable[usable.copy()] = _consistent(cycles[usable], ns[usable])
         if np.count_nonzero(usable) < _FEWEST_RUNS:
             return None
         rate = _fit(cycles, ns, usable)

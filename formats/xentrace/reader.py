@@ -54,7 +54,8 @@ def read(capture: Capture, sink: Sink) -> None:
         for decoded in ordered_map(reading.decode, merged_chunks(file, found)):
             reading.emit(decoded)
     reading.finish(xl.domain_names(capture))
-    sink.state_clock(choose_clock(capture.tsc_hz, info, reading.rate.estimate(), sink))
+    if found.has_times:
+        sink.state_clock(choose_clock(capture.tsc_hz, info, reading.rate.estimate(), sink))
     sink.describe(reading.records, info.hostname)
 
 
@@ -83,6 +84,7 @@ class _Reading:
         }
         # By domain id. The last entry is idle's, and so can also take the id -1.
         self._mentioned = np.zeros(names.IDLE_DOMAIN + 1, np.bool_)
+        self._rank_type = np.int32 if found.size < 1 << 32 else np.int64
         self._bytes_reported = 0
         self.rate = RateEstimator(np.ascontiguousarray(gaps["start"]))
         self.records = 0
@@ -136,7 +138,7 @@ class _Reading:
             "name": event.name,
             "code": event.only_code or event.codes,
             "cpu": event.cpus,
-            "_order": event.rows + event.chunk.first,
+            "_order": np.add(event.rows, event.chunk.first, dtype=self._rank_type),
             "_drawn": event.name in _DRAWN,
         }
         prefix = "next_" if event.name == "sched_switch" else ""
@@ -145,7 +147,7 @@ class _Reading:
                 ids = event.ids(prefix + column)
                 columns[column] = known(ids)
                 if column == "domain":
-                    self._mentioned[ids] = True
+                    self._mentioned.put(ids, True)
         return columns | public_fields(event, self._dialect)
 
     def _attribute(self, event: Event, columns: dict[str, Values], owners: Array) -> None:

@@ -83,12 +83,17 @@ class Vcpus:
         return numbers
 
     def columns(self, numbers: Array) -> dict[str, pa.Array]:
-        return {"domain": known(self._domains[numbers]), "vcpu": known(self._vcpus[numbers])}
+        return {
+            "domain": known(self._domains.take(numbers)),
+            "vcpu": known(self._vcpus.take(numbers)),
+        }
 
     def tracks(self, numbers: Array, cpus: Array, what: str) -> pa.DictionaryArray:
         """Name a track for each row's vCPU, or for its CPU where the vCPU is unknown."""
         count = len(self._domains) - 1
-        places = np.where(numbers >= 0, numbers, cpus.astype(np.int32) + count)
+        places = numbers.astype(np.intp)
+        if places.min(initial=0) < 0:
+            places = np.where(places >= 0, places, cpus.astype(np.intp) + count)
         is_used = np.bincount(places) > 0
         names = [
             f"d{self._domains[place]}v{self._vcpus[place]} {what}"
@@ -96,7 +101,7 @@ class Vcpus:
             else f"pCPU {place - count} {what}"
             for place in np.flatnonzero(is_used).tolist()
         ]
-        return labels((np.cumsum(is_used, dtype=np.int32) - 1)[places], names)
+        return labels((np.cumsum(is_used, dtype=np.int32) - 1).take(places), names)
 
 
 class Tracking:
@@ -110,7 +115,7 @@ class Tracking:
     def follow(self, chunk: Chunk, steps: Steps) -> Array:
         """Return the number of the vCPU that runs on each row's CPU."""
         numbers = self.vcpus.number(steps.keys, steps.named)
-        needs_vcpu = (steps.actions == Action.CHANGE) | (steps.actions == Action.CONTINUE)
+        needs_vcpu = (steps.actions == int(Action.CHANGE)) | (steps.actions == int(Action.CONTINUE))
         self._sink.report(problems.VCPU_LIMIT, int(np.count_nonzero(needs_vcpu & (numbers < 0))))
         owners, intervals, exits = self._tracker.follow(
             chunk.times, chunk.cpus, steps.actions, numbers, steps.values
@@ -137,7 +142,7 @@ class Tracking:
         resume = np.where(gaps["domain"] == IDLE_DOMAIN, Action.IDLE, Action.RESUME)
         last_times = self._found.cpus["last"]
         cpus = np.flatnonzero(last_times > 0)
-        parts = [
+        parts: list[tuple[Array | int, ...]] = [
             (np.minimum(starts + 1, ends), starts, Action.GAP_START, gaps["cpu"], -1),
             (ends, ends, Action.GAP_END, gaps["cpu"], -1),
             (ends, ends, resume if has_states else Action.SWITCH, gaps["cpu"], resumed),

@@ -11,7 +11,7 @@ SHARED_EXIT_UNTIL = 18
 SVM_EXITS = (0x81003, 0x81403, 0x81103, 0x81503)
 
 # Intel's reasons are a number in the low half and flags above it.
-VMX_REASON_MASK, VMX_FAILED_ENTRY = 0xFFFF, 1 << 31
+VMX_REASON_MASK = 0xFFFF
 
 _EXIT = Struct("reason" / U32, "ip" / U32)
 _LONG_EXIT = Struct("reason" / U32, "ip" / U64)
