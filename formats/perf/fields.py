@@ -39,7 +39,7 @@ class LayoutPerEvent:
         if not present.any():
             return np.full(len(at), -1, np.int64)
         field = replace(self._each[int(present.argmax())][name], offset=0)
-        places = self._origins + [fields.get(name, field).offset for fields in self._each]
+        places = self._origins + np.array([each.get(name, field).offset for each in self._each])
         if present.all() and (places == places[0]).all():
             return gather_field(data, at + places[0], field)
         values = gather_field(data, at + places.take(events()), field)
@@ -88,12 +88,13 @@ class EventSet:
 
     def common(self, name: str, chunk: Chunk) -> Int64s:
         """Read a field that samples have at their head and other records in their trailer."""
-        values = np.full(len(chunk), -1, np.int64)
-        is_sample = chunk.is_a(Record.SAMPLE)
-        values[is_sample] = EventFields(self, chunk.take(is_sample))[name]
-        is_trailed = ~is_sample & (chunk.types < KERNEL_RECORDS.stop)
-        if is_trailed.any():
-            values[is_trailed] = EventFields(self, chunk.take(is_trailed), trailer=True)[name]
+        # Nearly all records are samples, so it is quickest to read all as such and then correct.
+        values = EventFields(self, chunk)[name].astype(np.int64, copy=False)
+        others = np.flatnonzero(~chunk.is_a(Record.SAMPLE))
+        values[others] = -1
+        trailed = others[chunk.types[others] < KERNEL_RECORDS.stop]
+        if len(trailed):
+            values[trailed] = EventFields(self, chunk.take(trailed), trailer=True)[name]
         return values
 
     def _search(self, ids: Int64s) -> Int64s:

@@ -57,9 +57,9 @@ class Chunk:
 
     def take(self, rows: Array) -> "Chunk":
         """Pick records by index or by mask."""
-        if rows.dtype == np.bool_ and rows.all():
-            return self
-        columns = self.offsets[rows], self.types[rows], self.sizes[rows]
+        if rows.dtype == np.bool_:
+            return self if rows.all() else self.take(np.flatnonzero(rows))
+        columns = self.offsets.take(rows), self.types.take(rows), self.sizes.take(rows)
         return Chunk(self.data, *columns, self.big_endian)
 
     def is_a(self, *kinds: int) -> Mask:

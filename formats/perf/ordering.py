@@ -21,7 +21,7 @@ from tracekit.model.arrays import Array, Int64s, Mask
 
 BLOCK_RECORDS = 256
 BLOCK_BYTES = 64 << 10
-WINDOW_BYTES = 8 << 20
+WINDOW_BYTES = 12 << 20
 # The records that are read in time order. The first pass deals with all others.
 ORDERED_RECORDS = (Record.SAMPLE, Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT)
 
@@ -38,9 +38,9 @@ class Window:
     numbers: Int64s
 
     def take(self, rows: Array) -> "Window":
-        if rows.dtype == np.bool_ and rows.all():
-            return self
-        return Window(self.chunk.take(rows), self.times[rows], self.numbers[rows])
+        if rows.dtype == np.bool_:
+            return self if rows.all() else self.take(np.flatnonzero(rows))
+        return Window(self.chunk.take(rows), self.times.take(rows), self.numbers.take(rows))
 
 
 def sort_times(events: EventSet, chunk: Chunk, numbers: Int64s) -> Int64s:

@@ -10,9 +10,11 @@ import pyarrow as pa
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.records import MalformedError, parse
 from tracekit.formats.perf import layouts
+from tracekit.formats.perf.columns import name_values
 from tracekit.formats.perf.constants import EventType, Feature
+from tracekit.formats.symbols.demangling import demangled
 from tracekit.formats.symbols.resolver import Module, SymbolResolver
-from tracekit.model.arrays import Array, labels
+from tracekit.model.arrays import Array
 
 # The kind of file whose symbols are placed by ELF address. Others are placed as `offsets` are.
 _ELF = 2
@@ -56,14 +58,14 @@ class EmbeddedSymbols:
         if file is None or module.kind == "kernel_module":
             return otherwise.resolve(module, offsets)
         if file.kind == _ELF:
-            if file.its_file_offset is None:  # Before 2019 it was not recorded.
+            if file.its_file_offset is None:  # Early versions did not record it.
                 return otherwise.resolve(module, offsets)
             offsets = offsets + np.uint64((file.lowest_address - file.its_file_offset) % _WORD)
         starts, sizes, names = zip(*sorted(file.symbols), strict=True)
         first, size = np.array(starts, np.uint64), np.array(sizes, np.uint64)
         found = np.searchsorted(first, offsets, "right") - 1
         found[offsets - first[found] >= size[found]] = -1
-        return labels(found, [decode_name(name) for name in names])
+        return name_values(found, lambda at: demangled(decode_name(names[at])) if at >= 0 else None)
 
 
 def _read_file(entry: bytes, offset: int) -> _File:

@@ -33,7 +33,7 @@ class SyscallNames:
 
     @cached_property
     def _names(self) -> dict[int, str]:
-        import system_calls
+        import system_calls  # type: ignore[import-untyped]
 
         tables, arch = system_calls.syscalls(), self._arch or ""
         arch = next(

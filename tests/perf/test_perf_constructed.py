@@ -146,7 +146,7 @@ def test_a_gap_makes_states_lost_until_threads_are_next_seen(tmp_path):
         ("pid_t next_pid", 12, 4, 1),
         ("long prev_state", 16, 8, 1),
     ]
-    letters = '"%s", __print_flags(REC->prev_state & (2048-1), "|", { 1, "S"} , { 2, "D" }, { 1 << 10, "N" })'
+    letters = '__print_flags(REC->prev_state & 2047, "|", { 1, "S"} , { 2, "D" }, {1 << 10, "N"})'
     event = file.tracepoint("sched:sched_switch", fields, letters)
 
     def switch(time, cpu, left, state, taking):

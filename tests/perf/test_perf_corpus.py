@@ -1,6 +1,5 @@
 """Public files from many versions, architectures and tools, beside perf's answers."""
 
-import csv
 import json
 from collections import Counter
 
@@ -19,9 +18,17 @@ DAMAGE = {
 }
 
 
+def as_recorded(answer):
+    """One pipe states the name `cycles:u`, which perf 6.1 replaces with one of its own making."""
+    if not answer.name.startswith("pipe-6.12"):
+        return answer.read_text()
+    assert b"cycles:u\0" in (answer.parent / "pipe-6.12.data").read_bytes()
+    return answer.read_text().replace("cycles:uH", "cycles:u")
+
+
 @pytest.mark.parametrize("answer", shared_files("corpus/perf/*.expected.json"))
 def test_a_file_equals_its_expected_answer(answer):
-    expected = json.loads(shared(answer).read_text())
+    expected = json.loads(as_recorded(shared(answer)))
     name = answer.removesuffix(".expected.json")
     trace = tracekit.load(shared(name))
     counts = expected.get("record_counts") or expected["header_walk"]["record_counts"]
@@ -38,8 +45,8 @@ def test_a_file_equals_its_expected_answer(answer):
         return
     assert Counter(row[6] for row in samples) == expected["samples_per_event"]
     if samples:
-        with shared(f"{name}.samples.tsv").open() as file:
-            printed = list(csv.reader(file, delimiter="\t"))[1:]
+        lines = as_recorded(shared(f"{name}.samples.tsv")).splitlines()
+        printed = [line.split("\t") for line in lines[1:]]
         # `perf script` leaves out the samples of a guest.
         assert Counter(row[:7] for row in samples if not row[7].startswith("guest")) == Counter(
             (*(None if text in ("", "-1") else int(text, 0) for text in row[:6]), row[6])
@@ -64,6 +71,18 @@ def test_names_and_modules_equal_perfs(name):
     assert Counter(ours) == Counter(
         (p.time, p.comm, tuple(frame[2] for frame in p.frames)) for p in printed
     )
+
+
+@pytest.mark.parametrize("name", ["simpleperf-app", "simpleperf-offcpu"])
+def test_simpleperf_brings_its_own_symbols(name):
+    trace = tracekit.load(shared(f"corpus/perf/{name}.data"))
+    # It lists just the symbols that were hit, so a wrong shift would leave frames unnamed.
+    symbols = [
+        row[0] for row in tuples(trace, "select symbol from stacks where module like '%/libart.so'")
+    ]
+    assert len(symbols) > 10_000
+    assert None not in symbols
+    assert any(symbol.startswith("art::") for symbol in symbols)
 
 
 def test_guest_samples_keep_their_mode():

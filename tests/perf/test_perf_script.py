@@ -27,7 +27,9 @@ def recording(name):
         folder = shared(f"captures/{capture_set}/captures/{machine}")
         data = folder / "perf.data"
         reference = shared(f"captures/{capture_set}/reference/perf-script-{machine}.txt.gz")
-    return tracekit.load(data, *folder.glob("kallsyms*")), read_script(reference)
+    # perf sorts only within rounds, and prints a few samples of lost.data late.
+    printed = sorted(read_script(reference), key=lambda sample: sample.time)
+    return tracekit.load(data, *folder.glob("kallsyms*")), printed
 
 
 @pytest.mark.parametrize("name", [*MACHINES, *VARIANTS])
@@ -38,7 +40,7 @@ def test_samples_equal_perfs(name):
     assert all(p.period in (None, row[5]) for row, p in zip(ours, printed, strict=True))
 
 
-@pytest.mark.parametrize("name", [*MACHINES, "group-read", "pipe-zstd", "threads", "lost"])
+@pytest.mark.parametrize("name", [*MACHINES, "group-read", "zstd", "threads", "lost"])
 def test_stacks_equal_perfs(name):
     trace, printed = recording(name)
     stacks = stacks_of(trace, "offset", "symbol", "module")

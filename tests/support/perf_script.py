@@ -8,7 +8,7 @@ _SAMPLE = re.compile(
     r" *(?P<comm>.*?) +(?:(?P<pid>-?\d+)/)?(?P<tid>-?\d+) +(?:\[(?P<cpu>\d+)\] +)?"
     r"(?P<time>\d+\.\d{9}): +(?:(?P<period>\d+) +)?(?P<event>\S+):(?: +(?P<rest>.*))?"
 )
-_FRAME = re.compile(r"\s*([0-9a-f]+) (.*?)(?:\+0x[0-9a-f]+)? \((.*)\)")
+_FRAME = re.compile(r"\s*([0-9a-f]+) (.*?)(?:\+0x[0-9a-f]+)?(?: \((.*)\))?")
 
 
 @dataclass
@@ -49,7 +49,7 @@ def parse_script(text):
                 _number(parts["period"]),
                 parts["event"],
                 rest,
-                [_frame(rest)] if _FRAME.fullmatch(rest) else [],
+                [_frame(rest)] if rest.endswith(")") and _FRAME.fullmatch(rest) else [],
             )
         )
     return samples
@@ -66,6 +66,6 @@ def _number(text):
 def _frame(line):
     address, *names = _FRAME.fullmatch(line).groups()
     # perf gives a kernel module's path until it has loaded symbols for it.
-    if module := re.search(r"([^/]+)\.ko$", names[1]):
+    if module := re.search(r"([^/]+)\.ko$", names[1] or ""):
         names[1] = f"[{module[1].replace('-', '_')}]"
     return int(address, 16), *(None if name == "[unknown]" else name for name in names)
