@@ -1,35 +1,30 @@
 """Columns of JSON text. A null stays null, so that the caller can leave the row's part out."""
 
 import json
+import re
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.converters.timeline.arguments import Kind, classify, in_hex, list_items
+from tracekit.converters.timeline.arguments import Kind, classify, list_items
 from tracekit.converters.timeline.grouping import map_to_text
+from tracekit.converters.timeline.text import byte_ranges, in_hex, joined
 from tracekit.model.arrays import Array, Int64s, as_text, is_valid, nullable, numbers
 
 _TEXT = pa.large_string()
+_FINAL_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\"')
 
 
 def dumps(value: object) -> str:
     """Write one value. Perfetto misreads a string that ends in the short escape of a backslash."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.replace(r"\\", r"\u005c")
-
-
-def joined(*parts: pa.Array | str) -> pa.Array:
-    """Concatenate text in each row. The result is null if any part is."""
-    texts = [pa.scalar(part, _TEXT) if isinstance(part, str) else part for part in (*parts, "")]
-    return pc.binary_join_element_wise(*texts)
+    return _FINAL_BACKSLASH.sub(r'\1\\u005c"', text) if r'\\"' in text else text
 
 
 def concatenated(column: pa.Array) -> memoryview:
     """Return the bytes of all rows that are not null, without a copy."""
-    _, offsets, data = column.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[column.offset :]
-    return memoryview(data or b"")[bounds[0] : bounds[len(column)]]
+    data, bounds = byte_ranges(column)
+    return data[bounds[0] : bounds[-1]].data
 
 
 def integers(values: Array) -> pa.Array:

@@ -30,7 +30,9 @@ class Machine:
         self._scheduler = Scheduler(canvas, name, self._header, origin)
 
     def start(self) -> list[memoryview]:
-        return [packets({**self._header, "system_info": {"machine_name": self._name}})]
+        idle = {"pid": 0, "cmdline": [f"{self._name}: idle", ""]}
+        facts = {"system_info": {"machine_name": self._name}, "process_tree": {"processes": idle}}
+        return [packets([{**self._header, key: value} for key, value in facts.items()])]
 
     def add(self, shape: Threads | ThreadStates | Samples) -> Iterator[Job]:
         if isinstance(shape, Threads):
@@ -60,7 +62,8 @@ class Machine:
         names = map_to_text(
             lambda comm: f"{self._name}: {comm or 'unknown'}", rows["comm"].take(order[firsts])
         )
-        processes = {"pid": pids, "cmdline": names.dictionary_decode()}
+        # Without a second argument, Perfetto would cut the name at its first space.
+        processes = {"pid": pids, "cmdline": [names.dictionary_decode(), ""]}
         threads = {"tid": tid, "tgid": pid, "name": rows["comm"].dictionary_decode()}
         tree = {
             "processes": Repeated.in_one_row(len(pids), processes),

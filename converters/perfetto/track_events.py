@@ -12,28 +12,28 @@ import pyarrow as pa
 from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
 from tracekit.converters.timeline.arguments import Kind, classify, list_items
-from tracekit.converters.timeline.grouping import used_text
+from tracekit.converters.timeline.grouping import unmasked, used_text
 from tracekit.converters.timeline.shapes import Colour, Counters, NewTracks, Slices
 from tracekit.converters.timeline.tracks import TOP
-from tracekit.model.arrays import Array, Int64s, is_valid, numbers
+from tracekit.model.arrays import Array, Int64s, is_valid
 
 SEQUENCE = 1
 
 # A trace cannot name a colour, but the UI derives one from a hash of `correlation_id`. These ids
 # hash to our colours in Perfetto v52. With another hash they would still tell slices apart.
 _ID_OF_COLOUR = {
-    Colour.BLUE: 14867,
-    Colour.ORANGE: 114,
-    Colour.PURPLE: 27,
-    Colour.TEAL: 40,
-    Colour.PINK: 56,
-    Colour.BROWN: 22,
+    Colour.BLUE: 4467,
+    Colour.ORANGE: 72,
+    Colour.PURPLE: 98,
+    Colour.TEAL: 28,
+    Colour.PINK: 38,
+    Colour.BROWN: 16,
     Colour.LILAC: 1,
-    Colour.OLIVE: 62,
-    Colour.GREEN: 72,
-    Colour.AMBER: 18,
-    Colour.MIST: 17,
-    Colour.RED: 95,
+    Colour.OLIVE: 15820,
+    Colour.GREEN: 48,
+    Colour.AMBER: 12,
+    Colour.MIST: 101,
+    Colour.RED: 2341,
 }
 _CORRELATION_IDS = np.array([_ID_OF_COLOUR[colour] for colour in Colour], np.int32)
 
@@ -141,7 +141,4 @@ class _Annotations:
             first_id = 1 + sum(map(len, self._strings))
             self._strings.append(strings)
             return {"string_value_iid": codes + first_id}
-        # Null rows are skipped, so what they hold does not matter and need not be filled in.
-        buffers = [None, column.buffers()[1]]
-        unmasked = pa.Array.from_buffers(column.type, len(column), buffers, offset=column.offset)
-        return {_NUMBER_FIELDS[kind]: numbers(unmasked)}
+        return {_NUMBER_FIELDS[kind]: unmasked(column)}

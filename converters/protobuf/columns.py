@@ -48,7 +48,7 @@ class Repeated:
 
 
 _VARINT, _EIGHT_BYTES, _DELIMITED, _FOUR_BYTES = 0, 1, 2, 5
-_FIXED_TYPES = {
+_FIXED_TYPES: dict[int, np.dtype[Any]] = {
     Field.TYPE_DOUBLE: np.dtype("<f8"),
     Field.TYPE_FIXED64: np.dtype("<u8"),
     Field.TYPE_SFIXED64: np.dtype("<i8"),

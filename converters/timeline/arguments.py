@@ -5,9 +5,8 @@ from enum import Enum, auto
 import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import Int64s, is_valid, numbers
-
-_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+from tracekit.converters.timeline.text import in_hex
+from tracekit.model.arrays import Int64s, numbers
 
 
 class Kind(Enum):
@@ -39,14 +38,3 @@ def list_items(column: pa.Array) -> tuple[Int64s, pa.Array]:
     """Return bounds and items: row `i` holds `items[bounds[i]:bounds[i + 1]]`."""
     lengths = numbers(column.value_lengths(), 0)
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), column.flatten()
-
-
-def in_hex(column: pa.Array) -> pa.Array:
-    """Spell out bytes as text, with two digits for each."""
-    column = column.cast(pa.large_binary())
-    _, offsets, data = column.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
-    digits = _HEX_PAIRS[np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]]
-    valid = np.packbits(is_valid(column), bitorder="little")
-    buffers = [pa.py_buffer(part) for part in (valid, 2 * (bounds - bounds[0]), digits)]
-    return pa.Array.from_buffers(pa.large_string(), len(column), buffers).cast(pa.string())

@@ -45,14 +45,14 @@ class Canvas:
             row["source"] for row in domains + tables.rows("_physical_cpus")
         }
         self._domains = {(row["machine"], row["domain"]) for row in domains}
-        self._domain_of: dict[str, tuple[str, int]] = {
+        self.domain_of: dict[str, tuple[str, int]] = {
             row["machine"]: (row["host"], row["domain"])
             for row in tables.rows("machines")
             if row["host"] is not None and row["domain"] is not None
         }
         self._domain_names: dict[tuple[str, int], str] = {
             (row["machine"], row["domain"]): row["name"] for row in domains if row["name"]
-        } | {domain: machine for machine, domain in self._domain_of.items()}
+        } | {domain: machine for machine, domain in self.domain_of.items()}
 
     def batches(
         self, table: str, columns: Sequence[str], source: str | None = None
@@ -92,8 +92,8 @@ class Canvas:
 
     def machine_group(self, machine: str) -> int:
         """Return the group of the machine's domain, if it is known to be one, or else its own."""
-        if machine in self._domain_of:
-            return self.domain_group(*self._domain_of[machine])
+        if machine in self.domain_of:
+            return self.domain_group(*self.domain_of[machine])
         return self.tracks.get(TOP, f"Machine {machine}", Section.MACHINES)
 
     def source_group(self, source: str) -> int:

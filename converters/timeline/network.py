@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import distinct, map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import Counters, Shape, Slices
+from tracekit.converters.timeline.text import joined
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.arrays import is_valid, labels, nullable, numbers
 from tracekit.model.diagnostics import Problem
@@ -71,15 +72,15 @@ def _names(packets: pa.RecordBatch) -> pa.Array:
     src, dst, src_port, dst_port, flags = (
         pc.if_else(tunnelled, _plain(flows[f"inner_{part}"]), _plain(flows[part])) for part in parts
     )
-    route = _joined(" ", _endpoint(src, src_port), " → ", _endpoint(dst, dst_port))
+    route = joined(" ", _endpoint(src, src_port), " → ", _endpoint(dst, dst_port))
     protocol = _plain(flows["protocol"]).fill_null("packet")
-    names = _joined(protocol, route.fill_null(""), _plain(map_to_text(_flag_names, flags)))
+    names = joined(protocol, route.fill_null(""), _plain(map_to_text(_flag_names, flags)))
     return labels(groups, names)
 
 
 def _endpoint(address: pa.Array, port: pa.Array) -> pa.Array:
-    host = pc.if_else(pc.match_substring(address, ":"), _joined("[", address, "]"), address)
-    return pc.coalesce(_joined(host, ":", port.cast(pa.string())), address)
+    host = pc.if_else(pc.match_substring(address, ":"), joined("[", address, "]"), address)
+    return pc.coalesce(joined(host, ":", port.cast(pa.string())), address)
 
 
 def _flag_names(flags: int | None) -> str:
@@ -89,8 +90,3 @@ def _flag_names(flags: int | None) -> str:
 
 def _plain(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-def _joined(*parts: pa.Array | str) -> pa.Array:
-    """Concatenate text in each row. The result is null if any part is."""
-    return pc.binary_join_element_wise(*parts, "")

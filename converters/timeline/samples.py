@@ -15,9 +15,12 @@ _UNKNOWN = "[unknown]"
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
-    events_of = _profiled_events(canvas)
-    several = len({event for events in events_of.values() for event in events}) > 1
-    for source, events in events_of.items():
+    recorded = canvas.tables.rows("_sampled_events")
+    # Tracepoint hits would swamp a profile, so they are the last resort.
+    profiled = [row for row in recorded if row["kind"] != "tracepoint"] or recorded
+    several_units = len({row["event"] if row["kind"] != "clock" else None for row in profiled}) > 1
+    for source in dict.fromkeys(row["source"] for row in profiled):
+        events = dict.fromkeys(row["event"] for row in profiled if row["source"] == source)
         machine = canvas.machine_of[source]
         stacks = None
         for batch in canvas.batches("samples", _COLUMNS, source):
@@ -27,19 +30,8 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
                     stacks = stacks or _Stacks(canvas, source)
                     stack, firsts = distinct(rows["stack"])
                     used = stacks.select(numbers(rows["stack"])[firsts])
-                    roots = (machine, event) if several else (machine,)
+                    roots = (machine, event) if several_units else (machine,)
                     yield Samples(machine, event, rows, stack, used, roots)
-
-
-def _profiled_events(canvas: Canvas) -> dict[str, list[str]]:
-    """List each source's events. Tracepoint hits would swamp a profile, so they come last."""
-    recorded = canvas.tables.rows("_sampled_events")
-    events_of: dict[str, list[str]] = {}
-    for row in [row for row in recorded if row["kind"] != "tracepoint"] or recorded:
-        events = events_of.setdefault(row["source"], [])
-        if row["event"] not in events:
-            events.append(row["event"])
-    return events_of
 
 
 class _Stacks:

@@ -14,13 +14,13 @@ from tracekit.model.arrays import Array, Int64s
 
 class Colour(IntEnum):
     BLUE = 0
-    ORANGE = auto()
     PURPLE = auto()
     TEAL = auto()
     PINK = auto()
     BROWN = auto()
     LILAC = auto()
     OLIVE = auto()
+    ORANGE = auto()
     GREEN = auto()
     AMBER = auto()
     MIST = auto()

@@ -12,7 +12,10 @@ _COLUMNS = (
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
-    for source, machine in canvas.machine_of.items():
+    # A viewer that only numbers machines, as they appear, then tends to show their domain ids.
+    for source, machine in sorted(
+        canvas.machine_of.items(), key=lambda item: canvas.domain_of.get(item[1], ("~", 0))
+    ):
         for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm"], source):
             yield Threads(machine, rows)
     for source, rows in canvas.by_source("thread_states", _COLUMNS):

@@ -78,8 +78,10 @@ def test_vcpu_states_and_physical_cpus(trace):
     states = trace.expected("select ts, dur, state, cpu from vcpu_states")
     assert trace.slices("vcpu_state", "name", "@cpu") == states
     runs = trace.expected(
-        "select ts, dur, coalesce(d.name, 'd' || domain) || ' v' || vcpu"
-        " from vcpu_states left join _domains d using (source, domain) where state = 'running'"
+        "select ts, dur, coalesce(m.machine, d.name, 'd' || v.domain) || ' v' || vcpu"
+        " from vcpu_states v left join _domains d using (source, domain)"
+        " left join machines m on m.host = v.machine and m.domain = v.domain"
+        " where state = 'running'"
     )
     assert trace.slices("vcpu_run", "name") == runs
 
@@ -93,7 +95,8 @@ def test_slices_and_losses(trace):
 
 
 def test_packets_and_their_headers(trace):
-    headers = ["frame", "len", "src", "dst", "ip_id", "src_port", "dst_port", "tcp_seq", "tcp_flags", "payload_len"]
+    headers = ["frame", "len", "src", "dst", "ip_id"]
+    headers += ["src_port", "dst_port", "tcp_seq", "tcp_flags", "payload_len"]
     expected = trace.expected(f"select ts, 0, {', '.join(headers)} from packets")
     assert trace.slices("packet", *(f"@{name}" for name in headers)) == expected
 
@@ -121,10 +124,17 @@ def test_scheduling(trace):
     )
 
 
+def test_processes_are_named_after_their_machine(trace):
+    if not trace.is_json:
+        found = trace.found("select pid, name from process where pid")
+        query = "select pid, machine || ': ' || comm from _threads where pid = tid and pid > 0"
+        assert trace.expected(query) <= found
+
+
 def test_samples_and_their_stacks(trace):
     query = """
         with drawn as (
-            select source, event from _sampled_events where kind != 'tracepoint'
+            select source, event, kind from _sampled_events where kind != 'tracepoint'
             or not exists (select 1 from _sampled_events where kind != 'tracepoint')
         ), depths as (select stack, count(*) as frames from stacks group by stack)
         select {} from samples join drawn using (source, event) join depths using (stack)
@@ -135,7 +145,7 @@ def test_samples_and_their_stacks(trace):
         expected = trace.expected(query.format("ts, 0, period, frames"))
         assert trace.slices("sample", "@period", frames) == expected
         return
-    roots = "(select count(distinct event) > 1 from drawn)::int"
+    roots = "(select count(distinct if(kind = 'clock', '', event)) > 1 from drawn)::int"
     expected = trace.expected(query.format(f"ts, tid, frames + {roots}, symbol"))
     assert expected == trace.found(
         "select $ts, tid, depth, iif(f.name like '[%', null, f.name) from perf_sample"

@@ -23,7 +23,14 @@ WRITERS = {"perfetto": perfetto, "chrome": chrome}
 # The tables start before zero, and each format moves them by a whole second.
 SHIFT = 10**9
 
-NAMES = ['quote " and \\', "line\nbreak\ttab\x01", "naïve → 雪 🐍", "}],{", "x" * 20_000]
+NAMES = [
+    'quote " and \\',
+    'a\\"b\\\\',
+    "line\nbreak\ttab\x01",
+    "naïve → 雪 🐍",
+    "}],{",
+    "x" * 20_000,
+]
 FIELDS = {
     "int": (pa.int64(), -(1 << 62) - 1),
     "address": (pa.uint64(), 0xFFFF_8880_0000_1234),
@@ -139,7 +146,12 @@ def test_overlapping_slices_keep_their_durations(trace):
 
 def test_names_survive(trace):
     found = trace.tuples("select hex(name) from slice where category = 'irq' and name != 'o'")
+    assert len(found) == len(NAMES) + 1
     names = {bytes.fromhex(name).decode(errors="backslashreplace") for (name,) in found}
+    if trace.format == "chrome":
+        # The importer leaves some of JSON's escapes in a name.
+        events = json.loads(trace.output.data)["traceEvents"]
+        names = {event["name"] for event in events if event.get("cat") == "irq"} - {"o"}
     assert names == {*NAMES, "\\xff\\xc3"}
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracekit.converters.timeline.drawing import arranged
-from tracekit.converters.timeline.grouping import distinct, repeated_text, used_text
+from tracekit.converters.timeline.grouping import distinct, used_text
 from tracekit.converters.timeline.shapes import NewTracks, Slices
 from tracekit.converters.timeline.tracks import TOP, Section, Tracks
 from tracekit.model.arrays import labels
@@ -25,7 +25,7 @@ def arrange(batches):
         for batch in batches:
             names, ts, dur = zip(*batch, strict=True)
             ids = np.array([tracks.get(TOP, name, Section.EVENTS) for name in names], np.int32)
-            yield Slices("test", ids, np.array(ts), np.array(dur), repeated_text("x", len(ts)))
+            yield Slices("test", ids, np.array(ts), np.array(dur), pa.array(names))
 
     announced, lanes = {}, defaultdict(list)
     for shape in arranged(tracks, shapes()):

@@ -126,6 +126,10 @@ class TraceProcessor:
             raise PerfettoError(error)
 
     def query(self, sql: str) -> list[Row]:
+        names, rows = self._run(sql)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+    def _run(self, sql: str) -> tuple[list[str], list[tuple]]:
         from perfetto.common.query_result_iterator import QueryResultIterator
 
         self._send("TPM_QUERY_STREAMING", query_args={"sql_query": sql})
@@ -134,10 +138,13 @@ class TraceProcessor:
             result.MergeFrom(self._receive().query_result)
         if result.error:
             raise PerfettoError(result.error)
-        return [vars(row) for row in QueryResultIterator(result.column_names, result.batch)]
+        # The iterator keys cells by name, and names may repeat.
+        keys = [f"c{index}" for index in range(len(result.column_names))]
+        rows = [tuple(vars(row).values()) for row in QueryResultIterator(keys, result.batch)]
+        return list(result.column_names), rows
 
     def tuples(self, sql: str) -> list[tuple]:
-        return [tuple(row.values()) for row in self.query(sql)]
+        return self._run(sql)[1]
 
     def complaints(self) -> dict[str, int]:
         """Return every statistic that is not zero, other than its own timings and caching.
