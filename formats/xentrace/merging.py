@@ -11,7 +11,7 @@ from tracekit.formats.xentrace.layouts.framing import TIMESTAMP
 from tracekit.formats.xentrace.survey import FRAMING, Survey
 from tracekit.model.arrays import Array, Int64s
 
-CHUNK_RECORDS = 1 << 18
+CHUNK_RECORDS = 1 << 19
 # Each CPU's stream is read through a buffer of this size, unless that would exceed the total.
 BUFFER_BYTES = 256 << 10
 ALL_BUFFERS_BYTES = 64 << 20

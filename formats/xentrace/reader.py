@@ -134,7 +134,8 @@ class _Reading:
 
     def _columns(self, event: Event) -> dict[str, Values]:
         columns: dict[str, Values] = {
-            "raw_ts": known(event.times),
+            # Records without a time are merged ahead of all others.
+            "raw_ts": known(event.times) if event.times[0] < 0 else event.times,
             "name": event.name,
             "code": event.only_code or event.codes,
             "cpu": event.cpus,
