@@ -1,6 +1,7 @@
 """Public files from many versions, architectures and tools, beside perf's answers."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -83,6 +84,15 @@ def test_simpleperf_brings_its_own_symbols(name):
     assert len(symbols) > 10_000
     assert None not in symbols
     assert any(symbol.startswith("art::") for symbol in symbols)
+
+
+def test_the_tsc_relation_equals_perfs():
+    path = shared("corpus/perf/group-4.14.data")
+    dump = run_peer("perf", "report", "-D", "-f", "-i", path)
+    shift, multiplier, zero = map(int, re.findall(r"Time (?:Shift|Mul\w+|Zero) +(\d+)", dump))
+    query = "select kind, tsc_ns_per_cycle, raw_at_tsc_zero from _stated_clocks"
+    [(kind, ns_per_cycle, raw_at_zero)] = tuples(tracekit.load(path), query)
+    assert (kind, ns_per_cycle, raw_at_zero % 2**64) == ("perf", multiplier / 2**shift, zero)
 
 
 def test_guest_samples_keep_their_mode():
