@@ -11,12 +11,12 @@ from typing import BinaryIO
 
 from tracekit._pipeline import LoadedTrace
 from tracekit._progress import Progress
-from tracekit._registry import STORE_FORMAT, STORE_SUFFIX, converters
+from tracekit._registry import converters
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.writing import Converter, WriteOptions
 from tracekit.store.atomic import whole_file, whole_folder
-from tracekit.store.manifest import is_store
+from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX, is_store
 from tracekit.version import VERSION
 
 STDOUT = Path("-")

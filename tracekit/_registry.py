@@ -7,12 +7,12 @@ from functools import cache
 from pathlib import Path
 
 from tracekit.converters import chrome, perfetto
-from tracekit.formats import pcap, perf, xentrace
+from tracekit.formats import pcap, perf, spans, xentrace
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter
 from tracekit.plugin import Plugin
+from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX
 
-STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
 ENTRY_POINT_GROUP = "tracekit.plugins"
 
 # The first reader that recognises a file gets it.
@@ -20,6 +20,7 @@ _READERS = (
     *xentrace.READERS,
     *perf.READERS,
     *pcap.READERS,
+    *spans.READERS,
 )
 _CONVERTERS = (
     perfetto.CONVERTER,

@@ -1,6 +1,7 @@
-"""Rows as CSV or JSON, a batch at a time."""
+"""Rows as CSV, JSON or Parquet, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +9,25 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tracekit.model.arrays import numbers, plain_schema
+from tracekit.store.atomic import whole_file
 from tracekit.store.database import connect, quoted
 
 # A spreadsheet runs a cell that starts with one of these, even in quotes.
 _FORMULA_START = r"^([=+\-@\t\r])"
+
+
+def save_rows(rows: pa.RecordBatchReader, path: Path, file_format: str) -> None:
+    """Write `csv`, `json` or `parquet`. The file appears whole or not at all."""
+    with whole_file(path) as file:
+        if file_format == "parquet":
+            import pyarrow.parquet as pq
+
+            with pq.ParquetWriter(file, rows.schema, compression="zstd") as writer:
+                for batch in rows:
+                    writer.write_batch(batch)
+        else:
+            is_csv = file_format == "csv"
+            file.writelines(csv_chunks(rows.schema, rows) if is_csv else json_chunks(rows))
 
 
 def csv_chunks(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:

@@ -29,7 +29,9 @@ class ClusterWorkers:
                 "or run `pip install distributed`"
             ) from error
         try:
-            self._client = self._dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = self._dask.Client(
+                address, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
         except (OSError, ValueError) as error:
             raise TracekitError(
                 f"cannot reach a scheduler at {address} ({describe_fault(error)}); "

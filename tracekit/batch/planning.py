@@ -8,12 +8,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tracekit._options import check_options
-from tracekit._registry import STORE_FORMAT, STORE_SUFFIX, converters, plugins
+from tracekit._registry import converters, plugins
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
 from tracekit.batch.source_options import SourceOptions
 from tracekit.batch.survey import Entry, Kind, survey
 from tracekit.inputs.files import display_name
 from tracekit.model.errors import InputError, UsageError
+from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX
 from tracekit.version import VERSION
 
 _STARTS_A_JOB = (Kind.CAPTURE, Kind.DAMAGED)

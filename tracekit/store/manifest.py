@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from tracekit.model.errors import InputError
 
+STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
 MANIFEST_NAME = "manifest.json"
 
 # A new minor version only adds tables or columns. A new major one needs a migration.

@@ -2,8 +2,9 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import duckdb
 import pyarrow as pa
@@ -38,20 +39,32 @@ class _Scannable:
         return pa.RecordBatchReader.from_batches(self.schema, batches).__arrow_c_stream__()
 
 
+# Makes these columns of a table visible on a connection, as a temporary view of its name.
+Binder = Callable[[duckdb.DuckDBPyConnection, str, pa.Schema], None]
+
+
 def run_query(
-    tables: Tables, query: str, relations: Mapping[str, pa.Table]
+    tables: Tables, query: str, relations: Mapping[str, pa.Table], binder: Binder | None = None
 ) -> pa.RecordBatchReader:
+    """Without a `binder`, DuckDB streams the tables' batches."""
+
+    def stream(connection: duckdb.DuckDBPyConnection, name: str, schema: pa.Schema) -> None:
+        # Derivations run queries too, so they must be over before this one starts.
+        tables.batches(name, schema.names)
+        connection.register(name, _Scannable(tables, name, schema))
+
     connection = connect()
+    execute = partial(_execute, connection, query, tables, binder or stream)
     known = [name for name in (*TABLES, *tables.event_tables()) if name not in relations]
     try:
         for name, relation in relations.items():
             connection.register(name, relation)
         needs = needs_of(connection, query)
         try:
-            result = _execute(connection, query, tables, known, needs)
+            result = execute(known, needs)
         except duckdb.BinderException:
             # With every column in sight, DuckDB suggests the right ones for a misspelt name.
-            result = _execute(connection, query, tables, known, replace(needs, every_column=True))
+            result = execute(known, replace(needs, every_column=True))
     except duckdb.Error as error:
         if missing := _MISSING_TABLE.search(str(error)):
             raise unknown_table(missing[1], known) from error
@@ -63,16 +76,14 @@ def _execute(
     connection: duckdb.DuckDBPyConnection,
     query: str,
     tables: Tables,
+    bind: Binder,
     known: list[str],
     needs: QueryNeeds,
 ) -> pa.RecordBatchReader:
     names = list(filter(needs.wants_table, known))
     for name in names:
         schema = tables.schema(name)
-        schema = narrowed(schema, needs.columns_of(schema.names))
-        # Derivations run queries too, so they must be over before this one starts.
-        tables.batches(name, schema.names)
-        connection.register(name, _Scannable(tables, name, schema))
+        bind(connection, name, narrowed(schema, needs.columns_of(schema.names)))
     event_tables = list(filter(is_event_table, names))
     if not event_tables:
         return _start(connection, query)
