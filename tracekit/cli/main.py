@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tracekit.cli import batch, convert, info, query
+from tracekit.cli import batch, convert, info, outliers, query
 from tracekit.cli.terminal import print_error
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.version import VERSION
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (convert, info, query, batch):
+for module in (convert, info, query, batch, outliers):
     app.command(module.NAME, epilog=f"Example: {module.EXAMPLE}")(module.command)
 
 

@@ -1,0 +1,1 @@
+"""What `latency`, `profile` and `outliers` compute."""

@@ -1,0 +1,1 @@
+"""Which machines, in which traces of an archive, are unlike the rest."""
