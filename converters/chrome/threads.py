@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.grouping import map_to_ids
 from tracekit.converters.timeline.shapes import Samples, Shape, Slices, Threads, ThreadStates
+from tracekit.converters.timeline.threads import runs
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.arrays import Array, is_in, is_valid, labels, nullable, numbers
 
@@ -23,7 +24,7 @@ def as_slices(canvas: Canvas, shapes: Iterable[Shape]) -> Iterator[Shape]:
             threads.learn_names(shape)
         elif isinstance(shape, ThreadStates):
             yield from _states(threads, shape)
-            yield from _runs(canvas, shape)
+            yield from runs(canvas, shape, is_valid(shape.rows["cpu"]))
         elif isinstance(shape, Samples):
             yield _samples(threads, shape)
         else:
@@ -65,23 +66,6 @@ def _states(threads: _ThreadTracks, states: ThreadStates) -> Iterator[Slices]:
             numbers(rows["dur"]),
             rows["state"],
             {"cpu": rows["cpu"], "waker_tid": rows["waker_tid"]},
-        )
-
-
-def _runs(canvas: Canvas, states: ThreadStates) -> Iterator[Slices]:
-    def track(cpu: int) -> int:
-        group = canvas.machine_group(states.machine)
-        return canvas.tracks.get(group, f"CPU {cpu} scheduling", Section.CPUS, cpu)
-
-    rows = states.rows.filter(is_in(states.rows["state"], "running") & is_valid(states.rows["cpu"]))
-    if len(rows):
-        yield Slices(
-            "thread_run",
-            map_to_ids(track, rows["cpu"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
-            map_to_text(lambda comm: comm or "unknown", rows["comm"]),
-            {"pid": rows["pid"], "tid": rows["tid"], "end_state": rows["_end_state"]},
         )
 
 

@@ -69,7 +69,7 @@ def metadata_events(used: list[Track], tracks: Tracks) -> bytes:
     processes = sorted({_process(row) for row in rows}, key=lambda group: _order(tracks, group))
     events = []
     for index, pid in enumerate(processes):
-        title = " / ".join(group.name for group in _path(tracks, pid))
+        title = " / ".join(group.name for group in _path(tracks, pid)[-2:])
         events.append(_metadata("process_name", pid, pid, name=title))
         events.append(_metadata("process_sort_index", pid, pid, sort_index=index))
     threads = sorted(

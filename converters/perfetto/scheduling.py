@@ -17,8 +17,8 @@ from tracekit.model.diagnostics import Problem
 OVERLAPPING_RUNS = Problem(
     "thread_runs_not_drawn",
     "warning",
-    "{count} runs of threads on {machine} are not drawn, because their CPU is unknown or already"
-    " busy; if two captures cover the same time, choose one with --only",
+    "{count} runs of threads on {machine} are not drawn, because their CPU is already busy;"
+    " if two captures cover the same time, choose one with --only",
 )
 
 _IDLE_TID = 0
@@ -60,10 +60,8 @@ class Scheduler:
         woken = is_in(states["state"], "runnable") & is_valid(states["waker_tid"])
         if woken.any():
             yield partial(self._wakings, states.filter(woken))
-        running = is_in(states["state"], "running")
-        cpu, ts, dur = (numbers(states[name]) for name in ("cpu", "ts", "dur"))
-        rows = np.flatnonzero(running & (cpu >= 0) & (dur >= 0))
-        self._report(int(running.sum()) - len(rows))
+        cpu, ts, dur = numbers(states["cpu"]), numbers(states["ts"]), numbers(states["dur"], 0)
+        rows = np.flatnonzero(is_in(states["state"], "running") & (cpu >= 0))
         rows = rows[np.lexsort((dur[rows], ts[rows], cpu[rows]))]
         for of_cpu in np.split(rows, np.flatnonzero(np.diff(cpu[rows])) + 1):
             if len(of_cpu):
@@ -74,7 +72,7 @@ class Scheduler:
 
     def _add_runs(self, cpu: int, runs: pa.RecordBatch) -> Iterator[Job]:
         starts = numbers(runs["ts"]) - self._origin
-        ends = starts + numbers(runs["dur"])
+        ends = starts + numbers(runs["dur"], 0)
         if cpu not in self._ends:
             # A compact switch names no previous thread, so the importer would skip the first.
             first = self._ends[cpu] = _RunEnd(int(starts[0]), _TASK_STATES["runnable"])

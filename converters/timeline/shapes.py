@@ -89,7 +89,10 @@ class Threads:
 
 @dataclass(frozen=True)
 class ThreadStates:
-    """Rows of `thread_states`. A machine's sources come in time order, one after the other."""
+    """Rows of `thread_states`. A machine's sources come in time order, one after the other.
+
+    Runs on an unknown CPU also come as `Slices`, so a writer may leave those out.
+    """
 
     machine: str
     rows: pa.RecordBatch

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.shapes import Shape, Threads, ThreadStates
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.shapes import Shape, Slices, Threads, ThreadStates
+from tracekit.converters.timeline.tracks import Section
+from tracekit.model.arrays import Mask, is_in, is_valid, numbers
 
 _COLUMNS = (
     *("dur", "pid", "tid", "comm", "cpu", "state"),
@@ -19,4 +22,27 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm"], source):
             yield Threads(machine, rows)
     for source, rows in canvas.by_source("thread_states", _COLUMNS):
-        yield ThreadStates(canvas.machine_of[source], rows)
+        states = ThreadStates(canvas.machine_of[source], rows)
+        yield states
+        if rows["cpu"].null_count:
+            yield from runs(canvas, states, ~is_valid(rows["cpu"]))
+
+
+def runs(canvas: Canvas, states: ThreadStates, wanted: Mask) -> Iterator[Slices]:
+    """Draw the running rows among `wanted` as plain slices, on a track for each CPU."""
+
+    def track(cpu: int | None) -> int:
+        name = "Unknown CPU scheduling" if cpu is None else f"CPU {cpu} scheduling"
+        return canvas.tracks.get(canvas.machine_group(states.machine), name, Section.CPUS, cpu or 0)
+
+    chosen = wanted & is_in(states.rows["state"], "running")
+    if chosen.any():
+        rows = states.rows.filter(chosen)
+        yield Slices(
+            "thread_run",
+            map_to_ids(track, rows["cpu"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            map_to_text(lambda comm: comm or "unknown", rows["comm"]),
+            {"pid": rows["pid"], "tid": rows["tid"], "end_state": rows["_end_state"]},
+        )

@@ -11,14 +11,16 @@ import tracekit
 from tests.support.environment import CAPTURE_SETS, SAMPLES, shared
 from tests.support.perfetto import TraceProcessor, open_trace, open_ui, settle
 
-# Each case is an input in the shared captures, options for `load`, and `all_events`.
+EVERY_LAYER = {"vcpu_state", "vcpu_run", "softirq", "packet"}
+# Each case is an input in the shared captures, options for `load`, `all_events`, and the kinds of
+# slice that it must hold, so that no comparison passes for want of rows.
 CASES = {
-    **{name: (f"{name}/captures", {}, False) for name in CAPTURE_SETS},
-    "hvm": ("extras/xentrace-hvm", {}, False),
-    "xentrace-lost": ("extras/xentrace-lost", {}, False),
-    "perf-lost": ("extras/perf-variants/lost.data", {}, False),
-    "syscalls": ("extras/perf-variants/syscalls.data", {}, True),
-    "window": (None, {"start": "1s", "end": "5s"}, True),
+    **{name: (f"{name}/captures", {}, False, EVERY_LAYER) for name in CAPTURE_SETS},
+    "hvm": ("extras/xentrace-hvm", {}, False, {"vmexit", "hypercall"}),
+    "xentrace-lost": ("extras/xentrace-lost", {}, False, {"loss"}),
+    "perf-lost": ("extras/perf-variants/lost.data", {}, False, {"loss"}),
+    "syscalls": ("extras/perf-variants/syscalls.data", {}, True, {"syscall"}),
+    "window": (None, {"start": "4.5s", "end": "5.5s"}, True, EVERY_LAYER | {"event"}),
 }
 
 
@@ -50,13 +52,13 @@ class Converted:
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    path, options, all_events = CASES[request.param]
-    return tracekit.load(shared(f"captures/{path}") if path else SAMPLES, **options), all_events
+    path, options, *rest = CASES[request.param]
+    return tracekit.load(shared(f"captures/{path}") if path else SAMPLES, **options), *rest
 
 
 @pytest.fixture(scope="module", params=["pftrace", "json"])
 def trace(request, case, tmp_path_factory):
-    ours, all_events = case
+    ours, all_events, _ = case
     path = tmp_path_factory.mktemp("converted") / f"trace.{request.param}"
     ours.write(path, all_events=all_events)
     with ExitStack() as cleanup:
@@ -72,6 +74,11 @@ def trace(request, case, tmp_path_factory):
 def test_the_importer_has_no_complaints(trace):
     assert trace.theirs.complaints() == {}
     assert trace.found("select 1 from slice where dur < 0 or name is null") == {}
+
+
+def test_the_case_holds_what_it_is_meant_to_test(case, trace):
+    *_, categories = case
+    assert categories <= {name for (name,) in trace.found("select distinct category from slice")}
 
 
 def test_vcpu_states_and_physical_cpus(trace):

@@ -44,6 +44,19 @@ FIELDS = {
 }
 OVERLAPPING = [(50, 30), (10, 50), (60, 0), (60, 10), (0, 10), (55, None), (10, 50), (-5, 200)]
 
+PACKETS = {
+    "TCP [::1]:5 → [::2]:80 [SYN, ACK]": (
+        {"protocol": "TCP", "tcp_flags": 0x12}
+        | {"src": "::1", "src_port": 5, "dst": "::2", "dst_port": 80}
+    ),
+    "ICMP 10.0.0.1 → 10.0.0.2": (
+        {"protocol": "ICMP", "src": "1.1.1.1", "src_port": 9, "dst": "2.2.2.2", "dst_port": 4789}
+        | {"inner_src": "10.0.0.1", "inner_dst": "10.0.0.2"}
+    ),
+    "ARP": {"protocol": "ARP"},
+    "packet": {},
+}
+
 
 def run(ts, dur, tid, end_state, cpu=0):
     state = {"state": "running", "_end_state": end_state, "comm": f"t{tid}"}
@@ -59,7 +72,8 @@ RUNS = [
     run(25, 5, 8, "dead"),
     run(40, 5, 9, "lost"),
 ]
-UNDRAWABLE_RUNS = [run(42, 1, 11, "sleeping"), run(0, 1, 11, "sleeping", cpu=None)]
+COLLIDING_RUN = run(42, 1, 11, "sleeping")
+UNPLACED_RUN = run(2, 6, 12, "sleeping", cpu=None)
 WAKING = {"ts": 17, "dur": 23, "tid": 9, "comm": "t9", "state": "runnable", "waker_tid": 10}
 
 
@@ -75,8 +89,9 @@ def odd_tables():
         batch_rows=3,
         first_ts=-5,
         slices=[{"category": "irq", **row} for row in slices],
-        thread_states=[*RUNS, WAKING, *UNDRAWABLE_RUNS],
+        thread_states=[*RUNS, WAKING, COLLIDING_RUN, UNPLACED_RUN],
         _threads=[{"pid": 7, "tid": tid, "comm": f"t{tid}"} for tid in (9, 7, 8, 10)],
+        packets=[{"ts": ts, **packet} for ts, packet in enumerate(PACKETS.values())],
         counters=[{"ts": 1, "track": "c", "value": v} for v in (1.5, float("inf"), None)],
         _sampled_events=[{"event": event, "kind": "counter"} for event in ("cycles", "misses")],
         samples=[
@@ -135,7 +150,7 @@ def test_the_importer_has_no_complaints(trace):
 def test_what_cannot_be_drawn_is_counted(trace):
     expected = {"untimed_rows_not_drawn": 1, "counter_values_not_drawn": 2}
     if trace.format == "perfetto":
-        expected["thread_runs_not_drawn"] = len(UNDRAWABLE_RUNS)
+        expected["thread_runs_not_drawn"] = 1
     assert trace.output.reports == expected
 
 
@@ -211,6 +226,16 @@ def test_runs_that_touch_or_leave_gaps_across_batches(traces):
     letters = ["R", "S", "D", "I", "T", "X", "N"]
     expected = [(r["ts"], r["dur"], r["tid"], s) for r, s in zip(RUNS, letters, strict=True)]
     assert sorted(found) == sorted(expected)
+
+
+def test_a_run_on_an_unknown_cpu_is_a_slice(trace):
+    query = f"select ts - {SHIFT}, dur from slice where category = 'thread_run' and name = 't12'"
+    assert trace.tuples(query) == [(2, 6)]
+
+
+def test_packets_are_named_by_their_innermost_headers(trace):
+    found = trace.tuples("select name from slice where category = 'packet' order by ts")
+    assert [name for (name,) in found] == list(PACKETS)
 
 
 def test_a_waker_need_not_be_on_a_cpu(traces):
