@@ -41,7 +41,7 @@ def numbers(column: pa.Array | pa.ChunkedArray, null: int | float = -1) -> Array
     """Return a numeric column as a read-only NumPy array, with `null` in place of nulls."""
     array = contiguous(column)
     if array.null_count:
-        array = array.fill_null(pa.scalar(null).cast(array.type, safe=False))
+        array = array.fill_null(nullable(np.array([null]).astype(array.type.to_pandas_dtype()))[0])
     values: Array = array.to_numpy(zero_copy_only=False)
     return values
 

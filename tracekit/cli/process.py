@@ -1,0 +1,56 @@
+"""Settings for a process that is ours alone. The Python API changes none of them."""
+
+import gc
+import os
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+# The parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def prepare_process() -> None:
+    """Call before importing NumPy or Arrow."""
+    # Nothing here gains from BLAS threads, and starting them takes time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports make most of our objects, and at the default rate are scanned many times over.
+    gc.set_threshold(200_000)
+    sys.meta_path.insert(0, _WithoutPandas())
+    _reuse_freed_memory()
+    signal.signal(signal.SIGTERM, _exit_in_order)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _exit_in_order)
+
+
+def _reuse_freed_memory() -> None:
+    """Have NumPy and Arrow share one heap that keeps its pages, as fresh ones each cost a fault."""
+    if "CS_GNU_LIBC_VERSION" not in os.confstr_names:
+        return
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+class _WithoutPandas:
+    """Arrow imports pandas wherever it is installed, which takes longer than most conversions."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name != "pandas":
+            return
+        importer = sys._getframe(1)
+        while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
+            importer = importer.f_back
+        # A plug-in that imports pandas itself still gets it.
+        if importer.f_globals.get("__name__", "").startswith(("tracekit.", "pyarrow")):
+            raise ModuleNotFoundError("tracekit does not use pandas", name=name)
+
+
+def _exit_in_order(number: int, frame: FrameType | None) -> NoReturn:
+    """Leave through every `finally`, so that temporary files are removed."""
+    sys.exit(128 + number)
