@@ -1,30 +1,19 @@
-"""Placing sources by what they state about their clocks."""
+"""From decoded tables to the placement of every clock: gather evidence, solve, place."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tracekit.model.clocks import ClockPiece, ClockStatus
-from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.correlate.clocks import evidence
+from tracekit.correlate.clocks.case import Case, Clock
+from tracekit.correlate.clocks.groups import between_timebases, reachable, solve_groups
+from tracekit.correlate.clocks.machines import Machine, Machines
+from tracekit.correlate.clocks.timeline import Timeline
+from tracekit.model.clocks import ClockPiece
+from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.errors import UsageError
 from tracekit.model.options import Options
 from tracekit.model.tables import Tables
-
-UNALIGNED = Problem(
-    "clock_unaligned",
-    "warning",
-    "nothing ties its clock to that of {reference}, so it is placed {how}; --offset moves it",
-)
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A row of `machines`."""
-
-    machine: str
-    host: str | None
-    domain: int | None
-    method: str | None
 
 
 @dataclass(frozen=True)
@@ -38,61 +27,52 @@ class Alignment:
 
 def solve_clocks(tables: Tables, options: Options, log: DiagnosticLog) -> Alignment:
     """`tables` are the decoded ones, with raw times only."""
-    machine_of = {row["source"]: row["machine"] for row in tables.rows("sources")}
-    for source in (*options.offset, *filter(None, [options.reference])):
-        if source not in machine_of:
-            raise UsageError(f"there is no source {source}; choose from {', '.join(machine_of)}")
-    clocks = tables.rows("_stated_clocks")
-    pieces = []
-    reference = min(
-        clocks,
-        key=lambda row: (row["source"] != options.reference, row["wall_minus_raw_ns"] is None),
-        default={},
-    )
-    for row in clocks:
-        on_wall = None not in (row["wall_minus_raw_ns"], reference["wall_minus_raw_ns"])
-        start = _stated_start(row if on_wall else reference) + options.offset.get(row["source"], 0)
-        status: ClockStatus = "reference" if row is reference else "aligned"
-        same_machine = machine_of[row["source"]] == machine_of[reference["source"]]
-        if row is not reference and not (on_wall and same_machine):
-            status = "unaligned"
-            how = "by its own wall clock" if on_wall else "to start with it"
-            log.report(UNALIGNED, source=row["source"], reference=reference["source"], how=how)
-        error = None if status == "unaligned" else row["wall_error_ns"] or 0
-        span = row["raw_first"], row["raw_last"]
-        pieces.append(
-            ClockPiece(
-                row["clock"],
-                row["source"],
-                *span,
-                start,
-                row["ns_per_tick"],
-                "stated",
-                status,
-                error,
-            )
+    clocks = {row["clock"]: Clock.from_row(row) for row in tables.rows("_stated_clocks")}
+    case = Case(tables, log, clocks, Machines(tables, options.domain))
+    _check_sources(case, options)
+    if len(clocks) > 1:
+        for gather in evidence.STATED if options.no_correlate else evidence.ALL:
+            gather(case)
+    machines = case.machines.rows()
+    pieces: list[ClockPiece] = []
+    if clocks:
+        ranked, timebases = _by_authority(case, options), case.timebases()
+        groups = solve_groups(case, [timebases[clock.name][0] for clock in ranked])
+        pieces = Timeline(case, options, ranked, groups).pieces()
+    return Alignment(pieces, machines, case.machines.of_source)
+
+
+def _check_sources(case: Case, options: Options) -> None:
+    timed = list(dict.fromkeys(clock.source for clock in case.clocks.values()))
+    named = [("--offset", source) for source in options.offset]
+    for flag, name in [*named, ("--reference", options.reference)]:
+        if name is None or name in timed or name in case.clocks:
+            continue
+        if name in case.machines.of_source:
+            raise UsageError(f"{flag}: {name} has no record with a time")
+        raise UsageError(f"{flag}: there is no source {name}; choose from {', '.join(timed)}")
+
+
+def _by_authority(case: Case, options: Options) -> list[Clock]:
+    """Rank the clocks as references. The first defines the timeline."""
+    timebases, links = case.timebases(), between_timebases(case)
+    members = Counter(leader for leader, _ in timebases.values())
+    company: dict[str, int] = {}
+    for leader in members:
+        if leader not in company:
+            tied = reachable(leader, links)
+            company |= dict.fromkeys(tied, sum(members[name] for name in tied))
+    domains = {name: case.machines.domain_of(name) for name in case.machines.of_source.values()}
+
+    def rank(clock: Clock) -> tuple[int, ...]:
+        domain = domains[case.machine_of(clock)]
+        return (
+            options.reference not in (clock.name, clock.source),
+            clock.wall_start is None,
+            clock.name in options.offset or clock.source in options.offset,
+            not (domain and domain.domain == 0),
+            -company[timebases[clock.name][0]],
+            clock.stated.kind not in ("wall", "tsc"),
         )
-    return Alignment(pieces, _machines(tables, machine_of, options), machine_of)
 
-
-def _stated_start(clock: Mapping[str, Any]) -> int:
-    if clock["ns_per_tick"] != 1:
-        return int(clock["raw_first"] * clock["ns_per_tick"])
-    return int(clock["raw_first"] + (clock["wall_minus_raw_ns"] or 0))
-
-
-def _machines(tables: Tables, machine_of: Mapping[str, str], options: Options) -> list[Machine]:
-    domains = tables.rows("_domains")
-    hosts = [row["machine"] for row in domains]
-    named = {row["name"]: row for row in domains}
-
-    def identify(machine: str) -> Machine:
-        if machine in options.domain:
-            return Machine(machine, next(iter(hosts), None), options.domain[machine], "flag")
-        if machine in hosts:
-            return Machine(machine, machine, 0, "xentrace")
-        if machine in named:
-            return Machine(machine, named[machine]["machine"], named[machine]["domain"], "name")
-        return Machine(machine, None, None, None)
-
-    return [identify(machine) for machine in dict.fromkeys(machine_of.values())]
+    return sorted(case.clocks.values(), key=rank)

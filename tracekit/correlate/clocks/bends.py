@@ -1,0 +1,128 @@
+"""Finding where a clock steps or wanders, from a link that no straight line satisfies."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Link
+from tracekit.correlate.clocks.program import Program, Shape
+from tracekit.model.arrays import Array
+
+# An offset that changes faster than this has stepped.
+_FASTEST_WANDER = 0.05
+_MOST_KNOTS = 256
+# Conflicts with fewer constraints between them are one step.
+_CALM_CONSTRAINTS = 6
+_BLOCKS = 8
+_SMALLEST_BLOCK = 12
+_SHORTEST_SPAN_NS = 1e6
+
+
+@dataclass(frozen=True)
+class Bends:
+    """The shape of `link.other` as seen from `link.one`, and the constraints that it can meet."""
+
+    link: Link
+    shape: Shape
+    wanders: bool = False
+
+
+def ends(times: Floats) -> Floats:
+    """The knots of a clock that runs straight."""
+    return np.array([times.min(), max(times.max(), times.min() + _SHORTEST_SPAN_NS)])
+
+
+def find_bends(link: Link) -> Bends:
+    if link.is_straight:
+        return Bends(link, Shape(ends(link.y)))
+    link = link.in_order()
+    steps, kept = _steps(link)
+    if not kept.is_two_sided:
+        steps, kept = np.empty((0, 2)), link
+    if kept.is_straight:
+        # What looked like steps there and back were a few wrong pairs.
+        return Bends(kept, Shape(ends(kept.y)))
+    knots = np.unique(np.r_[ends(kept.y), steps.ravel()])
+    base = float(np.median(kept.offsets))
+    shape = Shape(knots, frozenset(steps[:, 0].tolist()), base=base)
+    if not _breached(_solve(kept, shape)):
+        return Bends(kept, shape)
+    return _wandering(kept, replace(shape, max_drift=_FASTEST_WANDER))
+
+
+def unevenness(link: Link) -> float:
+    """Estimate how far a clock that passes for straight may wander, given a link in order.
+
+    Wander shows as a band that is narrower over the whole link than over its parts.
+    """
+    if link.band is None or not link.is_straight:
+        return 0.0
+    local = _local_margin(link, link.offsets - (link.band.line(link.y) - link.y), _BLOCKS)
+    return max(local - 1.25 * link.band.margin, 0.0)
+
+
+def _steps(link: Link) -> tuple[Floats, Link]:
+    """Return the times between which the clock jumps, and the constraints outside them."""
+    tightest = _tightest_of_runs(link)
+    spans = []
+    # A run that straddles a step may hide it from its neighbour, but not from the next but one.
+    for distance in (1, 3):
+        early, late = tightest[:-distance], tightest[distance:]
+        excess = (link.offsets[late] - link.offsets[early]) * np.where(link.one_first[late], 1, -1)
+        jumps = excess > _FASTEST_WANDER * (link.y[late] - link.y[early]) + 2 * ROUNDING_NS
+        spans.append(np.array([early[jumps], late[jumps]]))
+    firsts, lasts = np.sort(np.concatenate(spans, axis=1), axis=1)
+    is_apart = firsts[1:] - lasts[:-1] > _CALM_CONSTRAINTS
+    firsts = firsts[np.r_[True, is_apart][: len(firsts)]]
+    lasts = lasts[np.r_[is_apart, True][: len(lasts)]]
+    inside = np.zeros(len(link) + 1, np.int64)
+    inside[firsts], inside[lasts + 1] = 1, -1
+    bounded = (firsts > 0) & (lasts < len(link) - 1)
+    steps = np.column_stack([link.y[firsts[bounded] - 1], link.y[lasts[bounded] + 1]])
+    return steps[:_MOST_KNOTS], link[inside.cumsum()[:-1] == 0]
+
+
+def _tightest_of_runs(link: Link) -> Array:
+    """Of each run of constraints from the same side, pick the one that bounds most."""
+    starts = np.flatnonzero(np.diff(link.one_first, prepend=~link.one_first[0]))
+    run = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(link)))
+    tightness = np.where(link.one_first, link.offsets, -link.offsets)
+    rows = np.flatnonzero(tightness == np.maximum.reduceat(tightness, starts)[run])
+    return rows[np.diff(run[rows], prepend=-1) > 0]
+
+
+def _solve(link: Link, shape: Shape) -> Program:
+    return Program({link.one: Shape(ends(link.x)), link.other: shape}, [link])
+
+
+def _breached(program: Program) -> list[int]:
+    return [segment for _, segment, breach in program.breaches() if breach > ROUNDING_NS]
+
+
+def _wandering(link: Link, shape: Shape) -> Bends:
+    """Halve each segment whose constraints cannot be met, until all can."""
+    program = _solve(link, shape)
+    while len(shape.knots) < _MOST_KNOTS:
+        bounds = link.y.searchsorted(shape.knots)
+        middles = [link.y[(bounds[s] + bounds[s + 1]) // 2] for s in _breached(program)]
+        knots = np.unique(np.r_[shape.knots, middles])
+        if len(knots) == len(shape.knots):
+            break
+        shape = replace(shape, knots=knots)
+        program = _solve(link, shape)
+    drifts = np.diff(program.place(link.other, shape.knots)) / np.diff(shape.knots) - 1
+    steepest = np.abs(drifts[~np.isin(shape.knots[:-1], list(shape.steps))]).max()
+    # Between knots the clock wanders too, as far as the constraints nearby let it.
+    residuals = link.x - program.place(link.other, link.y)
+    noise = 2 * _local_margin(link, residuals, _BLOCKS * len(drifts))
+    shape = replace(shape, max_drift=max(MAX_DRIFT, 2 * float(steepest)))
+    return Bends(replace(link, noise=max(link.noise, noise)), shape, wanders=True)
+
+
+def _local_margin(link: Link, residuals: Floats, blocks: int) -> float:
+    """Return half the typical width of the band within one block of the link."""
+    starts = np.arange(0, len(link), max(len(link) // blocks, _SMALLEST_BLOCK))
+    low = np.maximum.reduceat(np.where(link.one_first, residuals, -np.inf), starts)
+    high = np.minimum.reduceat(np.where(link.one_first, np.inf, residuals), starts)
+    widths = (high - low)[np.isfinite(high - low)]
+    return float(np.median(widths)) / 2 if len(widths) else 0.0

@@ -1,0 +1,113 @@
+"""A packet is seen upstream before it is seen downstream."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from tracekit.correlate.clocks.bends import unevenness
+from tracekit.correlate.clocks.case import Case
+from tracekit.correlate.clocks.evidence.packet_keys import Pairs, Sample, pairings, read_samples
+from tracekit.correlate.clocks.links import Link
+from tracekit.model.arrays import Array
+
+_SAMPLED_PER_CAPTURE = 1 << 18
+_SAMPLED_IN_ALL = 1 << 21
+_FEWEST_FIRM_PAIRS = 2
+_FEWEST_OTHER_PAIRS = 16
+# Of the packets that either capture has in the same conversations at the same time.
+_SMALLEST_SHARE_PAIRED = 0.1
+# Within one machine, times can be a little out of order, and no packet is this long on its way.
+_DISORDER_NS = 10e3
+_LONGEST_LOCAL_HOP_NS = 100e6
+_TRUST = 100.0
+
+
+def tie_packets(case: Case) -> None:
+    clocks, loose = case.clocks_with("packets"), case.machines.loose
+    wanted = [
+        (one, other)
+        for one, other in combinations(clocks, 2)
+        if case.machine_of(one) != case.machine_of(other) or {one.source, other.source} <= loose
+    ]
+    if not wanted:
+        return
+    most = min(_SAMPLED_PER_CAPTURE, _SAMPLED_IN_ALL // len(clocks))
+    samples = {sample.clock: sample for sample in read_samples(case, clocks, most)}
+    links = [link for one, other in wanted if (link := _link(samples[one], samples[other]))]
+    case.links += links
+    case.machines.regroup({(link.one, link.other): _is_one_clock(case, link) for link in links})
+
+
+def _link(one: Sample, other: Sample) -> Link | None:
+    for pairs in pairings(one, other):
+        if len(pairs.one) < (_FEWEST_FIRM_PAIRS if pairs.is_firm else _FEWEST_OTHER_PAIRS):
+            continue
+        if max(_share(pairs.one, one), _share(pairs.other, other)) < _SMALLEST_SHARE_PAIRED:
+            continue
+        ways = _ways(pairs)
+        x, y = pairs.one["time"], pairs.other["time"]
+        link = Link("causality", one.clock.name, other.clock.name, x, y, ways > 0, trust=_TRUST)
+        link = link[ways != 0].in_order()
+        if pairs.is_firm or (link.is_two_sided and link.is_straight):
+            return replace(link, noise=unevenness(link))
+    return None
+
+
+def _share(paired: Array, sample: Sample) -> float:
+    packets, times = sample.packets, paired["time"]
+    meanwhile = packets[(packets["time"] >= times.min()) & (packets["time"] <= times.max())]
+    return len(paired) / int(np.isin(_conversations(meanwhile), _conversations(paired)).sum())
+
+
+def _conversations(packets: Array) -> Array:
+    conversations: Array = packets["sender"] ^ packets["receiver"]
+    return conversations
+
+
+def _ways(pairs: Pairs) -> Array:
+    """Tell which capture saw each packet first: 1 for `one`, -1 for `other`, 0 if unknown."""
+    _, conversation = np.unique(_conversations(pairs.one), return_inverse=True)
+    side = np.where(pairs.one["sender"] < pairs.one["receiver"], 1, -1)
+    # Some packets between two ports of one address go one way, and some the other.
+    side[pairs.one["sender"] == pairs.one["receiver"]] = 0
+    times, offsets = pairs.other["time"], pairs.one["time"] - pairs.other["time"]
+    # The difference of the clocks seems smaller for a packet that `one` saw first than for the
+    # next one that goes the other way. The closer the two, the less drift can confuse that.
+    order = np.lexsort((times, conversation))
+    is_turn = (np.diff(conversation[order]) == 0) & (np.diff(side[order]) != 0)
+    before, after = order[:-1][is_turn], order[1:][is_turn]
+    rises = np.where(offsets[after] == offsets[before], 0.1, 0) * side[before]
+    votes = (np.sign(offsets[after] - offsets[before]) + rises) * side[before]
+    weights = votes / (times[after] - times[before] + 1e6)
+    ways: Array = np.sign(np.bincount(conversation[before], weights, len(order)))[conversation]
+    return ways * side if ways.any() else _one_way(pairs, conversation)
+
+
+def _one_way(pairs: Pairs, conversation: Array) -> Array:
+    """Routers lower the TTL, and some files say which way a packet went.
+
+    Failing those, delays have a floor and a long tail, which points downstream.
+    """
+    one, other = pairs.one, pairs.other
+    for difference in (one["ttl"] - other["ttl"], one["outward"] - other["outward"]):
+        if difference.any():
+            stated: Array = np.sign(difference)
+            return stated
+    is_main = conversation == np.bincount(conversation).argmax()
+    times, delays = other["time"][is_main], (other["time"] - one["time"])[is_main]
+    halves = np.array_split(np.argsort(times), 2 if len(times) > 1 else 1)
+    middles = np.array([(np.median(times[half]), np.median(delays[half])) for half in halves])
+    run, rise = middles[-1] - middles[0]
+    delays = delays - times * (rise / run if run else 0)
+    guessed: Array = is_main * (1 if delays.mean() >= np.median(delays) else -1)
+    return guessed
+
+
+def _is_one_clock(case: Case, link: Link) -> bool:
+    """Tell whether the packets allow that both captures were stamped by the same clock."""
+    one, other = case.clocks[link.one], case.clocks[link.other]
+    delays = (other.raw_first - one.raw_first) - link.offsets
+    if not link.is_two_sided:
+        return bool(np.abs(delays).min() < _LONGEST_LOCAL_HOP_NS)
+    return bool(np.mean(np.where(link.one_first, delays, -delays) < -_DISORDER_NS) < 0.05)

@@ -1,0 +1,213 @@
+"""Solving the clocks that are tied together, relative to one of them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracekit.correlate.clocks.bends import Bends, ends, find_bends
+from tracekit.correlate.clocks.case import Case
+from tracekit.correlate.clocks.links import Floats, Link
+from tracekit.correlate.clocks.program import Program, Shape
+from tracekit.model.diagnostics import Problem
+
+CONFLICT = Problem(
+    "clock_conflict",
+    "warning",
+    "the {method} evidence that ties it to {other} is {ms:.3g} ms at odds with the rest, and was "
+    "left out; a clock may have been stepped, or the captures may not belong together",
+)
+
+# Links that disagree by less only widen the errors.
+_CONFLICT_NS = 1e6
+_MUTUAL_PROBES = 8
+_CLOSEST_KNOTS_NS = 1e3
+_METHODS = ("stated", "causality", "twins", "containment")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Timebases in order of their distance from the first, the root. A lone one has no program."""
+
+    members: list[str]
+    links: list[Link]
+    program: Program | None = None
+    wandering: frozenset[str] = frozenset()
+
+    def methods(self, member: str) -> str:
+        used = {link.method for link in self.links if member in (link.one, link.other)}
+        ordered = [name for name in _METHODS if name in used] + sorted(used.difference(_METHODS))
+        return "+".join(ordered) or "stated"
+
+    def mutual_errors(self, to_root: Sequence[float]) -> Floats:
+        """Bound the error between each two members, by the shortest chain of known bounds."""
+        errors = np.full((len(self.members),) * 2, np.inf)
+        errors[0] = to_root
+        for link in self.links if self.program else ():
+            one, other = self.members.index(link.one), self.members.index(link.other)
+            errors[one, other] = min(errors[one, other], self._error_across(link))
+        errors = np.minimum(errors, errors.T)
+        np.fill_diagonal(errors, 0)
+        for via in range(len(errors)):
+            errors = np.minimum(errors, errors[:, via, None] + errors[via])
+        return errors
+
+    def _error_across(self, link: Link) -> float:
+        assert self.program
+        knots = self.program.shapes[link.other].knots
+        probes = np.linspace(link.y.min(), link.y.max(), min(len(knots), _MUTUAL_PROBES))
+        rows = {int(np.abs(link.y - probe).argmin()) for probe in probes}
+        return max(self.program.mutual_error(link, row) for row in sorted(rows))
+
+
+def solve_groups(case: Case, roots: Iterable[str]) -> list[Group]:
+    """`roots` lists every timebase, in order of preference as the root of its group."""
+    links, groups, placed = between_timebases(case), [], set()
+    for root in roots:
+        while root not in placed:
+            group = _solve_group(case, root, links)
+            if conflict := _worst_conflict(group):
+                link, breach = conflict
+                details = {"method": link.method, "other": link.one, "ms": breach / 1e6}
+                case.log.report(CONFLICT, source=case.clocks[link.other].source, **details)
+                links = [kept for kept in links if _identity(kept) != _identity(link)]
+            else:
+                groups.append(group)
+                placed.update(group.members)
+    return groups
+
+
+def between_timebases(case: Case) -> list[Link]:
+    """Restate the links between timebases, with one for each pair and kind of evidence."""
+    timebases, alike = case.timebases(), defaultdict(list)
+    for link in case.links:
+        (one, x), (other, y) = timebases[link.one], timebases[link.other]
+        if one != other and len(link):
+            moved = replace(link, one=one, other=other, x=link.x + x, y=link.y + y)
+            alike[_identity(moved)].append(moved if one < other else moved.reversed())
+    return [Link.joined(links) for links in alike.values()]
+
+
+def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
+    """Map each timebase that is tied to `root` to the link that first reaches it.
+
+    A one-sided link is taken only where no two-sided one will do.
+    """
+    neighbours = defaultdict(list)
+    for link in links:
+        neighbours[link.one].append((link.other, link))
+        neighbours[link.other].append((link.one, link))
+    reached: dict[str, Link | None] = {root: None}
+    frontier = list(neighbours[root])
+    while frontier := [entry for entry in frontier if entry[0] not in reached]:
+        name, link = min(frontier, key=lambda entry: not entry[1].is_two_sided)
+        reached[name] = link
+        frontier += neighbours[name]
+    return reached
+
+
+def _identity(link: Link) -> tuple[str, ...]:
+    return link.method, *sorted((link.one, link.other))
+
+
+def _solve_group(case: Case, root: str, links: Sequence[Link]) -> Group:
+    reached = reachable(root, links)
+    members = list(reached)
+    if len(members) == 1:
+        return Group(members, [])
+    # Of two clocks that disagree, the one farther from the root is taken to bend.
+    bends = [
+        find_bends(link if members.index(link.one) < members.index(link.other) else link.reversed())
+        for link in links
+        if link.one in reached
+    ]
+    outward = [bent.link for bent in bends]
+    shapes: dict[str, Shape] = {}
+    wandering: set[str] = set()
+    for member in members:
+        inward = [bent for bent in bends if bent.link.other == member]
+        times = [link.x for link in outward if link.one == member]
+        shapes[member] = _shape(inward, times, shapes)
+        if any(bent.wanders or bent.link.one in wandering for bent in inward):
+            wandering.add(member)
+            shapes[member] = _with_tails(case, member, shapes[member])
+    first = {_identity(link) for link in reached.values() if link and not link.is_two_sided}
+    hugged = [link for link in outward if _identity(link) in first]
+    return Group(members, outward, Program(shapes, outward, hugged), frozenset(wandering))
+
+
+def _shape(inward: Sequence[Bends], times: list[Floats], shapes: dict[str, Shape]) -> Shape:
+    """A clock bends where its own links say, and where a clock that it is tied to does."""
+    outer = ends(np.concatenate([*times, *(bent.link.y for bent in inward)]))
+    if not inward:
+        return Shape(outer)
+    parts = [bent.shape for bent in inward]
+    parts += [_inherited(bent.link, shapes[bent.link.one]) for bent in inward]
+    steps = frozenset().union(*(part.steps for part in parts))
+    inner = np.unique(np.concatenate([part.knots[1:-1] for part in parts] + [_step_ends(parts)]))
+    knots = np.unique(np.r_[outer, inner])
+    link = inward[0].link
+    base = shapes[link.one].base + float(np.median(link.offsets[:: len(link) // 64 + 1]))
+    return Shape(knots, _within_steps(knots, parts, steps), max(p.max_drift for p in parts), base)
+
+
+def _step_spans(parts: Sequence[Shape]) -> list[tuple[float, float]]:
+    return [
+        (start, float(part.knots[part.knots.searchsorted(start) + 1]))
+        for part in parts
+        for start in part.steps
+    ]
+
+
+def _step_ends(parts: Sequence[Shape]) -> Floats:
+    return np.array(_step_spans(parts)).ravel()
+
+
+def _within_steps(
+    knots: Floats, parts: Sequence[Shape], steps: frozenset[float]
+) -> frozenset[float]:
+    inside = (knots[(knots >= start) & (knots < end)].tolist() for start, end in _step_spans(parts))
+    return steps.union(*inside)
+
+
+def _inherited(link: Link, parent: Shape) -> Shape:
+    """Carry the bends of `link.one` over to `link.other`, where the link spans them."""
+    inner = parent.knots[1:-1]
+    inner = inner[(inner > link.x.min()) & (inner < link.x.max())]
+    if not len(inner):
+        return Shape(ends(link.y), max_drift=parent.max_drift)
+    if link.band and link.is_straight:
+        carried = link.band.line.inverse()(inner)
+    else:
+        carried = np.interp(inner, np.sort(link.x), np.sort(link.y))
+    steps = frozenset(carried[np.isin(inner, list(parent.steps))].tolist())
+    knots = np.unique(np.r_[ends(np.r_[link.y, carried]) + [-1, 1], carried])
+    return Shape(knots, steps, parent.max_drift)
+
+
+def _with_tails(case: Case, member: str, shape: Shape) -> Shape:
+    """A wandering clock's last rate says nothing of the time beyond the evidence."""
+    extents = [
+        edge
+        for name, (leader, start) in case.timebases().items()
+        if leader == member
+        for edge in (start, start + case.clocks[name].span)
+    ]
+    tails = [edge for edge in (min(extents), max(extents)) if _is_clear_of(edge, shape.knots)]
+    return replace(shape, knots=np.unique(np.r_[shape.knots, tails]))
+
+
+def _is_clear_of(time: float, knots: Floats) -> bool:
+    return bool(time < knots[0] - _CLOSEST_KNOTS_NS or time > knots[-1] + _CLOSEST_KNOTS_NS)
+
+
+def _worst_conflict(group: Group) -> tuple[Link, float] | None:
+    """Find the link that is most at odds with the others. One that stands alone cannot be."""
+    breaches = group.program.breaches() if group.program else ()
+    conflicts = [
+        (link, breach)
+        for link, _, breach in breaches
+        if breach > _CONFLICT_NS + 2 * max(other.noise for other in group.links)
+    ]
+    return max(conflicts, key=lambda conflict: conflict[1], default=None)

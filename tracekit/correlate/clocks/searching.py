@@ -1,0 +1,150 @@
+"""Finding where events fit between gaps, and whether they fit anywhere else as well.
+
+Schedules and traffic are periodic, so a good fit proves little. A fit is believed only if every
+other offset is clearly worse.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.correlate.clocks.case import Hint
+from tracekit.correlate.clocks.fitting import Box, Fit, refine
+from tracekit.correlate.clocks.gaps import Events, Gaps
+from tracekit.correlate.clocks.links import Line
+from tracekit.correlate.clocks.scanning import Scanner
+
+# Over a probe, a drift of half a step moves its ends by half a bin.
+_PROBE_BINS = 4096
+_DRIFT_STEP = 2 / _PROBE_BINS
+_DRIFT_ROUNDS = ((0,), (-1, 1, -2, 2))
+_MOST_PROBES = 8
+_SEEDS_PER_ROUND = 2
+_RIVALS = 3
+_REACH_BINS = 4
+# A clock is taken to run straight for this long. Beyond, a fit is followed window by window.
+_STRETCH_NS = 20e9
+_STRETCH_EVENTS = 1 << 15
+_HINT_SLACK_NS = 50e3
+_HINT_TILT = 100e-6
+# The independent misses that a fit must avoid, when searched for and when predicted.
+_SEARCHED_WEIGHT = 12
+_PREDICTED_WEIGHT = 3
+
+
+@dataclass(frozen=True)
+class Standard:
+    """A fit's miss ratio is at most `worst_ratio`; a rival misses `lead` times as often."""
+
+    worst_ratio: float
+    lead: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`fit` is None if nothing fits. `rivals` fit about as well."""
+
+    fit: Fit | None = None
+    rivals: Sequence[Fit] = ()
+
+
+def confirm(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
+    """Fit the events where other evidence says that they are."""
+    back = hint.line.inverse()
+    events = events.between(back.at(gaps.first), back.at(gaps.last))
+    if not len(events):
+        return None
+    pivot = float(events.times[len(events) // 2])
+    events = _stretch(events, pivot)
+    box = Box(hint.line.about(pivot), 2 * hint.reach + _HINT_SLACK_NS, _HINT_TILT)
+    fit = refine(events, gaps, box, box.reach * 4 / _HINT_TILT, standard.worst_ratio)
+    is_good = fit.miss_ratio <= standard.worst_ratio and fit.weight >= _PREDICTED_WEIGHT
+    return fit if is_good else None
+
+
+def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
+    """Try every offset, and drifts of up to 1200 ppm."""
+    if len(events) < _SEARCHED_WEIGHT or len(gaps) < _SEARCHED_WEIGHT:
+        return Verdict()
+    scanner, doubtful = Scanner(events, gaps), Verdict()
+    for seed in _seeds(scanner, gaps):
+        stretch = _stretch(events, seed.pivot)
+        box = Box(seed, _REACH_BINS * scanner.bin, _DRIFT_STEP)
+        rough = refine(stretch, gaps, box, _PROBE_BINS * scanner.bin / 2, standard.worst_ratio)
+        # Even the wrong period of a schedule gives the right drift.
+        if rough.miss_ratio < (1 + standard.worst_ratio) / 2:
+            verdict = _compare([rough, *_alike(rough, stretch, gaps, scanner, standard)], standard)
+            if verdict.fit and not verdict.rivals:
+                return verdict
+            doubtful = doubtful if doubtful.fit else verdict
+    return doubtful
+
+
+def _stretch(events: Events, pivot: float) -> Events:
+    events = events.between(pivot - _STRETCH_NS, pivot + _STRETCH_NS)
+    middle = int(events.times.searchsorted(pivot))
+    return events[max(middle - _STRETCH_EVENTS // 2, 0) : middle + _STRETCH_EVENTS // 2]
+
+
+def _seeds(scanner: Scanner, gaps: Gaps) -> Iterator[Line]:
+    """Yield the best places for short runs of events: first without drift, which is usual."""
+    probes = _probes(scanner.events, _PROBE_BINS * scanner.bin, gaps.last - gaps.first)
+    for steps in _DRIFT_ROUNDS:
+        peaks = [
+            (avoided / len(probe) ** 0.5, line)
+            for probe in probes
+            for step in steps
+            for avoided, line in scanner.scan(probe, step * _DRIFT_STEP).most_telling(1)
+        ]
+        peaks.sort(key=lambda peak: -peak[0])
+        yield from (line for _, line in peaks[:_SEEDS_PER_ROUND])
+
+
+def _probes(events: Events, width: float, covered: float) -> list[Events]:
+    """Take runs from both ends and between, so that one lies in whatever part is covered."""
+    count = int(np.clip(2 * (events.times[-1] - events.times[0]) / covered, 3, 4 * _MOST_PROBES))
+    count = min(count, max(3, int(_MOST_PROBES * 2**17 * width / (_PROBE_BINS * covered))))
+    ranks = np.linspace(0.05, 0.95, count) * len(events)
+    middles = np.unique(events.times[ranks.astype(np.int64)])
+    return [events.between(middle - width / 2, middle + width / 2) for middle in middles]
+
+
+def _alike(
+    rough: Fit, stretch: Events, gaps: Gaps, scanner: Scanner, standard: Standard
+) -> Iterator[Fit]:
+    """Fit the other offsets that look best at the drift of `rough`."""
+    pivot, limit = rough.line.pivot, gaps.last - gaps.first
+    start, end = max(stretch.times[0], pivot - limit), min(stretch.times[-1], pivot + limit)
+    events = scanner.events.between(start, end)
+    if not len(events):
+        return
+    scan = scanner.scan(events, rough.line.drift)
+    reach = _REACH_BINS * scanner.bin
+    tilt = min(rough.box.tilt + 2 * scanner.bin / max(end - start, 1.0), _DRIFT_STEP)
+    tried = [rough.line.at(pivot)]
+    for _, line in [*scan.most_telling(_RIVALS), *scan.cleanest(_RIVALS)]:
+        if min(abs(line.at(pivot) - place) for place in tried) > reach:
+            tried.append(line.at(pivot))
+            yield refine(stretch, gaps, Box(line, reach, tilt), np.inf, standard.worst_ratio)
+
+
+def _compare(fits: Sequence[Fit], standard: Standard) -> Verdict:
+    weighty = [fit for fit in fits if fit.weight >= _SEARCHED_WEIGHT]
+    if not weighty:
+        return Verdict()
+    best = min(weighty, key=lambda fit: (fit.misses + 2) / fit.expected)
+    if best.miss_ratio > standard.worst_ratio:
+        return Verdict()
+    return Verdict(best, [fit for fit in weighty if _rivals(fit, best, standard)])
+
+
+def _rivals(fit: Fit, best: Fit, standard: Standard) -> bool:
+    middle = float(best.events.times[len(best.events) // 2])
+    if abs(fit.line.at(middle) - best.line.at(middle)) <= fit.box.reach + best.box.reach:
+        return False
+    # Captures are meant to overlap, so one that only clips the other's edge is no rival.
+    if fit.expected < best.expected / 2:
+        return False
+    due = best.miss_ratio * fit.expected
+    return bool(fit.misses <= standard.lead * due + 3 * np.sqrt(due) + 2)
