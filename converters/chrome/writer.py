@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from tracekit.converters.chrome.json_text import concatenated
@@ -15,6 +17,9 @@ from tracekit.converters.timeline.tracks import Track
 from tracekit.model.parallel import ordered_map
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
+
+# JSON is bulky and is copied as it is joined, so a whole batch would take too much memory.
+_PART_ROWS = 1 << 15
 
 
 def write(tables: Tables, output: Output, options: WriteOptions) -> None:
@@ -30,7 +35,9 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
         for shape in arranged(canvas.tracks, as_slices(canvas, shapes)):
             if isinstance(shape, NewTracks):
                 tracks.extend(shape.tracks)
-            elif isinstance(shape, Slices | Counters):
+            elif isinstance(shape, Slices):
+                yield from _in_parts(shape)
+            elif isinstance(shape, Counters):
                 yield shape
 
     def encode(shape: Slices | Counters) -> pa.Array:
@@ -46,3 +53,13 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
     output.write(metadata_events(tracks, canvas.tracks)[first_byte:])
     origin = {"origin_ns": str(canvas.start), "origin_is_unix_time": canvas.is_unix_time}
     output.write(f'\n],"otherData":{json.dumps(origin)}}}\n'.encode())
+
+
+def _in_parts(slices: Slices) -> Iterator[Slices]:
+    rows = len(slices.ts)
+    if rows <= _PART_ROWS:
+        yield slices
+        return
+    in_lanes = replace(slices, parent=None)
+    for start in range(0, rows, _PART_ROWS):
+        yield in_lanes.take(np.arange(start, min(start + _PART_ROWS, rows)))

@@ -58,7 +58,7 @@ class Slices:
     arrow_in: Int64s | None = None
 
     def take(self, rows: Int64s) -> "Slices":
-        """Put the rows in another order."""
+        """Reorder the rows. If `parent` is None, `rows` may also leave some out."""
         changes: dict[str, Any] = {
             column.name: values.take(rows)
             for column in fields(self)

@@ -12,15 +12,15 @@ from tests.support.environment import CAPTURE_SETS, SAMPLES, shared
 from tests.support.perfetto import TraceProcessor, open_trace, open_ui, settle
 
 EVERY_LAYER = {"vcpu_state", "vcpu_run", "softirq", "packet"}
-# Each case is an input in the shared captures, options for `load`, `all_events`, and the kinds of
-# slice that it must hold, so that no comparison passes for want of rows.
+# Each case is an input in the shared captures (None is a window of the sample), `all_events`, and
+# the kinds of slice that it must hold, so that no comparison passes for want of rows.
 CASES = {
-    **{name: (f"{name}/captures", {}, False, EVERY_LAYER) for name in CAPTURE_SETS},
-    "hvm": ("extras/xentrace-hvm", {}, False, {"vmexit", "hypercall"}),
-    "xentrace-lost": ("extras/xentrace-lost", {}, False, {"loss"}),
-    "perf-lost": ("extras/perf-variants/lost.data", {}, False, {"loss"}),
-    "syscalls": ("extras/perf-variants/syscalls.data", {}, True, {"syscall"}),
-    "window": (None, {"start": "4.5s", "end": "5.5s"}, True, EVERY_LAYER | {"event"}),
+    **{name: (f"{name}/captures", False, EVERY_LAYER) for name in CAPTURE_SETS},
+    "hvm": ("extras/xentrace-hvm", False, {"vmexit", "hypercall"}),
+    "xentrace-lost": ("extras/xentrace-lost", False, {"loss"}),
+    "perf-lost": ("extras/perf-variants/lost.data", False, {"loss"}),
+    "syscalls": ("extras/perf-variants/syscalls.data", True, {"syscall"}),
+    "window": (None, True, EVERY_LAYER | {"event"}),
 }
 
 
@@ -50,10 +50,22 @@ class Converted:
         return self.found(f"select $ts, dur, {named} from slice where category = '{category}'")
 
 
+def busy_second():
+    """Return a window in the middle of the sample's traffic, wherever its clocks are placed."""
+    query = (
+        "select quantile_disc(ts, 0.5) - (select min(_first_ts) from sources) from packets"
+        " where interface = 'vif1.0'"
+    )
+    middle = tracekit.load(SAMPLES).sql(query)[0][0].as_py()
+    return {"start": f"{middle - 500_000_000}ns", "end": f"{middle + 500_000_000}ns"}
+
+
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
-    path, options, *rest = CASES[request.param]
-    return tracekit.load(shared(f"captures/{path}") if path else SAMPLES, **options), *rest
+    path, *rest = CASES[request.param]
+    if path is None:
+        return tracekit.load(SAMPLES, **busy_second()), *rest
+    return tracekit.load(shared(f"captures/{path}")), *rest
 
 
 @pytest.fixture(scope="module", params=["pftrace", "json"])

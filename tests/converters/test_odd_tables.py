@@ -262,3 +262,13 @@ def test_empty_tables_make_an_empty_trace(format_name, tmp_path):
     with written(MadeUpTables(first_ts=None), format_name, tmp_path) as empty:
         assert empty.complaints() == {}
         assert empty.tuples("select count(*) from slice") == [(0,)]
+
+
+def test_json_is_the_same_when_written_in_parts(traces, monkeypatch):
+    monkeypatch.setattr(chrome, "_PART_ROWS", 2)
+    output = RecordedOutput()
+    canvas = Canvas(odd_tables(), output, WriteOptions(all_events=True))
+    chrome.write_shapes(canvas, chain(draw(canvas), request_layer(canvas)), output)
+    # A part in which no row has an argument leaves out the empty object.
+    whole, parts = (o.data.replace(b',"args":{}', b"") for o in (traces["chrome"].output, output))
+    assert parts == whole
