@@ -40,6 +40,8 @@ def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Sele
     hidden = _tables_matching(options.skip, names)
     if only := _tables_matching(options.only, names):
         hidden |= set(names) - only - ({"stacks"} if "samples" in only else set())
+    if "vcpu_states" in hidden:
+        hidden.add("_vcpu_edge_states")
     present = {row["source"] for row in tables.rows("sources")}
     return Selection(
         hidden_sources(all_sources, options) & present,

@@ -1,6 +1,7 @@
 """Each vCPU's states, and which vCPU ran on each physical CPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -9,10 +10,11 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import is_in, is_valid, numbers
+from tracekit.model.arrays import Mask, is_in, is_valid, numbers
 
 # Room for the tracks that go under each vCPU's states.
 PLACES_PER_VCPU = 8
+_COLUMNS = ("dur", "domain", "vcpu", "cpu", "state")
 _COLOURS = {
     "running": Colour.GREEN,
     "runnable": Colour.AMBER,
@@ -24,11 +26,35 @@ _COLOURS = {
 def draw(canvas: Canvas) -> Iterator[Shape]:
     for row in canvas.tables.rows("_physical_cpus"):
         _cpu_track(canvas, row["source"], row["cpu"])
-    for source, rows in canvas.by_source("vcpu_states", ["dur", "domain", "vcpu", "cpu", "state"]):
+    # Slices share a lane only if they come in time order, so the open-ended ones come last.
+    edges = list(canvas.by_source("_vcpu_edge_states", _COLUMNS))
+    for source, rows in edges:
+        yield from _edge_shapes(canvas, source, rows.filter(~_reach_the_end(rows)))
+    for source, rows in canvas.by_source("vcpu_states", _COLUMNS):
+        yield from _shapes(canvas, source, rows)
+    for source, rows in edges:
+        yield from _edge_shapes(canvas, source, rows.filter(_reach_the_end(rows)))
+
+
+def _shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[Slices]:
+    if len(rows):
         yield _states(canvas, canvas.machine_of[source], rows)
-        running = rows.filter(is_in(rows["state"], "running") & is_valid(rows["cpu"]))
-        if len(running):
-            yield _runs(canvas, source, running)
+    running = rows.filter(is_in(rows["state"], "running") & is_valid(rows["cpu"]))
+    if len(running):
+        yield _runs(canvas, source, running)
+
+
+def _edge_shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[Slices]:
+    """These are named apart, so that totals by name or category stay those of `vcpu_states`."""
+    for slices in _shapes(canvas, source, rows):
+        name = map_to_text(lambda name: f"{name} (edge of capture)", slices.name)
+        yield replace(slices, category="capture_edge", name=name)
+
+
+def _reach_the_end(rows: pa.RecordBatch) -> Mask:
+    ends = numbers(rows["ts"]) + numbers(rows["dur"])
+    reach: Mask = ends == ends.max()
+    return reach
 
 
 def _cpu_track(canvas: Canvas, source: str, cpu: int) -> int:

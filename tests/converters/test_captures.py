@@ -103,6 +103,10 @@ def test_vcpu_states_and_physical_cpus(trace):
         " where state = 'running'"
     )
     assert trace.slices("vcpu_run", "name") == runs
+    edges = trace.expected("select ts, dur, state || ' (edge of capture)' from _vcpu_edge_states")
+    drawn = trace.slices("capture_edge", "name")
+    assert [row for row in drawn if " v" not in row[2]] == edges
+    assert len(drawn) - len(edges) == sum(row[2].startswith("running") for row in edges)
 
 
 def test_slices_and_losses(trace):

@@ -50,7 +50,10 @@ def is_valid(column: pa.Array | pa.ChunkedArray) -> Mask:
     """Tell which rows are not null."""
     if column.null_count in (0, len(column)):
         return np.full(len(column), column.null_count == 0)
-    return numbers(column.is_valid())
+    array = contiguous(column)
+    bitmap = np.frombuffer(array.buffers()[0], np.uint8)[array.offset // 8 :]
+    skipped = array.offset % 8
+    return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
 
 
 def codes_and_names(column: pa.Array | pa.ChunkedArray) -> tuple[Array, list[str]]:
