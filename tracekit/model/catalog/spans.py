@@ -1,24 +1,135 @@
 """Tables of request traces."""
 
-from tracekit.model.schema import DUR, INT64, ORIGIN, TEXT, TS, Column, Table
+from tracekit.model.schema import (
+    BOOL,
+    INT32,
+    INT64,
+    INTERVAL,
+    ORIGIN,
+    TEXT,
+    Column,
+    Table,
+)
+
+# Both are in the order of OTLP's numbers, in which the kinds start at 1.
+SPAN_KINDS = {
+    "internal": "work inside a service",
+    "server": "handling a request",
+    "client": "making a request and awaiting its reply",
+    "producer": "sending a message, which may be handled later",
+    "consumer": "handling such a message",
+}
+SPAN_STATUSES = {
+    "unset": "nothing says how",
+    "ok": "it succeeded",
+    "error": "it failed",
+}
 
 SPANS = Table(
     "spans",
-    "a span, read or rebuilt from packets",
+    "a span as a file reports it, or the client's or the server's side of a request in a pcap",
     (
-        TS,
-        DUR,
-        Column("trace_id", TEXT, "The trace's id, in lower-case hex"),
-        Column("span_id", TEXT, "The span's id, in lower-case hex"),
+        *INTERVAL,
+        Column("trace_id", TEXT, "32 lower-case hex digits, or 16 if the upper 64 bits are zero"),
+        Column(
+            "span_id",
+            TEXT,
+            "16 lower-case hex digits. Not unique: the two sides of a Zipkin call share one, and "
+            "so do the parts of a span that was reported in parts",
+        ),
         Column("parent_id", TEXT, "Its parent's `span_id`"),
         Column("service", TEXT, "The service that did the work"),
         Column("name", TEXT, "The operation"),
-        Column("kind", TEXT, "Its role"),
-        Column("status", TEXT, "How it ended"),
-        Column("attributes", TEXT, "Its attributes, as a JSON object"),
-        Column("exchange", INT64, "The exchange that carried it"),
+        Column("kind", TEXT, "Its role", SPAN_KINDS),
+        Column("status", TEXT, "How it ended", SPAN_STATUSES),
+        Column("status_message", TEXT, "What went wrong"),
+        Column("attributes", TEXT, "Its attributes or tags, as a JSON object"),
+        Column(
+            "events",
+            TEXT,
+            "Its events, logs or annotations: a JSON array of `name`, `attributes` and `offset_ns` "
+            "from its start, or `unix_ns` if it has no start",
+        ),
+        Column(
+            "links",
+            TEXT,
+            "Related spans other than its parent: a JSON array of `trace_id`, `span_id` and "
+            "`attributes`",
+        ),
+        Column("resource", TEXT, "The attributes of the process that made it, as a JSON object"),
+        Column("exchange", INT64, "The exchange that carried its request"),
+        Column("_scope", TEXT, "The instrumentation's `name`, `version` and `attributes`, as JSON"),
+        Column("_trace_state", TEXT, "The W3C trace state"),
+        Column("_clock", TEXT, "Of a span from a file: its clock's name, after `source` and `#`"),
         *ORIGIN,
     ),
 )
 
-TABLES = (SPANS,)
+_REQUEST = (
+    Column(
+        "protocol",
+        TEXT,
+        "How it was read",
+        {
+            "HTTP": "HTTP/1.0 or 1.1",
+            "DNS": "DNS over UDP or TCP",
+            "HTTP/2": "a stream of cleartext HTTP/2, timed by its frames",
+            "TLS": "the client's bytes, and the server's that follow them",
+        },
+    ),
+    Column("src", TEXT, "The client's address, inside any tunnel"),
+    Column("dst", TEXT, "The server's address"),
+    Column("src_port", INT32, "The client's port"),
+    Column("dst_port", INT32, "The server's port"),
+    Column("method", TEXT, "The HTTP method, or the DNS query's type"),
+    Column("target", TEXT, "The path without parameters or query, or the name asked for"),
+    Column("host", TEXT, "The host that an HTTP request names, with any port"),
+    Column("code", INT32, "The HTTP status or the DNS response code"),
+    Column("trace_id", TEXT, "The trace that a header names"),
+    Column("span_id", TEXT, "The client span that it names"),
+    Column("parent_id", TEXT, "That span's parent"),
+)
+
+REQUESTS = Table(
+    "_requests",
+    "a request in one pcap, from its first byte to its reply's last. It holds no payload",
+    (
+        *INTERVAL,
+        Column("frame", INT64, "The packet with its first byte"),
+        Column(
+            "identity",
+            INT64,
+            "The same in every capture, even behind NAT: that byte's sequence number and the "
+            "server's, or the DNS id and a checksum of the question",
+        ),
+        *_REQUEST,
+        *ORIGIN,
+    ),
+)
+
+
+def _side(side: str) -> tuple[Column, ...]:
+    return (
+        Column(f"{side}_ts", INT64, f"Its start in the capture nearest the {side}"),
+        Column(f"{side}_dur", INT64, "Its duration there"),
+        Column(f"{side}_raw_ts", INT64, "Its raw start there"),
+        Column(f"{side}_source", TEXT, "That capture"),
+        Column(f"{side}_service", TEXT, f"The {side}'s name"),
+        Column(f"{side}_reported", BOOL, f"A span file has the {side}'s span"),
+    )
+
+
+CALLS = Table(
+    "_calls",
+    "one of `_requests`, however many captures saw it. Ids that no header gave are made up",
+    (
+        *_REQUEST,
+        Column("server_id", TEXT, "The server span's id"),
+        Column("parent_inferred", BOOL, "`parent_id` comes from timing, not from a header"),
+        Column("exchange", INT64, "The exchange that carried it"),
+        *_side("client"),
+        *_side("server"),
+    ),
+)
+
+TABLES = (SPANS, REQUESTS, CALLS)

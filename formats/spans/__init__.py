@@ -1,0 +1,16 @@
+"""Span files: OTLP, Jaeger and Zipkin. The decoders are imported only when a file needs them."""
+
+from tracekit.formats.spans import recognition
+from tracekit.model.reading import Capture, Reader, Sink
+
+
+def _reader(name: str) -> Reader:
+    def read(capture: Capture, sink: Sink) -> None:
+        from tracekit.formats.spans.reader import read
+
+        read(name, capture, sink)
+
+    return Reader(name, lambda head: recognition.format_of(head) == name, read)
+
+
+READERS: tuple[Reader, ...] = tuple(map(_reader, ("otlp", "jaeger", "zipkin")))

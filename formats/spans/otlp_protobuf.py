@@ -1,0 +1,98 @@
+"""OTLP as protobuf: `TracesData`, or an export request, which is the same on the wire."""
+
+import base64
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import construct as c
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
+
+from tracekit.formats.spans import layouts, problems
+from tracekit.formats.spans.rows import (
+    KINDS,
+    STATUSES,
+    Attributes,
+    Event,
+    Link,
+    Origin,
+    Span,
+    SpanRows,
+    real,
+)
+from tracekit.model import span_ids
+from tracekit.model.diagnostics import DiagnosticLog
+
+_KIND_NAMES, _STATUS_NAMES = dict(enumerate(KINDS)), dict(enumerate(STATUSES))
+
+
+def protobuf_items(file: BinaryIO, size: int, prefixed: bool, flaws: DiagnosticLog) -> Iterator[Any]:
+    """Yield each resource with its spans. If `prefixed`, a length comes before each list."""
+    list_end = 0 if prefixed else size
+    while (offset := file.tell()) < size:
+        place = f"offset {offset}"
+        try:
+            if offset >= list_end:
+                list_end = layouts.LIST_LENGTH.parse_stream(file) + file.tell()
+                continue
+            length = layouts.RESOURCE_HEADER.parse_stream(file).length
+        except c.ConstructError:
+            length = size
+        if length > size - file.tell():
+            flaws.report(problems.DAMAGED, place=place, reason="no whole resource starts there")
+            return
+        if length > problems.MAX_ITEM_BYTES:
+            flaws.report(problems.TOO_LARGE, place=place)
+            file.seek(file.tell() + length)
+        else:
+            try:
+                yield ResourceSpans.FromString(file.read(length))
+            except DecodeError:
+                flaws.report(problems.DAMAGED, place=place, reason="a resource does not parse")
+
+
+def add_item(item: Any, rows: SpanRows) -> None:
+    resource = _attributes(item.resource.attributes)
+    for group in item.scope_spans:
+        scope = group.scope
+        described = {"name": scope.name, "version": scope.version}
+        origin = Origin(resource, {**described, "attributes": _attributes(scope.attributes)})
+        rows.add(origin, group.spans, _span)
+
+
+def _span(span: Any) -> Span:
+    return Span(
+        *_ids(span),
+        span_ids.span_id(span.parent_span_id.hex()),
+        span.name or None,
+        _KIND_NAMES.get(span.kind),
+        span.start_time_unix_nano or None,
+        span.end_time_unix_nano or None,
+        _STATUS_NAMES.get(span.status.code, "unset"),
+        span.status.message or None,
+        _attributes(span.attributes),
+        [Event(e.time_unix_nano or None, e.name, _attributes(e.attributes)) for e in span.events],
+        [Link(*_ids(link), _attributes(link.attributes)) for link in span.links],
+        span.trace_state or None,
+    )
+
+
+def _ids(holder: Any) -> tuple[str | None, str | None]:
+    return span_ids.trace_id(holder.trace_id.hex()), span_ids.span_id(holder.span_id.hex())
+
+
+def _attributes(pairs: Iterable[Any]) -> Attributes:
+    return {pair.key: _value(pair.value) for pair in pairs}
+
+
+def _value(typed: Any) -> Any:
+    match kind := typed.WhichOneof("value"):
+        case "double_value":
+            return real(typed.double_value)
+        case "bytes_value":
+            return base64.b64encode(typed.bytes_value).decode()
+        case "array_value":
+            return [_value(each) for each in typed.array_value.values]
+        case "kvlist_value":
+            return _attributes(typed.kvlist_value.values)
+    return kind and getattr(typed, kind)
