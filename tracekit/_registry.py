@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tracekit.converters import chrome, perfetto
+from tracekit.converters import chrome, folded, perfetto, pprof
 from tracekit.formats import pcap, perf, spans, xentrace
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter
@@ -25,6 +25,8 @@ _READERS = (
 _CONVERTERS = (
     perfetto.CONVERTER,
     chrome.CONVERTER,
+    folded.CONVERTER,
+    pprof.CONVERTER,
 )
 
 

@@ -25,15 +25,19 @@ def command(
             "--output",
             "-o",
             metavar="OUT",
-            help="Ends in .pftrace or .json (both also .gz), or in .tracekit for a store.",
+            help="Ends in .pftrace, .json or .folded (each also .gz), in .pb.gz for pprof, or in "
+            ".tracekit for a store.",
         ),
     ],
     to: Annotated[
-        str | None, Option(metavar="FORMAT", help="perfetto, chrome or store, whatever the suffix.")
+        str | None,
+        Option(
+            metavar="FORMAT", help="perfetto, chrome, folded, pprof or store, whatever the suffix."
+        ),
     ] = None,
     all_events: AllEventsFlag = False,
 ) -> None:
-    """Write captures as a Perfetto trace, a Chrome trace or a store."""
+    """Write captures as a Perfetto trace, a Chrome trace, a profile or a store."""
     from tracekit._exporting import STDOUT, choose_destination, export, refuse_to_replace
     from tracekit.model.writing import WriteOptions
 

@@ -1,0 +1,101 @@
+"""One sample for each call path, with a value for CPU time and two for each event."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracekit.analysis.profile.accounting import Profile, build_profile, require_content
+from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
+from tracekit.analysis.profile.paths import CallPaths, call_paths
+from tracekit.converters.pprof.schema import ProfileMessage
+from tracekit.converters.protobuf.columns import Fields, Repeated, encode
+from tracekit.model.arrays import Array, contiguous, numbers
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output
+
+
+@dataclass(frozen=True)
+class _SampleType:
+    name: str
+    unit: str
+    # Where its values are in `CallPaths.amounts`.
+    column: str
+    label: str | None = None
+
+
+class _Writer:
+    """Repeated fields may come in any number of pieces, so each is written when it is ready."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._string_count = 0
+        self.strings(pa.array([""]))
+
+    def write(self, fields: Fields, rows: int = 1) -> None:
+        if rows:
+            self._output.write(encode(ProfileMessage, fields, rows))
+
+    def strings(self, texts: pa.Array | pa.ChunkedArray) -> Array:
+        """Add to the string table, and return the indices. Null is the empty string."""
+        self.write({"string_table": contiguous(texts).fill_null("")}, len(texts))
+        self._string_count += len(texts)
+        return np.arange(self._string_count - len(texts), self._string_count)
+
+
+def write(tables: Tables, output: Output) -> None:
+    profile = build_profile(tables)
+    require_content(profile)
+    for entry in profile.log:
+        output.report(entry.problem, entry.count, **entry.details)
+    writer, types = _Writer(output), _sample_types(profile)
+    names = writer.strings(pa.array([each.name for each in types]))
+    units = writer.strings(pa.array([each.unit for each in types]))
+    writer.write({"sample_type": {"type": names, "unit": units}}, len(types))
+    measure = choose_measures(profile)[0]
+    default = 0 if measure == CPU_TIME else [each.name for each in types].index(measure.name)
+    duration = measure.duration(profile)
+    writer.write({"default_sample_type": int(names[default]), "duration_nanos": duration})
+    found = call_paths(profile, profile.sites)
+    _write_frames(writer, found.frames)
+    _write_samples(writer, found, types)
+
+
+def _sample_types(profile: Profile) -> list[_SampleType]:
+    types = []
+    if any(machine.method for machine in profile.machines):
+        types.append(_SampleType("cpu", "nanoseconds", "cpu_ns"))
+    for label, kind in {each.label: each.kind for each in profile.events}.items():
+        types.append(
+            _SampleType(label, "nanoseconds" if kind == "clock" else "count", "period", label)
+        )
+        if kind != "tracepoint":
+            types.append(_SampleType(f"{label}_samples", "count", "samples", label))
+    return types
+
+
+def _write_frames(writer: _Writer, frames: pa.Table) -> None:
+    """A frame is a function and its one location. Ids start at 1, and 0 is none."""
+    modules = frames.select(["module", "build_id"]).filter(frames["module"].is_valid())
+    modules = modules.group_by(modules.column_names, use_threads=False).aggregate([])
+    mapping = {
+        "id": np.arange(len(modules)) + 1,
+        "filename": writer.strings(modules["module"]),
+        "build_id": writer.strings(modules["build_id"]),
+        "has_functions": True,
+    }
+    writer.write({"mapping": mapping}, len(modules))
+    ids = np.arange(len(frames)) + 1
+    mapping_ids = numbers(pc.index_in(frames["module"], contiguous(modules["module"]))) + 1
+    writer.write({"function": {"id": ids, "name": writer.strings(frames["name"])}}, len(ids))
+    location = {"id": ids, "mapping_id": mapping_ids, "line": {"function_id": ids}}
+    writer.write({"location": location}, len(ids))
+
+
+def _write_samples(writer: _Writer, found: CallPaths, types: list[_SampleType]) -> None:
+    # pprof lists a stack from its leaf. Reversing everything does that, and reverses the paths.
+    bounds = numbers(found.paths.offsets)
+    locations = Repeated(bounds[-1] - bounds[::-1], numbers(found.paths.values)[::-1] + 1)
+    values = [found.totals(each.column, each.label)[::-1] for each in types]
+    writer.write({"sample": {"location_id": locations, "value": values}}, len(found.paths))

@@ -1,0 +1,158 @@
+"""The profile of a trace: totals from the time that each vCPU ran, divided by samples."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import pyarrow as pa
+
+from tracekit.analysis.profile.budgets import (
+    SampledEvent,
+    plan_division,
+    sampled_events,
+    sampled_spans,
+)
+from tracekit.analysis.profile.hosts import Domain, Host, traced_domains
+from tracekit.analysis.profile.sites import KEYS, SITES, find_sites, no_sites
+from tracekit.analysis.profile.spans import Span, length
+from tracekit.analysis.profile.tally import Key, tally
+from tracekit.model.diagnostics import DiagnosticLog
+from tracekit.model.errors import TracekitError
+from tracekit.model.tables import Tables
+
+# It stands in every key but `machine`, for CPU time that no sample accounts for.
+UNATTRIBUTED = "[unattributed]"
+
+# Measured time varies between runs too. It is taken to vary as if it were sampled, at this period
+# on a machine that has no samples.
+_USUAL_PERIOD_NS = 2_000_000
+
+
+@dataclass(frozen=True)
+class MachineTime:
+    """`cpu_ns` includes `unattributed_ns`. What was not measured is None."""
+
+    machine: str
+    dur: int
+    # Where `cpu_ns` is from: `vcpu_states` or `samples`.
+    method: str | None = None
+    host: str | None = None
+    domain: int | None = None
+    vcpus: int | None = None
+    cpu_ns: int | None = None
+    unattributed_ns: int | None = None
+    steal_ns: int | None = None
+    idle_ns: int | None = None
+    lost_ns: int | None = None
+
+
+MACHINE_TIMES = pa.schema(
+    (field.name, pa.string() if field.name in ("machine", "method", "host") else pa.int64())
+    for field in fields(MachineTime)
+)
+
+
+@dataclass(frozen=True)
+class Profile:
+    tables: Tables
+    hosts: Sequence[Host]
+    # The busiest first.
+    machines: Sequence[MachineTime]
+    events: Sequence[SampledEvent]
+    # As `SITES`. Their `cpu_ns` add up to that of their machine, thanks to a site with no event.
+    sites: pa.Table
+    functions: pa.Table
+    log: DiagnosticLog
+
+    @property
+    def has_xentrace(self) -> bool:
+        return self.tables.has_rows("_physical_cpus")
+
+    @property
+    def cpu_ns(self) -> int:
+        return sum(machine.cpu_ns or 0 for machine in self.machines)
+
+
+def build_profile(tables: Tables, windows: Sequence[Span] | None = None) -> Profile:
+    """`windows` are the times that were selected from `tables`. Only durations depend on them."""
+    log, domains = DiagnosticLog(), traced_domains(tables)
+    events, budgets = plan_division(tables, sampled_events(tables, windows), domains, log)
+    sites = find_sites(tables, events, budgets, set(domains)) if events else no_sites()
+    keys = ["machine", "event", "is_idle"]
+    totals = tally(sites.rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)
+    machines = _machine_times(domains, events, totals)
+    rest = [_unattributed_site(each, events, totals) for each in machines if each.unattributed_ns]
+    rows = pa.concat_tables([sites.rows, pa.Table.from_pylist(rest, SITES)])
+    hosts = {domain.host.name: domain.host for domain in domains.values()}
+    return Profile(tables, list(hosts.values()), machines, events, rows, sites.functions, log)
+
+
+def require_content(profile: Profile) -> None:
+    if not profile.machines:
+        raise TracekitError(
+            "there is nothing to profile: it takes the samples of a perf.data file, or the vCPU "
+            "states of a xentrace, in the selected time"
+        )
+
+
+def _machine_times(
+    domains: Mapping[str, Domain],
+    events: Sequence[SampledEvent],
+    totals: Mapping[Key, Counter[str]],
+) -> list[MachineTime]:
+    attributed: Counter[str] = Counter()
+    for (machine, _, _), total in totals.items():
+        attributed[machine] += total["cpu_ns"]
+    machines = [_from_states(name, domain, attributed[name]) for name, domain in domains.items()]
+    others = defaultdict(list)
+    for each in events:
+        if each.machine not in domains:
+            others[each.machine].append(each)
+    machines += [_from_samples(name, own, attributed[name], totals) for name, own in others.items()]
+    return sorted(machines, key=lambda machine: (-(machine.cpu_ns or 0), machine.machine))
+
+
+def _from_states(name: str, domain: Domain, attributed_ns: int) -> MachineTime:
+    times = domain.ns_by_state
+    return MachineTime(
+        name,
+        domain.host.dur,
+        "vcpu_states",
+        domain.host.name,
+        domain.domain,
+        len(domain.vcpus),
+        cpu_ns=times["running"],
+        unattributed_ns=times["running"] - attributed_ns,
+        steal_ns=times["runnable"],
+        idle_ns=times["blocked"],
+        lost_ns=times["lost"],
+    )
+
+
+def _from_samples(
+    name: str, events: Sequence[SampledEvent], cpu_ns: int, totals: Mapping[Key, Counter[str]]
+) -> MachineTime:
+    dur = length(sampled_spans(events))
+    if not (clocks := {each.event for each in events if each.ns_per_period}):
+        return MachineTime(name, dur)
+    idle_ns = sum(totals.get((name, clock, True), Counter())["period"] for clock in clocks)
+    # A recording of chosen threads does not see the idle task.
+    return MachineTime(name, dur, "samples", cpu_ns=cpu_ns, idle_ns=idle_ns or None)
+
+
+def _unattributed_site(
+    machine: MachineTime, events: Sequence[SampledEvent], totals: Mapping[Key, Counter[str]]
+) -> dict[str, object]:
+    sampled: Counter[str] = Counter()
+    for each in events:
+        if each.machine == machine.machine and each.ns_per_period:
+            sampled += totals.get((each.machine, each.event, False), Counter())
+    period_ns = sampled["cpu_ns"] / max(sampled["samples"], 1) or _USUAL_PERIOD_NS
+    return dict.fromkeys(KEYS, UNATTRIBUTED) | {
+        "machine": machine.machine,
+        "is_idle": False,
+        "samples": 0,
+        "cpu_ns": machine.unattributed_ns,
+        # It is what the samples leave of the whole, and so shares their noise.
+        "cpu_ns_variance": (machine.cpu_ns or 0) * period_ns,
+    }

@@ -1,0 +1,185 @@
+"""How much CPU time each machine's samples may divide, and what one unit of period is worth."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tracekit.analysis.profile import problems
+from tracekit.analysis.profile.events import CYCLES, label_of, time_events
+from tracekit.analysis.profile.hosts import Domain, running_within
+from tracekit.analysis.profile.spans import Span, intersection, length, union
+from tracekit.analysis.profile.tally import tally
+from tracekit.model.clocks import RelativeErrors
+from tracekit.model.diagnostics import DiagnosticLog
+from tracekit.model.tables import Tables
+
+# Samples are matched to vCPU states only if the clocks agree to this share of a selected window.
+_TOLERATED_CLOCK_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class SampledEvent:
+    """An event of one capture. Only one that tells where time went has `ns_per_period`."""
+
+    source: str
+    machine: str
+    event: str
+    kind: str
+    label: str
+    spans: Sequence[Span]
+    ns_per_period: float | None = None
+    # Samples outside these times get no CPU time.
+    first_ts: int | None = None
+    last_ts: int | None = None
+    # It sees every moment in which a vCPU runs and no other, so its samples divide all of them.
+    is_exhaustive: bool = False
+    # Its samples can be charged to one vCPU each.
+    has_cpus: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The time that a vCPU ran while it was sampled. With no `cpu`, that of the whole machine."""
+
+    machine: str
+    cpu: int | None
+    ran_ns: int
+
+
+def sampled_events(tables: Tables, windows: Sequence[Span] | None) -> list[SampledEvent]:
+    """List the events that have samples, in the order in which they were declared."""
+    if not (declared := tables.rows("_sampled_events")):
+        return []
+    keys = ["source", "event", "cpu"]
+    cpus = defaultdict(set)
+    for source, event, cpu in tally(tables.batches("samples", keys), keys):
+        cpus[source, event].add(cpu)
+    spans = {}
+    for row in tables.rows("sources"):
+        own = [] if row["_first_ts"] is None else [(row["_first_ts"], row["_last_ts"])]
+        spans[row["source"]] = own if windows is None else intersection(own, windows)
+    return [
+        SampledEvent(
+            **row,
+            label=label_of(row["event"], row["kind"]),
+            spans=spans[row["source"]],
+            has_cpus=None not in cpus[row["source"], row["event"]],
+        )
+        for row in declared
+        if (row["source"], row["event"]) in cpus
+    ]
+
+
+def plan_division(
+    tables: Tables,
+    events: Sequence[SampledEvent],
+    domains: Mapping[str, Domain],
+    log: DiagnosticLog,
+) -> tuple[list[SampledEvent], list[Budget]]:
+    """Return `events` with their worth, and the budgets of the machines that are in `domains`."""
+    planned = {(each.source, each.event): each for each in events}
+    clocks = tables.rows("clocks")
+    errors, tick_ns = RelativeErrors(clocks), {row["source"]: row["ns_per_tick"] for row in clocks}
+    aligned, budgets = {}, []
+    for machine, timing in _time_events_by_machine(events, log).items():
+        if (domain := domains.get(machine)) is None:
+            timing = _without_states(machine, timing, log)
+        else:
+            timing = _with_worth(timing, tick_ns[min(domain.host.sources)])
+            if _is_aligned(timing, domain, errors):
+                hull = {"first_ts": domain.host.spans[0][0], "last_ts": domain.host.spans[-1][1]}
+                timing = aligned[machine] = [replace(each, **hull) for each in timing]
+            else:
+                log.report(problems.UNALIGNED, source=timing[0].source, machine=machine)
+                timing, budget = _unaligned(machine, timing, domain)
+                budgets.append(budget)
+        planned |= {(each.source, each.event): each for each in timing}
+    return list(planned.values()), budgets + _aligned_budgets(tables, aligned, domains, log)
+
+
+def sampled_spans(events: Sequence[SampledEvent]) -> list[Span]:
+    return union(span for each in events for span in each.spans)
+
+
+def _time_events_by_machine(
+    events: Sequence[SampledEvent], log: DiagnosticLog
+) -> dict[str, list[SampledEvent]]:
+    by_source, by_machine = defaultdict(list), defaultdict(list)
+    for each in events:
+        by_source[each.source].append(each)
+    for own in by_source.values():
+        chosen = time_events({each.event: each.kind for each in own})
+        by_machine[own[0].machine] += [each for each in own if each.event in chosen]
+    for machine, timing in by_machine.items():
+        if not timing:
+            source = next(each.source for each in events if each.machine == machine)
+            log.report(problems.NO_TIME_EVENT, source=source, machine=machine)
+    return {machine: timing for machine, timing in by_machine.items() if timing}
+
+
+def _without_states(
+    machine: str, timing: Sequence[SampledEvent], log: DiagnosticLog
+) -> list[SampledEvent]:
+    clocks = [replace(each, ns_per_period=1.0) for each in timing if each.kind == "clock"]
+    problem = problems.NO_STATES if clocks else problems.ONLY_CYCLES
+    log.report(problem, source=timing[0].source, machine=machine)
+    return clocks
+
+
+def _with_worth(timing: Sequence[SampledEvent], ns_per_cycle: float) -> list[SampledEvent]:
+    """Cycles of only some modes or threads are worth what the hypervisor's counter makes them."""
+    has_cpus = all(each.has_cpus for each in timing)
+    is_exhaustive = has_cpus and all(each.label == CYCLES for each in timing)
+    return [
+        replace(
+            each,
+            ns_per_period=1.0 if each.kind == "clock" else ns_per_cycle,
+            is_exhaustive=is_exhaustive,
+            has_cpus=has_cpus,
+        )
+        for each in timing
+    ]
+
+
+def _is_aligned(timing: Sequence[SampledEvent], domain: Domain, errors: RelativeErrors) -> bool:
+    host = domain.host
+    tolerated = _TOLERATED_CLOCK_ERROR * host.dur / len(host.spans)
+    bounds = [errors.between(each.source, source) for each in timing for source in host.sources]
+    return all(bound is not None and bound <= tolerated for bound in bounds)
+
+
+def _unaligned(
+    machine: str, timing: Sequence[SampledEvent], domain: Domain
+) -> tuple[list[SampledEvent], Budget]:
+    """Take the shorter of the two recordings to be typical of the longer."""
+    sampled, traced = length(sampled_spans(timing)), domain.host.dur
+    overlap = sampled / traced if sampled and traced else 1
+    timing = [
+        replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1), has_cpus=False)
+        for each in timing
+    ]
+    return timing, Budget(machine, None, int(domain.ns_by_state["running"] * min(overlap, 1)))
+
+
+def _aligned_budgets(
+    tables: Tables,
+    timings: Mapping[str, Sequence[SampledEvent]],
+    domains: Mapping[str, Domain],
+    log: DiagnosticLog,
+) -> list[Budget]:
+    keys = {machine: (domains[machine].host.name, domains[machine].domain) for machine in timings}
+    spans = {machine: sampled_spans(timing) for machine, timing in timings.items()}
+    ran = running_within(tables, {keys[machine]: spans[machine] for machine in timings})
+    budgets = []
+    for machine, timing in timings.items():
+        by_vcpu, host = ran[keys[machine]], domains[machine].host
+        if timing[0].has_cpus:
+            budgets += [Budget(machine, vcpu, ns) for vcpu, ns in by_vcpu.items()]
+        else:
+            budgets.append(Budget(machine, None, by_vcpu.total()))
+        shared = length(intersection(spans[machine], host.spans))
+        if shared < problems.NOTABLE_OVERLAP * max(host.dur, length(spans[machine])):
+            seconds = {"shared": shared / 1e9, "traced": host.dur / 1e9}
+            seconds["sampled"] = length(spans[machine]) / 1e9
+            log.report(problems.PARTLY_SAMPLED, 1, timing[0].source, machine=machine, **seconds)
+    return budgets

@@ -1,0 +1,74 @@
+"""What grew and what shrank between two profiles, and whether chance explains it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import pyarrow as pa
+
+from tracekit.analysis.profile.accounting import Profile
+from tracekit.analysis.profile.measures import Measure
+from tracekit.analysis.profile.sites import same
+from tracekit.analysis.profile.units import count_units
+from tracekit.model.errors import TracekitError
+
+# The chance that noise alone makes any row of a comparison pass for a change.
+_FALSE_ALARMS = 0.01
+
+
+@dataclass(frozen=True)
+class Run:
+    """`exposure` is what its amounts are divided by: its seconds, or its units of work."""
+
+    profile: Profile
+    exposure: float
+
+
+def as_run(profile: Profile, measure: Measure, unit: str | None, name: str) -> Run:
+    if not (duration := measure.duration(profile)):
+        raise TracekitError(f"{name} has no {measure.name} over a known time to compare")
+    return Run(profile, count_units(profile, unit) if unit else duration / 1e9)
+
+
+def compare(run: Run, baseline: Run, keys: Sequence[str], measure: Measure) -> pa.Table:
+    """Return `before`, `after`, `change`, `noise` and `significant` for each combination of keys.
+
+    Real changes come first, the largest growth leading. Samples are taken to arrive at random. The
+    variance is the larger of two estimates: from each run's own samples, and from those of both if
+    nothing changed, which holds when one run has too few to tell.
+    """
+    listed, column = ", ".join(keys), measure.column
+    summed = f"select {listed}, sum({column}) as amount, sum({column}_variance) as variance"
+    now, then = f"{run.exposure!r}::double", f"{baseline.exposure!r}::double"
+    changes = run.profile.tables.sql(
+        f"""
+        select {", ".join(f"coalesce(a.{key}, b.{key}) as {key}" for key in keys)},
+            coalesce(b.amount, 0) / {then} as "before", coalesce(a.amount, 0) / {now} as "after",
+            "after" - "before" as change,
+            sqrt(greatest(
+                coalesce(a.variance, 0) / pow({now}, 2) + coalesce(b.variance, 0) / pow({then}, 2),
+                (coalesce(a.variance, 0) + coalesce(b.variance, 0)) / ({now} * {then})
+            )) as deviation
+        from ({summed} from run group by all) a
+            full join ({summed} from baseline group by all) b on {same("a", "b", keys)}
+        """,
+        run=measure.sites(run.profile),
+        baseline=_named_alike(measure.sites(baseline.profile), baseline.profile, run.profile),
+    )
+    deviations = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / max(len(changes), 1))
+    return run.profile.tables.sql(
+        f"""
+        select * exclude (deviation), deviation * {deviations} as noise,
+            abs(change) > noise as significant
+        from changes order by significant desc, change desc, {listed}
+        """,
+        changes=changes,
+    )
+
+
+def _named_alike(sites: pa.Table, baseline: Profile, profile: Profile) -> pa.Table:
+    """Two profiles of one machine each are compared with each other, whatever the names."""
+    if len(baseline.machines) != 1 or len(profile.machines) != 1:
+        return sites
+    names = pa.repeat(profile.machines[0].machine, len(sites))
+    return sites.set_column(sites.schema.get_field_index("machine"), "machine", names)

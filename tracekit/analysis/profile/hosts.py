@@ -1,0 +1,87 @@
+"""The time that each host was traced, and what its domains did in it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.profile.domains import DomainNames
+from tracekit.analysis.profile.spans import Coverage, Span, length, union
+from tracekit.analysis.profile.tally import rows_by_vcpu, tally
+from tracekit.model.arrays import is_in, numbers
+from tracekit.model.tables import Tables
+
+STATE_TABLES = ("vcpu_states", "_vcpu_edge_states")
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    sources: frozenset[str]
+    cpus: int
+    spans: Sequence[Span]
+
+    @property
+    def dur(self) -> int:
+        return length(self.spans)
+
+
+@dataclass(frozen=True)
+class Domain:
+    host: Host
+    domain: int
+    vcpus: set[int] = field(default_factory=set)
+    ns_by_state: Counter[str] = field(default_factory=Counter)
+
+
+def traced_domains(tables: Tables) -> dict[str, Domain]:
+    """Map the name of each machine whose vCPUs have states to its times, edges included."""
+    hosts, names = _hosts(tables), DomainNames(tables)
+    keys = ["machine", "domain", "vcpu", "state"]
+    batches = (batch for name in STATE_TABLES for batch in tables.batches(name, [*keys, "dur"]))
+    domains: dict[str, Domain] = {}
+    for (host, number, vcpu, state), total in sorted(tally(batches, keys).items()):
+        if host in hosts:
+            domain = domains.setdefault(names.of(host, number), Domain(hosts[host], number))
+            domain.vcpus.add(vcpu)
+            domain.ns_by_state[state] += total["dur"]
+    return domains
+
+
+def _hosts(tables: Tables) -> dict[str, Host]:
+    cpus = defaultdict(list)
+    for row in tables.rows("_physical_cpus"):
+        if row["dur"] is not None:
+            cpus[row["machine"]].append(row)
+    return {
+        name: Host(
+            name,
+            frozenset(row["source"] for row in rows),
+            len({row["cpu"] for row in rows}),
+            union((row["ts"], row["ts"] + row["dur"]) for row in rows),
+        )
+        for name, rows in cpus.items()
+    }
+
+
+def running_within(
+    tables: Tables, spans: Mapping[tuple[str, int], Sequence[Span]]
+) -> dict[tuple[str, int], Counter[int]]:
+    """Given some times for each host and domain, return how long each vCPU ran in them."""
+    coverages = {domain: Coverage.of(own) for domain, own in spans.items()}
+    ran: dict[tuple[str, int], Counter[int]] = {domain: Counter() for domain in spans}
+    for batch in batches_in_state(tables, "running") if spans else ():
+        starts, durations = numbers(batch["ts"]), numbers(batch["dur"], 0)
+        for (host, domain, vcpu), rows in rows_by_vcpu(batch):
+            if coverage := coverages.get((host, domain)):
+                inside = coverage.within(starts[rows], starts[rows] + durations[rows])
+                ran[host, domain][vcpu] += int(np.sum(inside))
+    return ran
+
+
+def batches_in_state(tables: Tables, state: str) -> Iterator[pa.RecordBatch]:
+    for name in STATE_TABLES:
+        for batch in tables.batches(name, ["machine", "domain", "vcpu", "state", "ts", "dur"]):
+            yield batch.filter(is_in(batch["state"], state))

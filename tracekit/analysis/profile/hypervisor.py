@@ -1,0 +1,162 @@
+"""A hypervisor's view of each vCPU: its states, wake-ups, VM exits and hypercalls."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.profile.domains import DomainNames
+from tracekit.analysis.profile.hosts import batches_in_state
+from tracekit.analysis.profile.spans import Coverage
+from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
+from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
+from tracekit.model.tables import Tables
+
+_VCPU = ["machine", "domain", "vcpu"]
+_STATES = ("running", "runnable", "blocked", "offline", "lost")
+_PERCENTILES = {"wake_p50_ns": 0.5, "wake_p90_ns": 0.9, "wake_p99_ns": 0.99}
+# Latencies are counted to this many digits, so that memory does not follow their number.
+_LATENCY_DIGITS = 4
+_NEVER = np.iinfo(np.int64).max
+
+
+def vcpu_summary(tables: Tables) -> pa.Table:
+    """One row for each vCPU. As in xenalyze, the states at the trace's edges are left out."""
+    keys = [*_VCPU, "state", "prev_state"]
+    states = tally(tables.batches("vcpu_states", [*keys, "dur"]), keys)
+    vcpus: dict[Key, Counter[str]] = defaultdict(Counter)
+    for (*vcpu, state, before), total in states.items():
+        own = vcpus[tuple(vcpu)]
+        own[f"{state}_ns"] += total["dur"]
+        if state == "runnable":
+            own["wakes"] += total["count"] * (before == "blocked")
+            own["preemptions"] += total["count"] * (before == "running")
+    latencies = _wake_latencies(tables)
+    counted = [*(f"{state}_ns" for state in _STATES), "preemptions", "wakes"]
+    rows = {
+        vcpu: {name: own[name] for name in counted} | latencies.get(vcpu, {})
+        for vcpu, own in vcpus.items()
+    }
+    return _as_table(tables, rows, [], [*counted, *_PERCENTILES, "wake_max_ns"])
+
+
+def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
+    counts: dict[Key, Counter[int]] = defaultdict(Counter)
+    longest: dict[Key, int] = defaultdict(int)
+    for batch in tables.batches("vcpu_states", [*_VCPU, "state", "prev_state", "dur"]):
+        wakes = batch.filter(
+            is_in(batch["state"], "runnable") & is_in(batch["prev_state"], "blocked")
+        )
+        durations = numbers(wakes["dur"], 0)
+        digits = np.log10(durations.clip(min=1)).astype(np.int64) + 1
+        rounded = durations - durations % 10 ** (digits - _LATENCY_DIGITS).clip(min=0)
+        for vcpu, rows in rows_by_vcpu(wakes):
+            values, repeats = np.unique(rounded[rows], return_counts=True)
+            counts[vcpu].update(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
+            longest[vcpu] = max(longest[vcpu], int(durations[rows].max()))
+    return {vcpu: _percentiles(counts[vcpu]) | {"wake_max_ns": longest[vcpu]} for vcpu in counts}
+
+
+def _percentiles(counts: Mapping[int, int]) -> dict[str, int]:
+    values = sorted(counts)
+    ranks = np.cumsum([counts[value] for value in values])
+    return {
+        name: values[np.searchsorted(ranks, share * ranks[-1])]
+        for name, share in _PERCENTILES.items()
+    }
+
+
+def hypercall_summary(tables: Tables) -> pa.Table:
+    """One row for each vCPU and hypercall. Xen records no return, so there is no cost."""
+    keys = [*_VCPU, "name"]
+    calls = tally(_slices(tables, "hypercall", keys), keys)
+    return _as_table(tables, calls, ["hypercall"], ["count"])
+
+
+def exit_summary(tables: Tables) -> pa.Table:
+    """One row for each vCPU and reason, of the exits that the trace holds the end of.
+
+    `elapsed_ns` lasts until the guest is entered or only lacks a CPU, as in xenalyze. `cpu_ns` is
+    the cost: the time up to the entry in which the vCPU held a CPU.
+    """
+    exits = tally(_timed_exits(tables), [*_VCPU, "name"])
+    rows = {
+        key: dict(total, cpu_ns=total["cpu_ns"] if total["has_states"] else None)
+        for key, total in exits.items()
+    }
+    return _as_table(tables, rows, ["reason"], ["count", "cpu_ns", "elapsed_ns"])
+
+
+def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
+    schedules = None
+    for batch in _slices(tables, "vmexit", [*_VCPU, "name", "ts", "dur"]):
+        schedules = _schedules(tables) if schedules is None else schedules
+        batch = batch.filter(is_valid(batch["dur"]))
+        starts, elapsed = numbers(batch["ts"]), numbers(batch["dur"]).copy()
+        costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
+        for vcpu, rows in rows_by_vcpu(batch):
+            if vcpu in schedules:
+                running, ready_at = schedules[vcpu]
+                start, end = starts[rows], starts[rows] + elapsed[rows]
+                costs[rows], has_states[rows] = running.within(start, end), 1
+                elapsed[rows] = np.minimum(end, ready_at[np.searchsorted(ready_at, start)]) - start
+        batch = batch.drop_columns(["ts", "dur"])
+        for name, values in (
+            ("cpu_ns", costs),
+            ("elapsed_ns", elapsed),
+            ("has_states", has_states),
+        ):
+            batch = batch.append_column(name, nullable(values))
+        yield batch
+
+
+def _schedules(tables: Tables) -> dict[Key, tuple[Coverage, Int64s]]:
+    """Return when each vCPU ran, and the sorted times at which it became runnable."""
+    runs, waits = _intervals(tables, "running"), _intervals(tables, "runnable")
+    return {
+        vcpu: (Coverage(*own), np.sort(np.append(waits[vcpu][0], _NEVER)))
+        for vcpu, own in list(runs.items())
+    }
+
+
+def _intervals(tables: Tables, state: str) -> dict[Key, Int64s]:
+    parts = defaultdict(list)
+    for batch in batches_in_state(tables, state):
+        starts = numbers(batch["ts"])
+        bounds = np.stack([starts, starts + numbers(batch["dur"], 0)])
+        for vcpu, rows in rows_by_vcpu(batch):
+            parts[vcpu].append(bounds[:, rows])
+    joined = {vcpu: np.hstack(own) for vcpu, own in parts.items()}
+    return defaultdict(lambda: np.zeros((2, 0), np.int64), joined)
+
+
+def _slices(tables: Tables, category: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    for source in dict.fromkeys(row["source"] for row in tables.rows("_physical_cpus")):
+        # Most traces have none of a category, which is cheap to see.
+        categories = tables.batches("slices", ["category"], source)
+        if any(is_in(batch["category"], category).any() for batch in categories):
+            for batch in tables.batches("slices", [*columns, "category"], source):
+                wanted, kept = is_in(batch["category"], category), batch.select(columns)
+                if wanted.any():
+                    yield kept if wanted.all() else kept.filter(wanted)
+
+
+def _as_table(
+    tables: Tables, rows: Mapping[Key, Mapping[str, Any]], texts: list[str], figures: list[str]
+) -> pa.Table:
+    """A key holds the host, domain and vCPU, and then the columns `texts`."""
+    names, key_names = DomainNames(tables), ["host", "domain", "vcpu", *texts]
+    schema = pa.schema(
+        [(name, pa.string()) for name in ("machine", "host")]
+        + [(name, pa.int32()) for name in ("domain", "vcpu")]
+        + [(name, pa.string()) for name in texts]
+        + [(name, pa.int64()) for name in figures]
+    )
+    listed = [
+        {"machine": None if key[1] is None else names.of(*key[:2]), **row}
+        | dict(zip(key_names, key, strict=True))
+        for key, row in rows.items()
+    ]
+    return pa.Table.from_pylist(listed, schema).sort_by([(name, "ascending") for name in key_names])
