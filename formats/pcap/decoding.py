@@ -11,7 +11,7 @@ from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, w
 from tracekit.formats.pcap.protocols.dissect import dissect
 from tracekit.formats.pcap.protocols.findings import Findings, Flaw, Payloads
 from tracekit.model.arrays import labels, nullable
-from tracekit.model.catalog.network import FINGERPRINT_BYTES, PROTOCOLS
+from tracekit.model.catalog.network import FINGERPRINT_BYTES, LEAD_BITS, LEAD_BYTES, PROTOCOLS
 from tracekit.model.reading import Columns, Values
 
 _ADDRESS_COLUMNS = ("src", "dst", "inner_src", "inner_dst")
@@ -43,6 +43,7 @@ def decode(frames: Frames) -> Decoded:
         "protocol": found.take_labels("protocol", list(PROTOCOLS)),
         "direction": found.take_labels("direction", _DIRECTIONS),
         "_fingerprint": _fingerprints(frames, payloads),
+        "_lead": _leads(frames, payloads),
     }
     addresses = _address_names(found)
     columns |= {name: found.take_labels(name, addresses) for name in _ADDRESS_COLUMNS}
@@ -86,3 +87,11 @@ def _fingerprints(frames: Frames, payloads: Payloads) -> Values:
     # An empty payload may start beyond the bytes that were captured.
     starts = np.minimum(payloads.starts, len(frames.data))
     return nullable(hash_ranges(frames.data, starts, hashed), known)
+
+
+def _leads(frames: Frames, payloads: Payloads) -> Values:
+    known = np.minimum(payloads.lengths, payloads.captured) >= LEAD_BYTES
+    if not known.any():
+        return None
+    hashes = hash_ranges(frames.data, payloads.starts, np.full(len(known), LEAD_BYTES))
+    return nullable(np.maximum((hashes >> 64 - LEAD_BITS).astype(np.int32), 1), known)

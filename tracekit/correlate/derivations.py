@@ -1,8 +1,18 @@
-"""Which tables are derived, and from what."""
+"""Which tables are derived, and from what. Each stage is imported only if it runs."""
 
 from tracekit.model.options import Options
-from tracekit.model.tables import Derivation
+from tracekit.model.tables import Derivation, DerivedSink, Tables
 
 
 def derivations(options: Options) -> list[Derivation]:
-    return []
+    if options.no_correlate:
+        return []
+    return [
+        Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
+    ]
+
+
+def _follow(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.exchanges.derive import derive
+
+    derive(tables, sink)

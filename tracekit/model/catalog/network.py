@@ -4,6 +4,8 @@ from tracekit.model.schema import BOOL, INSTANT, INT32, INT64, ORIGIN, TEXT, UIN
 
 # Few enough to survive a snap length of 96 behind Ethernet, IPv4 and TCP with timestamps.
 FINGERPRINT_BYTES = 24
+# The hash is shorter than the bytes, so that a store does not give them away.
+LEAD_BYTES, LEAD_BITS = 4, 16
 
 PROTOCOLS = {
     "TCP": "a TCP segment",
@@ -61,6 +63,12 @@ INNERMOST_COLUMNS = (
         f"A hash of the first {FINGERPRINT_BYTES} bytes of the transport payload, or of all of a "
         "shorter one; null if they were not captured. For a later fragment or an unknown protocol, "
         "of the IP payload",
+    ),
+    Column(
+        "_lead",
+        INT32,
+        f"A positive {LEAD_BITS}-bit hash of the first {LEAD_BYTES} of those bytes, where requests "
+        "and their replies often share an id; null unless there are so many",
     ),
     Column("_ttl", INT32, "The time to live or hop limit"),
     Column("_fragment_offset", INT32, "Where a fragment belongs, in bytes; null if it is whole"),

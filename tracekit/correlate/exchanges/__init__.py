@@ -1,0 +1,1 @@
+"""Pairing requests with replies, and dividing their round trips into hops."""

@@ -1,0 +1,1 @@
+"""Following each packet across the pcaps and tracepoints that saw it."""

@@ -1,0 +1,168 @@
+"""Every sighting of every journey: the captured packets, and the tracepoints around them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.correlate.journeys._grouping import running_max
+from tracekit.correlate.journeys.columns import (
+    NO_ROWS,
+    NONE,
+    Rows,
+    find,
+    grouped,
+    hashed,
+    highest,
+    in_time_order,
+    lowest,
+    marked,
+)
+from tracekit.correlate.journeys.names import Names
+from tracekit.correlate.journeys.packets import Packets
+from tracekit.correlate.journeys.places import Places
+from tracekit.correlate.journeys.tracepoints import Events, Kind, Passages, trace_passages
+from tracekit.correlate.journeys.twins import TwinFinder
+from tracekit.model.arrays import Array, Int64s
+
+# Each tap has this many positions to itself, for the tracepoints before and after it.
+_POSITIONS_PER_TAP = 32
+
+
+@dataclass(frozen=True)
+class Sightings(Rows):
+    ts: Int64s
+    journey: Int64s
+    # Orders the points of one journey.
+    position: Int64s
+    point: Array
+    source: Array
+    # The row of the captured packet, or `NONE`.
+    packet: Int64s
+
+
+@dataclass(frozen=True)
+class Handling(Rows):
+    """What tracepoints add to a sighting, or `NONE`."""
+
+    cpu: Array
+    tid: Array
+    # When the kernel freed the buffer, if this was the last that it saw of the packet, and why.
+    freed_ts: Int64s
+    reason: Array
+
+
+@dataclass(frozen=True)
+class Traced:
+    """`owner[i]` is the journey that the event `used[i]` belongs to."""
+
+    sightings: Sightings
+    handling: Handling | None
+    used: Int64s
+    owner: Int64s
+
+
+def captured_sightings(packets: Packets, journeys: Int64s, ranks: Int64s, places: Places) -> Traced:
+    """`journeys` and `ranks` are those of each packet."""
+    sightings = Sightings(
+        packets.ts,
+        journeys,
+        ranks * _POSITIONS_PER_TAP + _POSITIONS_PER_TAP // 2,
+        places.point_of_tap.take(packets.tap),
+        places.source_of_tap.take(packets.tap),
+        np.arange(len(packets)),
+    )
+    return Traced(sightings, None, NO_ROWS, NO_ROWS)
+
+
+class Tracer:
+    """Adds the tracepoints that share a buffer with a captured packet's twin."""
+
+    def __init__(self, places: Places, devices: Names) -> None:
+        self._places, self._devices = places, devices
+        self._twins = TwinFinder(places, devices)
+
+    def extend(
+        self, captured: Sightings, packets: Packets, lanes: Int64s, events: Events
+    ) -> Traced:
+        passages = trace_passages(events)
+        packet_rows, twin_rows = self._twins.find(packets, lanes, passages)
+        if not len(twin_rows):
+            return Traced(captured, None, NO_ROWS, NO_ROWS)
+        packet_of, twin_of = np.full(len(passages), NONE), np.full(len(packets), NONE)
+        packet_of[twin_rows], twin_of[packet_rows] = packet_rows, twin_rows
+        anchors = _anchors(passages, packet_of, captured.journey)
+        used = np.flatnonzero(anchors != NONE)
+        rows = used[passages.is_sighting[used] & (packet_of[used] == NONE)]
+        rows = rows[in_time_order(passages.events.ts[rows])]
+        logged = self._sightings(passages, rows, anchors[rows], captured[packet_of[anchors[rows]]])
+        # A pcap speaks for its own point.
+        places = [hashed(each.journey, each.point) for each in (logged, captured)]
+        new = find(*places) == NONE
+        return Traced(
+            Sightings.joined([captured, logged[new]]),
+            _handling(passages, np.concatenate([twin_of, rows[new]])),
+            passages.row[used],
+            captured.journey[packet_of[anchors[used]]],
+        )
+
+    def _sightings(
+        self, passages: Passages, rows: Int64s, anchors: Int64s, anchored: Sightings
+    ) -> Sightings:
+        steps = np.cumsum(passages.is_sighting)
+        reach = _POSITIONS_PER_TAP // 2 - 1
+        positions = anchored.position + np.clip(steps[rows] - steps[anchors], -reach, reach)
+        events = passages.events[rows]
+        points = self._points(events)
+        # The pieces of a segment can reach one point from different anchors.
+        stop, firsts = grouped(anchored.journey, points)
+        positions = lowest(stop, positions, len(firsts))[stop]
+        sources = events.source.astype(np.int64)
+        return Sightings(
+            events.ts, anchored.journey, positions, points, sources, np.full(len(rows), NONE)
+        )
+
+    def _points(self, events: Events) -> Int64s:
+        places, names = self._places, self._devices.all
+        tapped = {(source, device): tap for (tap, source), device in self._twins.device_of.items()}
+
+        def point(source: int, device: int) -> int:
+            if (source, device) in tapped:
+                return int(places.point_of_tap[tapped[source, device]])
+            return places.point(
+                places.sources[source].machine, names[device] if device >= 0 else None
+            )
+
+        groups, firsts = grouped(events.source, events.device)
+        distinct = map(point, events.source[firsts].tolist(), events.device[firsts].tolist())
+        return np.fromiter(distinct, np.int64)[groups]
+
+
+def _anchors(passages: Passages, packet_of: Int64s, journeys: Int64s) -> Int64s:
+    """Return for each event the twin before it in its passage, else the first after it.
+
+    A passage whose twins are of different journeys ran two packets together, and anchors nothing.
+    """
+    passage, count = passages.passage, int(passages.passage[-1]) + 1
+    twins = np.flatnonzero(packet_of != NONE)
+    owners = journeys[packet_of[twins]]
+    sound = highest(passage[twins], owners, count) == lowest(passage[twins], owners, count)
+    before = running_max(passage, np.where(packet_of == NONE, NONE, np.arange(len(passage))))
+    anchors = np.where(before == NONE, lowest(passage[twins], twins, count)[passage], before)
+    return np.where(sound[passage], anchors, NONE)
+
+
+def _handling(passages: Passages, rows: Int64s) -> Handling:
+    """Describe the events in `rows`, of which some may be `NONE`."""
+    events, passage = passages.events, passages.passage
+    count = int(passage[-1]) + 1
+    seen = np.flatnonzero(passages.is_sighting)
+    end = highest(passage, np.arange(len(passage)), count)[passage[rows]]
+    is_last = marked(len(passage) + 1, highest(passage[seen], seen, count))[:-1]
+    known = rows != NONE
+    freed = known & is_last[rows] & (events.kind[end] >= Kind.CONSUME)
+    return Handling(
+        np.where(known, events.cpu[rows], NONE),
+        np.where(known, events.tid[rows], NONE),
+        np.where(freed, events.ts[end], NONE),
+        np.where(freed, events.reason[end], NONE),
+    )

@@ -1,0 +1,62 @@
+"""A first, light pass over the packets: which taps there are, and what each file holds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.correlate.journeys.places import Source, Tap
+from tracekit.model.arrays import Array, Int64s, codes_and_names, numbers
+from tracekit.model.tables import Tables
+
+# The first version of Linux's header for `any` is this long, and names no interface.
+_UNDIVIDED_LINK_BYTES = 16
+
+TapName = tuple[str, str | None]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`protocols` has those that each source saw."""
+
+    taps: list[Tap]
+    protocols: list[set[str]]
+
+
+def survey(tables: Tables, sources: Sequence[Source]) -> Survey:
+    found = Survey([], [set() for _ in sources])
+    columns = ["interface", "direction", "protocol", "_link_len"]
+    for code, source in enumerate(sources):
+        undivided: dict[TapName, bool] = {}
+        for batch in tables.batches("packets", columns, source.name):
+            found.protocols[code].update(_used_names(batch["protocol"]))
+            cooked = bool((numbers(batch["_link_len"]) == _UNDIVIDED_LINK_BYTES).any())
+            for name in tap_names(batch)[1].values():
+                undivided[name] = undivided.get(name, False) or (cooked and name[1] is not None)
+        found.taps.extend(Tap(code, *name, flag) for name, flag in undivided.items())
+    return found
+
+
+def tap_names(batch: pa.RecordBatch) -> tuple[Array, dict[int, TapName]]:
+    """Return a small code for each packet's interface and direction, and what the codes mean."""
+    codes, interfaces = codes_and_names(batch["interface"])
+    directions: list[str | None] = [None]
+    if batch["direction"].null_count < len(batch):
+        ways, named = codes_and_names(batch["direction"])
+        directions += named
+        codes = codes * len(directions) + ways + 1
+    names = [(interface, direction) for interface in interfaces for direction in directions]
+    return codes, {code: names[code] for code in used_codes(codes, len(names)).tolist()}
+
+
+def used_codes(codes: Array, count: int) -> Int64s:
+    """List which of `count` codes occur. A negative one is null."""
+    if count == 1 and codes[0] == 0:
+        return np.zeros(1, np.int64)
+    return np.flatnonzero(np.bincount(codes + 1)[1:])
+
+
+def _used_names(column: pa.Array) -> Iterator[str]:
+    codes, names = codes_and_names(column)
+    return (names[code] for code in used_codes(codes, len(names)).tolist())

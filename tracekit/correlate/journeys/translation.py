@@ -1,0 +1,117 @@
+"""Finding the flows that NAT has renamed, by what it leaves alone."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tracekit.correlate.journeys._grouping import connect
+from tracekit.correlate.journeys.clusters import cluster
+from tracekit.correlate.journeys.columns import NONE, find, grouped, hashed, marked
+from tracekit.correlate.journeys.packets import TCP, Packets
+from tracekit.correlate.journeys.places import Places
+from tracekit.model.arrays import Array, Int64s, Mask
+
+# This many packets with the same id and payload prove a renaming that leaves no address as it was.
+_PROOF = 3
+
+
+class Translations:
+    """Remembers each renamed flow, so that it keeps one name from window to window."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._renamed = self._original = np.empty(0, np.uint64)
+
+    def undo(self, packets: Packets) -> Packets:
+        """Give each packet the flow that it was first seen in."""
+        packets = self._with_known_names(packets)
+        flow, firsts = grouped(packets.content.flow)
+        one, other = _renamings(packets, flow, self._places)
+        if not len(one):
+            return packets
+        self._learn(packets.content.flow[firsts], one, other)
+        return self._with_known_names(packets)
+
+    def _learn(self, flows: Array, one: Int64s, other: Int64s) -> None:
+        """The two directions are renamed together, even if only one of them was proved."""
+        conversation, firsts = grouped(flows >> 1)
+        names = (flows[firsts] & ~np.uint64(1)).repeat(2) | np.resize(
+            [False, True], 2 * len(firsts)
+        )
+        node = 2 * conversation + (flows & 1).astype(np.int64)
+        links = (np.concatenate([node[end], node[end] ^ 1]) for end in (one, other))
+        roots = connect(len(names), *links)
+        moved = roots != np.arange(len(names))
+        self._renamed = np.concatenate([self._renamed, names[moved]])
+        self._original = np.concatenate([self._original, names[roots[moved]]])
+        self._original = self._originals(self._original)
+
+    def _originals(self, flows: Array) -> Array:
+        rows = find(flows, self._renamed)
+        return np.where(rows == NONE, flows, self._original[rows])
+
+    def _with_known_names(self, packets: Packets) -> Packets:
+        if not len(self._renamed):
+            return packets
+        content = replace(packets.content, flow=self._originals(packets.content.flow))
+        return replace(packets, content=content)
+
+
+def _renamings(packets: Packets, flow: Int64s, places: Places) -> tuple[Int64s, Int64s]:
+    """Return pairs of flows that no tap has both of, and that carry the same packets."""
+    _, sites = grouped(flow * len(places.taps) + packets.tap)
+    flow_of_site, tap_of_site = flow[sites], packets.tap[sites]
+    on_island = np.bincount(places.island_of_tap)[places.island_of_tap[tap_of_site]]
+    partial = marked(len(sites), flow_of_site[np.bincount(flow_of_site)[flow_of_site] < on_island])
+    rows = np.flatnonzero(partial[flow] & (packets.fragment_offset <= 0))
+    if not len(rows):
+        return rows, rows
+    candidates, flow = packets[rows], flow[rows]
+    first, then = _lookalikes(candidates, places)
+    differ = flow[first] != flow[then]
+    first, then = first[differ], then[differ]
+    pair, examples = grouped(flow[first], flow[then])
+    votes = np.bincount(pair, _weights(candidates[first], candidates[then]))
+    proved = examples[votes >= _PROOF]
+    one, other = flow[first[proved]], flow[then[proved]]
+    apart = ~_share_a_tap(one, other, flow_of_site, tap_of_site)
+    return one[apart], other[apart]
+
+
+def _lookalikes(packets: Packets, places: Places) -> tuple[Int64s, Int64s]:
+    """Pair packets at different taps that agree in everything but addresses and ports."""
+    content = packets.content
+    keys = hashed(
+        places.island_of_tap[packets.tap],
+        packets.ip_id,
+        *(content.protocol, content.seq, content.ack, content.flags, content.length),
+    )
+    # A short snap length must not tell two packets apart.
+    group, firsts = grouped(keys)
+    blind = marked(len(firsts), group[content.fingerprint == 0])[group]
+    clusters = cluster(hashed(keys, content.fingerprint * ~blind), packets.ts, packets.tap)
+    clusters = clusters.where(clusters.plain)
+    positions = clusters.neighbours()
+    return clusters.rows[positions], clusters.rows[positions + 1]
+
+
+def _weights(one: Packets, other: Packets) -> Array:
+    """Weigh each pair of lookalikes as evidence. `_PROOF` is enough by itself."""
+    a, b = one.content, other.content
+    same_sender = (a.src == b.src) & (a.src_port == b.src_port)
+    same_receiver = (a.dst == b.dst) & (a.dst_port == b.dst_port)
+    keeps_an_end = same_sender | same_receiver
+    has_payload = (a.fingerprint != 0) & (b.fingerprint != 0) & (a.length > 0)
+    has_id = one.ip_id > 0
+    # Without an IP id, only a router's mark tells NAT from a program that relays the payload.
+    proves = keeps_an_end & (has_id | has_payload & (one.ttl != other.ttl))
+    return np.where(proves | (a.protocol == TCP), _PROOF, has_id)
+
+
+def _share_a_tap(one: Int64s, other: Int64s, flows: Int64s, taps: Array) -> Mask:
+    """`flows` and `taps` list where each flow was seen."""
+    shared = np.zeros(len(one), np.bool_)
+    for tap in np.unique(taps).tolist():
+        seen = marked(len(flows), flows[taps == tap])
+        shared |= seen[one] & seen[other]
+    return shared
