@@ -64,12 +64,12 @@ def unevenness(link: Link) -> float:
 def _steps(link: Link) -> tuple[Floats, Link]:
     """Return the times between which the clock jumps, and the constraints outside them."""
     tightest = _tightest_of_runs(link)
-    spans = []
+    least, spans = 2 * ROUNDING_NS + 4 * link.noise, []
     # A run that straddles a step may hide it from its neighbour, but not from the next but one.
     for distance in (1, 3):
         early, late = tightest[:-distance], tightest[distance:]
         excess = (link.offsets[late] - link.offsets[early]) * np.where(link.one_first[late], 1, -1)
-        jumps = excess > _FASTEST_WANDER * (link.y[late] - link.y[early]) + 2 * ROUNDING_NS
+        jumps = excess > _FASTEST_WANDER * (link.y[late] - link.y[early]) + least
         spans.append(np.array([early[jumps], late[jumps]]))
     firsts, lasts = np.sort(np.concatenate(spans, axis=1), axis=1)
     is_apart = firsts[1:] - lasts[:-1] > _CALM_CONSTRAINTS
@@ -103,8 +103,14 @@ def _wandering(link: Link, shape: Shape) -> Bends:
     """Halve each segment whose constraints cannot be met, until all can."""
     program = _solve(link, shape)
     while len(shape.knots) < _MOST_KNOTS:
-        bounds = link.y.searchsorted(shape.knots)
-        middles = [link.y[(bounds[s] + bounds[s + 1]) // 2] for s in _breached(program)]
+        bounds = link.y.searchsorted(shape.knots).clip(max=len(link) - 1)
+        # A segment too short to halve is at odds with its neighbours, so they are halved instead.
+        breached = np.array(_breached(program), np.int64)
+        stuck = breached[
+            link.y[(bounds[breached] + bounds[breached + 1]) // 2] <= shape.knots[breached]
+        ]
+        chosen = np.r_[breached, stuck - 1, stuck + 1].clip(0, len(bounds) - 2)
+        middles = link.y[(bounds[chosen] + bounds[chosen + 1]) // 2]
         knots = np.unique(np.r_[shape.knots, middles])
         if len(knots) == len(shape.knots):
             break
@@ -119,10 +125,15 @@ def _wandering(link: Link, shape: Shape) -> Bends:
     return Bends(replace(link, noise=max(link.noise, noise)), shape, wanders=True)
 
 
-def _local_margin(link: Link, residuals: Floats, blocks: int) -> float:
-    """Return half the typical width of the band within one block of the link."""
+def local_bands(link: Link, residuals: Floats, blocks: int) -> tuple[Floats, Floats]:
+    """Return the tightest residuals from below and above in each block that has both."""
     starts = np.arange(0, len(link), max(len(link) // blocks, _SMALLEST_BLOCK))
     low = np.maximum.reduceat(np.where(link.one_first, residuals, -np.inf), starts)
     high = np.minimum.reduceat(np.where(link.one_first, np.inf, residuals), starts)
-    widths = (high - low)[np.isfinite(high - low)]
-    return float(np.median(widths)) / 2 if len(widths) else 0.0
+    has_both = np.isfinite(high - low)
+    return low[has_both], high[has_both]
+
+
+def _local_margin(link: Link, residuals: Floats, blocks: int) -> float:
+    low, high = local_bands(link, residuals, blocks)
+    return max(float(np.median(high - low)), 0.0) / 2 if len(low) else 0.0

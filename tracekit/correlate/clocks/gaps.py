@@ -60,6 +60,16 @@ class Gaps:
     def __len__(self) -> int:
         return len(self.starts) - 2
 
+    def shrunk(self, slack: float) -> "Gaps":
+        """Take `slack` off both ends of every gap."""
+        if not slack:
+            return self
+        lanes = {}
+        for lane, (starts, ends) in self.lanes.items():
+            survives = ends - starts > 2 * slack
+            lanes[lane] = starts[survives] + slack, ends[survives] - slack
+        return Gaps(lanes, self.first, self.last)
+
     def knows(self, lanes: Int64s) -> Mask:
         return np.isin(lanes, self._names)
 

@@ -22,7 +22,6 @@ CONFLICT = Problem(
 # Links that disagree by less only widen the errors.
 _CONFLICT_NS = 1e6
 _MUTUAL_PROBES = 8
-_CLOSEST_KNOTS_NS = 1e3
 _METHODS = ("stated", "causality", "twins", "containment")
 
 
@@ -66,7 +65,7 @@ def solve_groups(case: Case, roots: Iterable[str]) -> list[Group]:
     links, groups, placed = between_timebases(case), [], set()
     for root in roots:
         while root not in placed:
-            group = _solve_group(case, root, links)
+            group = _solve_group(root, links)
             if conflict := _worst_conflict(group):
                 link, breach = conflict
                 details = {"method": link.method, "other": link.one, "ms": breach / 1e6}
@@ -92,7 +91,7 @@ def between_timebases(case: Case) -> list[Link]:
 def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
     """Map each timebase that is tied to `root` to the link that first reaches it.
 
-    A one-sided link is taken only where no two-sided one will do.
+    The tightest links are taken first, and a one-sided one only where no other will do.
     """
     neighbours = defaultdict(list)
     for link in links:
@@ -101,17 +100,21 @@ def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
     reached: dict[str, Link | None] = {root: None}
     frontier = list(neighbours[root])
     while frontier := [entry for entry in frontier if entry[0] not in reached]:
-        name, link = min(frontier, key=lambda entry: not entry[1].is_two_sided)
+        name, link = min(frontier, key=lambda entry: _looseness(entry[1]))
         reached[name] = link
         frontier += neighbours[name]
     return reached
+
+
+def _looseness(link: Link) -> float:
+    return abs(link.band.margin) if link.band else np.inf
 
 
 def _identity(link: Link) -> tuple[str, ...]:
     return link.method, *sorted((link.one, link.other))
 
 
-def _solve_group(case: Case, root: str, links: Sequence[Link]) -> Group:
+def _solve_group(root: str, links: Sequence[Link]) -> Group:
     reached = reachable(root, links)
     members = list(reached)
     if len(members) == 1:
@@ -131,7 +134,6 @@ def _solve_group(case: Case, root: str, links: Sequence[Link]) -> Group:
         shapes[member] = _shape(inward, times, shapes)
         if any(bent.wanders or bent.link.one in wandering for bent in inward):
             wandering.add(member)
-            shapes[member] = _with_tails(case, member, shapes[member])
     first = {_identity(link) for link in reached.values() if link and not link.is_two_sided}
     hugged = [link for link in outward if _identity(link) in first]
     return Group(members, outward, Program(shapes, outward, hugged), frozenset(wandering))
@@ -184,22 +186,6 @@ def _inherited(link: Link, parent: Shape) -> Shape:
     steps = frozenset(carried[np.isin(inner, list(parent.steps))].tolist())
     knots = np.unique(np.r_[ends(np.r_[link.y, carried]) + [-1, 1], carried])
     return Shape(knots, steps, parent.max_drift)
-
-
-def _with_tails(case: Case, member: str, shape: Shape) -> Shape:
-    """A wandering clock's last rate says nothing of the time beyond the evidence."""
-    extents = [
-        edge
-        for name, (leader, start) in case.timebases().items()
-        if leader == member
-        for edge in (start, start + case.clocks[name].span)
-    ]
-    tails = [edge for edge in (min(extents), max(extents)) if _is_clear_of(edge, shape.knots)]
-    return replace(shape, knots=np.unique(np.r_[shape.knots, tails]))
-
-
-def _is_clear_of(time: float, knots: Floats) -> bool:
-    return bool(time < knots[0] - _CLOSEST_KNOTS_NS or time > knots[-1] + _CLOSEST_KNOTS_NS)
 
 
 def _worst_conflict(group: Group) -> tuple[Link, float] | None:

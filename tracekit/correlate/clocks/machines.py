@@ -80,6 +80,11 @@ class Machines:
         self.of_source |= dict.fromkeys(sources, machine)
 
     def prove(self, machine: str, trace: str, domain: int) -> None:
+        """Record which domain a machine is. Only dom0 can have recorded the xentrace."""
+        if trace in self.loose and domain == 0:
+            self.move([trace], machine)
+        elif trace in self.loose and self.of_source[trace] == machine:
+            self.split_off([trace], self.hostnames[trace] or _DOM0_NAMES[0])
         self._proven[machine] = Domain(trace, domain, "containment")
 
     def claims(self, machine: str) -> list[Domain]:

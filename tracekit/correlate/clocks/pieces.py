@@ -1,17 +1,21 @@
 """Cutting a solved clock into the linear pieces of the `clocks` table."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
+from tracekit.correlate.clocks.bends import local_bands
 from tracekit.correlate.clocks.case import Clock
 from tracekit.correlate.clocks.groups import Group
+from tracekit.correlate.clocks.links import ROUNDING_NS, Link
 from tracekit.correlate.clocks.program import Program
 
 # Beyond its evidence a clock gets a piece of its own if the error there is this much larger.
 _TAIL_ERROR_RATIO = 2.0
 _TAIL_ERROR_NS = 250e3
+_SCATTER_BLOCKS = 6
 
 
 @dataclass(frozen=True)
@@ -32,34 +36,85 @@ def spans_of(clock: Clock, timebase: str, start: float, group: Group) -> list[Sp
     tick = clock.stated.ns_per_tick
     if group.program is None or timebase == group.members[0]:
         return [Span(clock.raw_first, clock.raw_last, start, tick, 0.0)]
-    program, shape = group.program, group.program.shapes[timebase]
-    ticks = _cuts(program, timebase, start, clock)
-    times = start + np.array(ticks) * tick
-    if len(ticks) == 1:
-        ticks, times = ticks * 2, np.r_[times, times + 1e9]
-    placed = program.place(timebase, times)
-    errors = [program.error(timebase, start + elapsed * tick) for elapsed in ticks]
-    segments = shape.segments((times[:-1] + times[1:]) / 2)
+    course = _Course(group, group.program, timebase)
+    length = clock.raw_last - clock.raw_first
+    cuts = {round((cut - start) / tick) for cut in course.cuts(start, start + clock.span)}
+    edges = [0, *sorted(cut for cut in cuts if 0 < cut < length), length]
+    errors = {edge: course.error(start + edge * tick) for edge in edges}
     spans = []
-    for index, (first, last) in enumerate(pairwise(ticks)):
-        stated, taken = times[index + 1] - times[index], placed[index + 1] - placed[index]
-        step = stated - taken if shape.knots[segments[index]] in shape.steps else 0.0
-        error = max(errors[index : index + 2]) + min(abs(step), abs(taken))
-        is_last = index == len(ticks) - 2
-        raw = clock.raw_first + first, clock.raw_first + last - (not is_last)
-        # Time runs backwards only where the root's own clock was set back.
-        spans.append(Span(*raw, placed[index], max(taken / stated, 1e-9) * tick, error, step))
+    for first, last in pairwise(edges):
+        begin, end = start + first * tick, start + max(last, first + 1) * tick
+        taken = course.place(end) - course.place(begin)
+        step = end - begin - taken if course.is_stepping((begin + end) / 2) else 0.0
+        error = max(errors[first], errors[last]) + min(abs(step), abs(taken))
+        raw = clock.raw_first + first, clock.raw_first + last - (last < length)
+        # Time would run backwards only where the root's own clock was set back.
+        rate = max(taken / (end - begin), 1e-9) * tick
+        spans.append(Span(*raw, course.place(begin), rate, error, step))
     return spans
 
 
-def _cuts(program: Program, timebase: str, start: float, clock: Clock) -> list[int]:
-    """List the ticks since the clock's first record at which pieces start, and the last."""
-    knots = program.shapes[timebase].knots
-    cuts = knots[1:-1].tolist()
-    for knot, edge in ((knots[0], start), (knots[-1], start + clock.span)):
-        if start < knot < start + clock.span:
-            limit = max(_TAIL_ERROR_RATIO * program.error(timebase, knot), _TAIL_ERROR_NS)
-            cuts += [knot] if program.error(timebase, edge) > limit else []
-    length = clock.raw_last - clock.raw_first
-    ticks = {round((cut - start) / clock.stated.ns_per_tick) for cut in cuts}
-    return sorted({0, length} | {cut for cut in ticks if 0 < cut < length})
+class _Course:
+    """A solved timebase, carried on beyond the first and last of its evidence."""
+
+    def __init__(self, group: Group, program: Program, name: str) -> None:
+        self._group, self._program, self._name = group, program, name
+        self._shape = program.shapes[name]
+        self._first, self._last = self._shape.knots[[0, -1]].tolist()
+        self._wanders = name in group.wandering
+
+    def cuts(self, start: float, end: float) -> list[float]:
+        cuts: list[float] = self._shape.knots[1:-1].tolist()
+        for knot, edge in ((self._first, start), (self._last, end)):
+            if start < knot < end:
+                limit = max(_TAIL_ERROR_RATIO * self.error(knot), _TAIL_ERROR_NS)
+                cuts += [knot] if self._wanders or self.error(edge) > limit else []
+        return cuts
+
+    def is_stepping(self, time: float) -> bool:
+        return self._shape.knots[self._shape.segments(np.array([time]))[0]] in self._shape.steps
+
+    def place(self, time: float) -> float:
+        """A wandering clock's last rate says less about what follows than its mean rate."""
+        known = self._nearest(time) if self._wanders else time
+        placed = float(self._program.place(self._name, np.array([known]))[0])
+        return placed + (time - known) * self._trend[0]
+
+    def error(self, time: float) -> float:
+        known = self._nearest(time)
+        if known == time:
+            return self._program.error(self._name, time)
+        at_edge, distance = self._program.error(self._name, known), abs(time - known)
+        if self._wanders:
+            return at_edge + self._trend[1] * (1 + 2 * distance / (self._last - self._first))
+        return min(self._program.error(self._name, time), at_edge + distance * self._drift_error)
+
+    def _nearest(self, time: float) -> float:
+        return min(max(time, self._first), self._last)
+
+    @cached_property
+    def _trend(self) -> tuple[float, float]:
+        """The mean rate without the steps, and how far the clock strays from it."""
+        knots = self._shape.knots
+        lengths, taken = np.diff(knots), np.diff(self._program.place(self._name, knots))
+        runs = ~np.isin(knots[:-1], list(self._shape.steps))
+        rate = float(taken[runs].sum() / lengths[runs].sum())
+        return rate, float(np.ptp(np.r_[0, np.cumsum((taken - rate * lengths)[runs])]))
+
+    @cached_property
+    def _drift_error(self) -> float:
+        """Add up the doubt about the drift along the surest chain of links from the root."""
+        errors = {self._group.members[0]: 0.0}
+        for member in self._group.members[1 : self._group.members.index(self._name) + 1]:
+            inward = (link for link in self._group.links if link.other == member)
+            errors[member] = min(errors[link.one] + self._scatter(link) for link in inward)
+        return errors[self._name]
+
+    def _scatter(self, link: Link) -> float:
+        """The least delays are steady, so the middle of a link's band shows any drift left over."""
+        link, place = link.in_order(), self._program.place
+        residuals = place(link.one, link.x) - place(link.other, link.y)
+        low, high = local_bands(link, residuals, _SCATTER_BLOCKS)
+        if len(low) < _SCATTER_BLOCKS // 2:
+            return np.inf
+        return float((np.ptp(low + high) + 2 * ROUNDING_NS) / max(np.ptp(link.y), 1.0))
