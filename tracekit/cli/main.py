@@ -1,6 +1,5 @@
 """The `tracekit` command."""
 
-import logging
 import gc
 import sys
 from typing import Annotated, NoReturn

@@ -1,6 +1,7 @@
 """Settings for a process that is ours alone. The Python API changes none of them."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ def prepare_process() -> None:
     gc.set_threshold(200_000)
     sys.meta_path.insert(0, _WithoutPandas())
     _reuse_freed_memory()
+    logging.basicConfig(format="warning: %(message)s")
     signal.signal(signal.SIGTERM, _exit_in_order)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _exit_in_order)
