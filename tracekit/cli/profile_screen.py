@@ -109,11 +109,8 @@ def ranked(ranking: Ranking, work: Work | None, top: int) -> Section:
         footnotes.append(f"{len(ranking.entries) - top:,} more: --top N")
     if len(ranking.entries) > 1 and (others or first.column == "period"):
         footnotes.append(_whole_line(ranking))
-    for each in ranking.measures:
-        if idle := ranking.idle[each.name]:
-            footnotes.append(
-                f"Not counted: {amount(idle, each.is_time)} {each.name} of the idle task"
-            )
+    if +ranking.idle:
+        footnotes.append(f"Not counted, of the idle task: {_amounts(ranking, +ranking.idle)}")
     if "symbol" in ranking.keys:
         module, symbol = map(ranking.keys.index, ("module", "symbol"))
         footnotes += dict.fromkeys(
@@ -144,10 +141,15 @@ def _figures(ranking: Ranking, entry: Entry, work: Work | None, has_total: bool)
 
 def _whole_line(ranking: Ranking) -> str:
     whole = ranking.whole
-    parts = [f"{amount(whole.own[m.name], m.is_time)} {m.name}" for m in ranking.measures]
+    parts = [_amounts(ranking, whole.own)]
     ratios = {ratio.name: whole.ratio(ratio) for ratio in ranking.ratios}
     parts += [f"{name} {value:.2f}" for name, value in ratios.items() if value is not None]
     return f"In all: {', '.join(parts)}"
+
+
+def _amounts(ranking: Ranking, by_measure: Mapping[str, int]) -> str:
+    listed = (each for each in ranking.measures if each.name in by_measure)
+    return ", ".join(f"{amount(by_measure[m.name], m.is_time)} {m.name}" for m in listed)
 
 
 def _names(keys: Mapping[str, str | None]) -> list[str | None]:

@@ -154,5 +154,5 @@ def _unattributed_site(
         "samples": 0,
         "cpu_ns": machine.unattributed_ns,
         # It is what the samples leave of the whole, and so shares their noise.
-        "cpu_ns_variance": (machine.cpu_ns or 0) * period_ns,
+        "cpu_ns_variance": float(machine.cpu_ns or 0) * period_ns,
     }

@@ -17,7 +17,7 @@ _RATIOS = pa.schema([("numerator", pa.string()), ("denominator", pa.string())])
 
 def parse_keys(texts: Sequence[str]) -> list[str]:
     """Split lists such as `machine,symbol`. A symbol is only itself together with its module."""
-    keys = []
+    keys: list[str] = []
     for key in (key.strip() for text in texts for key in text.split(",")):
         if key not in KEYS:
             advice = "".join(f"did you mean {close}? " for close in get_close_matches(key, KEYS, 1))

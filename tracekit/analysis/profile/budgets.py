@@ -28,9 +28,8 @@ class SampledEvent:
     label: str
     spans: Sequence[Span]
     ns_per_period: float | None = None
-    # Samples outside these times get no CPU time.
-    first_ts: int | None = None
-    last_ts: int | None = None
+    # The time of the xentrace, if the two are aligned. Samples outside it get no CPU time.
+    window: Span | None = None
     # It sees every moment in which a vCPU runs and no other, so its samples divide all of them.
     is_exhaustive: bool = False
     # Its samples can be charged to one vCPU each.
@@ -87,8 +86,8 @@ def plan_division(
         else:
             timing = _with_worth(timing, tick_ns[min(domain.host.sources)])
             if _is_aligned(timing, domain, errors):
-                hull = {"first_ts": domain.host.spans[0][0], "last_ts": domain.host.spans[-1][1]}
-                timing = aligned[machine] = [replace(each, **hull) for each in timing]
+                hull = domain.host.spans[0][0], domain.host.spans[-1][1]
+                timing = aligned[machine] = [replace(each, window=hull) for each in timing]
             else:
                 log.report(problems.UNALIGNED, source=timing[0].source, machine=machine)
                 timing, budget = _unaligned(machine, timing, domain)
@@ -104,7 +103,8 @@ def sampled_spans(events: Sequence[SampledEvent]) -> list[Span]:
 def _time_events_by_machine(
     events: Sequence[SampledEvent], log: DiagnosticLog
 ) -> dict[str, list[SampledEvent]]:
-    by_source, by_machine = defaultdict(list), defaultdict(list)
+    by_source = defaultdict(list)
+    by_machine: dict[str, list[SampledEvent]] = defaultdict(list)
     for each in events:
         by_source[each.source].append(each)
     for own in by_source.values():
@@ -155,7 +155,7 @@ def _unaligned(
     sampled, traced = length(sampled_spans(timing)), domain.host.dur
     overlap = sampled / traced if sampled and traced else 1
     timing = [
-        replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1), has_cpus=False)
+        replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1))
         for each in timing
     ]
     return timing, Budget(machine, None, int(domain.ns_by_state["running"] * min(overlap, 1)))

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from tracekit.analysis.profile import layers
 from tracekit.analysis.profile.budgets import Budget, SampledEvent
+from tracekit.analysis.profile.grouping import compact, group_samples
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
 from tracekit.model.tables import Tables
 
@@ -28,8 +29,7 @@ _EVENTS = pa.schema(
     [
         *((name, pa.string()) for name in ("source", "machine", "event", "kind", "label")),
         ("ns_per_period", FLOAT),
-        *((name, INT64) for name in ("first_ts", "last_ts")),
-        *((name, BOOL) for name in ("is_exhaustive", "has_cpus", "has_budget")),
+        *((name, BOOL) for name in ("is_exhaustive", "has_budget")),
     ]
 )
 _BUDGETS = pa.schema([("machine", pa.string()), ("cpu", INT32), ("ran_ns", INT64)])
@@ -42,18 +42,6 @@ def same(left: str, right: str, columns: Sequence[str]) -> str:
 
 FUNCTION = ("module", "symbol")
 
-# Grouping by the stack alone would not do: its leaf need not be the sampled instruction.
-_GROUPED = """
-select number, pid, tid = pid as is_main, comm, mode, module, symbol, stack,
-    case when has_budget and has_cpus then cpu end as cpu,
-    count(*) as samples,
-    try_cast(sum(period) as bigint) as period,
-    sum(period::double * period) as period_variance,
-    sum(period::double) filter (coalesce(ts between first_ts and last_ts, true)) as timely_period
-from samples join recorded using (source, event)
-group by all
-"""
-
 _SITES = f"""
 with callers as (
     select stack, arg_min(layer, depth) as layer, bool_or(interrupts_idle) as interrupts_idle,
@@ -65,8 +53,8 @@ with callers as (
 ), processes as (
     select source, pid, max(comm) as name from _threads where tid = pid group by all
 ), layered as (
-    select grouped.*, recorded.* exclude (number),
-        case when is_main then comm else coalesce(processes.name, comm) end as process,
+    select grouped.*, recorded.* exclude (source, event),
+        case when is_main_thread then comm else coalesce(processes.name, comm) end as process,
         coalesce(leaf.layer, callers.layer) as innermost,
         case
             when modes.layer = '{layers.APPLICATION}' then modes.layer
@@ -78,9 +66,9 @@ with callers as (
         end as site_layer,
         coalesce(site_layer = '{layers.IDLE}' and kind != 'tracepoint', false) as is_idle,
         -- What a domain samples of other domains is no part of its own time.
-        case when has_budget and grouped.mode like 'guest%' then 0 else coalesce(timely_period, 0)
+        case when has_budget and grouped.mode like 'guest%' then 0 else timely_period
             end * ns_per_period as claimed_ns
-    from grouped join recorded using (number)
+    from grouped join recorded using (source, event)
         join functions leaf on {same("grouped", "leaf", FUNCTION)}
         left join callers using (stack)
         left join modes on modes.mode = grouped.mode
@@ -121,8 +109,8 @@ def find_sites(
     """The samples of a machine in `divided` get no more CPU time than its `budgets`."""
     described = pa.Table.from_pylist(
         [vars(each) | {"has_budget": each.machine in divided} for each in events], _EVENTS
-    ).append_column("number", pa.array(range(len(events)), INT32))
-    grouped = _compact(tables.sql_batches(_GROUPED, recorded=described))
+    )
+    grouped = group_samples(tables, events)
     query = "select module, symbol from grouped union select module, symbol from stacks"
     functions = layers.with_layers(tables.sql(query, grouped=grouped))
     rows = tables.sql_batches(
@@ -133,10 +121,4 @@ def find_sites(
         modes=pa.table({"mode": list(layers.BY_MODE), "layer": list(layers.BY_MODE.values())}),
         budgets=pa.Table.from_pylist([asdict(budget) for budget in budgets], _BUDGETS),
     )
-    return Sites(_compact(rows).cast(SITES), functions)
-
-
-def _compact(rows: pa.RecordBatchReader) -> pa.Table:
-    """Keep each name once for each batch, not once for each row."""
-    schema = pa.schema([(f.name, TEXT if f.type == pa.string() else f.type) for f in rows.schema])
-    return pa.Table.from_batches((batch.cast(schema) for batch in rows), schema)
+    return Sites(compact(rows).cast(SITES), functions)
