@@ -9,6 +9,7 @@ def derivations(options: Options) -> list[Derivation]:
         return []
     return [
         Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
+        Derivation(("waits",), ("hops",), _lay_states),
     ]
 
 
@@ -16,3 +17,9 @@ def _follow(tables: Tables, sink: DerivedSink) -> None:
     from tracekit.correlate.exchanges.derive import derive
 
     derive(tables, sink)
+
+
+def _lay_states(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.waits.derive import derive_waits
+
+    derive_waits(tables, sink)

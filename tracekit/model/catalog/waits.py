@@ -3,6 +3,43 @@
 from tracekit.model.catalog.journeys import EXCHANGE, JOURNEY
 from tracekit.model.schema import DUR, INT32, INT64, TEXT, TS, Column, Table
 
+KINDS = {
+    "vcpu_runnable": "the vCPU that had the packet waited for a physical CPU",
+    "vcpu_offline": "that vCPU was paused, or being moved",
+    "thread_runnable": "the thread that had the packet waited for a CPU",
+    "thread_blocked": "that thread was asleep",
+    "running": "that thread ran; or, where no thread is known, that vCPU",
+    "unexplained": "the captures do not say",
+}
+
+REASONS = {
+    "preempted": "runnable: it had been running, and its CPU was taken away",
+    "woken": "runnable: it had been asleep",
+    "resumed": "runnable: the vCPU had been offline",
+    "rate_limit": "runnable: the vCPU was woken, but Xen's rate limit let the holder run on",
+    "idle_cpu": "runnable: nobody held the physical CPU, which had yet to leave idle",
+    "not_yet_woken": "blocked: the packet had not reached the thread",
+    "sleeping": "blocked: the thread waited for something else, such as a lock or a backend",
+    "uninterruptible": "blocked: the thread waited in the kernel, usually for a disk",
+    "in_transit": "unexplained: between two machines, and neither is known to have waited",
+    "beyond_captures": "unexplained: nothing shows that the sender is in a recorded machine",
+    "not_recorded": "unexplained: no capture holds the machine's scheduling",
+    "unaligned": "unexplained: one does, but its clock is not tied to that of the packets",
+    "lost": "unexplained: the scheduling records of that time were lost",
+}
+
+CODES = {
+    "slice_wait": "a vCPU waited out another domain's time slice",
+    "woken_without_boost": "the credit scheduler woke a vCPU without BOOST, so it queued",
+    "boost_lost": "a vCPU was woken with BOOST, and lost it before it ran",
+    "boosted_by_migration": "a vCPU waited for a CPU-bound one that a migration had boosted",
+    "rate_limit": "a woken vCPU waited for Xen's rate limit",
+    "idle_cpu": "a vCPU waited while another physical CPU idled",
+    "thread_wait": "a thread waited for a CPU that another thread held",
+    "drops": "packets were dropped",
+    "retransmissions": "exchanges waited for TCP segments to be sent again",
+}
+
 WAITS = Table(
     "waits",
     "a part of an exchange, or of a journey outside any. Parts are disjoint and sum to its `dur`",
@@ -11,30 +48,52 @@ WAITS = Table(
         DUR,
         EXCHANGE,
         JOURNEY,
-        Column("kind", TEXT, "What the time was spent on"),
-        Column("reason", TEXT, "Why"),
-        Column("machine", TEXT, "The machine that waited"),
+        Column("hop", INT32, "The `hop` that it is a part of"),
+        Column("kind", TEXT, "What the time was spent on; a vCPU is charged first", KINDS),
+        Column("reason", TEXT, "Why, where that is known", REASONS),
+        Column("machine", TEXT, "The machine that had the packet; `d3` is a domain without a name"),
         Column("vcpu", INT32, "Its vCPU"),
-        Column("cpu", INT32, "The CPU that it waited for"),
-        Column("holder_machine", TEXT, "The machine that held that CPU"),
-        Column("holder_domain", INT32, "The domain that held it"),
-        Column("holder_tid", INT32, "The thread that held it"),
+        Column("tid", INT32, "Its thread"),
+        Column("cpu", INT32, "The CPU waited for: physical for a vCPU, the kernel's for a thread"),
+        Column("holder_machine", TEXT, "The machine that held that CPU; null if it was idle"),
+        Column("holder_domain", INT32, "Of `vcpu_runnable`: the domain that held it"),
+        Column("holder_tid", INT32, "Of `thread_runnable`: the thread that held it"),
+        Column("_comm", TEXT, "The name of the thread `tid`"),
+        Column("_holder", TEXT, "The name of the domain or thread that held the CPU"),
+        Column("_host", TEXT, "The Xen host of `machine`"),
+        Column("_domain", INT32, "Its domain there"),
+        Column("_error_ns", INT64, "The bound on the clock error between packet and state"),
     ),
 )
 
 FINDINGS = Table(
     "findings",
-    "a named problem",
+    "a named problem that delayed traffic. `ts` and `dur` are those of its worst case",
     (
-        Column("code", TEXT, "A stable name for the problem"),
+        Column("code", TEXT, "A stable name for the problem", CODES),
         Column("machine", TEXT, "The machine that suffered it"),
         TS,
         DUR,
-        Column("count", INT64, "How often it happened"),
+        Column("count", INT64, "How many exchanges, and packets outside any, it delayed or lost"),
         Column("exchange", INT64, "The worst case"),
         Column("message", TEXT, "The evidence"),
         Column("advice", TEXT, "What to try"),
+        Column("_finding", INT32, "Its id, from 1"),
+        Column("_cause", TEXT, "The mechanism in one sentence, without counts"),
     ),
 )
 
-TABLES = (WAITS, FINDINGS)
+FINDING_CASES = Table(
+    "_finding_cases",
+    "a time at which a finding held up a packet",
+    (
+        Column("finding", INT32, "Its `_finding` in `findings`"),
+        Column("code", TEXT, "Its code"),
+        TS,
+        Column("dur", INT64, "The delay in ns; null for a drop"),
+        EXCHANGE,
+        JOURNEY,
+    ),
+)
+
+TABLES = (WAITS, FINDINGS, FINDING_CASES)

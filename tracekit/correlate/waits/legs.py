@@ -1,0 +1,138 @@
+"""Hops cut into legs, in each of which one machine, vCPU and thread has the packet."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+
+from tracekit.correlate.journeys.columns import NONE, Rows, grouped, lowest
+from tracekit.correlate.waits.hops import Hops, Layer
+from tracekit.correlate.waits.roster import Roster
+from tracekit.correlate.waits.senders import PROMPT_NS, Senders
+from tracekit.correlate.waits.states import Scheduling
+from tracekit.correlate.waits.timeline import key_of
+from tracekit.model.arrays import Int64s, Mask
+
+# Kernel threads that carry packets. Any other thread that receives one was merely interrupted.
+_CARRIERS = re.compile(r"ksoftirqd/|napi/|irq/|vif\d|vhost-")
+
+
+class Custody(IntEnum):
+    """How well it is known that a leg's machine has the packet."""
+
+    # It has.
+    SURE = 0
+    # It, or `other` on the same host.
+    SHARED = 1
+    # The packet is on its way from afar, so only a wait that ends as it arrives can have held it.
+    ARRIVING = 2
+
+
+@dataclass(frozen=True)
+class Legs(Rows):
+    """`observer` is the machine whose clock timed the leg."""
+
+    hop: Int64s
+    start: Int64s
+    end: Int64s
+    custody: Int64s
+    observer: Int64s
+    machine: Int64s
+    cpu: Int64s
+    tid: Int64s
+    other: Int64s
+    other_cpu: Int64s
+
+
+def cut_into_legs(hops: Hops, senders: Senders, roster: Roster, scheduling: Scheduling) -> Legs:
+    """The legs of a hop are consecutive, and tile it."""
+    first, last = hops.first, hops.last
+    crosses = first.machine != last.machine
+    hosts = roster.host[last.machine]
+    is_local = (hosts != NONE) & (hosts == roster.host[first.machine]) & hops.is_bounded
+    is_handed = crosses & is_local & hops.has_handover
+    is_shared, is_remote = crosses & is_local & ~is_handed, crosses & ~is_local
+    stays = hops.is_stay & ~crosses
+    machine = np.where(stays, senders.machine, last.machine)
+    in_guest = (machine != last.machine) & (machine != NONE)
+
+    middle = np.select(
+        [is_handed, is_remote], [hops.handover, first.ts + _quickest(hops)], first.ts
+    )
+    middle = np.maximum(np.minimum(middle, last.ts), first.ts)
+    rows, nobody = np.arange(len(hops)), np.full(len(hops), NONE)
+    leaving = Legs(
+        rows,
+        first.ts,
+        middle,
+        np.where(is_handed, Custody.SURE, Custody.ARRIVING),
+        first.machine,
+        np.where(is_handed, first.machine, NONE),
+        *(nobody,) * 4,
+    )
+    arriving = Legs(
+        rows,
+        middle,
+        last.ts,
+        np.select([is_shared, is_remote], [Custody.SHARED, Custody.ARRIVING], Custody.SURE),
+        last.machine,
+        machine,
+        np.where(in_guest, NONE, last.cpu),
+        np.where(stays, senders.tid, np.where(_carries(hops, scheduling), last.tid, NONE)),
+        np.where(is_shared | in_guest, first.machine, NONE),
+        np.where(in_guest, last.cpu, first.cpu),
+    )
+    legs = Legs.joined([leaving, arriving])
+    in_order = np.stack([rows, rows + len(rows)], axis=1).ravel()
+    return legs[in_order[(legs.start != legs.end)[in_order]]]
+
+
+def with_vcpus(legs: Legs, scheduling: Scheduling) -> tuple[Legs, Mask]:
+    """Fill in the vCPUs that no tracepoint named. Also mark the legs where there was a choice."""
+    cpu, is_inferred = _vcpus(legs.machine, legs.cpu, legs.end, scheduling)
+    other_cpu, _ = _vcpus(legs.other, legs.other_cpu, legs.start, scheduling)
+    return replace(legs, cpu=cpu, other_cpu=other_cpu), is_inferred
+
+
+def _vcpus(
+    machines: Int64s, named: Int64s, times: Int64s, scheduling: Scheduling
+) -> tuple[Int64s, Mask]:
+    """Choose among the vCPUs that ran at each time.
+
+    One that had only just got its CPU is what the packet waited for. Failing that, take the one
+    that had run longest, which puts the least blame on the scheduler.
+    """
+    chosen, was_choice = named.copy(), np.zeros(len(named), np.bool_)
+    states = scheduling.vcpus
+    for machine in np.unique(machines[(named == NONE) & (machines != NONE)]).tolist():
+        rows = np.flatnonzero((machines == machine) & (named == NONE))
+        vcpus = np.unique(states.vcpu[states.machine == machine]).tolist()
+        if len(vcpus) == 1:
+            chosen[rows] = vcpus[0]
+            continue
+        best = np.full(len(rows), NONE)
+        for vcpu in vcpus:
+            runs = scheduling.runs_by_vcpu.latest(key_of(machines[rows], vcpu), times[rows])
+            ran_for = times[rows] - states.start[runs]
+            score = np.where(ran_for < PROMPT_NS, np.iinfo(np.int64).max - ran_for, ran_for)
+            score[(runs == NONE) | (states.end[runs] < times[rows] - PROMPT_NS)] = NONE
+            was_choice[rows] |= (score != NONE) & (best != NONE)
+            chosen[rows[score > best]] = vcpu
+            best = np.maximum(best, score)
+    return chosen, was_choice
+
+
+def _quickest(hops: Hops) -> Int64s:
+    """Return the least time that each hop's step ever took, which no wait can explain."""
+    steps, firsts = grouped(hops.step)
+    return lowest(steps, hops.last.ts - hops.first.ts, len(firsts))[steps]
+
+
+def _carries(hops: Hops, scheduling: Scheduling) -> Mask:
+    """Tell whether the thread at each hop's end is one that the packet had to wait for."""
+    first, last = hops.first, hops.last
+    at_end = scheduling.by_thread.at(key_of(last.machine, last.tid), last.ts)
+    is_carrier = np.array([bool(_CARRIERS.match(name)) for name in scheduling.comms] + [False])
+    carries: Mask = is_carrier[scheduling.threads.comm[at_end]] | (last.layer == Layer.SOCKET)
+    return carries | ((first.machine == last.machine) & (first.tid == last.tid))

@@ -1,0 +1,115 @@
+"""Intervals of many owners, such as vCPUs or threads, and questions about them in bulk."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.correlate.journeys.columns import NONE, changes, ranges
+from tracekit.model.arrays import Array, Int64s, Mask
+
+
+def key_of(machine: Array, number: Array | int) -> Int64s:
+    """Name a machine's vCPU, CPU or thread. The key is negative if either part is unknown."""
+    keys: Int64s = machine.astype(np.int64) << 32 | number
+    return keys
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Intervals cut up, in order. `whole` is the one each is from, and `row` what covers it."""
+
+    whole: Int64s
+    start: Int64s
+    end: Int64s
+    row: Int64s
+
+
+class Timeline:
+    """Answers are rows of the arrays that it was built from, or `NONE`.
+
+    Rows with a negative key are left out. Where two of one key overlap, the later one wins.
+    """
+
+    def __init__(self, keys: Int64s, starts: Int64s, ends: Int64s) -> None:
+        rows = np.flatnonzero((keys >= 0) & (ends > starts))
+        rows = rows[np.lexsort((starts[rows], keys[rows]))]
+        keys, starts, ends = keys[rows], starts[rows], ends[rows]
+        is_first = changes(keys)
+        self._keys = keys[is_first]
+
+        # A step function: each interval is a step to its row, and then, if a gap follows, to NONE.
+        is_step = np.ones((len(rows), 2), np.bool_)
+        is_step[:-1, 1] = is_first[1:] | (ends[:-1] < starts[1:])
+        times = np.stack([starts, ends], axis=1)[is_step]
+        owners = np.repeat(np.cumsum(is_first), 2).reshape(-1, 2)[is_step]
+        values = np.stack([rows, np.full(len(rows), NONE)], axis=1)[is_step]
+        # A time's rank, unlike the time, leaves room for its owner in one sortable integer.
+        self._sorted_times = np.sort(times)
+        self._places = np.append(0, self._place(owners, times))
+        self._times, self._rows = np.append(0, times), np.append(NONE, values)
+
+    def at(self, keys: Int64s, times: Int64s) -> Int64s:
+        """Return the row of each key that holds at each time."""
+        return self._rows[self._steps(self._owners(keys), times)]
+
+    def latest(self, keys: Int64s, times: Int64s) -> Int64s:
+        """Return the last row of each key that started by each time, even if it has ended."""
+        owners = self._owners(keys)
+        steps = self._steps(owners, times)
+        is_own = (self._places[steps] // (len(self._sorted_times) + 1) == owners) & (owners > 0)
+        return np.where(is_own, self._rows[steps - (self._rows[steps] == NONE)], NONE)
+
+    def cut(self, keys: Int64s, starts: Int64s, ends: Int64s) -> Pieces:
+        """Cut intervals wherever the row of their key changes. The pieces tile them exactly."""
+        owners = self._owners(keys)
+        first = self._steps(owners, starts)
+        counts = np.maximum(self._steps(owners, ends - 1) - first, 0) + 1
+        steps, whole = ranges(first, counts)
+        lasts = np.cumsum(counts) - 1
+        piece_starts = self._times[steps]
+        piece_starts[lasts - counts + 1] = starts
+        piece_ends = np.roll(piece_starts, -1)
+        piece_ends[lasts] = ends
+        return Pieces(whole, piece_starts, piece_ends, self._rows[steps])
+
+    def covered(self, keys: Int64s, starts: Int64s, ends: Int64s) -> Int64s:
+        """Return how much of each interval the rows of its key cover."""
+        is_row = self._rows != NONE
+        before = np.append(0, np.cumsum(np.diff(self._times) * is_row[:-1]))
+        owners = self._owners(keys)
+
+        def up_to(times: Int64s) -> Int64s:
+            steps = self._steps(owners, times)
+            total: Int64s = before[steps] + (times - self._times[steps]) * is_row[steps]
+            return total
+
+        return up_to(ends) - up_to(starts)
+
+    def _owners(self, keys: Int64s) -> Int64s:
+        """Number the keys from 1. One without rows is 0."""
+        owners = np.searchsorted(self._keys, keys, "right")
+        return np.where(np.append(NONE, self._keys)[owners] == keys, owners, 0)
+
+    def _place(self, owners: Int64s, times: Int64s) -> Int64s:
+        ranks = np.searchsorted(self._sorted_times, times, "right")
+        places: Int64s = owners * (len(self._sorted_times) + 1) + ranks
+        return places
+
+    def _steps(self, owners: Int64s, times: Int64s) -> Int64s:
+        """Before an owner's first step lies the last of the previous owner, which is to `NONE`."""
+        steps, asked = np.zeros(len(owners), np.int64), np.flatnonzero(owners)
+        places = self._place(owners[asked], times[asked])
+        steps[asked] = np.searchsorted(self._places, places, "right") - 1
+        return steps
+
+
+class Stretches:
+    """The union of some intervals: the times worth reading states for."""
+
+    def __init__(self, starts: Int64s, ends: Int64s) -> None:
+        self._starts, self._ends = np.sort(starts), np.sort(ends)
+
+    def touch(self, starts: Int64s, ends: Int64s) -> Mask:
+        begun = np.searchsorted(self._starts, ends, "right")
+        touching: Mask = begun > np.searchsorted(self._ends, starts)
+        return touching
