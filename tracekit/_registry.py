@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tracekit.converters import chrome, folded, perfetto, pprof
+from tracekit.converters import chrome, folded, otlp, perfetto, pprof
 from tracekit.formats import pcap, perf, spans, xentrace
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter
@@ -25,6 +25,8 @@ _READERS = (
 _CONVERTERS = (
     perfetto.CONVERTER,
     chrome.CONVERTER,
+    otlp.CONVERTER,
+    otlp.JSON_CONVERTER,
     folded.CONVERTER,
     pprof.CONVERTER,
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracekit.converters.timeline import events, intervals, network, samples, threads, vcpus
+from tracekit.converters.timeline import events, intervals, network, samples, spans, threads, vcpus
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import NewTracks, Shape, Slices
 from tracekit.converters.timeline.tracks import Tracks
@@ -18,6 +18,7 @@ LAYERS: tuple[Layer, ...] = (
     samples.draw,
     intervals.draw_slices,
     intervals.draw_losses,
+    spans.draw,
     network.draw,
     events.draw,
 )

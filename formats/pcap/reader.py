@@ -10,6 +10,7 @@ from tracekit.formats.pcap.decoding import Decoded, decode
 from tracekit.formats.pcap.frames import within
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.ng import sections
+from tracekit.formats.pcap.requests.rebuilding import Rebuilder
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.errors import InputError
@@ -21,21 +22,23 @@ _SUFFIXES = re.compile(r"(?<=.)(\.(pcapng|pcap\d*|cap|dmp|ntar|gz|zst|zstd|xz))+
 
 
 def read(capture: Capture, sink: Sink) -> None:
-    """Emit the `packets`, `counters` and `losses` of a pcap or pcapng file."""
+    """Emit the `packets`, `counters`, `losses` and `_requests` of a pcap or pcapng file."""
     sink.state_clock(WALL_CLOCK)
     name = _SUFFIXES.sub("", PurePosixPath(capture.source).name)
-    throughput = Throughput()
+    throughput, requests = Throughput(), Rebuilder(sink)
     count = 0
     with ByteFile(capture.path) as file:
         container = classic if is_pcap(file.read(0, HEAD_BYTES)) else sections
         try:
             for decoded in ordered_map(decode, container.read_frames(file, name, sink)):
                 _emit(decoded, throughput, sink)
+                requests.add(decoded)
                 count += len(decoded.frames)
         except MalformedError as error:
             advice = "copy or record the file again"
             raise InputError(capture.source, error.cause, advice, error.offset) from error
     throughput.emit(sink)
+    requests.finish()
     sink.describe(count)
 
 

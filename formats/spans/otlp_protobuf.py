@@ -26,7 +26,9 @@ from tracekit.model.diagnostics import DiagnosticLog
 _KIND_NAMES, _STATUS_NAMES = dict(enumerate(KINDS)), dict(enumerate(STATUSES))
 
 
-def protobuf_items(file: BinaryIO, size: int, prefixed: bool, flaws: DiagnosticLog) -> Iterator[Any]:
+def protobuf_items(
+    file: BinaryIO, size: int, prefixed: bool, flaws: DiagnosticLog
+) -> Iterator[Any]:
     """Yield each resource with its spans. If `prefixed`, a length comes before each list."""
     list_end = 0 if prefixed else size
     while (offset := file.tell()) < size:

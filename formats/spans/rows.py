@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tracekit.formats.spans import problems
-from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
+from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES, SPANS
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.reading import Sink
@@ -58,6 +58,7 @@ class Span:
     events: Sequence[Event]
     links: Sequence[Link] = ()
     trace_state: str | None = None
+    shared: bool = False
 
 
 class Origin:
@@ -76,6 +77,7 @@ class Origin:
 class _Row(NamedTuple):
     raw_ts: int | None
     raw_end: int | None
+    shared: bool
     trace_id: str
     span_id: str
     parent_id: str | None
@@ -92,7 +94,7 @@ class _Row(NamedTuple):
     trace_state: str | None
 
 
-_COLUMNS = [f"_{n}" if n in ("raw_end", "scope", "trace_state") else n for n in _Row._fields]
+_COLUMNS = [name if name in SPANS.schema.names else f"_{name}" for name in _Row._fields]
 
 
 class SpanRows:
@@ -128,8 +130,8 @@ class SpanRows:
 
     def flush(self) -> None:
         for clock, rows in self._rows.items():
-            starts, ends, *texts = zip(*rows, strict=True)
-            arrays = [pa.array(starts, pa.int64()), pa.array(ends, pa.int64())]
+            starts, ends, shared, *texts = zip(*rows, strict=True)
+            arrays = [pa.array(starts, pa.int64()), pa.array(ends, pa.int64()), pa.array(shared)]
             arrays += map(_text_column, texts)
             self._sink.state_clock(WALL_CLOCK, clock)
             columns = dict(zip(_COLUMNS, arrays, strict=True))
@@ -158,6 +160,7 @@ class SpanRows:
         return _Row(
             start,
             end if start else None,
+            span.shared,
             span.trace_id,
             span.span_id,
             span.parent_id,

@@ -62,4 +62,5 @@ def _span(span: _Object) -> Span:
             Event(nanoseconds(note.get("timestamp"), 1000), text(note.get("value")) or "", {})
             for note in span.get("annotations") or ()
         ],
+        shared=span.get("shared") is True,
     )

@@ -25,14 +25,15 @@ def command(
             "--output",
             "-o",
             metavar="OUT",
-            help="Ends in .pftrace, .json or .folded (each also .gz), in .pb.gz for pprof, or in "
-            ".tracekit for a store.",
+            help="Ends in .pftrace, .json or .folded (each also .gz), in .pb.gz for pprof, in "
+            ".otlp or .otlp.json for spans, or in .tracekit for a store.",
         ),
     ],
     to: Annotated[
         str | None,
         Option(
-            metavar="FORMAT", help="perfetto, chrome, folded, pprof or store, whatever the suffix."
+            metavar="FORMAT",
+            help="perfetto, chrome, folded, pprof, otlp, otlp-json or store, whatever the suffix.",
         ),
     ] = None,
     all_events: AllEventsFlag = False,

@@ -6,7 +6,7 @@ To add a kind, write its file and list it here.
 from collections.abc import Callable
 
 from tracekit.correlate.clocks.case import Case
-from tracekit.correlate.clocks.evidence import causality, containment, stated, twins
+from tracekit.correlate.clocks.evidence import causality, containment, spans, stated, twins
 
 Evidence = Callable[[Case], None]
 
@@ -17,4 +17,5 @@ ALL: tuple[Evidence, ...] = (
     stated.tie_to_wall_clocks,
     containment.tie_to_vcpus,
     stated.tie_to_tsc,
+    spans.tie_spans,
 )

@@ -1,0 +1,115 @@
+"""Rows of `spans` as OTLP messages."""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+
+from tracekit.converters.otlp.rows import ROWS
+from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
+from tracekit.model.diagnostics import Problem
+from tracekit.model.errors import TracekitError
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output
+
+BEFORE_1970 = Problem(
+    "otlp_times_before_1970",
+    "warning",
+    "{count} spans start before 1970, which OTLP cannot hold, and are written without their times",
+)
+
+# Collectors refuse a request above 4 MiB, and readers hold a resource's spans at once.
+_SPANS_PER_DOCUMENT = 4096
+_KIND_NUMBERS = {kind: number for number, kind in enumerate(SPAN_KINDS, 1)}
+_STATUS_NUMBERS = {status: number for number, status in enumerate(SPAN_STATUSES)}
+_TRACE_ID_DIGITS = 32
+_INTEGERS = range(-(1 << 63), 1 << 63)
+
+_Row = dict[str, Any]
+
+
+def documents(tables: Tables, output: Output) -> Iterator[Any]:
+    """Yield `TracesData` messages. Written back to back, they read as one."""
+    if not tables.has_rows("spans"):
+        raise TracekitError(
+            "there are no spans to write as OTLP; they come from span files, and from captures of "
+            "HTTP, DNS or TLS"
+        )
+    for batch in tables.sql_batches(ROWS):
+        for start in range(0, len(batch), _SPANS_PER_DOCUMENT):
+            rows = batch.slice(start, _SPANS_PER_DOCUMENT).to_pylist()
+            output.report(BEFORE_1970, sum((row["ts"] or 0) < 0 for row in rows))
+            yield _document(rows)
+
+
+def _document(rows: list[_Row]) -> Any:
+    document = TracesData()
+    for (service, resource), of_resource in groupby(rows, itemgetter("service", "resource")):
+        group = document.resource_spans.add()
+        named = {"service.name": service} if service else {}
+        group.resource.SetInParent()
+        _set_attributes(group.resource.attributes, named | json.loads(resource or "{}"))
+        for scope, of_scope in groupby(of_resource, itemgetter("_scope")):
+            stated = json.loads(scope or "{}")
+            spans = group.scope_spans.add()
+            spans.scope.name, spans.scope.version = (stated.get(k, "") for k in ("name", "version"))
+            _set_attributes(spans.scope.attributes, stated.get("attributes", {}))
+            for row in of_scope:
+                _add_span(spans.spans, row)
+    return document
+
+
+def _add_span(spans: Any, row: _Row) -> None:
+    start = max(row["ts"] or 0, 0)
+    span = spans.add(
+        **_ids(row),
+        parent_span_id=bytes.fromhex(row["parent_id"] or ""),
+        trace_state=row["_trace_state"],
+        name=row["name"],
+        kind=_KIND_NUMBERS.get(row["kind"]),
+        start_time_unix_nano=start,
+        end_time_unix_nano=start + row["dur"] if start and row["dur"] is not None else 0,
+        status={"code": _STATUS_NUMBERS.get(row["status"]), "message": row["status_message"]},
+    )
+    _set_attributes(span.attributes, json.loads(row["attributes"]))
+    for event in json.loads(row["events"]) if row["events"] else ():
+        time = start + event["offset_ns"] if "offset_ns" in event else event["unix_ns"]
+        added = span.events.add(name=event["name"])
+        added.time_unix_nano = min(max(time or 0, 0), _INTEGERS[-1])
+        _set_attributes(added.attributes, event["attributes"])
+    for link in json.loads(row["links"]) if row["links"] else ():
+        _set_attributes(span.links.add(**_ids(link)).attributes, link["attributes"])
+
+
+def _ids(holder: _Row) -> _Row:
+    return {
+        "trace_id": bytes.fromhex((holder["trace_id"] or "").zfill(_TRACE_ID_DIGITS)),
+        "span_id": bytes.fromhex(holder["span_id"] or ""),
+    }
+
+
+def _set_attributes(pairs: Any, attributes: Mapping[str, Any]) -> None:
+    for key, value in attributes.items():
+        _set_value(pairs.add(key=key).value, value)
+
+
+def _set_value(typed: Any, value: object) -> None:
+    match value:
+        case bool():
+            typed.bool_value = value
+        case int() if value in _INTEGERS:
+            typed.int_value = value
+        case float():
+            typed.double_value = value
+        case str() | int():
+            typed.string_value = str(value)
+        case list():
+            typed.array_value.SetInParent()
+            for item in value:
+                _set_value(typed.array_value.values.add(), item)
+        case dict():
+            typed.kvlist_value.SetInParent()
+            _set_attributes(typed.kvlist_value.values, value)

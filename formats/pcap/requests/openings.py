@@ -1,0 +1,78 @@
+"""Telling, for all of a chunk's TCP segments at once, which ones begin something that we read."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from tracekit.formats.binary.layout import size_of
+from tracekit.formats.binary.records import Records
+from tracekit.formats.pcap.requests import layouts
+from tracekit.model.arrays import Array, Int64s
+
+
+class Opening(IntEnum):
+    NONE = 0
+    HTTP = 1
+    HTTP2 = 2
+    DNS = 3
+    TLS_HELLO = 4
+    TLS_DATA = 5
+    TLS_ALERT = 6
+
+
+# Other methods are read too, but only on a connection that is already known to carry HTTP.
+_HTTP_STARTS = (
+    *("HTTP", "GET ", "POST", "PUT ", "HEAD", "DELETE", "PATCH", "OPTIONS", "CONNECT", "TRACE"),
+    *("QUERY", "PURGE", "PROPFIND", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"),
+    *("NOTIFY", "SUBSCRIBE", "UNSUBSCRIBE"),
+)
+_LETTERS = size_of(layouts.FIRST_LETTERS)
+_HTTP2_PREFACE = int.from_bytes(b"PRI ", "little")
+# A segment may be as short as one byte.
+_HTTP_PREFIXES = [
+    int.from_bytes(start[:length].encode(), "little")
+    for start in _HTTP_STARTS
+    for length in range(1, _LETTERS + 1)
+]
+_KEPT_BITS = np.array([(1 << 8 * length) - 1 for length in range(_LETTERS + 1)], np.uint32)
+_ALERT, _HANDSHAKE, _DATA = 21, 22, 23
+_CLIENT_HELLO = 1
+_TLS_MAJOR, _LAST_TLS_MINOR = 3, 4
+# TLS 1.3 disguises an alert as data: two bytes, their real type and a tag.
+_DISGUISED_ALERT_BYTES = 19
+
+_MAY_OPEN = np.zeros(256, np.bool_)
+_MAY_OPEN[[_ALERT, _HANDSHAKE, _DATA, *(ord(start[0]) for start in _HTTP_STARTS)]] = True
+
+
+def openings(data: Array, starts: Int64s, lengths: Int64s, captured: Int64s) -> Array:
+    """Return the `Opening` of each payload, judged by its first bytes."""
+    found = np.zeros(len(starts), np.int8)
+    rows = np.flatnonzero((captured > 0) & _MAY_OPEN[data.take(starts, mode="clip")])
+    if len(rows):
+        starts, lengths, captured = starts[rows], lengths[rows], captured[rows]
+        letters = Records(layouts.FIRST_LETTERS, data, starts)["letters"]
+        letters &= _KEPT_BITS[np.minimum(lengths, _LETTERS)]
+        whole = captured >= np.minimum(lengths, _LETTERS)
+        found[rows] = np.select(
+            [whole & np.isin(letters, _HTTP_PREFIXES), whole & (letters == _HTTP2_PREFACE)],
+            [Opening.HTTP, Opening.HTTP2],
+            _tls_openings(Records(layouts.TLS_HANDSHAKE, data, starts), lengths, captured),
+        )
+    return found
+
+
+def _tls_openings(records: Records, lengths: Int64s, captured: Int64s) -> Array:
+    """Three bytes match by chance in any large download, so a record must also fill its segment."""
+    types, stated = records["type"], records["length"]
+    is_tls = (records["major"] == _TLS_MAJOR) & (records["minor"] <= _LAST_TLS_MINOR)
+    is_tls &= captured >= size_of(layouts.TLS_HANDSHAKE)
+    fills = is_tls & (stated == lengths - size_of(layouts.TLS_RECORD))
+    return np.select(
+        [
+            is_tls & (types == _HANDSHAKE) & (records["message"] == _CLIENT_HELLO),
+            fills & ((types == _ALERT) | (types == _DATA) & (stated == _DISGUISED_ALERT_BYTES)),
+            fills & (types == _DATA),
+        ],
+        [Opening.TLS_HELLO, Opening.TLS_ALERT, Opening.TLS_DATA],
+    )

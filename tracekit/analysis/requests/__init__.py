@@ -1,0 +1,1 @@
+"""What spans say about requests: their trees, each endpoint, and the critical path."""

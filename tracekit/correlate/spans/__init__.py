@@ -1,0 +1,1 @@
+"""Turning the requests in captures into spans, and joining those to the spans from files."""

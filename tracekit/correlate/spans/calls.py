@@ -1,0 +1,92 @@
+"""One call for each request, however many captures saw it, matched with the spans from files."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from tracekit.model.grouped import whole_groups
+from tracekit.model.tables import Tables
+
+_SEEN = """
+select r.protocol, r.identity, r.src, r.dst, r.src_port, r.dst_port, r.method, r.target, r.host,
+       r.code, r.trace_id, r.span_id, r.parent_id, r.ts, r.dur, r.raw_ts, r.source, r.frame,
+       j._exchange as exchange
+from _requests r
+left join sightings s on s.source = r.source and s.frame = r.frame
+left join journeys j on j.journey = s.journey
+"""
+
+_EACH_ALONE = """
+select *, {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as client, client as server
+from seen
+"""
+
+# An identity can recur, as a DNS id does. Then its sightings belong together only if they are
+# much nearer in time than any two in one capture.
+# The request takes longest where it is seen nearest the client, which holds on any clock.
+_ACROSS_CAPTURES = """
+with repeats as (
+    select *, ts - lag(ts) over (partition by protocol, identity, source order by ts, frame) as gap
+    from seen
+), marked as (
+    select *, ts - lag(ts) over in_order >= min(gap) over (partition by protocol, identity) // 2
+              as is_new
+    from repeats window in_order as (partition by protocol, identity order by ts, source, frame)
+), numbered as (
+    select *, count_if(is_new is true) over in_order as occurrence,
+           {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as sighting,
+           (coalesce(dur, -1), -ts, source) as outward,
+           (dur is not null, -coalesce(dur, 0), ts, source) as inward
+    from marked window in_order as (partition by protocol, identity order by ts, source, frame)
+)
+select protocol, identity, min(exchange) as exchange,
+       arg_max(sighting, outward) as client, arg_max(sighting, inward) as server,
+       arg_max(columns(['src', 'src_port', 'method', 'code']), outward),
+       arg_max(columns(['dst', 'dst_port']), inward),
+       -- A snap length can cut these short in some captures.
+       max(columns(['target', 'host', 'trace_id', 'span_id', 'parent_id']))
+from numbered group by protocol, identity, occurrence
+"""
+
+# A server's span is a child of its client's, or in Zipkin may share its id.
+_CALLS = """
+with seen as ({seen}), merged as ({merged}),
+by_id as (
+    select trace_id, span_id,
+           min(service) filter (kind is distinct from 'server' or not _shared) as client_service,
+           min(service) filter (kind = 'server') as server_service,
+           bool_or(not _shared or kind is distinct from 'server') as has_client,
+           bool_or(kind = 'server') and bool_or(_shared or kind = 'client') as has_server
+    from spans group by all
+), by_parent as (
+    select trace_id, parent_id, min(span_id) as span_id, min(service) as service
+    from spans where kind = 'server' and not _shared group by all
+), named as (
+    select *, md5(concat_ws(' ', protocol, identity, src_port, client.raw_ts)) as digest from merged
+)
+select protocol, src, dst, src_port, dst_port, method, target, host, code, exchange, n.parent_id,
+       coalesce(n.trace_id, digest) as trace_id,
+       coalesce(n.span_id, digest[:16]) as span_id,
+       coalesce(if(i.has_server, i.span_id, p.span_id), digest[17:]) as server_id,
+       client.ts as client_ts, client.dur as client_dur,
+       client.raw_ts as client_raw_ts, client.source as client_source,
+       server.ts as server_ts, server.dur as server_dur,
+       server.raw_ts as server_raw_ts, server.source as server_source,
+       coalesce(i.client_service, src) as client_service,
+       coalesce(if(i.has_server, i.server_service, p.service), host,
+                if(':' in dst, '[' || dst || ']', dst) || ':' || dst_port) as server_service,
+       i.has_client is true as client_reported,
+       i.has_server is true or p.span_id is not null as server_reported
+from named n
+left join by_id i on i.trace_id = n.trace_id and i.span_id = n.span_id and {correlate}
+left join by_parent p on p.trace_id = n.trace_id and p.parent_id = n.span_id and {correlate}
+order by trace_id, client_ts, client_dur desc, digest
+"""
+
+
+def calls_by_trace(tables: Tables, correlate: bool) -> Iterator[pa.RecordBatch]:
+    """Stream the rows of `_calls`, but for inferred parents: whole traces, each in time order."""
+    captures = sum(tables.has_rows("_requests", row["source"]) for row in tables.rows("sources"))
+    merged = _ACROSS_CAPTURES if correlate and captures > 1 else _EACH_ALONE
+    query = _CALLS.format(seen=_SEEN, merged=merged, correlate=correlate)
+    return whole_groups(tables.sql_batches(query), "trace_id")
