@@ -10,9 +10,10 @@ from tracekit.model.tables import Tables
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """`offset_ns` and `drift_ppm` are how far placing it changed what its clock states.
+    """`offset_ns` is what placing it added to the wall time that its first record states, if any.
 
-    `offset_ns` is None for a clock that states no wall time.
+    `drift_ppm` is positive for a clock that runs fast. Both it and `error_ns` speak for the
+    whole source: the mean rate between any steps, and the largest error.
     """
 
     source: str
@@ -26,6 +27,7 @@ class SourceSummary:
     offset_ns: int | None = None
     drift_ppm: float | None = None
     error_ns: int | None = None
+    pieces: int | None = None
 
 
 _WORST_FIRST = ("unaligned", "ambiguous", "one_sided", "aligned", "reference")
@@ -51,15 +53,22 @@ def summarise_sources(tables: Tables) -> list[SourceSummary]:
 
 def _placement(pieces: list[dict[str, Any]], stated: dict[str, Any]) -> dict[str, Any]:
     first = min(pieces, key=lambda piece: piece["raw_from"])
-    longest = max(pieces, key=lambda piece: piece["raw_to"] - piece["raw_from"])
     errors = [piece["error_ns"] for piece in pieces]
     wall = stated["wall_minus_raw_ns"]
     return {
         "offset_ns": None if wall is None else first["ts_at_from"] - first["raw_from"] - wall,
-        # Positive for a clock that runs fast.
-        "drift_ppm": (stated["ns_per_tick"] / longest["ns_per_tick"] - 1) * 1e6,
+        "drift_ppm": _drift_ppm(pieces, stated["ns_per_tick"]),
         "error_ns": None if None in errors else max(errors),
+        "pieces": len(pieces),
     }
+
+
+def _drift_ppm(pieces: list[dict[str, Any]], stated_ns_per_tick: float) -> float:
+    ticks = taken = 0.0
+    for piece in [piece for piece in pieces if not piece["_is_step"]] or pieces:
+        length = piece["raw_to"] - piece["raw_from"] + 1
+        ticks, taken = ticks + length, taken + length * piece["ns_per_tick"]
+    return (ticks * stated_ns_per_tick / taken - 1) * 1e6
 
 
 def count_rows(tables: Tables) -> dict[str, int]:

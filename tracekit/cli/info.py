@@ -86,7 +86,7 @@ def _print_clocks(sources: Sequence["SourceSummary"]) -> None:
         (
             s.source,
             s.status,
-            s.method,
+            s.method if s.pieces == 1 else f"{s.method}, {s.pieces} pieces",
             None if s.offset_ns is None else Figure(f"{s.offset_ns / 1e9:+.6f} s"),
             None if s.drift_ppm is None else Figure(f"{s.drift_ppm:+z.1f} ppm"),
             None if s.error_ns is None else Figure(f"±{format_duration(s.error_ns)}"),

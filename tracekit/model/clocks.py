@@ -50,6 +50,7 @@ class ClockPiece:
     _group: int = 0
     _timebase: int = 0
     _errors_to: Sequence[int | None] = (0,)
+    _is_step: bool = False
 
 
 class RelativeErrors:

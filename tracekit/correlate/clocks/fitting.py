@@ -1,12 +1,12 @@
 """From a rough line to the one that leaves the fewest events in gaps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.correlate.clocks.gaps import Events, Gaps
-from tracekit.correlate.clocks.links import MAX_DRIFT, Floats, Line
+from tracekit.correlate.clocks.gaps import Events, Gaps, depths
+from tracekit.correlate.clocks.links import MAX_DRIFT, Floats, Line, Link
 from tracekit.model.arrays import Array
 
 _OFFSET_CELLS = 48
@@ -16,6 +16,7 @@ _EVENTS_WHILE_GROWING = 400
 _EVENTS_AT_FULL_SPAN = 1500
 _MOST_ZOOMS = 4
 _FINE_ENOUGH_NS = 1000.0
+_POLISHED_SHARE = 0.01
 _FOLLOWED_WINDOWS = 64
 # Between one window and the next, a clock that wanders may change its rate by this much.
 _WANDER = 30e-6
@@ -51,6 +52,10 @@ class Fit:
         return self.misses / self.expected if self.expected else 1.0
 
     @property
+    def span(self) -> float:
+        return float(np.ptp(self.events.times)) if len(self.events) else 0.0
+
+    @property
     def weight(self) -> float:
         """How many independent misses it avoids. A burst of events counts once."""
         return self.openings * self.expected / max(len(self.events), 1)
@@ -67,22 +72,39 @@ def refine(events: Events, gaps: Gaps, box: Box, radius: float, give_up: float) 
         box = _narrow(near, gaps, box)[0]
         radius *= _GROWTH
     some = events.at_most(_EVENTS_AT_FULL_SPAN)
-    best = box.line
     for _ in range(_MOST_ZOOMS):
         wide, (box, best, misses) = box, _narrow(some, gaps, box)
-        is_settled = box.reach > wide.reach / 2 and box.tilt > wide.tilt / 2
-        if is_settled or misses > give_up * len(some) or wide.reach < _FINE_ENOUGH_NS:
+        if misses > give_up * len(some):
+            return _judge(events, gaps, replace(box, line=best))
+        if wide.reach < _FINE_ENOUGH_NS or (
+            box.reach > wide.reach / 2 and box.tilt > wide.tilt / 2
+        ):
             break
-    return judge(events, gaps, Box(best, box.reach, box.tilt))
+    return _polish(_judge(events, gaps, replace(box, line=best)), gaps)
 
 
-def judge(events: Events, gaps: Gaps, box: Box) -> Fit:
+def _polish(fit: Fit, gaps: Gaps) -> Fit:
+    """A grid and a sample leave a few events just inside gaps, which an exact line may free."""
+    if not 0 < fit.misses <= _POLISHED_SHARE * len(fit.events):
+        return fit
+    times, placed = fit.events.times, fit.line(fit.events.times)
+    room = gaps.locate(placed, fit.events.lanes)[1]
+    reach = fit.box.reach + fit.box.tilt * float(np.ptp(times)) / 2
+    near = np.abs(depths(room)) < reach
+    bounds = (placed + room.clip(-2 * reach, 2 * reach))[:, near]
+    band = Link.within("", "", "", bounds[0], bounds[1], times[near]).band
+    if band is None:
+        return fit
+    polished = _judge(fit.events, gaps, replace(fit.box, line=band.line.about(fit.line.pivot)))
+    return polished if polished.misses < fit.misses else fit
+
+
+def _judge(events: Events, gaps: Gaps, box: Box) -> Fit:
     events = events[gaps.covers(box.line(events.times))]
-    positions = gaps.positions(box.line(events.times), events.lanes)
-    missed = gaps.depths(positions) > 0
-    lanes, counts = np.unique(events.lanes, return_counts=True)
-    expected = float(np.dot(counts, [gaps.share(lane) for lane in lanes.tolist()]))
-    openings = len(np.unique(gaps.starts.searchsorted(positions[~missed])))
+    after, room = gaps.locate(box.line(events.times), events.lanes)
+    missed = depths(room) > 0
+    expected = float(gaps.shares(events.lanes).sum())
+    openings = int(np.count_nonzero(np.diff(np.sort(after[~missed]), prepend=-1)))
     return Fit(box, events, int(missed.sum()), expected, openings)
 
 

@@ -49,6 +49,8 @@ class Gaps:
         self.first, self.last = first, last
         self.lanes = dict(sorted(lanes.items()))
         self._names = np.array(list(self.lanes), np.int64)
+        totals = np.array([(ends - starts).sum() for starts, ends in self.lanes.values()])
+        self._shares: Floats = totals / max(last - first, 1.0)
         self._stride = 3 * (last - first) + 1
         shifted = [
             np.array(gaps) + rank * self._stride for rank, gaps in enumerate(self.lanes.values())
@@ -81,16 +83,26 @@ class Gaps:
         positions: Floats = times + self._names.searchsorted(lanes) * self._stride
         return positions
 
-    def depths(self, positions: Floats) -> Floats:
-        """Tell how far inside a gap each position is; zero or less is outside."""
-        gap = self.starts.searchsorted(positions) - 1
-        depths: Floats = np.minimum(positions - self.starts[gap], self.ends[gap] - positions)
-        return depths
+    def locate(self, times: Floats, lanes: Int64s) -> tuple[Array, Floats]:
+        """Find the nearest opening between gaps, as the index of the gap that follows it.
 
-    def share(self, lane: int) -> float:
-        """The part of the covered time that lies in the gaps of a lane."""
-        starts, ends = self.lanes[lane]
-        return float((ends - starts).sum()) / max(self.last - self.first, 1.0)
+        Also return how far each time may move, back and forward, and be in that opening. A time
+        that is in a gap must move: both numbers have the same sign.
+        """
+        positions = self.positions(times, lanes)
+        after = self.starts.searchsorted(positions)
+        after -= positions - self.starts[after - 1] < self.ends[after - 1] - positions
+        return after, np.array([self.ends[after - 1], self.starts[after]]) - positions
+
+    def shares(self, lanes: Int64s) -> Floats:
+        """Tell which part of the covered time lies in the gaps of each lane."""
+        return self._shares[self._names.searchsorted(lanes)]
+
+
+def depths(room: Floats) -> Floats:
+    """Given the room that `Gaps.locate` found, tell how far inside a gap each time is, if at all."""
+    deep: Floats = np.maximum(room[0], -room[1])
+    return deep
 
 
 def complement(starts: Floats, ends: Floats, first: float, last: float) -> tuple[Floats, Floats]:

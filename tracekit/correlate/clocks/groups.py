@@ -134,6 +134,7 @@ def _solve_group(root: str, links: Sequence[Link]) -> Group:
         shapes[member] = _shape(inward, times, shapes)
         if any(bent.wanders or bent.link.one in wandering for bent in inward):
             wandering.add(member)
+    outward = [_kept_straight(link, shapes) for link in outward]
     first = {_identity(link) for link in reached.values() if link and not link.is_two_sided}
     hugged = [link for link in outward if _identity(link) in first]
     return Group(members, outward, Program(shapes, outward, hugged), frozenset(wandering))
@@ -186,6 +187,18 @@ def _inherited(link: Link, parent: Shape) -> Shape:
     steps = frozenset(carried[np.isin(inner, list(parent.steps))].tolist())
     knots = np.unique(np.r_[ends(np.r_[link.y, carried]) + [-1, 1], carried])
     return Shape(knots, steps, parent.max_drift)
+
+
+def _kept_straight(link: Link, shapes: dict[str, Shape]) -> Link:
+    """Two clocks that run straight against each other bend alike, also between constraints."""
+    mine, theirs = (shapes[name].knots[1:-1] for name in (link.one, link.other))
+    if not (len(mine) + len(theirs) and link.band and link.band.margin > 0):
+        return link
+    line, reach = link.band.line, 2 * link.band.margin
+    times = np.r_[theirs, line.inverse()(mine), link.y.min(), link.y.max()]
+    times = times[(times >= link.y.min()) & (times <= link.y.max())]
+    held = Link.within("", link.one, link.other, line(times) - reach, line(times) + reach, times)
+    return Link.joined([link, held])
 
 
 def _worst_conflict(group: Group) -> tuple[Link, float] | None:

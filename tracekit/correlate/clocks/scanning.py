@@ -59,8 +59,8 @@ class Scanner:
 
     def __init__(self, events: Events, gaps: Gaps) -> None:
         names, counts = np.unique(events.lanes, return_counts=True)
-        usage = dict(zip(names.tolist(), counts.tolist(), strict=True)) | {ANY_LANE: len(events)}
-        lane = max(usage, key=lambda lane: usage[lane] * gaps.share(lane))
+        names, counts = np.r_[ANY_LANE, names], np.r_[len(events), counts]
+        lane = int(names[np.argmax(counts * gaps.shares(names))])
         self.events = events if lane == ANY_LANE else events[events.lanes == lane]
         starts, ends = gaps.lanes[lane]
         bins = int(np.clip(_BINS_PER_GAP * len(starts), _FEWEST_BINS, _MOST_BINS))

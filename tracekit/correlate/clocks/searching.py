@@ -31,14 +31,22 @@ _HINT_TILT = 100e-6
 # The independent misses that a fit must avoid, when searched for and when predicted.
 _SEARCHED_WEIGHT = 12
 _PREDICTED_WEIGHT = 3
+# The edges of captures are idle, and all idle machines look alike.
+_SMALLEST_OVERLAP = 0.2
+_AMPLE_OVERLAP_NS = 3e9
+_CHANCE_MISSES = 4
 
 
 @dataclass(frozen=True)
 class Standard:
-    """A fit's miss ratio is at most `worst_ratio`; a rival misses `lead` times as often."""
+    """A fit's miss ratio is at most `worst_ratio`.
+
+    Every other fit's must exceed `lead` times its own, plus `clearance`, by more than chance.
+    """
 
     worst_ratio: float
     lead: float
+    clearance: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,8 @@ class Verdict:
 
     fit: Fit | None = None
     rivals: Sequence[Fit] = ()
+    # The share of the shorter capture that the fit covers.
+    overlap: float = 1.0
 
 
 def confirm(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
@@ -67,18 +77,21 @@ def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
     """Try every offset, and drifts of up to 1200 ppm."""
     if len(events) < _SEARCHED_WEIGHT or len(gaps) < _SEARCHED_WEIGHT:
         return Verdict()
-    scanner, doubtful = Scanner(events, gaps), Verdict()
+    scanner, verdict = Scanner(events, gaps), Verdict()
+    fits: list[Fit] = []
     for seed in _seeds(scanner, gaps):
         stretch = _stretch(events, seed.pivot)
         box = Box(seed, _REACH_BINS * scanner.bin, _DRIFT_STEP)
         rough = refine(stretch, gaps, box, _PROBE_BINS * scanner.bin / 2, standard.worst_ratio)
         # Even the wrong period of a schedule gives the right drift.
-        if rough.miss_ratio < (1 + standard.worst_ratio) / 2:
-            verdict = _compare([rough, *_alike(rough, stretch, gaps, scanner, standard)], standard)
-            if verdict.fit and not verdict.rivals:
-                return verdict
-            doubtful = doubtful if doubtful.fit else verdict
-    return doubtful
+        is_promising = rough.miss_ratio < (1 + standard.worst_ratio) / 2
+        known = (fit for fit in fits if fit.misses <= rough.misses)
+        if is_promising and not any(_is_same_place(rough, fit) for fit in known):
+            fits += [rough, *_alike(rough, stretch, gaps, scanner, standard)]
+            verdict = _compare(fits, standard, stretch, gaps)
+            if verdict.fit and not (verdict.rivals and verdict.fit.misses):
+                break
+    return verdict
 
 
 def _stretch(events: Events, pivot: float) -> Events:
@@ -129,22 +142,27 @@ def _alike(
             yield refine(stretch, gaps, Box(line, reach, tilt), np.inf, standard.worst_ratio)
 
 
-def _compare(fits: Sequence[Fit], standard: Standard) -> Verdict:
-    weighty = [fit for fit in fits if fit.weight >= _SEARCHED_WEIGHT]
-    if not weighty:
+def _compare(fits: Sequence[Fit], standard: Standard, events: Events, gaps: Gaps) -> Verdict:
+    longest = min(float(np.ptp(events.times)), gaps.last - gaps.first)
+    enough = min(_SMALLEST_OVERLAP * longest, _AMPLE_OVERLAP_NS)
+    weighty = [fit for fit in fits if fit.weight >= _SEARCHED_WEIGHT and fit.span >= enough]
+    best = min(weighty, key=lambda fit: (fit.misses + 2) / fit.expected, default=None)
+    if best is None or best.miss_ratio > standard.worst_ratio:
         return Verdict()
-    best = min(weighty, key=lambda fit: (fit.misses + 2) / fit.expected)
-    if best.miss_ratio > standard.worst_ratio:
-        return Verdict()
-    return Verdict(best, [fit for fit in weighty if _rivals(fit, best, standard)])
+    rivals = [fit for fit in fits if _rivals(fit, best, standard)]
+    return Verdict(best, rivals, max(best.span / longest, len(best.events) / len(events)))
+
+
+def _is_same_place(one: Fit, other: Fit) -> bool:
+    pivot = other.line.pivot
+    apart = abs(one.line.at(pivot) - other.line.at(pivot))
+    return apart <= one.box.reach + other.box.reach + one.box.tilt * abs(pivot - one.line.pivot)
 
 
 def _rivals(fit: Fit, best: Fit, standard: Standard) -> bool:
-    middle = float(best.events.times[len(best.events) // 2])
-    if abs(fit.line.at(middle) - best.line.at(middle)) <= fit.box.reach + best.box.reach:
-        return False
     # Captures are meant to overlap, so one that only clips the other's edge is no rival.
-    if fit.expected < best.expected / 2:
+    if fit.expected < best.expected / 2 or _is_same_place(fit, best):
         return False
     due = best.miss_ratio * fit.expected
-    return bool(fit.misses <= standard.lead * due + 3 * np.sqrt(due) + 2)
+    allowed = standard.lead * due + standard.clearance * fit.expected
+    return bool(fit.misses <= allowed + 3 * np.sqrt(due) + _CHANCE_MISSES)

@@ -137,6 +137,7 @@ class Timeline:
                 number,
                 timebase,
                 mutual[timebase],
+                bool(span.step),
             )
             for span in spans
         ]

@@ -98,6 +98,7 @@ CLOCKS = Table(
         Column("_group", INT32, "Clocks that are tied to each other share it; the reference has 0"),
         Column("_timebase", INT32, "Within a group, clocks that tick as one share it"),
         Column("_errors_to", pa.list_(INT64), "The error relative to each timebase of the group"),
+        Column("_is_step", BOOL, "The clock was stepped within this piece"),
     ),
 )
 

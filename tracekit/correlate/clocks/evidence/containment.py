@@ -8,7 +8,7 @@ import numpy as np
 from tracekit.correlate.clocks.case import Case, Clock
 from tracekit.correlate.clocks.evidence.schedules import Schedule, read_events, read_schedules
 from tracekit.correlate.clocks.fitting import Fit, follow
-from tracekit.correlate.clocks.gaps import Events, Gaps
+from tracekit.correlate.clocks.gaps import Events, Gaps, depths
 from tracekit.correlate.clocks.links import Floats, Line, Link
 from tracekit.correlate.clocks.searching import Standard, Verdict, confirm, search
 from tracekit.model.diagnostics import Problem
@@ -20,18 +20,21 @@ DOMAIN_AMBIGUOUS = Problem(
     "or put the output of `xl list` beside the xentrace",
 )
 
-_STANDARD = Standard(worst_ratio=0.02, lead=4)
 _FOLLOWED_RATIO = 0.1
 # Xen steers the time that it gives guests on each physical CPU, so that it strays from the TSC.
-# Events that fit nowhere exactly are tried again with this much slack at each edge of a gap.
-_SLACKS_NS = (0.0, 250e3)
+# Events that fit nowhere exactly are tried again with slack at each edge of a gap, which calls
+# for a clearer win.
+_STRAY_NS = 250e3
+_STANDARDS = {0.0: Standard(0.02, lead=4), _STRAY_NS: Standard(0.02, lead=4, clearance=0.05)}
+_WHOLE_OVERLAP = 0.85
 _EVENTS_PER_BLOCK = 64
 _MOST_BLOCKS = 16
 
 
 def tie_to_vcpus(case: Case) -> None:
     traces = [c for c in case.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
-    loggers = dict.fromkeys([*case.clocks_with("samples"), *case.clocks_with("packets")])
+    captures = [clock for clock in case.clocks_with("packets") if not _has_twin(case, clock)]
+    loggers = [*case.clocks_with("samples"), *captures]
     if not (traces and loggers):
         return
     schedules = [schedule for trace in traces for schedule in read_schedules(case, trace)]
@@ -49,18 +52,22 @@ def _place(
     case: Case, clock: Clock, events: Events, schedules: Sequence[Schedule], may_search: bool
 ) -> bool:
     """Tie a clock to each xentrace of its host, if its events fit one domain in one way."""
-    candidates = [s for s in _candidates(case, clock, schedules) if not _is_tied(case, clock, s)]
-    for slack in _SLACKS_NS:
+    candidates = _candidates(case, clock, schedules)
+    for slack in _STANDARDS:
         loosened = [replace(s, gaps=s.gaps.shrunk(slack)) for s in candidates]
-        tried = ((s, _try(case, clock, s.in_lanes(events), s, may_search)) for s in loosened)
+        tried = ((s, _try(case, clock, s.in_lanes(events), s, slack, may_search)) for s in loosened)
         verdicts = {schedule: verdict for schedule, verdict in tried if verdict.fit}
-        if len({(case.machine_of(s.trace), s.domain) for s in verdicts}) > 1:
-            _doubt_domain(case, clock, list(verdicts), is_final=not may_search)
+        credible = {s: verdict for s, verdict in verdicts.items() if _is_credible(verdict, slack)}
+        if not credible:
+            continue
+        # A guest's events can fit dom0 better than its own domain, as dom0 wakes for them too.
+        possible = [s for s, v in verdicts.items() if s in credible or (v.fit and not v.fit.misses)]
+        if len({(case.machine_of(s.trace), s.domain) for s in possible}) > 1:
+            _doubt_domain(case, clock, possible, is_final=not may_search)
             return False
-        for schedule, verdict in verdicts.items():
+        for schedule, verdict in credible.items():
             _accept(case, clock, schedule.in_lanes(events), schedule, verdict, slack)
-        if verdicts:
-            return any(not verdict.rivals for verdict in verdicts.values())
+        return any(not verdict.rivals for verdict in credible.values())
     return not candidates
 
 
@@ -82,20 +89,23 @@ def _is_loose_stranger(case: Case, clock: Clock, trace: str) -> bool:
     return {clock.source, trace} <= machines.loose and (own is None or own != hosts)
 
 
-def _is_tied(case: Case, clock: Clock, schedule: Schedule) -> bool:
-    """Tell whether a capture's twin has been fitted. Its own packets would add nothing."""
-    twins = {link.one for link in case.links if (link.method, link.other) == ("twins", clock.name)}
-    return any(link.one == schedule.trace.name and link.other in twins for link in case.links)
+def _has_twin(case: Case, clock: Clock) -> bool:
+    """A packet capture says less than the tracepoints of its own machine, and nothing else."""
+    return any((link.method, link.other) == ("twins", clock.name) for link in case.links)
 
 
-def _try(case: Case, clock: Clock, events: Events, schedule: Schedule, may_search: bool) -> Verdict:
+def _try(
+    case: Case, clock: Clock, events: Events, schedule: Schedule, slack: float, may_search: bool
+) -> Verdict:
     if hint := case.hint(clock, schedule.trace):
-        return Verdict(confirm(events, schedule.gaps, hint, _STANDARD))
-    if not may_search:
-        return Verdict()
-    verdict = search(events, schedule.gaps, _STANDARD)
-    # Many fits, all of them flawed, are what two unrelated periodic schedules give.
-    return Verdict() if verdict.fit and verdict.rivals and verdict.fit.misses else verdict
+        return Verdict(confirm(events, schedule.gaps, hint, _STANDARDS[slack]))
+    return search(events, schedule.gaps, _STANDARDS[slack]) if may_search else Verdict()
+
+
+def _is_credible(verdict: Verdict, slack: float) -> bool:
+    """Many fits, all of them flawed or partial, are what two unrelated periodic schedules give."""
+    is_flawed = verdict.fit and (verdict.fit.misses or slack or verdict.overlap < _WHOLE_OVERLAP)
+    return not (verdict.rivals and is_flawed)
 
 
 def _accept(
@@ -120,6 +130,10 @@ def _doubt_domain(case: Case, clock: Clock, schedules: list[Schedule], is_final:
 
 
 def _doubt_offset(case: Case, clock: Clock, schedule: Schedule, verdict: Verdict) -> None:
+    captures = case.clocks_with("packets")
+    if clock in captures and any(case.hint(other, schedule.trace) for other in captures):
+        # Its host captured packets too, and none of these: the likeness is only a shared period.
+        return
     best, *others = (fit.line for fit in (verdict.fit, *verdict.rivals) if fit)
     apart = min(abs(line.at(best.pivot) - best.at(best.pivot)) for line in others)
     case.doubts[clock.name, schedule.trace.name] = (
@@ -132,23 +146,20 @@ def _doubt_offset(case: Case, clock: Clock, schedule: Schedule, verdict: Verdict
 def _link(trace: str, clock: str, gaps: Gaps, fit: Fit, slack: float) -> Link:
     """Hold each event between the gaps round it, which have been shrunk by `slack`."""
     placed = fit.line(fit.events.times)
-    positions = gaps.positions(placed, fit.events.lanes)
-    depths = gaps.depths(positions)
-    inside = depths <= 0
-    after, shifts = gaps.starts.searchsorted(positions[inside]), (placed - positions)[inside]
-    bounds = np.array([gaps.ends[after - 1] + slack, gaps.starts[after] - slack]) + shifts
+    after, room = gaps.locate(placed, fit.events.lanes)
+    missed_by = depths(room)
     # An event may really belong on the other side of a gap that is shorter than our doubt.
     beside = np.array([after - 1, after]).clip(1, len(gaps))
-    is_firm = (gaps.ends[beside] - gaps.starts[beside] + slack > fit.box.reach) & gaps.covers(
-        bounds
-    )
-    times = fit.events.times[inside]
+    is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.box.reach
+    is_firm &= gaps.covers(placed + room) & (missed_by <= 0)
     if slack:
-        room = np.where(is_firm, bounds - placed[inside], [[-np.inf], [np.inf]])
-        return _straying_link(trace, clock, fit.line, times, room.clip(-2 * slack, 2 * slack))
+        outward = np.array([[-slack], [slack]])
+        room = np.where(is_firm, room - outward, 2 * outward).clip(-2 * slack, 2 * slack)
+        return _straying_link(trace, clock, fit.line, fit.events.times, room)
     # The few events that miss by a little show how exact the rest are.
-    near = depths[~inside & (depths < _SLACKS_NS[-1])]
-    link = Link.within("containment", trace, clock, bounds[0], bounds[1], times)
+    near = missed_by[(missed_by > 0) & (missed_by < _STRAY_NS)]
+    starts, ends = placed + room
+    link = Link.within("containment", trace, clock, starts, ends, fit.events.times)
     return replace(link[is_firm.ravel()], noise=float(np.median(near)) if len(near) else 0.0)
 
 
