@@ -1,5 +1,6 @@
 """Worker processes. One that crashes or hangs costs only the item that it was working on."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -129,6 +130,9 @@ def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Failure
         return Failure("out of memory; run fewer --jobs")
     except Exception as error:
         return Failure(f"unexpected failure ({describe_fault(error)}); please report it")
+    finally:
+        # A trace's columns are few objects but many bytes, so they never trigger a collection.
+        gc.collect(1)
 
 
 def _outcome(future: Future[Any], timeout: float | None) -> Any:
@@ -148,6 +152,7 @@ def _prepare_worker(scratch: Path, sharing: int) -> None:
     # Stdout is for results, and a forked stream may be locked by a thread that is gone.
     sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
     share_cores(sharing)
+    gc.freeze()
     for folder in scratch.iterdir():
         if not _is_running(int(folder.name)):
             shutil.rmtree(folder, ignore_errors=True)

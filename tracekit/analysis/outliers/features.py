@@ -14,7 +14,6 @@ _BUCKETS_PER_DOUBLING = 8
 
 # A percentile of fewer values than this beyond it says more about chance than about the machine.
 _FEWEST_IN_TAIL = 4
-_PERCENTILES = (50, 90, 99)
 
 # Each gives trace, machine, aspect, name and count.
 _MIXES = (
@@ -23,21 +22,21 @@ _MIXES = (
     join sources using (trace, source)""",
     """select trace, machine, 'syscalls', name, count(*)
     from slices where category = 'syscall' group by all""",
-    """select trace, machine, event || ' samples', name, count
+    """select trace, machine, if(kind = 'clock', 'CPU', event) || ' samples', name, count
     from (
         select trace, machine, source, event, coalesce(symbol, module) as name, count(*) as count
         from samples group by all
     )
-    semi join (from _sampled_events where kind <> 'tracepoint') using (trace, source, event)""",
+    join _sampled_events using (trace, machine, source, event) where kind <> 'tracepoint'""",
     "select trace, machine, 'packets', protocol, count(*) from packets group by all",
 )
 
 # Each gives trace, machine, aspect and dur.
-_DURATIONS = (
+_WAITS = (
     """select trace, machine, protocol || ' round trip', dur
     from (select trace, _point as point, protocol, dur from exchanges)
     join points using (trace, point)""",
-    """select trace, _to_machine, 'hop from ' || from_point || ' to ' || to_point, dur from hops""",
+    "select trace, _to_machine, 'hop from ' || from_point || ' to ' || to_point, dur from hops",
     """select s.trace, coalesce(m.machine, s.machine),
         if(m.machine is null, 'guests'' ', '') || 'wait for a physical CPU', dur
     from vcpu_states s
@@ -45,8 +44,11 @@ _DURATIONS = (
     where state = 'runnable'""",
     """select trace, machine, 'threads'' wait for a CPU', dur
     from thread_states where state = 'runnable'""",
-    """select trace, machine, concat_ws(' ', category, name), dur from slices""",
 )
+_HANDLERS = "select trace, machine, concat_ws(' ', category, name), dur from slices"
+
+# There are hundreds of handlers and calls, and in any trace chance gives one of them a long tail.
+_PERCENTILES = {query: [50, 90, 99] for query in _WAITS} | {_HANDLERS: [50]}
 
 
 class Subject(NamedTuple):
@@ -87,7 +89,7 @@ def count_mixes(archive: Tables) -> Mixes:
 
 def measure_latencies(archive: Tables) -> Latencies:
     latencies: Latencies = defaultdict(dict)
-    for query in _DURATIONS:
+    for query, percentiles in _PERCENTILES.items():
         rows = archive.sql(f"""
             with counted as (
                 select trace, machine, aspect, count(*) as n,
@@ -100,7 +102,7 @@ def measure_latencies(archive: Tables) -> Latencies:
             )
             select trace, machine, aspect || ', p' || percent,
                 2 ** (min(bucket) / {_BUCKETS_PER_DOUBLING})
-            from summed, unnest({list(_PERCENTILES)}) _(percent)
+            from summed, unnest({percentiles}) _(percent)
             where so_far * 100 >= total * percent
                 and total * (100 - percent) >= {_FEWEST_IN_TAIL} * 100
             group by all order by all""")
