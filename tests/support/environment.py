@@ -56,3 +56,13 @@ def run_peer(program, *arguments, check=True):
         env=os.environ | {"DEBUGINFOD_URLS": ""},
     )
     return result.stdout.decode(errors="backslashreplace")
+
+
+def privileged(program, *arguments):
+    """Run a tool that needs root, or a feature that a kernel may lack."""
+    if os.geteuid():
+        _missing(f"needs root, to run {program}")
+    result = subprocess.run([peer(program), *map(str, arguments)], capture_output=True, text=True)
+    if result.returncode:
+        _missing(f"needs `{program} {' '.join(map(str, arguments))}` to work: {result.stderr}")
+    return result.stdout

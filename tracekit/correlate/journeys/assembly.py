@@ -201,7 +201,7 @@ def _amounts(
     packets: Packets, sightings: Sightings, firsts: Int64s, places: Places
 ) -> tuple[Int64s, Int64s]:
     """An undivided tap can see a segment and also its pieces, so what it saw cannot be summed."""
-    counted = ~np.array([tap.undivided for tap in places.taps]).take(packets.tap)
+    counted = ~places.is_undivided.take(packets.tap)
     is_fragment = packets.fragment_offset >= 0
     is_segment = counted & (packets.content.protocol == TCP) & ~is_fragment
 

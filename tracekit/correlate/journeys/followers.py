@@ -31,8 +31,7 @@ def fragments(packets: Packets) -> tuple[Int64s, Int64s]:
 
 def repeats(packets: Packets, keys: Array, places: Places) -> tuple[Int64s, Int64s]:
     """Return the packets that an undivided tap saw again, and the first sighting of each."""
-    undivided = np.array([tap.undivided for tap in places.taps])
-    rows = np.flatnonzero(undivided[packets.tap])
+    rows = np.flatnonzero(places.is_undivided.take(packets.tap))
     if not len(rows):
         return NO_ROWS, NO_ROWS
     groups, _ = grouped(packets.tap[rows], keys[rows], packets.fragment_offset[rows])

@@ -12,7 +12,7 @@ from tracekit.correlate.journeys.columns import MILLISECOND, NEVER, NONE, marked
 from tracekit.correlate.journeys.drops import Judge, Knowledge
 from tracekit.correlate.journeys.matching import match
 from tracekit.correlate.journeys.packets import PacketReader, Packets
-from tracekit.correlate.journeys.places import Places, placed_sources
+from tracekit.correlate.journeys.places import Places
 from tracekit.correlate.journeys.retransmissions import Retransmissions
 from tracekit.correlate.journeys.routes import Routes
 from tracekit.correlate.journeys.sightings import Sightings, Traced, Tracer, captured_sightings
@@ -47,10 +47,9 @@ class Window:
 
 class Follower:
     def __init__(self, tables: Tables) -> None:
-        sources = placed_sources(tables)
-        found = survey(tables, sources)
+        found = survey(tables)
         self._tables, self._protocols = tables, found.protocols
-        self.places = Places(tables, sources, found.taps)
+        self.places = Places(tables, found.sources, found.taps)
         self.packet_reader = PacketReader(tables, self.places)
         self.event_reader = EventReader(tables, self.places)
         self._translations = Translations(self.places)

@@ -80,10 +80,13 @@ class Places:
         self.sources, self.taps = sources, taps
         self.points: list[Point] = []
         self._codes: dict[str, int] = {}
-        self._domains = {row["machine"]: row["domain"] for row in tables.rows("machines")}
+        machines = tables.rows("machines")
+        self._domains = {row["machine"]: row["domain"] for row in machines}
+        self._hosts = {row["machine"]: row["host"] for row in machines}
         self._home = self._home_machine()
         self.source_of_tap = _integers(tap.source for tap in taps)
         self.island_of_tap = _integers(sources[tap.source].island for tap in taps)
+        self.is_undivided = np.array([tap.undivided for tap in taps], np.bool_)
         self.point_of_tap = _integers(map(self._tap_point, taps))
         errors = RelativeErrors(tables.rows("clocks"))
         bounds = (errors.between(a.clock, b.clock) for a in sources for b in sources)
@@ -111,8 +114,22 @@ class Places:
             recording[rows] = (source.first_ts <= start) & (end <= source.last_ts) & (gaps == 0)
         return recording
 
-    def domain_of(self, machine: str) -> int | None:
-        return self._domains.get(machine)
+    def taps_in(self, source: int) -> list[int]:
+        """List the taps on the machine of a source, if their clocks are tied to its own."""
+        return self._taps_on(self.sources[source].machine, self.sources[source].island)
+
+    def backend_taps_of(self, source: int) -> list[int]:
+        """List the taps on the host's end of the interfaces of a source's machine, a Xen guest."""
+        machine, island = self.sources[source].machine, self.sources[source].island
+        prefix = f"vif{self._domains.get(machine)}."
+        on_host = self._taps_on(self._hosts.get(machine), island)
+        return [tap for tap in on_host if self.taps[tap].interface.startswith(prefix)]
+
+    def _taps_on(self, machine: str | None, island: int) -> list[int]:
+        sources = (self.sources[tap.source] for tap in self.taps)
+        return [
+            tap for tap, at in enumerate(sources) if (at.machine, at.island) == (machine, island)
+        ]
 
     def point(self, machine: str, interface: str | None) -> int:
         """Return the point of an interface, or with None, that of the machine's sockets."""

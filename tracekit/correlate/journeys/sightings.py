@@ -1,14 +1,16 @@
 """Every sighting of every journey: the captured packets, and the tracepoints around them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracekit.correlate.journeys._grouping import running_max
 from tracekit.correlate.journeys.columns import (
+    NEVER,
     NO_ROWS,
     NONE,
     Rows,
+    changes,
     find,
     grouped,
     hashed,
@@ -16,6 +18,8 @@ from tracekit.correlate.journeys.columns import (
     in_time_order,
     lowest,
     marked,
+    ranges,
+    run_numbers,
 )
 from tracekit.correlate.journeys.names import Names
 from tracekit.correlate.journeys.packets import Packets
@@ -24,8 +28,10 @@ from tracekit.correlate.journeys.tracepoints import Events, Kind, Passages, trac
 from tracekit.correlate.journeys.twins import TwinFinder
 from tracekit.model.arrays import Array, Int64s
 
-# Each tap has this many positions to itself, for the tracepoints before and after it.
-_POSITIONS_PER_TAP = 32
+# Tracepoints keep their order for this many devices before and after a twin.
+_REACH = 7
+# A tap's positions are for those of its own machine, and of a guest on either side.
+_POSITIONS_PER_TAP = 3 * (2 * _REACH + 1)
 
 
 @dataclass(frozen=True)
@@ -85,16 +91,24 @@ class Tracer:
         self, captured: Sightings, packets: Packets, lanes: Int64s, events: Events
     ) -> Traced:
         passages = trace_passages(events)
-        packet_rows, twin_rows = self._twins.find(packets, lanes, passages)
-        if not len(twin_rows):
+        twins = self._twins.find(packets, lanes, passages)
+        if not len(twins):
             return Traced(captured, None, NO_ROWS, NO_ROWS)
         packet_of, twin_of = np.full(len(passages), NONE), np.full(len(packets), NONE)
-        packet_of[twin_rows], twin_of[packet_rows] = packet_rows, twin_rows
-        anchors = _anchors(passages, packet_of, captured.journey)
+        side_of = np.zeros(len(passages), np.int64)
+        packet_of[twins.event], side_of[twins.event] = twins.packet, twins.side
+        local = twins[twins.side == 0]
+        twin_of[local.packet] = local.event
+        passages = _one_journey_each(passages, packet_of, captured.journey)
+        anchors = _anchors(passages.passage, packet_of)
         used = np.flatnonzero(anchors != NONE)
-        rows = used[passages.is_sighting[used] & (packet_of[used] == NONE)]
+        rows = used[passages.is_sighting[used] & ~marked(len(passages), local.event)[used]]
         rows = rows[in_time_order(passages.events.ts[rows])]
-        logged = self._sightings(passages, rows, anchors[rows], captured[packet_of[anchors[rows]]])
+        anchored = captured[packet_of[anchors[rows]]]
+        steps = np.cumsum(passages.is_sighting)
+        distances = (steps[rows] - steps[anchors[rows]]).clip(-_REACH, _REACH)
+        positions = anchored.position + distances + side_of[anchors[rows]] * (2 * _REACH + 1)
+        logged = self._sightings(passages.events[rows], anchored.journey, positions)
         # A pcap speaks for its own point.
         places = [hashed(each.journey, each.point) for each in (logged, captured)]
         new = find(*places) == NONE
@@ -105,21 +119,13 @@ class Tracer:
             captured.journey[packet_of[anchors[used]]],
         )
 
-    def _sightings(
-        self, passages: Passages, rows: Int64s, anchors: Int64s, anchored: Sightings
-    ) -> Sightings:
-        steps = np.cumsum(passages.is_sighting)
-        reach = _POSITIONS_PER_TAP // 2 - 1
-        positions = anchored.position + np.clip(steps[rows] - steps[anchors], -reach, reach)
-        events = passages.events[rows]
+    def _sightings(self, events: Events, journeys: Int64s, positions: Int64s) -> Sightings:
         points = self._points(events)
         # The pieces of a segment can reach one point from different anchors.
-        stop, firsts = grouped(anchored.journey, points)
+        stop, firsts = grouped(journeys, points)
         positions = lowest(stop, positions, len(firsts))[stop]
-        sources = events.source.astype(np.int64)
-        return Sightings(
-            events.ts, anchored.journey, positions, points, sources, np.full(len(rows), NONE)
-        )
+        no_packets = np.full(len(events), NONE)
+        return Sightings(events.ts, journeys, positions, points, events.source, no_packets)
 
     def _points(self, events: Events) -> Int64s:
         places, names = self._places, self._devices.all
@@ -137,18 +143,23 @@ class Tracer:
         return np.fromiter(distinct, np.int64)[groups]
 
 
-def _anchors(passages: Passages, packet_of: Int64s, journeys: Int64s) -> Int64s:
-    """Return for each event the twin before it in its passage, else the first after it.
+def _one_journey_each(passages: Passages, packet_of: Int64s, journeys: Int64s) -> Passages:
+    """Where a reused buffer ran two journeys together, part them at the longest pause."""
+    passage, twins = passages.passage, np.flatnonzero(packet_of != NONE)
+    clash = changes(journeys[packet_of[twins]]) & ~changes(passage[twins])
+    ends, starts = twins[clash], twins[np.roll(clash, -1)] + 1
+    rows, owners = ranges(starts, ends + 1 - starts)
+    pauses = passages.events.ts[rows] - passages.events.ts[rows - 1]
+    longest = rows[pauses == highest(owners, pauses, len(ends))[owners]]
+    return replace(passages, passage=run_numbers(changes(passage) | marked(len(passage), longest)))
 
-    A passage whose twins are of different journeys ran two packets together, and anchors nothing.
-    """
-    passage, count = passages.passage, int(passages.passage[-1]) + 1
+
+def _anchors(passage: Int64s, packet_of: Int64s) -> Int64s:
+    """Return for each event the twin before it in its passage, else the first after, or `NONE`."""
     twins = np.flatnonzero(packet_of != NONE)
-    owners = journeys[packet_of[twins]]
-    sound = highest(passage[twins], owners, count) == lowest(passage[twins], owners, count)
     before = running_max(passage, np.where(packet_of == NONE, NONE, np.arange(len(passage))))
-    anchors = np.where(before == NONE, lowest(passage[twins], twins, count)[passage], before)
-    return np.where(sound[passage], anchors, NONE)
+    after = lowest(passage[twins], twins, int(passage[-1]) + 1)[passage]
+    return np.where(before != NONE, before, np.where(after == NEVER, NONE, after))
 
 
 def _handling(passages: Passages, rows: Int64s) -> Handling:

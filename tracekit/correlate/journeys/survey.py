@@ -1,12 +1,13 @@
 """A first, light pass over the packets: which taps there are, and what each file holds."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.places import Source, Tap
+from tracekit.correlate.journeys.columns import NEVER
+from tracekit.correlate.journeys.places import Source, Tap, placed_sources
 from tracekit.model.arrays import Array, Int64s, codes_and_names, numbers
 from tracekit.model.tables import Tables
 
@@ -18,24 +19,34 @@ TapName = tuple[str, str | None]
 
 @dataclass(frozen=True)
 class Survey:
-    """`protocols` has those that each source saw."""
+    """A pcap among `sources` runs from its first packet to its last, and saw those `protocols`."""
 
+    sources: list[Source]
     taps: list[Tap]
     protocols: list[set[str]]
 
 
-def survey(tables: Tables, sources: Sequence[Source]) -> Survey:
-    found = Survey([], [set() for _ in sources])
-    columns = ["interface", "direction", "protocol", "_link_len"]
+def survey(tables: Tables) -> Survey:
+    sources = placed_sources(tables)
+    found = Survey(sources, [], [set() for _ in sources])
+    columns = ["ts", "interface", "direction", "protocol", "_link_len"]
     for code, source in enumerate(sources):
         undivided: dict[TapName, bool] = {}
+        first, last = NEVER, -NEVER
         for batch in tables.batches("packets", columns, source.name):
+            first = min(first, int(numbers(batch["ts"], NEVER).min()))
+            last = max(last, int(numbers(batch["ts"], -NEVER).max()))
             found.protocols[code].update(_used_names(batch["protocol"]))
-            cooked = bool((numbers(batch["_link_len"]) == _UNDIVIDED_LINK_BYTES).any())
             for name in tap_names(batch)[1].values():
-                undivided[name] = undivided.get(name, False) or (cooked and name[1] is not None)
+                undivided[name] = undivided.get(name) or (name[1] is not None and _is_cooked(batch))
         found.taps.extend(Tap(code, *name, flag) for name, flag in undivided.items())
+        if first <= last:
+            sources[code] = replace(source, first_ts=first, last_ts=last)
     return found
+
+
+def _is_cooked(batch: pa.RecordBatch) -> bool:
+    return bool((numbers(batch["_link_len"]) == _UNDIVIDED_LINK_BYTES).any())
 
 
 def tap_names(batch: pa.RecordBatch) -> tuple[Array, dict[int, TapName]]:

@@ -7,7 +7,15 @@ from enum import IntEnum
 import numpy as np
 
 from tracekit.correlate.journeys._grouping import order_by
-from tracekit.correlate.journeys.columns import NONE, SECOND, Rows, changes, grouped, run_numbers
+from tracekit.correlate.journeys.columns import (
+    MILLISECOND,
+    NONE,
+    SECOND,
+    Rows,
+    changes,
+    grouped,
+    run_numbers,
+)
 from tracekit.correlate.journeys.names import Names
 from tracekit.correlate.journeys.places import Places
 from tracekit.model.arrays import Array, Int64s, Mask, is_valid, numbers
@@ -16,7 +24,7 @@ from tracekit.model.tables import Tables
 _ETHERNET_BYTES = 14
 # The headers that lie between an IP packet's length and that of its payload.
 _FEWEST_HEADER_BYTES, _MOST_HEADER_BYTES = 28, 128
-_LONGEST_STEP = 3 * SECOND
+_LONGEST_STEP, _LONGEST_CALL = 3 * SECOND, MILLISECOND
 # The kernel logs these for packets that were delivered, too.
 _NO_REASONS = ("NOT_SPECIFIED", "CONSUMED", "NOT_DROPPED_YET")
 _COLUMNS = ["ts", "kind", "device", "len", "buffer", "reason", "cpu", "tid"]
@@ -122,12 +130,13 @@ def _continues(last: Events, then: Events) -> Mask:
     within_device = step(Kind.QUEUE, Kind.TRANSMIT) | step(Kind.BACKLOG, Kind.RECEIVE)
     # Forwarding, and devices on top of others, such as bridges and tunnels.
     onward = np.isin(last.kind, (Kind.RECEIVE, Kind.TRANSMIT)) & (then.kind <= Kind.TRANSMIT)
-    upward = step(Kind.RECEIVE, Kind.RECEIVE)
+    onward |= step(Kind.RECEIVE, Kind.RECEIVE)
+    onward &= then.ts - last.ts <= _LONGEST_CALL
     across_veth = step(Kind.TRANSMIT, Kind.BACKLOG)
     read = step(Kind.RECEIVE, Kind.COPY)
     continues: Mask = (
         (within_device & same_device & same_size)
-        | ((onward | upward) & ~same_device & same_call & (abs(headers) <= _MOST_HEADER_BYTES))
+        | (onward & ~same_device & same_call & (abs(headers) <= _MOST_HEADER_BYTES))
         | (across_veth & same_call & same_size)
         | (read & (headers >= _FEWEST_HEADER_BYTES) & (headers <= _MOST_HEADER_BYTES))
         | ((last.kind < Kind.CONSUME) & (then.kind >= Kind.CONSUME))

@@ -6,7 +6,8 @@ import numpy as np
 
 from tracekit.correlate.journeys._grouping import connect
 from tracekit.correlate.journeys.clusters import cluster
-from tracekit.correlate.journeys.columns import NONE, find, grouped, hashed, marked
+from tracekit.correlate.journeys.columns import NO_ROWS, NONE, find, grouped, hashed, marked
+from tracekit.correlate.journeys.followers import repeats
 from tracekit.correlate.journeys.packets import TCP, Packets
 from tracekit.correlate.journeys.places import Places
 from tracekit.model.arrays import Array, Int64s, Mask
@@ -74,7 +75,7 @@ def _renamings(packets: Packets, flow: Int64s, places: Places) -> tuple[Int64s, 
     votes = np.bincount(pair, _weights(candidates[first], candidates[then]))
     proved = examples[votes >= _PROOF]
     one, other = flow[first[proved]], flow[then[proved]]
-    apart = ~_share_a_tap(one, other, flow_of_site, tap_of_site)
+    apart = ~_share_a_tap(one, other, flow_of_site, tap_of_site, places)
     return one[apart], other[apart]
 
 
@@ -89,10 +90,23 @@ def _lookalikes(packets: Packets, places: Places) -> tuple[Int64s, Int64s]:
     # A short snap length must not tell two packets apart.
     group, firsts = grouped(keys)
     blind = marked(len(firsts), group[content.fingerprint == 0])[group]
-    clusters = cluster(hashed(keys, content.fingerprint * ~blind), packets.ts, packets.tap)
-    clusters = clusters.where(clusters.plain)
-    positions = clusters.neighbours()
-    return clusters.rows[positions], clusters.rows[positions + 1]
+    keys = hashed(keys, content.fingerprint * ~blind)
+    leads = ~marked(len(keys), repeats(packets, keys, places)[0])
+    has_id = (packets.ip_id > 0) | (content.protocol == TCP)
+    pairs = [(NO_ROWS, NO_ROWS)]
+    # Without an id, a packet and its echo differ only in their ends, so one of those must stay.
+    for chosen, kept_end in (
+        (has_id, ()),
+        (~has_id, (content.src, content.src_port)),
+        (~has_id, (content.dst, content.dst_port)),
+    ):
+        if len(rows := np.flatnonzero(chosen & leads)):
+            clusters = cluster(hashed(keys, *kept_end)[rows], packets.ts[rows], packets.tap[rows])
+            clusters = clusters.where(clusters.plain)
+            at = clusters.neighbours()
+            pairs.append((rows[clusters.rows[at]], rows[clusters.rows[at + 1]]))
+    first, then = zip(*pairs, strict=True)
+    return np.concatenate(first), np.concatenate(then)
 
 
 def _weights(one: Packets, other: Packets) -> Array:
@@ -108,10 +122,10 @@ def _weights(one: Packets, other: Packets) -> Array:
     return np.where(proves | (a.protocol == TCP), _PROOF, has_id)
 
 
-def _share_a_tap(one: Int64s, other: Int64s, flows: Int64s, taps: Array) -> Mask:
-    """`flows` and `taps` list where each flow was seen."""
+def _share_a_tap(one: Int64s, other: Int64s, flows: Int64s, taps: Array, places: Places) -> Mask:
+    """`flows` and `taps` list where each flow was seen. An undivided tap can be on both sides."""
     shared = np.zeros(len(one), np.bool_)
-    for tap in np.unique(taps).tolist():
+    for tap in np.unique(taps[~places.is_undivided[taps]]).tolist():
         seen = marked(len(flows), flows[taps == tap])
         shared |= seen[one] & seen[other]
     return shared

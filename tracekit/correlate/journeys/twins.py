@@ -4,7 +4,8 @@ A packet and its twin, the event for the same moment on the same device, agree i
 in the same order. The twin is logged second: usually by microseconds, sometimes by milliseconds.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,13 +26,27 @@ _TRIED_DEVICES, _TRIED_PACKETS = 32, 2000
 
 
 @dataclass(frozen=True)
+class Twins(Rows):
+    """Rows of the packets, and of the passages.
+
+    `side` is 0 for a true twin. In a guest, it is 1 after the packet's tap and -1 before it.
+    """
+
+    packet: Int64s
+    event: Int64s
+    side: Int64s
+
+
+@dataclass(frozen=True)
 class _Side(Rows):
-    """The packets of a tap, or the sightings of a device."""
+    """The packets of a tap, or the sightings of a kernel."""
 
     row: Int64s
     ts: Int64s
     size: Array
     is_sent: Mask
+    # A packet's lane, or an event's device.
+    group: Array
 
 
 class TwinFinder:
@@ -41,95 +56,99 @@ class TwinFinder:
         self._places, self._devices = places, devices
         self.device_of: dict[tuple[int, int], int] = {}
 
-    def find(self, packets: Packets, lanes: Int64s, passages: Passages) -> tuple[Int64s, Int64s]:
-        """Return rows of `packets`, and the row of each one's twin in `passages`."""
-        events = passages.events
-        found = [(NO_ROWS, NO_ROWS)]
-        for source in np.unique(events.source).tolist():
-            rows = np.flatnonzero(
-                passages.is_sighting & (events.source == source) & (events.device != NONE)
+    def find(self, packets: Packets, lanes: Int64s, passages: Passages) -> Twins:
+        events, found = passages.events, [Twins(NO_ROWS, NO_ROWS, NO_ROWS)]
+        is_sent = events.kind == Kind.TRANSMIT
+        every = _Side(np.arange(len(events)), events.ts, events.size, is_sent, events.device)
+        every = every[passages.is_sighting & (events.device != NONE)]
+        for source in np.unique(events.source[every.row]).tolist():
+            logged, own_taps = (
+                every[events.source[every.row] == source],
+                self._places.taps_in(source),
             )
-            logged = _Side(
-                rows, events.ts[rows], events.size[rows], events.kind[rows] == Kind.TRANSMIT
-            )
-            for tap in self._taps_beside(source):
-                captured = self._captured(packets, tap, source)
-                if len(captured) and len(logged):
-                    found.append(
-                        self._find_at(tap, source, captured, lanes, logged, events.device[rows])
-                    )
-        packet_rows, twin_rows = zip(*found, strict=True)
-        return np.concatenate(packet_rows), np.concatenate(twin_rows)
-
-    def _taps_beside(self, source: int) -> list[int]:
-        sources = self._places.sources
-        place = sources[source].machine, sources[source].island
-        return [
-            code
-            for code, tap in enumerate(self._places.taps)
-            if (sources[tap.source].machine, sources[tap.source].island) == place
-        ]
+            find_at = self._find_at if own_taps else self._find_in_guest
+            for tap in own_taps or self._places.backend_taps_of(source):
+                if len(captured := self._captured(packets, lanes, tap, source)):
+                    found.extend(find_at(tap, source, captured, logged))
+        return Twins.joined(found)
 
     def _slack(self, tap: int, source: int) -> int:
         return int(self._places.slack(self._places.taps[tap].source, source)) + _LEAST_SLACK
 
-    def _captured(self, packets: Packets, tap: int, source: int) -> _Side:
-        """Select the tap's packets from while the source recorded, dated early by the slack."""
-        span, slack = self._places.sources[source], self._slack(tap, source)
-        rows = np.flatnonzero(packets.tap == tap)
-        times = packets.ts[rows] - slack
+    def _captured(self, packets: Packets, lanes: Int64s, tap: int, source: int) -> _Side:
+        """Select the tap's packets from while the source recorded."""
+        span, margin = self._places.sources[source], self._slack(tap, source) + _USUAL_LAG
+        during = (packets.ts >= span.first_ts - margin) & (packets.ts <= span.last_ts + margin)
+        rows = np.flatnonzero(during & (packets.tap == tap))
         is_sent = np.full(len(rows), self._places.taps[tap].direction == "out")
-        captured = _Side(rows, times, packets.size[rows], is_sent)
-        return captured[(times >= span.first_ts - 2 * slack) & (times <= span.last_ts)]
+        return _Side(rows, packets.ts[rows], packets.size[rows], is_sent, lanes[rows])
 
-    def _find_at(
-        self, tap: int, source: int, captured: _Side, lanes: Int64s, logged: _Side, devices: Array
-    ) -> tuple[Int64s, Int64s]:
+    def _find_at(self, tap: int, source: int, captured: _Side, logged: _Side) -> Iterator[Twins]:
         interface, names = self._places.taps[tap].interface, self._devices.all
-        directed = self._places.taps[tap].direction is not None
-        if (tap, source) not in self.device_of:
-            if interface in names and names.index(interface) in devices:
-                self.device_of[tap, source] = names.index(interface)
-            else:
-                tried, slack = captured[:_TRIED_PACKETS], self._slack(tap, source)
-                device = _likeliest_device(tried, directed, logged, devices, slack)
-                if device is None:
-                    return NO_ROWS, NO_ROWS
-                self.device_of[tap, source] = device
-        device = self.device_of[tap, source]
-        logged = logged[devices == device]
-        # Loopback logs each packet both ways, and is captured on receipt.
+        directed, slack = self._places.taps[tap].direction is not None, self._slack(tap, source)
+        device = self.device_of.get((tap, source))
+        if device is None and interface in names and names.index(interface) in logged.group:
+            device = names.index(interface)
+        if device is None:
+            device = _likeliest_device(captured[:_TRIED_PACKETS], logged, slack, directed)
+        if device is None:
+            return
+        self.device_of[tap, source] = device
+        logged = logged[logged.group == device]
+        # A plain pcap gives no direction, but a first pairing shows that of each lane. Loopback
+        # logs each packet both ways, and is captured on receipt.
         if not directed and names[device] != "lo":
-            captured.is_sent[:] = _mostly_sent(captured, lanes[captured.row], logged)
-        ours, theirs = _pair(captured, logged, directed=True)
-        return captured.row[ours], logged.row[theirs]
+            ours, theirs = _pair(captured, logged, slack, directed=False)
+            captured = _directed(captured, ours, logged.is_sent[theirs])
+        ours, theirs = _pair(captured, logged, slack, directed=True)
+        yield Twins(captured.row[ours], logged.row[theirs], np.zeros_like(ours))
+
+    def _find_in_guest(
+        self, tap: int, source: int, captured: _Side, logged: _Side
+    ) -> Iterator[Twins]:
+        """A guest without a pcap receives what its backend sends, in order, and the reverse."""
+        number = self._places.taps[tap].interface.rpartition(".")[2]
+        frontends = f"eth{number}", f"enX{number}"
+        wanted = [code for code, name in enumerate(self._devices.all) if name in frontends]
+        logged, slack = logged[np.isin(logged.group, wanted)], self._slack(tap, source)
+        received, sent = logged[~logged.is_sent], logged[logged.is_sent]
+        if self._places.taps[tap].direction is None:
+            into = _pair(captured, received, slack, directed=False)[0]
+            out_of = _pair(sent, captured, slack, directed=False)[1]
+            votes = np.arange(len(into) + len(out_of)) < len(into)
+            captured = _directed(captured, np.append(into, out_of), votes)
+        inward, outward = captured[captured.is_sent], captured[~captured.is_sent]
+        ours, theirs = _pair(inward, received, slack, directed=False)
+        yield Twins(inward.row[ours], received.row[theirs], np.ones_like(ours))
+        theirs, ours = _pair(sent, outward, slack, directed=False)
+        yield Twins(outward.row[ours], sent.row[theirs], -np.ones_like(ours))
 
 
-def _pair(captured: _Side, logged: _Side, directed: bool) -> tuple[Int64s, Int64s]:
-    both = _Side.joined([captured, logged])
+def _pair(first: _Side, then: _Side, slack: int, directed: bool) -> tuple[Int64s, Int64s]:
+    """Return the rows of `first`, and those of `then`, that are one packet."""
+    both = _Side.joined([replace(first, ts=first.ts - slack), then])
     groups, _ = grouped(both.size, both.is_sent & directed)
-    pairs = pair_in_order(groups, both.ts, np.arange(len(both)) >= len(captured), _LONGEST_LAG)
-    return pairs.earlier, pairs.later - len(captured)
+    pairs = pair_in_order(groups, both.ts, np.arange(len(both)) >= len(first), _LONGEST_LAG)
+    return pairs.earlier, pairs.later - len(first)
 
 
-def _mostly_sent(captured: _Side, lanes: Int64s, logged: _Side) -> Mask:
-    """A plain pcap gives no direction, but a first pairing shows that of each lane."""
-    ours, theirs = _pair(captured, logged, directed=False)
-    votes = np.bincount(lanes[ours], logged.is_sent[theirs] - 0.5, int(lanes.max()) + 1)
-    return votes[lanes] > 0
+def _directed(captured: _Side, rows: Int64s, seems_sent: Mask) -> _Side:
+    """Give each lane the direction that most of its packets in `rows` seem to have."""
+    votes = np.bincount(captured.group[rows], seems_sent - 0.5, int(captured.group.max()) + 1)
+    return replace(captured, is_sent=votes[captured.group] > 0)
 
 
-def _likeliest_device(
-    captured: _Side, directed: bool, logged: _Side, devices: Array, slack: int
-) -> int | None:
+def _likeliest_device(captured: _Side, logged: _Side, slack: int, directed: bool) -> int | None:
     """Neighbouring devices see the same packets, but only the right one keeps a steady lag."""
-    near = (logged.ts >= captured.ts[0]) & (logged.ts <= captured.ts[-1] + slack + _USUAL_LAG)
-    logged, devices = logged[near], devices[near]
+    longest = slack + _USUAL_LAG
+    logged = logged[
+        (logged.ts >= captured.ts[0] - slack) & (logged.ts <= captured.ts[-1] + longest)
+    ]
     spreads = {}
-    for device in np.argsort(-np.bincount(devices), kind="stable")[:_TRIED_DEVICES].tolist():
-        candidate = logged[devices == device]
-        ours, theirs = _pair(captured, candidate, directed)
+    for device in np.argsort(-np.bincount(logged.group), kind="stable")[:_TRIED_DEVICES].tolist():
+        candidate = logged[logged.group == device]
+        ours, theirs = _pair(captured, candidate, slack, directed)
         lags = candidate.ts[theirs] - captured.ts[ours]
-        if 2 * np.count_nonzero(lags <= 2 * slack + _USUAL_LAG) > len(captured):
+        if 2 * np.count_nonzero(lags <= longest) > len(captured):
             spreads[device] = np.ptp(np.percentile(lags, (20, 80)))
     return min(spreads, key=lambda device: spreads[device], default=None)
