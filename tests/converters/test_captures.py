@@ -105,8 +105,9 @@ def test_vcpu_states_and_physical_cpus(trace):
     assert trace.slices("vcpu_run", "name") == runs
     edges = trace.expected("select ts, dur, state || ' (edge of capture)' from _vcpu_edge_states")
     drawn = trace.slices("capture_edge", "name")
-    assert [row for row in drawn if " v" not in row[2]] == edges
-    assert len(drawn) - len(edges) == sum(row[2].startswith("running") for row in edges)
+    assert edges <= drawn
+    on_cpus = [row[:2] for row in (drawn - edges).elements()]
+    assert sorted(on_cpus) == sorted(row[:2] for row in edges.elements() if "running" in row[2])
 
 
 def test_slices_and_losses(trace):
