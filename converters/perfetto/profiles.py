@@ -80,8 +80,7 @@ def _interned_stacks(samples: Samples) -> Fields:
     """Intern the batch's stacks. The root frames take the first ids, and the first mapping."""
     stacks, roots = samples.stacks, len(samples.roots)
     module_codes, modules = used_text(stacks.modules)
-    # Perfetto puts a slash before each part of a path.
-    paths = [_ROOT_MODULE, *(module.removeprefix("/") for module in modules.to_pylist())]
+    paths = [_ROOT_MODULE, *map(_mapping_path, modules.to_pylist())]
     functions = pa.concat_arrays([pa.array(samples.roots), stacks.functions.dictionary_decode()])
     frames = {
         "function_name_id": np.arange(1, len(functions) + 1),
@@ -95,3 +94,10 @@ def _interned_stacks(samples: Samples) -> Fields:
         "frames": interned(len(functions), frames),
         "callstacks": interned(len(stacks.bounds) - 1, {"frame_ids": frame_ids}),
     }
+
+
+def _mapping_path(module: str) -> str:
+    # Perfetto logs an error for any file in Android's scratch folder, if it is spelt as usual.
+    respelt = module.replace("/data/local/tmp/", "/data/local/./tmp/", 1)
+    # It puts a slash before each part of a path itself.
+    return respelt.removeprefix("/")
