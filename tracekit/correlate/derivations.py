@@ -14,6 +14,7 @@ def derivations(options: Options) -> list[Derivation]:
     return [
         Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
         Derivation(("waits",), ("hops",), _lay_states),
+        Derivation(("findings", "_finding_cases"), ("journeys",), _find),
         spans,
     ]
 
@@ -34,3 +35,9 @@ def _add_spans(options: Options, tables: Tables, sink: DerivedSink) -> None:
     from tracekit.correlate.spans.derive import derive_spans
 
     derive_spans(tables, sink, correlate=not options.no_correlate)
+
+
+def _find(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.findings.derive import derive_findings
+
+    derive_findings(tables, sink)

@@ -11,7 +11,7 @@ from tracekit.correlate.waits.hops import HopReader
 from tracekit.correlate.waits.legs import cut_into_legs, with_vcpus
 from tracekit.correlate.waits.roster import Roster, lookup
 from tracekit.correlate.waits.senders import PROMPT_NS, find_senders
-from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling
+from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling, has_scheduling
 from tracekit.correlate.waits.timeline import Stretches
 from tracekit.model.arrays import Int64s, known, labels, numbers
 from tracekit.model.diagnostics import Problem
@@ -43,7 +43,7 @@ _COPIED = ("exchange", "journey", "hop")
 
 
 def derive_waits(tables: Tables, sink: DerivedSink) -> None:
-    if not any(map(tables.has_rows, (*VCPU_TABLES, "thread_states"))):
+    if not has_scheduling(tables):
         _emit_unexplained(tables, sink)
         return
     roster = Roster(tables)

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE, Rows
 from tracekit.correlate.waits.roster import Roster, translated
-from tracekit.correlate.waits.timeline import Stretches, Timeline, key_of
+from tracekit.correlate.waits.timeline import FOREVER, Stretches, Timeline, key_of
 from tracekit.model.arrays import Int64s, Mask, is_in, is_valid, numbers
 from tracekit.model.tables import Tables
 
@@ -25,7 +25,6 @@ SWITCH_NS = 20 * MICROSECOND
 # Records of one scheduling decision lie this close together, as do a timer and its effect.
 DECISION_NS = 100 * MICROSECOND
 _DEFAULT_RATE_LIMIT_NS = MILLISECOND
-_FOREVER = 1 << 62
 
 AnyRows = TypeVar("AnyRows", bound=Rows)
 
@@ -91,10 +90,15 @@ class Marks(Rows):
     vcpu: Int64s
     cpu: Int64s
     value: Int64s
+    is_credit: Int64s
 
     def timeline(self, keys: Int64s) -> Timeline:
         """Each mark holds until the next of its key."""
-        return Timeline(keys, self.ts, np.full(len(self), _FOREVER))
+        return Timeline(keys, self.ts, np.full(len(self), FOREVER))
+
+
+def has_scheduling(tables: Tables) -> bool:
+    return any(map(tables.has_rows, (*VCPU_TABLES, "thread_states")))
 
 
 class Scheduling:
@@ -143,16 +147,16 @@ class Scheduling:
         return _with_none(ThreadRows, parts)
 
     def marks(self, *kinds: str) -> Marks:
+        columns = ["kind", "scheduler", "domain", "vcpu", "cpu", "value"]
         parts = [
             Marks(
                 numbers(rows["ts"]),
                 translated(rows["kind"], lambda kind: kinds.index(kind) if kind in kinds else NONE),
                 self._domains(source, rows),
                 *(_integers(rows[name]) for name in ("vcpu", "cpu", "value")),
+                is_in(rows["scheduler"], "credit").astype(np.int64),
             )
-            for source, batch in self._read(
-                "_scheduler_marks", ["kind", "domain", "vcpu", "cpu", "value"]
-            )
+            for source, batch in self._read("_scheduler_marks", columns)
             for rows in [batch.filter(is_in(batch["kind"], *kinds))]
         ]
         return _with_none(Marks, parts)
@@ -183,12 +187,14 @@ class Scheduling:
         """By physical CPU: the extra time that a holder was given because it had just started."""
         limits = self.marks("rate_limit")
         cpus = self.physical_cpu(limits.machine, limits.cpu)
-        granted = np.maximum(_DEFAULT_RATE_LIMIT_NS - limits.value, 0)
-        if len(limits) > 1:
+        # Only credit logs what is left of the limit, as a slice. No logged run exceeds the limit.
+        granted = limits.value.max(initial=_DEFAULT_RATE_LIMIT_NS) - limits.value
+        if (is_credit := limits.is_credit > 0).any():
             slices = self.marks("slice")
             by_vcpu = slices.timeline(key_of(slices.machine, slices.vcpu))
             found = slices[by_vcpu.at(key_of(limits.machine, limits.vcpu), limits.ts + DECISION_NS)]
-            granted = np.where((found.ts >= limits.ts) & (found.value >= 0), found.value, granted)
+            is_logged = is_credit & (found.ts >= limits.ts) & (found.value >= 0)
+            granted = np.where(is_logged, found.value, granted)
         return Timeline(cpus, limits.ts - DECISION_NS, limits.ts + granted + DECISION_NS)
 
     def was_traced(self, cpus: Int64s, starts: Int64s, ends: Int64s) -> Mask:

@@ -113,3 +113,7 @@ class Stretches:
         begun = np.searchsorted(self._starts, ends, "right")
         touching: Mask = begun > np.searchsorted(self._ends, starts)
         return touching
+
+
+FOREVER = 1 << 62
+ALWAYS = Stretches(np.full(1, -FOREVER), np.full(1, FOREVER))

@@ -88,7 +88,9 @@ FINDING_CASES = Table(
     "a time at which a finding held up a packet",
     (
         Column("finding", INT32, "Its `_finding` in `findings`"),
-        Column("code", TEXT, "Its code"),
+        Column("code", TEXT, "As in `findings`, whose row a time window may leave out"),
+        Column("machine", TEXT, "Likewise"),
+        Column("cause", TEXT, "Likewise"),
         TS,
         Column("dur", INT64, "The delay in ns; null for a drop"),
         EXCHANGE,

@@ -1,0 +1,111 @@
+"""What the time of some exchanges was spent on, and how to say it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency.grouping import number_groups
+from tracekit.model.arrays import numbers
+
+_LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
+WAIT_COLUMNS = (*_LABELS, "dur")
+
+_WHY_UNEXPLAINED = {
+    "in_transit": "in transit",
+    "beyond_captures": "beyond the captures",
+    "not_recorded": "no scheduling was recorded",
+    "unaligned": "the clocks are not aligned",
+    "lost": "records were lost",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Waits of one kind, sufferer and holder. `reason` is the one that most of `total` ns had."""
+
+    kind: str
+    machine: str | None
+    thread: str | None
+    holder: str | None
+    reason: str | None
+    cpus: tuple[int, ...]
+    total: int
+
+    @property
+    def is_contention(self) -> bool:
+        return self.kind.endswith("_runnable") and self.holder is not None
+
+    @property
+    def clause(self) -> str:
+        """Such as "web's vCPU waited for pCPU 1, held by hog"."""
+        if self.kind == "unexplained":
+            why = _WHY_UNEXPLAINED.get(self.reason or "")
+            return f"unexplained ({why})" if why else "unexplained"
+        if self.kind == "running":
+            return f"{self._subject} was running"
+        if self.kind == "vcpu_offline":
+            return f"{self._subject} was offline"
+        if self.kind == "thread_blocked":
+            states = {"not_yet_woken": "not yet woken", "uninterruptible": "waiting in the kernel"}
+            return f"{self._subject} was {states.get(self.reason or '', 'asleep')}"
+        noun = "pCPU" if self.kind == "vcpu_runnable" else "CPU"
+        cpu = f"{noun} {self.cpus[0]}" if len(self.cpus) == 1 else f"a {noun}"
+        if self.reason == "idle_cpu":
+            return f"{self._subject} waited for {cpu} to leave idle"
+        return f"{self._subject} waited for {cpu}" + (
+            f", held by {self.holder}" * bool(self.holder)
+        )
+
+    @property
+    def label(self) -> str:
+        """Such as "web behind hog"."""
+        if self.kind.endswith("_runnable"):
+            waiter = self.thread or self.machine
+            return f"{waiter} behind {self.holder}" if self.holder else f"{waiter} waking"
+        states = {"running": "running", "vcpu_offline": "offline", "thread_blocked": "asleep"}
+        if self.kind in states:
+            return f"{self.thread or self.machine} {states[self.kind]}"
+        return self.kind
+
+    @property
+    def _subject(self) -> str:
+        if self.kind.startswith("vcpu") or (self.kind == "running" and not self.thread):
+            return f"{self.machine}'s vCPU"
+        return f"{self.thread or 'a thread'} in {self.machine}"
+
+
+def cause_of(wait: Mapping[str, Any]) -> Cause:
+    """Describe one row of `waits`."""
+    kind, machine, thread, holder, reason, cpu = (wait[name] for name in _LABELS)
+    cpus = () if cpu is None else (cpu,)
+    return Cause(*_identity(kind, machine, thread, holder), reason, cpus, wait["dur"])
+
+
+def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
+    """Add up rows of `waits`, and put the largest total first."""
+    reasons: dict[Any, Counter[str | None]] = defaultdict(Counter)
+    cpus: dict[Any, set[int]] = defaultdict(set)
+    for batch in waits:
+        groups, values = number_groups(batch, _LABELS)
+        totals = np.bincount(groups, numbers(batch["dur"])).tolist()
+        for (*who, reason, cpu), total in zip(values, totals, strict=True):
+            reasons[_identity(*who)][reason] += int(total)
+            cpus[_identity(*who)] |= {cpu} - {None}
+    causes = [
+        Cause(*key, times.most_common(1)[0][0], tuple(sorted(cpus[key])), times.total())
+        for key, times in reasons.items()
+    ]
+    return sorted(causes, key=lambda cause: -cause.total)
+
+
+def _identity(
+    kind: str, machine: str | None, thread: str | None, holder: str | None
+) -> tuple[str, str | None, str | None, str | None]:
+    """A vCPU's wait is the same whichever thread it stopped, and the unexplained is all one."""
+    if kind == "unexplained":
+        return kind, None, None, None
+    return kind, machine, None if kind.startswith("vcpu") else thread, holder

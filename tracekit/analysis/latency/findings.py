@@ -1,0 +1,38 @@
+"""The findings that bear on some exchanges."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.analysis.latency.exchanges import parts_of
+from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.tables import Tables
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A row of `findings`. `cause` is the first sentence of `message`."""
+
+    id: int
+    code: str
+    machine: str | None
+    cause: str
+    message: str
+    advice: str
+    exchange: int | None
+
+
+def all_findings(tables: Tables) -> list[Finding]:
+    columns = ("_finding", "code", "machine", "_cause", "message", "advice", "exchange")
+    return [Finding(*(row[name] for name in columns)) for row in tables.rows("findings")]
+
+
+def delay_by_finding(tables: Tables, exchanges: Int64s) -> Counter[int]:
+    """Add up the ns by which each finding delayed some exchanges. A drop is listed, with 0."""
+    delays: Counter[int] = Counter()
+    for _, cases in parts_of(exchanges, tables, "_finding_cases", ["finding", "dur"]):
+        findings, rows = np.unique(numbers(cases["finding"]), return_inverse=True)
+        totals = np.bincount(rows, numbers(cases["dur"], 0)).astype(np.int64)
+        delays.update(dict(zip(findings.tolist(), totals.tolist(), strict=True)))
+    return delays

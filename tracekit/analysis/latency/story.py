@@ -1,0 +1,131 @@
+"""One exchange, from its request to its reply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency import sentences
+from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, cause_of, total_causes
+from tracekit.analysis.latency.exchanges import parts_of
+from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
+from tracekit.analysis.latency.steps import STEP_KEY, StepNames
+from tracekit.model.arrays import numbers, plain_schema
+from tracekit.model.errors import UsageError
+from tracekit.model.schema import is_public
+from tracekit.model.tables import Tables
+from tracekit.model.wording import endpoint, lasting
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A row of `waits`, and the hop that it lies in."""
+
+    ts: int
+    hop: int
+    step: str
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Story:
+    ts: int
+    diagnosis: list[str]
+    moments: list[Moment]
+    # Where each journey was seen, with the frame to look up in Wireshark.
+    frames: list[str]
+    findings: list[Finding]
+    # The public columns of its `waits`, and each one's `from_point` and `to_point`.
+    rows: pa.Table
+
+
+def tell_exchange(tables: Tables, exchange: int) -> Story:
+    facts = _find(tables, exchange)
+    ids = np.array([exchange])
+    hops = {row["hop"]: row for row in _rows(tables, "hops", exchange).to_pylist()}
+    waits, names = _rows(tables, "waits", exchange), StepNames(tables)
+    moments = [
+        Moment(
+            row["ts"], row["hop"], names.name(*map(hops[row["hop"]].get, STEP_KEY)), cause_of(row)
+        )
+        for row in waits.to_pylist()
+    ]
+    causes = total_causes(waits.select(WAIT_COLUMNS).to_batches())
+    delays = delay_by_finding(tables, ids)
+    findings = [finding for finding in all_findings(tables) if finding.id in delays]
+    why = sentences.why_sentence(findings, delays, causes)
+    lines = [
+        _headline(facts),
+        _outcome(tables, facts, causes),
+        why or sentences.gap_sentence(causes),
+    ]
+    rows = waits.select(list(filter(is_public, waits.column_names)))
+    for end in ("from_point", "to_point"):
+        points = [hops[moment.hop][end] for moment in moments]
+        rows = rows.append_column(end, pa.array(points, pa.string()))
+    return Story(
+        facts["ts"],
+        list(filter(None, lines)),
+        moments,
+        _frames(tables, facts),
+        findings,
+        rows.cast(plain_schema(rows.schema)),
+    )
+
+
+def _find(tables: Tables, exchange: int) -> dict[str, Any]:
+    last = 0
+    for batch in tables.batches("exchanges"):
+        ids = numbers(batch["exchange"])
+        last = int(ids[-1])
+        if ids[0] <= exchange <= last and (found := batch.filter(ids == exchange).to_pylist()):
+            return dict(found[0])
+    known = f"they run from 1 to {last}" if last else "this trace has none"
+    raise UsageError(f"there is no exchange {exchange}; {known}")
+
+
+def _rows(tables: Tables, table: str, exchange: int) -> pa.Table:
+    columns = [name for name in tables.schema(table).names if name != "exchange"]
+    schema = pa.schema(map(tables.schema(table).field, ["exchange", *columns]))
+    parts = parts_of(np.array([exchange]), tables, table, columns)
+    return pa.Table.from_batches((rows for _, rows in parts), schema)
+
+
+def _of_journeys(tables: Tables, table: str, journey: int | None) -> list[dict[str, Any]]:
+    return [
+        row
+        for batch in (tables.batches(table) if journey else ())
+        for row in batch.filter(numbers(batch["journey"]) == journey).to_pylist()
+    ]
+
+
+def _headline(facts: dict[str, Any]) -> str:
+    client, server = (endpoint(facts[end], facts[f"{end}_port"]) for end in ("src", "dst"))
+    return f"Exchange {facts['exchange']}: {facts['protocol']} {client} → {server}"
+
+
+def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
+    if facts["dur"] is not None:
+        opening = f"It took {lasting(facts['dur'])} at {facts['_point']}"
+        if facts["first_byte_dur"] not in (None, facts["dur"]):
+            opening += f", {lasting(facts['first_byte_dur'])} to the first byte"
+        return " ".join([f"{opening}.", *sentences.shares(causes, "that time")])
+    message = "reply" if facts["reply_journey"] else "request"
+    for journey in _of_journeys(tables, "journeys", facts[f"{message}_journey"]):
+        fate = "dropped after" if journey["outcome"] == "dropped" else "last seen at"
+        return f"It was not answered. The {message} was {fate} {journey['_last_point']}."
+    return "It was not answered."
+
+
+def _frames(tables: Tables, facts: dict[str, Any]) -> list[str]:
+    lines = []
+    for message in ("request", "reply"):
+        firsts: dict[str, int] = {}
+        for row in _of_journeys(tables, "sightings", facts[f"{message}_journey"]):
+            if row["frame"] is not None:
+                firsts.setdefault(row["source"], row["frame"])
+        if firsts:
+            listed = ", ".join(f"{frame} in {source}" for source, frame in firsts.items())
+            lines.append(f"The {message} is frame {listed}.")
+    return lines

@@ -1,0 +1,125 @@
+"""The whole answer to "why was it slow?", for the screen and for the report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency import sentences
+from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, total_causes
+from tracekit.analysis.latency.caveats import caveats
+from tracekit.analysis.latency.distribution import Bin, histogram
+from tracekit.analysis.latency.exchanges import parts_of, read_exchanges
+from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
+from tracekit.analysis.latency.services import COLUMNS, Service, find_services
+from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
+from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.tables import Tables
+
+
+@dataclass(frozen=True)
+class SlowExchange:
+    """`parts` add up to `dur`, largest first."""
+
+    exchange: int
+    ts: int
+    dur: int
+    parts: list[Cause]
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Unless it says otherwise, a field is about the first of `services`."""
+
+    # A few sentences, which are enough by themselves.
+    diagnosis: list[str]
+    # Of all services. Those that delayed the first one's slow exchanges most come first.
+    findings: list[Finding]
+    caveats: list[str]
+    # Without any answered exchange, these are the steps of packets that go one way.
+    steps: list[Step]
+    # The one with most slow exchanges comes first. Of very many, only the busiest are listed.
+    services: list[Service] = field(default_factory=list)
+    service_count: int = 0
+    # `exchange`, `ts` and `dur`, in time order.
+    round_trips: pa.Table | None = None
+    histogram: list[Bin] = field(default_factory=list)
+    # Of the slow exchanges, or of all if none is slow; largest first.
+    causes: list[Cause] = field(default_factory=list)
+    slowest: list[SlowExchange] = field(default_factory=list)
+
+
+def summarise_latency(
+    tables: Tables, whole: Tables | None = None, where: str | None = None, slowest: int = 3
+) -> Latency:
+    """Explain the exchanges in `tables` that meet the SQL condition `where`.
+
+    If `tables` is a selection, give the trace from before it as `whole`, so that an exchange at
+    the edge of a time window keeps all of its parts.
+    """
+    whole = whole or tables
+    exchanges = read_exchanges(tables, COLUMNS, where)
+    found, service_count = find_services(exchanges, whole)
+    services = [service for service, _ in found]
+    findings = all_findings(whole)
+    if is_narrowed := (where is not None or whole is not tables):
+        touched = delay_by_finding(whole, numbers(exchanges["exchange"]))
+        findings = [finding for finding in findings if finding.id in touched]
+    if not services or services[0].round_trip is None:
+        steps = [] if is_narrowed else one_way_steps(whole)
+        diagnosis = [sentences.traffic_sentence(service) for service in services[:1]]
+        diagnosis = diagnosis or [sentences.no_exchange_sentence(tables, whole, where is not None)]
+        notes = caveats(whole, steps) if services or steps else []
+        return Latency(diagnosis, findings, notes, steps, services, service_count)
+
+    service, rows = found[0]
+    assert service.round_trip is not None
+    round_trips = exchanges.select(["exchange", "ts", "dur"]).take(rows).drop_null()
+    ids, times = numbers(round_trips["exchange"]), numbers(round_trips["dur"])
+    is_slow = times > service.slow_ns
+    steps = exchange_steps(whole, ids, is_slow)
+    explained = ids[is_slow] if service.slow else ids
+    causes = total_causes(_waits(whole, explained))
+    delays = delay_by_finding(whole, explained)
+    findings.sort(key=lambda finding: (finding.code != "drops", -delays[finding.id]))
+    why = sentences.why_sentence(findings, delays, causes)
+    lines = [
+        sentences.traffic_sentence(service),
+        sentences.round_trip_sentence(service.point, service.round_trip),
+        sentences.tail_sentence(service, causes),
+        why or sentences.where_sentence(steps),
+        None if why else sentences.gap_sentence(causes),
+    ]
+    return Latency(
+        list(filter(None, lines)),
+        findings,
+        caveats(whole, steps),
+        steps,
+        services,
+        service_count,
+        pa.table(round_trips),
+        histogram(times),
+        causes,
+        _slowest(whole, round_trips, slowest),
+    )
+
+
+def _waits(tables: Tables, exchanges: Int64s) -> Iterator[pa.RecordBatch]:
+    return (rows for _, rows in parts_of(exchanges, tables, "waits", WAIT_COLUMNS))
+
+
+def _slowest(tables: Tables, round_trips: pa.RecordBatch, count: int) -> list[SlowExchange]:
+    times = numbers(round_trips["dur"])
+    rank = max(len(times) - count, 0)
+    candidates = np.flatnonzero(times >= np.partition(times, rank)[rank])
+    chosen = round_trips.take(candidates[np.argsort(-times[candidates], kind="stable")][:count])
+    waits = list(_waits(tables, numbers(chosen["exchange"])))
+    return [
+        SlowExchange(**row, parts=total_causes(_own(waits, row["exchange"])))
+        for row in chosen.to_pylist()
+    ]
+
+
+def _own(waits: Sequence[pa.RecordBatch], exchange: int) -> Iterator[pa.RecordBatch]:
+    return (batch.filter(numbers(batch["exchange"]) == exchange) for batch in waits)

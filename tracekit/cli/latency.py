@@ -1,0 +1,60 @@
+"""`tracekit latency`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_trace_flags
+from tracekit.cli.progress import progress_bar
+from tracekit.model.errors import UsageError
+
+NAME = "latency"
+EXAMPLE = 'tracekit latency incident/ --where "dst_port = 443"'
+
+_SLOWEST_LISTED = 3
+_MOST_SLOWEST_LISTED = 100
+
+
+@with_trace_flags
+def command(
+    flags: TraceFlags,
+    inputs: Inputs,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="Keep the exchanges that meet this condition.")
+    ] = None,
+    exchange: Annotated[
+        int | None, Option(metavar="ID", help="Tell the story of this one exchange.")
+    ] = None,
+    row_format: FormatFlag = RowFormat.TABLE,
+) -> None:
+    """Say where packets waited, and why.
+
+    As CSV or JSON, it prints a row for each exchange, or with --exchange for each of its waits.
+    """
+    from tracekit.analysis.latency.breakdown import exchange_rows
+    from tracekit.analysis.latency.story import tell_exchange
+    from tracekit.analysis.latency.summary import summarise_latency
+    from tracekit.cli.latency_screen import print_latency, print_story
+    from tracekit.cli.rows import print_rows
+
+    if where is not None and exchange is not None:
+        raise UsageError("--exchange names one exchange, so leave out --where")
+    with progress_bar() as progress:
+        trace = flags.load(inputs, progress)
+        progress.begin("Following packets")
+        starts = (row["_first_ts"] for row in trace.unselected.rows("sources"))
+        origin = min((ts for ts in starts if ts is not None), default=0)
+        if exchange is not None:
+            story = tell_exchange(trace.unselected, exchange)
+        elif row_format is RowFormat.TABLE:
+            listed = min(flags.options["slowest"] or _SLOWEST_LISTED, _MOST_SLOWEST_LISTED)
+            latency = summarise_latency(trace.tables, trace.unselected, where, listed)
+        else:
+            rows = exchange_rows(trace.tables, trace.unselected, where)
+    if row_format is not RowFormat.TABLE:
+        print_rows(rows if exchange is None else story.rows, row_format)
+    elif exchange is None:
+        print_latency(latency, origin)
+    else:
+        print_story(story, origin)
+    flags.warn(trace.log)

@@ -1,0 +1,68 @@
+"""A finding, and the times at which it held up a packet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from tracekit.correlate.journeys.columns import NONE, Rows, grouped
+from tracekit.model.arrays import Array, Int64s
+from tracekit.model.wording import counted, lasting
+
+
+@dataclass(frozen=True)
+class Cases(Rows):
+    """`dur` is the delay, or `NONE` for a packet that never arrived."""
+
+    ts: Int64s
+    dur: Int64s
+    exchange: Int64s
+    journey: Int64s
+
+    def victims(self) -> tuple[int, int]:
+        """Count the exchanges, and the packets outside any."""
+        inside = self.exchange != NONE
+        return len(np.unique(self.exchange[inside])), len(np.unique(self.journey[~inside]))
+
+    def worst(self) -> int:
+        """Return the row of the longest delay, of an exchange if there is any."""
+        inside = self.exchange != NONE
+        return int(np.argmax(np.where(inside == inside.any(), self.dur, NONE - 1)))
+
+    def toll(self) -> str:
+        counts = zip(self.victims(), ("exchange", "packet"), strict=True)
+        victims = " and ".join(counted(count, noun) for count, noun in counts if count)
+        if len(self) == 1:
+            return f"It delayed {victims} by {lasting(self.dur[0])}."
+        total, longest = lasting(self.dur.sum()), lasting(self.dur.max())
+        return f"It delayed {victims}, by {total} in all and by up to {longest} at a time."
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`cause` is a sentence that names the mechanism, and `evidence` what more there is to say."""
+
+    code: str
+    machine: str | None
+    cases: Cases
+    cause: str
+    evidence: str
+    advice: str
+
+
+AnyCases = TypeVar("AnyCases", bound=Cases)
+
+
+def split_by(cases: AnyCases, *columns: Array) -> Iterator[AnyCases]:
+    """Part cases by the values of some columns, in order of first appearance."""
+    if len(cases):
+        groups, _ = grouped(*columns)
+        order = np.argsort(groups, kind="stable")
+        for rows in np.split(order, np.cumsum(np.bincount(groups))[:-1]):
+            yield cases[rows]
+
+
+def commonest(values: Array) -> int:
+    distinct, counts = np.unique(values, return_counts=True)
+    return int(distinct[counts.argmax()])

@@ -1,0 +1,131 @@
+"""Findings about who held a CPU. The first four follow the bugs that Time Capsule found.
+
+See Suo et al., "Time Capsule: Tracing Packet Latency across Different Layers in Virtualized
+Systems", APSys 2016.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tracekit.correlate.findings.cases import Finding, commonest, split_by
+from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS, Delays
+from tracekit.correlate.findings.evidence import Evidence
+from tracekit.correlate.journeys.columns import grouped
+from tracekit.model.arrays import Int64s, Mask
+from tracekit.model.wording import lasting, percent
+
+# For findings that differ only in their names: the cause and the advice.
+_PRIORITY_WORDING = {
+    "woken_without_boost": (
+        "{machine} was woken without BOOST, so it queued behind {holder}.",
+        "Credit boosts only a vCPU that has credit left. Raise {machine}'s weight "
+        "(`xl sched-credit -d {domain} -w 512`), lower its CPU use, or boot with sched=credit2.",
+    ),
+    "boost_lost": (
+        "{machine} was woken with BOOST but lost it before it ran, so it queued behind {holder}.",
+        "Credit's accounting resets the priority of a vCPU that is still queued. Keep {holder} off "
+        "{machine}'s CPUs (`xl vcpu-pin`), or boot with sched=credit2.",
+    ),
+    "boosted_by_migration": (
+        "{holder} had not slept, yet moving to another CPU gave it BOOST, and {machine} queued "
+        "behind it.",
+        "Pin {holder}'s vCPUs so that they stop moving (`xl vcpu-pin`), or upgrade Xen.",
+    ),
+    "rate_limit": (
+        "{machine} was woken, but the rate limit let {holder} run on.",
+        "Lower the limit (`xl sched-credit -s -r 100`, or `xl sched-credit2 -s -r 100`; in µs, and "
+        "0 turns it off), at the price of more switches.",
+    ),
+}
+
+
+class VcpuFindings:
+    def __init__(self, evidence: Evidence, names: Sequence[str], domains: Int64s) -> None:
+        self._evidence, self._delays = evidence, evidence.delays
+        self._names, self._domains = names, domains
+
+    def __iter__(self) -> Iterator[Finding]:
+        evidence, delays = self._evidence, self._delays
+        by_priority = ~delays.is_rate_limit
+        by_neighbour = by_priority & (delays.holder != delays.machine)
+        for rows in self._by_holder(by_neighbour & evidence.slice_used[0]):
+            yield self._slice_wait(rows)
+        for code, chosen in {
+            "woken_without_boost": by_priority & evidence.lacked_boost,
+            "boost_lost": by_priority & evidence.lost_boost,
+            "boosted_by_migration": by_priority & evidence.holder_was_migrated,
+            "rate_limit": delays.is_rate_limit,
+        }.items():
+            for rows in self._by_holder(chosen):
+                yield self._finding(code, delays[rows], *_PRIORITY_WORDING[code])
+        yield from self._idle_cpus()
+
+    def _by_holder(self, chosen: Mask) -> Iterator[Int64s]:
+        rows = np.flatnonzero(chosen)
+        groups, firsts = grouped(self._delays.machine[rows], self._delays.holder[rows])
+        return (rows[groups == group] for group in range(len(firsts)))
+
+    def _slice_wait(self, rows: Int64s) -> Finding:
+        evidence, delays = self._evidence, self._delays[rows]
+        slice_ns = np.median(evidence.slice_used[1][rows])
+        length = f"{slice_ns / 1e6:.0f} ms" if slice_ns >= 5e6 else lasting(slice_ns)
+        advice = "Keep {holder} off {machine}'s CPUs (`xl vcpu-pin`), or "
+        if evidence.logs_boosts[rows[0]]:
+            advice += "shorten the slice (`xl sched-credit -s -t 5`)."
+        else:
+            advice += "raise {machine}'s weight in the scheduler."
+        if np.average(evidence.was_woken[rows], weights=delays.dur) > 0.5:
+            cause = "{machine} was woken, but did not preempt {holder} and waited out its "
+        else:
+            cause = "{machine} was preempted, not asleep, so packets brought no wake-up and waited "
+            cause += "out {holder}'s "
+            advice += " Less background work in {machine} would let packets wake it."
+        return self._finding("slice_wait", delays, f"{cause}{length} slice.", advice)
+
+    def _idle_cpus(self) -> Iterator[Finding]:
+        cpus, idle = self._evidence.idlest_cpu
+        rows = np.flatnonzero(idle >= np.maximum(self._delays.dur // 2, SHORTEST_DELAY_NS))
+        for machine in np.unique(self._delays.machine[rows]).tolist():
+            own = rows[self._delays.machine[rows] == machine]
+            share, cpu = percent(idle[own].sum(), self._delays.dur[own].sum()), commonest(cpus[own])
+            others = " or another" if (cpus[own] != cpu).any() else ""
+            yield self._finding(
+                "idle_cpu",
+                replace(self._delays[own], dur=idle[own]),
+                f"pCPU {cpu}{others} was idle for {share} of the time that {{machine}} waited.",
+                f"See whether pinning or a CPU pool keeps {{machine}} off pCPU {cpu} "
+                "(`xl vcpu-list`), and widen it (`xl vcpu-pin {domain} all all`).",
+            )
+
+    def _finding(self, code: str, delays: Delays, cause: str, advice: str) -> Finding:
+        machine, holder = delays.machine[0], delays.holder[0]
+        facts = {
+            "machine": self._names[machine],
+            "holder": "its other vCPU" if holder == machine else self._names[holder],
+            "domain": self._domains[machine],
+        }
+        cause, advice = cause.format(**facts), advice.format(**facts)
+        return Finding(code, self._names[machine], delays, cause, delays.toll(), advice)
+
+
+def thread_findings(
+    delays: Delays, machines: Sequence[str], comms: Sequence[str]
+) -> Iterator[Finding]:
+    """One for each waiting program, naming the holder that cost it most."""
+    for own in split_by(delays, delays.machine, delays.comm):
+        machine = machines[own.machine[0]]
+        waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
+        held = np.bincount(own.holder_comm, own.dur)
+        holder = comms[held.argmax()]
+        others = " and others" if np.count_nonzero(held) > 1 else ""
+        yield Finding(
+            "thread_wait",
+            machine,
+            own,
+            f"{waiter} was ready to run in {machine}, but queued behind {holder}{others}.",
+            own.toll(),
+            f"Raise {waiter}'s priority (`chrt`, `renice`), or keep {holder} off its CPUs "
+            "(`taskset`).",
+        )

@@ -1,0 +1,82 @@
+"""The waits for a CPU that mattered. A scheduler's quirk that delayed nobody is no finding."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.correlate.findings.cases import Cases
+from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE
+from tracekit.correlate.waits.roster import Roster, translated
+from tracekit.model.arrays import Array, Int64s, Mask, is_in, is_valid, numbers
+from tracekit.model.tables import Tables
+
+SHORTEST_DELAY_NS = MILLISECOND
+# The rate limit is 1 ms by default, so it could never reach the bar above.
+_SHORTEST_RATE_LIMIT_NS = 250 * MICROSECOND
+# Of its exchange's round trip.
+_SMALLEST_SHARE = 0.2
+# Beside exchanges, other packets are mostly acknowledgements, for which nobody waits.
+_SHORTEST_ASIDE_NS = 5 * MILLISECOND
+
+_COLUMNS = (
+    *("ts", "dur", "exchange", "journey", "kind", "reason", "machine", "vcpu", "cpu"),
+    *("holder_domain", "_comm", "_holder", "_host", "_domain", "_error_ns"),
+)
+
+
+@dataclass(frozen=True)
+class Delays(Cases):
+    """Machines are numbered by a `Roster`, and thread names by `read_delays`."""
+
+    of_vcpu: Mask
+    is_rate_limit: Mask
+    machine: Int64s
+    vcpu: Int64s
+    cpu: Int64s
+    holder: Int64s
+    comm: Int64s
+    holder_comm: Int64s
+
+
+def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
+    """Return the long waits that somebody else caused, and the names of their threads."""
+    batches = [batch.filter(_is_long(batch)) for batch in tables.batches("waits", _COLUMNS)]
+    schema = pa.schema(map(tables.schema("waits").field, _COLUMNS))
+    rows = pa.Table.from_batches(batches, schema)
+    hosts, of_vcpu = translated(rows["_host"], roster.number), is_in(rows["kind"], "vcpu_runnable")
+    names: dict[str, int] = {}
+    delays = Delays(
+        *(numbers(rows[name]) for name in ("ts", "dur", "exchange", "journey")),
+        of_vcpu,
+        is_in(rows["reason"], "rate_limit"),
+        np.where(
+            hosts == NONE,
+            translated(rows["machine"], roster.number),
+            roster.of_domains(hosts, numbers(rows["_domain"])),
+        ),
+        numbers(rows["vcpu"]).astype(np.int64),
+        numbers(rows["cpu"]).astype(np.int64),
+        roster.of_domains(hosts, numbers(rows["holder_domain"])),
+        *(
+            translated(rows[column], lambda name: names.setdefault(name, len(names)))
+            for column in ("_comm", "_holder")
+        ),
+    )
+    return delays[delays.dur >= _bars(tables, delays.exchange)], list(names)
+
+
+def _bars(tables: Tables, exchanges: Int64s) -> Array:
+    """Return how long a wait must be to matter in each exchange, or outside any."""
+    round_trips = numbers(tables.table("exchanges", ["dur"])["dur"])
+    aside = _SHORTEST_ASIDE_NS if (round_trips != NONE).any() else 0
+    # Exchanges are numbered from 1, and `NONE` finds the last value.
+    bars: Array = np.concatenate([[0], _SMALLEST_SHARE * round_trips, [aside]])[exchanges]
+    return bars
+
+
+def _is_long(waits: pa.RecordBatch) -> Mask:
+    dur = numbers(waits["dur"])
+    bar = np.where(is_in(waits["reason"], "rate_limit"), _SHORTEST_RATE_LIMIT_NS, SHORTEST_DELAY_NS)
+    is_long: Mask = (dur >= bar) & (dur > numbers(waits["_error_ns"]))
+    return is_long & is_valid(waits["_holder"])

@@ -1,0 +1,130 @@
+"""What Xen's scheduler was doing during each delay of a vCPU."""
+
+from functools import cached_property
+
+import numpy as np
+
+from tracekit.correlate.findings.delays import Delays
+from tracekit.correlate.journeys.columns import MILLISECOND, NONE, SECOND
+from tracekit.correlate.waits.roster import Roster
+from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
+from tracekit.correlate.waits.timeline import ALWAYS, Stretches, key_of
+from tracekit.model.arrays import Int64s, Mask
+from tracekit.model.tables import Tables
+
+# No scheduler grants a longer slice.
+_LOOK_BACK_NS = SECOND
+# A holder that ran for this much of its slice used it up.
+_FULL_SLICE = 0.9
+# A vCPU that has not slept for a whole accounting period of the credit scheduler is CPU-bound.
+_CPU_BOUND_NS = 30 * MILLISECOND
+_BOOST_KINDS = ("boost", "unboost")
+_BOOST, _UNBOOST = range(len(_BOOST_KINDS))
+
+
+class Evidence:
+    """Each array has a value for each delay. `waiter` and `holder` are the two vCPUs' states."""
+
+    def __init__(self, delays: Delays, tables: Tables, roster: Roster) -> None:
+        self.delays, self._tables, self._roster = delays, tables, roster
+        ends, middles = delays.ts + delays.dur, delays.ts + delays.dur // 2
+        self._scheduling = scheduling = Scheduling(
+            tables, roster, Stretches(delays.ts - _LOOK_BACK_NS, ends + DECISION_NS)
+        )
+        self._waiters = key_of(delays.machine, delays.vcpu)
+        self.waiter = scheduling.vcpus[scheduling.by_vcpu.at(self._waiters, middles)]
+        cpus = scheduling.physical_cpu(delays.machine, delays.cpu)
+        self.holder = scheduling.vcpus[scheduling.by_physical_cpu.at(cpus, middles)]
+        self._holders = key_of(self.holder.machine, self.holder.vcpu)
+
+        # A priority can last for any time, and its marks are few.
+        self._boosts = Scheduling(tables, roster, ALWAYS).marks(*_BOOST_KINDS)
+        self._priorities = self._boosts.timeline(key_of(self._boosts.machine, self._boosts.vcpu))
+
+    @cached_property
+    def logs_boosts(self) -> Mask:
+        """Only the credit scheduler has BOOST, and only Xen 4.7 and later log it."""
+        hosts = self._roster.host
+        return np.isin(hosts[self.delays.machine], hosts[self._boosts.machine[:-1]])
+
+    @cached_property
+    def was_woken(self) -> Mask:
+        was_woken: Mask = self.waiter.previous == State.BLOCKED
+        return was_woken
+
+    @cached_property
+    def slice_used(self) -> tuple[Mask, Int64s]:
+        """Tell whether the holder ran until its time was up, and how long its slice was.
+
+        Where no slice is logged, a holder that had to be preempted used up whatever it had.
+        """
+        holder, scheduling = self.holder, self._scheduling
+        slices = scheduling.marks("slice")
+        granted = slices.timeline(key_of(slices.machine, slices.vcpu))
+        last = slices[granted.at(self._holders, holder.end - DECISION_NS)]
+        is_logged = (last.value > 0) & (last.ts >= holder.start - DECISION_NS)
+        next_state = scheduling.vcpus.state[scheduling.by_vcpu.at(self._holders, holder.end)]
+        is_full = np.where(
+            is_logged,
+            holder.end - last.ts >= _FULL_SLICE * last.value,
+            next_state == State.RUNNABLE,
+        )
+        return is_full, np.where(is_logged, last.value, holder.end - holder.start)
+
+    @cached_property
+    def lacked_boost(self) -> Mask:
+        """A vCPU that still has BOOST gets no new mark as it wakes, and queues only behind BOOST."""
+        mark = self._boosts[self._priorities.at(self._waiters, self.waiter.start + DECISION_NS)]
+        kept_it = (mark.kind == _BOOST) & self._holder_was_boosted
+        lacked: Mask = self.logs_boosts & self.was_woken & ~self._was_boosted & ~kept_it
+        return lacked
+
+    @cached_property
+    def lost_boost(self) -> Mask:
+        """Accounting demotes a queued vCPU without a record: it shows by waiting behind less."""
+        mark = self._boosts[self._priorities.at(self._waiters, self.waiter.end - 1)]
+        is_demoted: Mask = (mark.kind == _UNBOOST) | ~self._holder_was_boosted
+        return self.was_woken & self._was_boosted & is_demoted
+
+    @cached_property
+    def holder_was_migrated(self) -> Mask:
+        """Tell whether the holder owed its BOOST to changing CPU, and not to any wake-up."""
+        scheduling, vcpus = self._scheduling, self._scheduling.vcpus
+        boosted_at = self._boosts.ts[self._holder_mark]
+        wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
+        woken_at = vcpus.start[wakes.latest(self._holders, boosted_at + DECISION_NS)]
+        before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
+        has_moved = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
+        is_recent = self.holder.start - boosted_at < _CPU_BOUND_NS
+        is_busy: Mask = woken_at < boosted_at - _CPU_BOUND_NS
+        return self._holder_was_boosted & is_recent & has_moved & is_busy
+
+    @cached_property
+    def idlest_cpu(self) -> tuple[Int64s, Int64s]:
+        """Return the host's physical CPU that idled longest during the delay, and for how long."""
+        delays, scheduling = self.delays, self._scheduling
+        ends = delays.ts + delays.dur
+        best, longest = np.full(len(delays), NONE), np.zeros(len(delays), np.int64)
+        for cpu in sorted({row["cpu"] for row in self._tables.rows("_physical_cpus")}):
+            keys = scheduling.physical_cpu(delays.machine, np.full(len(delays), cpu))
+            idle = delays.dur - scheduling.by_physical_cpu.covered(keys, delays.ts, ends)
+            is_better = (idle > longest) & scheduling.was_traced(keys, delays.ts, ends)
+            best[is_better], longest[is_better] = cpu, idle[is_better]
+        return best, longest
+
+    @cached_property
+    def _was_boosted(self) -> Mask:
+        """Tell whether the waiter was boosted as it woke."""
+        mark = self._boosts[self._priorities.at(self._waiters, self.waiter.start + DECISION_NS)]
+        was_boosted: Mask = (mark.kind == _BOOST) & (mark.ts >= self.waiter.start - DECISION_NS)
+        return was_boosted
+
+    @cached_property
+    def _holder_mark(self) -> Int64s:
+        """The holder's priority when the scheduler chose between the two."""
+        return self._priorities.at(self._holders, np.maximum(self.waiter.start, self.holder.start))
+
+    @cached_property
+    def _holder_was_boosted(self) -> Mask:
+        was_boosted: Mask = self._boosts.kind[self._holder_mark] == _BOOST
+        return was_boosted

@@ -1,0 +1,113 @@
+"""Findings about packets that were dropped, or had to be sent again."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.correlate.findings.cases import Cases, Finding, commonest, split_by
+from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS
+from tracekit.correlate.journeys.columns import NONE, changes
+from tracekit.model.arrays import Int64s, codes_and_names, is_in, numbers
+from tracekit.model.tables import Tables
+from tracekit.model.wording import counted, endpoint, lasting
+
+_DROP_ADVICE = {
+    "NETFILTER_DROP": "Look for the firewall rule whose counter rises (`nft list ruleset`).",
+    "QDISC_DROP": "A queue was full or is set to drop: see `tc -s qdisc`.",
+    "CPU_BACKLOG": "The receive backlog was full: raise net.core.netdev_max_backlog.",
+    "FULL_RING": "The device's ring was full: enlarge it, or give its reader more CPU.",
+    "SOCKET_RCVBUFF": "The program read too slowly: enlarge its receive buffer.",
+    "NO_SOCKET": "Nothing listened on the port: see `ss -lntu`.",
+}
+_COUNTERS = "Compare the counters at both points (`ip -s link`, `tc -s qdisc`)"
+_CASE_COLUMNS = ("ts", "_exchange", "journey")
+
+
+@dataclass(frozen=True)
+class _Packets(Cases):
+    """`row` is the packet's row among those that were read."""
+
+    row: Int64s
+
+
+def drops(tables: Tables) -> Iterator[Finding]:
+    """One for each place and reason."""
+    places = ("_last_point", "_missed_point", "drop_reason")
+    rows = _journeys(tables, "outcome", [*_CASE_COLUMNS, *places])
+    machines = _machines_of_points(tables)
+    for cases in split_by(_cases(rows), *(codes_and_names(rows[name])[0] for name in places)):
+        seen, missed, reason = (rows[name][cases.row[0]].as_py() for name in places)
+        where = f"between {seen} and {missed}" if missed else f"after {seen}"
+        because = f"; the kernel says {reason}" if reason else ""
+        exchanges, _ = cases.victims()
+        evidence = f"{counted(len(cases), 'packet')} never arrived"
+        evidence += f", in {counted(exchanges, 'exchange')}." if exchanges else "."
+        unknown = f"{_COUNTERS}." if reason else f"{_COUNTERS}, and record skb:kfree_skb."
+        yield Finding(
+            "drops",
+            machines.get(missed or seen),
+            cases,
+            f"Packets were dropped {where}{because}.",
+            evidence,
+            _DROP_ADVICE.get(reason, unknown),
+        )
+
+
+def retransmissions(tables: Tables) -> Iterator[Finding]:
+    """One for each point where they first show.
+
+    A segment that is repeated after its exchange has ended, or as it starts, delayed nothing.
+    The delay runs from the exchange's start, or its previous retransmission.
+    """
+    rows = _journeys(tables, "retransmission", [*_CASE_COLUMNS, "_first_point"])
+    repeats = _cases(rows)
+    repeats = repeats[repeats.exchange != NONE]
+    if not len(repeats):
+        return
+    repeats = repeats[np.lexsort((repeats.ts, repeats.exchange))]
+    exchanges = tables.table("exchanges", ["ts", "dur", "dst", "dst_port"])
+    starts, durations = (numbers(exchanges[name])[repeats.exchange - 1] for name in ("ts", "dur"))
+    since = np.where(changes(repeats.exchange), starts, np.roll(repeats.ts, 1))
+    is_pending = (durations == NONE) | (repeats.ts <= starts + durations)
+    delays = _Packets(since, repeats.ts - since, repeats.exchange, repeats.journey, repeats.row)
+    delays = delays[is_pending & (repeats.ts - starts >= SHORTEST_DELAY_NS)]
+    points, names = codes_and_names(rows["_first_point"])
+    machines = _machines_of_points(tables)
+    for cases in split_by(delays, points[delays.row]):
+        point = names[points[cases.row[0]]]
+        (server,) = exchanges.slice(commonest(cases.exchange) - 1, 1).to_pylist()
+        yield Finding(
+            "retransmissions",
+            machines.get(point),
+            cases,
+            f"TCP segments were sent again, first seen at {point}.",
+            f"{counted(cases.victims()[0], 'exchange')} waited for "
+            f"{counted(len(cases), 'retransmission')}, for up to {lasting(cases.dur.max())} each; "
+            f"the most were on a connection to {endpoint(server['dst'], server['dst_port'])}.",
+            "Capture at more points to find where the first copies are lost. If none is, the "
+            "acknowledgements came late: look at the waits of those exchanges.",
+        )
+
+
+def _journeys(tables: Tables, flag: str, columns: Sequence[str]) -> pa.Table:
+    """Read the journeys that were dropped, or are retransmissions. Most traces have none."""
+    masks = [
+        is_in(batch[flag], "dropped") if flag == "outcome" else numbers(batch[flag], 0)
+        for batch in tables.batches("journeys", [flag])
+    ]
+    schema = pa.schema(map(tables.schema("journeys").field, columns))
+    if not any(mask.any() for mask in masks):
+        return schema.empty_table()
+    batches = zip(tables.batches("journeys", columns), masks, strict=True)
+    return pa.Table.from_batches((batch.filter(mask) for batch, mask in batches), schema)
+
+
+def _cases(rows: pa.Table) -> _Packets:
+    ts, exchange, journey = (numbers(rows[name]) for name in _CASE_COLUMNS)
+    return _Packets(ts, np.full(len(rows), NONE), exchange, journey, np.arange(len(rows)))
+
+
+def _machines_of_points(tables: Tables) -> dict[str, str]:
+    return {row["point"]: row["machine"] for row in tables.rows("points")}

@@ -1,0 +1,31 @@
+"""Figures inside sentences, as findings and diagnoses spell them."""
+
+
+def in_ms(ns: float) -> str:
+    """Spell a time in ms, without the unit: 0.031, 0.29, 27.1 or 302."""
+    ms = ns / 1e6
+    decimals = sum(abs(ms) < limit for limit in (99.95, 9.995, 0.0995))
+    return f"{ms:,.{decimals}f}"
+
+
+def lasting(ns: float) -> str:
+    """Spell a time with its unit. Latencies are all in ms, so that they compare at a glance."""
+    return f"{ns / 1e9:,.2f} s" if abs(ns) >= 1e9 else f"{in_ms(ns)} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(part: float, whole: float) -> str:
+    """A part that is not nothing never reads 0%, and one that is not all never reads 100%."""
+    share = 100 * part / whole if whole else 0
+    if 0 < share < 1 or 99.5 <= share < 100:
+        return "<0.1%" if share < 0.05 else f"{min(share, 99.9):.1f}%"
+    return f"{share:.0f}%"
+
+
+def endpoint(address: str, port: int | None) -> str:
+    if port is None:
+        return address
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
