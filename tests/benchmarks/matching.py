@@ -3,7 +3,7 @@
     python -m tests.benchmarks.matching [--packets N] [--runs N] [--traffic udp|tcp]
 
 The pcaps are generated, because a repeated capture repeats its ids: 64 clients take turns at
-100,000 exchanges a second, and one request in a thousand is dropped between the two points.
+100,000 exchanges a second, and one UDP request in a thousand is dropped between the two points.
 """
 
 import argparse
@@ -60,7 +60,7 @@ def write_pcaps(folder, packets, traffic):
             file.write(PCAP_HEADER)
             for first in range(0, packets // 2, EXCHANGES_PER_CHUNK):
                 asked = np.arange(first, min(first + EXCHANGES_PER_CHUNK, packets // 2))
-                arrived = asked[asked % DROP_EVERY != DROP_EVERY // 2]
+                arrived = asked[(asked % DROP_EVERY != DROP_EVERY // 2) | (traffic == "tcp")]
                 numbers = np.append(asked if point == "client" else arrived, arrived)
                 is_reply = np.arange(len(numbers)) >= len(numbers) - len(arrived)
                 times = START_NS + numbers * SPACING_NS + np.where(is_reply, reply_ns, request_ns)

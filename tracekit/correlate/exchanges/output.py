@@ -1,9 +1,9 @@
 """Writing the rows of `points`, `journeys`, `sightings`, `exchanges` and `hops`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
-import pyarrow as pa
 
 from tracekit.correlate.exchanges import candidates, hops
 from tracekit.correlate.exchanges.hops import Hops, exchange_hops, journey_hops
@@ -43,18 +43,18 @@ class Writer:
             "journey": journeys.id,
             "ts": journeys.ts,
             "dur": ends - journeys.ts,
-            "protocol": labels(journeys.content.protocol, PROTOCOL_NAMES),
+            "protocol": _text(journeys.content.protocol, PROTOCOL_NAMES),
             **self._endpoints(journeys.content, slice(None)),
-            "outcome": labels(verdicts.outcome, _OUTCOME_NAMES),
+            "outcome": _text(verdicts.outcome, _OUTCOME_NAMES),
             "retransmission": verdicts.is_resent & ~is_keepalive(journeys.content),
-            "_exchange": known(verdicts.exchange),
-            "_points": journeys.stop_count.astype(np.int32),
+            "_exchange": _numbers(verdicts.exchange),
+            "_points": _numbers(journeys.stop_count.astype(np.int32)),
             "_first_point": self._points(stops.point[journeys.first_stop]),
         }
         if (dropped := verdicts.outcome == Outcome.DROPPED).any():
             last = np.where(dropped, journeys.first_stop + verdicts.last_whole_stop, last)
             reasons = np.where(dropped, stops.handling.reason[last], NONE)
-            columns["drop_reason"] = labels(reasons, self._follower.event_reader.reasons.all)
+            columns["drop_reason"] = _text(reasons, self._follower.event_reader.reasons.all)
             columns["_missed_point"] = self._points(np.where(dropped, verdicts.missed_point, NONE))
         self._sink.emit("journeys", columns | {"_last_point": self._points(stops.point[last])})
         sightings = window.sightings
@@ -64,8 +64,8 @@ class Writer:
                 "journey": sightings.journey + journeys.id[0],
                 "point": self._points(sightings.point),
                 "ts": sightings.ts,
-                "source": labels(sightings.source, self._source_names),
-                "frame": known(window.frames),
+                "source": _text(sightings.source, self._source_names),
+                "frame": _numbers(window.frames),
             },
         )
 
@@ -88,7 +88,7 @@ class Writer:
                 "ts": starts,
                 "dur": nullable(ends - starts, answered),
                 "first_byte_dur": nullable(first_bytes - starts, has_first_byte),
-                "protocol": labels(exchanges.protocol, candidates.PROTOCOL_NAMES),
+                "protocol": _text(exchanges.protocol, candidates.PROTOCOL_NAMES),
                 **self._endpoints(journeys.content, request),
                 "request_journey": journeys.id[request],
                 "reply_journey": nullable(journeys.id[reply], reply != NONE),
@@ -105,36 +105,53 @@ class Writer:
         sources = stops.source[found.from_stop], stops.source[found.to_stop]
         machines = [self._machine_of_source[source] for source in sources]
         columns: dict[str, Values] = {
-            "journey": known(found.journey),
-            "exchange": known(found.exchange),
-            "hop": found.number.astype(np.int32),
+            "journey": _numbers(found.journey),
+            "exchange": _numbers(found.exchange),
+            "hop": _numbers(found.number.astype(np.int32)),
             "ts": found.ts,
             "dur": found.end - found.ts,
-            "kind": labels(found.kind, hops.KIND_NAMES),
+            "kind": _text(found.kind, hops.KIND_NAMES),
             "from_point": self._points(stops.point[found.from_stop]),
             "to_point": self._points(stops.point[found.to_stop]),
-            "error_ns": known(self._places.errors[sources]),
-            "_from_machine": labels(machines[0], self._machine_names),
-            "_to_machine": labels(machines[1], self._machine_names),
+            "error_ns": _numbers(self._places.errors[sources]),
+            "_from_machine": _text(machines[0], self._machine_names),
+            "_to_machine": _text(machines[1], self._machine_names),
         }
         if self._follower.event_reader.devices.all:
             handling = stops.handling
             for end, rows in (("from", found.from_stop), ("to", found.to_stop)):
-                columns[f"_{end}_cpu"] = known(handling.cpu[rows].astype(np.int32))
-                columns[f"_{end}_tid"] = known(handling.tid[rows].astype(np.int32))
+                columns[f"_{end}_cpu"] = _numbers(handling.cpu[rows].astype(np.int32))
+                columns[f"_{end}_tid"] = _numbers(handling.tid[rows].astype(np.int32))
             freed = handling.freed_ts[found.from_stop].astype(np.int64)
             inside = (machines[0] != machines[1]) & (freed >= found.ts) & (freed <= found.end)
             columns["_handover_ts"] = nullable(freed, inside)
         self._sink.emit("hops", columns)
 
     def _endpoints(self, content: Content, rows: Int64s | slice) -> Columns:
-        addresses = pa.array(self._follower.packet_reader.addresses.all, pa.string())
+        addresses = self._follower.packet_reader.addresses.all
         return {
-            "src": labels(content.src[rows], addresses),
-            "dst": labels(content.dst[rows], addresses),
-            "src_port": known(content.src_port[rows]),
-            "dst_port": known(content.dst_port[rows]),
+            "src": _text(content.src[rows], addresses),
+            "dst": _text(content.dst[rows], addresses),
+            "src_port": _numbers(content.src_port[rows]),
+            "dst_port": _numbers(content.dst_port[rows]),
         }
 
-    def _points(self, codes: Array) -> pa.Array:
-        return labels(codes, [point.point for point in self._places.points])
+    def _points(self, codes: Array) -> Values:
+        return _text(codes, [point.point for point in self._places.points])
+
+
+def _text(codes: Array, names: Sequence[str]) -> Values:
+    """Make the column `names[codes]`. One value for all rows takes no memory."""
+    if _is_constant(codes):
+        return None if codes[0] == NONE else names[codes[0]]
+    return labels(codes, names)
+
+
+def _numbers(values: Array) -> Values:
+    if _is_constant(values):
+        return None if values[0] == NONE else int(values[0])
+    return known(values)
+
+
+def _is_constant(values: Array) -> bool:
+    return len(values) > 0 and values[0] == values[-1] and bool((values == values[0]).all())

@@ -84,6 +84,8 @@ class Followed:
 
         A time that clock error puts before the previous one is moved up to it.
         """
+        if len(self.stops) == len(self.journeys):
+            return self.journeys.ts
         journeys, times = self.journeys, self.stops.last_ts.copy()
         times[journeys.first_stop] = journeys.ts
         return running_max(np.repeat(journeys.id, journeys.stop_count), times)

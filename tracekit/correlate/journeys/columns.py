@@ -1,7 +1,7 @@
 """Rows held as NumPy columns, and the ways in which they are grouped."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -20,12 +20,12 @@ class Rows:
     """Every field is an array with one value for each row, or more `Rows` of the same length."""
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(next(iter(vars(self).values())))
 
     def __getitem__(self, rows: Array | slice) -> Self:
         if not isinstance(rows, slice) and rows.dtype == np.bool_:
             rows = slice(None) if rows.all() else np.flatnonzero(rows)
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -33,7 +33,7 @@ class Rows:
         parts = [part for part in parts if len(part)] or parts[:1]
         if len(parts) == 1:
             return parts[0]
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(
             *(c[0].joined(c) if isinstance(c[0], Rows) else np.concatenate(c) for c in columns)
         )

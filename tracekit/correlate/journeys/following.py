@@ -24,7 +24,7 @@ from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.tables import Tables
 
 # New packets and events in each window.
-WINDOW_ROWS = 1 << 19
+WINDOW_ROWS = 1 << 18
 # At most this share of a window is left for the next, so that late sightings can join it.
 _LOOKAHEAD_SHARE = 0.25
 # A passage starts no longer than this before its first sighting, as a rule.

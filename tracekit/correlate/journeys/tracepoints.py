@@ -126,12 +126,12 @@ def _continues(last: Events, then: Events) -> Mask:
 
     same_size, same_device = last.size == then.size, last.device == then.device
     same_call = (last.cpu == then.cpu) & (last.tid == then.tid)
+    same_call &= then.ts - last.ts <= _LONGEST_CALL
     headers = last.size - then.size
     within_device = step(Kind.QUEUE, Kind.TRANSMIT) | step(Kind.BACKLOG, Kind.RECEIVE)
     # Forwarding, and devices on top of others, such as bridges and tunnels.
     onward = np.isin(last.kind, (Kind.RECEIVE, Kind.TRANSMIT)) & (then.kind <= Kind.TRANSMIT)
     onward |= step(Kind.RECEIVE, Kind.RECEIVE)
-    onward &= then.ts - last.ts <= _LONGEST_CALL
     across_veth = step(Kind.TRANSMIT, Kind.BACKLOG)
     read = step(Kind.RECEIVE, Kind.COPY)
     continues: Mask = (

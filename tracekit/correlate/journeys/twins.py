@@ -14,7 +14,7 @@ from tracekit.correlate.journeys.names import Names
 from tracekit.correlate.journeys.packets import Packets
 from tracekit.correlate.journeys.places import Places
 from tracekit.correlate.journeys.queues import pair_in_order
-from tracekit.correlate.journeys.tracepoints import Kind, Passages
+from tracekit.correlate.journeys.tracepoints import Events, Kind, Passages
 from tracekit.model.arrays import Array, Int64s, Mask
 
 _LONGEST_LAG = SECOND
@@ -60,7 +60,7 @@ class TwinFinder:
         events, found = passages.events, [Twins(NO_ROWS, NO_ROWS, NO_ROWS)]
         is_sent = events.kind == Kind.TRANSMIT
         every = _Side(np.arange(len(events)), events.ts, events.size, is_sent, events.device)
-        every = every[passages.is_sighting & (events.device != NONE)]
+        every = every[passages.is_sighting & (events.device != NONE) & ~_left_backlog(events)]
         for source in np.unique(events.source[every.row]).tolist():
             logged, own_taps = (
                 every[events.source[every.row] == source],
@@ -122,6 +122,16 @@ class TwinFinder:
         yield Twins(inward.row[ours], received.row[theirs], np.ones_like(ours))
         theirs, ours = _pair(sent, outward, slack, directed=False)
         yield Twins(outward.row[ours], sent.row[theirs], -np.ones_like(ours))
+
+
+def _left_backlog(events: Events) -> Mask:
+    """On a device with a backlog, entering the stack comes too late to stand in for a lost twin."""
+    device, _ = grouped(events.source, events.device)
+    is_receive = events.kind == Kind.RECEIVE
+    queued = np.bincount(device, events.kind == Kind.BACKLOG)
+    has_backlog = 2 * queued > np.bincount(device, is_receive)
+    late: Mask = is_receive & has_backlog[device]
+    return late
 
 
 def _pair(first: _Side, then: _Side, slack: int, directed: bool) -> tuple[Int64s, Int64s]:
