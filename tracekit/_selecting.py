@@ -42,6 +42,8 @@ def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Sele
         hidden |= set(names) - only - ({"stacks"} if "samples" in only else set())
     if "vcpu_states" in hidden:
         hidden.add("_vcpu_edge_states")
+    if "findings" in hidden:
+        hidden.add("_finding_cases")
     present = {row["source"] for row in tables.rows("sources")}
     return Selection(
         hidden_sources(all_sources, options) & present,

@@ -5,7 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracekit.converters.timeline import events, intervals, network, samples, spans, threads, vcpus
+from tracekit.converters.timeline import (
+    events,
+    intervals,
+    journeys,
+    network,
+    samples,
+    spans,
+    threads,
+    vcpus,
+    waits,
+)
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import NewTracks, Shape, Slices
 from tracekit.converters.timeline.tracks import Tracks
@@ -19,6 +29,10 @@ LAYERS: tuple[Layer, ...] = (
     intervals.draw_slices,
     intervals.draw_losses,
     spans.draw,
+    journeys.draw_exchanges,
+    journeys.draw_hops,
+    waits.draw_waits,
+    waits.draw_findings,
     network.draw,
     events.draw,
 )

@@ -39,7 +39,8 @@ def print_story(story: Story, origin: int) -> None:
     headline, *rest = story.diagnosis
     when = f"{_since(story.ts, origin)} into the trace ({format_time(story.ts)})"
     _print_diagnosis([headline, f"Sent {when}", *rest], emphasis_from=2)
-    rows, hop = [], None
+    rows: list[Sequence[object]] = []
+    hop = None
     for moment in story.moments:
         cause = moment.cause
         is_told = cause.is_contention and cause.reason

@@ -13,6 +13,7 @@ from tracekit.model.arrays import numbers
 
 _LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
 WAIT_COLUMNS = (*_LABELS, "dur")
+_Identity = tuple[str, str | None, str | None, str | None]
 
 _WHY_UNEXPLAINED = {
     "in_transit": "in transit",
@@ -87,8 +88,8 @@ def cause_of(wait: Mapping[str, Any]) -> Cause:
 
 def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
     """Add up rows of `waits`, and put the largest total first."""
-    reasons: dict[Any, Counter[str | None]] = defaultdict(Counter)
-    cpus: dict[Any, set[int]] = defaultdict(set)
+    reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
+    cpus: dict[_Identity, set[int]] = defaultdict(set)
     for batch in waits:
         groups, values = number_groups(batch, _LABELS)
         totals = np.bincount(groups, numbers(batch["dur"])).tolist()
@@ -102,9 +103,7 @@ def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
     return sorted(causes, key=lambda cause: -cause.total)
 
 
-def _identity(
-    kind: str, machine: str | None, thread: str | None, holder: str | None
-) -> tuple[str, str | None, str | None, str | None]:
+def _identity(kind: str, machine: str | None, thread: str | None, holder: str | None) -> _Identity:
     """A vCPU's wait is the same whichever thread it stopped, and the unexplained is all one."""
     if kind == "unexplained":
         return kind, None, None, None

@@ -20,7 +20,7 @@ SERVER_LAYERS = ("frontend", "socket")
 
 @dataclass(frozen=True)
 class Service:
-    """`name` is like `web:9000`, and `where` the SQL that picks it. `point` is where it is timed."""
+    """`name` is like `web:9000`, `where` is the SQL that picks it, and `point` times it."""
 
     name: str
     where: str

@@ -118,7 +118,7 @@ def thread_findings(
         machine = machines[own.machine[0]]
         waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
         held = np.bincount(own.holder_comm, own.dur)
-        holder = comms[held.argmax()]
+        holder = comms[int(held.argmax())]
         others = " and others" if np.count_nonzero(held) > 1 else ""
         yield Finding(
             "thread_wait",

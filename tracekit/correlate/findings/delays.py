@@ -47,7 +47,10 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
     hosts, of_vcpu = translated(rows["_host"], roster.number), is_in(rows["kind"], "vcpu_runnable")
     names: dict[str, int] = {}
     delays = Delays(
-        *(numbers(rows[name]) for name in ("ts", "dur", "exchange", "journey")),
+        numbers(rows["ts"]),
+        numbers(rows["dur"]),
+        numbers(rows["exchange"]),
+        numbers(rows["journey"]),
         of_vcpu,
         is_in(rows["reason"], "rate_limit"),
         np.where(

@@ -73,7 +73,7 @@ class Evidence:
 
     @cached_property
     def lacked_boost(self) -> Mask:
-        """A vCPU that still has BOOST gets no new mark as it wakes, and queues only behind BOOST."""
+        """A vCPU that still has BOOST gets no mark as it wakes, and queues only behind BOOST."""
         mark = self._boosts[self._priorities.at(self._waiters, self.waiter.start + DECISION_NS)]
         kept_it = (mark.kind == _BOOST) & self._holder_was_boosted
         lacked: Mask = self.logs_boosts & self.was_woken & ~self._was_boosted & ~kept_it
@@ -94,10 +94,10 @@ class Evidence:
         wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
         woken_at = vcpus.start[wakes.latest(self._holders, boosted_at + DECISION_NS)]
         before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
-        has_moved = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
-        is_recent = self.holder.start - boosted_at < _CPU_BOUND_NS
+        has_moved: Mask = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
+        is_recent: Mask = self.holder.start - boosted_at < _CPU_BOUND_NS
         is_busy: Mask = woken_at < boosted_at - _CPU_BOUND_NS
-        return self._holder_was_boosted & is_recent & has_moved & is_busy
+        return is_busy & has_moved & is_recent & self._holder_was_boosted
 
     @cached_property
     def idlest_cpu(self) -> tuple[Int64s, Int64s]:

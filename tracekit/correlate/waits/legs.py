@@ -135,4 +135,5 @@ def _carries(hops: Hops, scheduling: Scheduling) -> Mask:
     at_end = scheduling.by_thread.at(key_of(last.machine, last.tid), last.ts)
     is_carrier = np.array([bool(_CARRIERS.match(name)) for name in scheduling.comms] + [False])
     carries: Mask = is_carrier[scheduling.threads.comm[at_end]] | (last.layer == Layer.SOCKET)
-    return carries | ((first.machine == last.machine) & (first.tid == last.tid))
+    carries |= (first.machine == last.machine) & (first.tid == last.tid)
+    return carries

@@ -153,7 +153,9 @@ class Scheduling:
                 numbers(rows["ts"]),
                 translated(rows["kind"], lambda kind: kinds.index(kind) if kind in kinds else NONE),
                 self._domains(source, rows),
-                *(_integers(rows[name]) for name in ("vcpu", "cpu", "value")),
+                _integers(rows["vcpu"]),
+                _integers(rows["cpu"]),
+                _integers(rows["value"]),
                 is_in(rows["scheduler"], "credit").astype(np.int64),
             )
             for source, batch in self._read("_scheduler_marks", columns)
@@ -201,7 +203,8 @@ class Scheduling:
         """Tell whether a physical CPU's records are whole, so that no run means idle."""
         recorded, lost = self._cpu_coverage
         is_whole: Mask = recorded.covered(cpus, starts, ends) == ends - starts
-        return is_whole & (lost.covered(cpus, starts, ends) == 0)
+        is_whole &= lost.covered(cpus, starts, ends) == 0
+        return is_whole
 
     def physical_cpu(self, machines: Int64s, cpus: Int64s) -> Int64s:
         return key_of(self._roster.host[machines], cpus)

@@ -41,7 +41,7 @@ class Timeline:
         is_step = np.ones((len(rows), 2), np.bool_)
         is_step[:-1, 1] = is_first[1:] | (ends[:-1] < starts[1:])
         times = np.stack([starts, ends], axis=1)[is_step]
-        owners = np.repeat(np.cumsum(is_first), 2).reshape(-1, 2)[is_step]
+        owners = np.repeat(np.cumsum(is_first, dtype=np.int64), 2).reshape(-1, 2)[is_step]
         values = np.stack([rows, np.full(len(rows), NONE)], axis=1)[is_step]
         # A time's rank, unlike the time, leaves room for its owner in one sortable integer.
         self._sorted_times = np.sort(times)

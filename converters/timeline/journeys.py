@@ -1,0 +1,99 @@
+"""Exchanges, and the hops of each journey, joined by arrows from machine to machine."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.shapes import Colour, Shape, Slices
+from tracekit.converters.timeline.tracks import Section
+from tracekit.model.arrays import Int64s, is_in, is_valid, numbers
+from tracekit.model.wording import endpoint
+
+_STAYS = {
+    "turn": "server's turn",
+    "request_rest": "rest of the request",
+    "reply_rest": "rest of the reply",
+}
+_HOP_ARGUMENTS = ("exchange", "journey", "error_ns")
+_BELOW_VCPUS = 1 << 20
+
+
+def below_vcpus(canvas: Canvas, name: str, place: int, machine: str) -> int:
+    """Return a track of a machine, or of a domain that recorded nothing, under its vCPUs."""
+    places = ((row["machine"], row["domain"]) for row in canvas.tables.rows("_domains"))
+    domain = next((each for each in places if canvas.domain_name(*each) == machine), None)
+    if domain is None or machine in canvas.machine_of.values():
+        group = canvas.machine_group(machine)
+    else:
+        group = canvas.domain_group(*domain)
+    return canvas.tracks.get(group, name, Section.VCPUS, _BELOW_VCPUS + place)
+
+
+def draw_exchanges(canvas: Canvas) -> Iterator[Shape]:
+    machines = {row["point"]: row["machine"] for row in canvas.tables.rows("points")}
+
+    def track(point: str) -> int:
+        machine = machines[point]
+        if machine in canvas.domain_of:
+            group = canvas.host_group(canvas.domain_of[machine][0])
+        else:
+            group = canvas.machine_group(machine)
+        return canvas.tracks.get(group, "Exchanges", Section.REQUESTS)
+
+    columns = ["dur", "exchange", "protocol", "dst", "dst_port", "_point"]
+    for rows in canvas.batches("exchanges", columns):
+        yield Slices(
+            "exchange",
+            map_to_ids(track, rows["_point"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            map_to_text(_exchange_name, rows["protocol"], rows["dst"], rows["dst_port"]),
+            {"exchange": rows["exchange"]},
+            colour=np.where(is_valid(rows["dur"]), Colour.BLUE, Colour.RED),
+        )
+
+
+def draw_hops(canvas: Canvas) -> Iterator[Shape]:
+    """A hop is drawn in the machine where it ends. With one point, it would repeat its exchange."""
+    if len(canvas.tables.rows("points")) < 2:
+        return
+    track = partial(below_vcpus, canvas, "Journeys", 0)
+    drawn, previous = 0, (-1, -1)
+    columns = ["dur", "hop", "kind", "from_point", "to_point", "_to_machine", *_HOP_ARGUMENTS]
+    for rows in canvas.batches("hops", columns):
+        owners, hops = _owners(rows), numbers(rows["hop"])
+        follows = np.diff(owners, prepend=previous[0]) == 0
+        follows &= np.diff(hops, prepend=previous[1]) == 1
+        # Each arrow has the number of the row that it leaves. The next batch may take up the last.
+        leaving = drawn + 1 + np.arange(len(rows))
+        yield Slices(
+            "hop",
+            map_to_ids(track, rows["_to_machine"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            map_to_text(_hop_name, rows["kind"], rows["from_point"], rows["to_point"]),
+            {name: rows[name] for name in _HOP_ARGUMENTS},
+            colour=np.where(is_in(rows["kind"], *_STAYS), Colour.OLIVE, Colour.BLUE),
+            arrow_out=np.where(np.append(follows[1:], True), leaving, 0),
+            arrow_in=np.where(follows, leaving - 1, 0),
+        )
+        drawn, previous = drawn + len(rows), (owners[-1], hops[-1])
+
+
+def _owners(hops: pa.RecordBatch) -> Int64s:
+    """Number each hop's exchange, or else its journey, so that the two cannot be confused."""
+    return np.where(
+        is_valid(hops["exchange"]), numbers(hops["exchange"]), -numbers(hops["journey"])
+    )
+
+
+def _exchange_name(protocol: str, server: str, port: int | None) -> str:
+    return f"{protocol} {endpoint(server, port)}"
+
+
+def _hop_name(kind: str | None, origin: str, target: str) -> str:
+    return _STAYS.get(kind or "", f"{origin} → {target}")

@@ -1,0 +1,63 @@
+"""What held packets up, next to the states of the vCPU that had them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
+from tracekit.converters.timeline.journeys import below_vcpus
+from tracekit.converters.timeline.shapes import Colour, Shape, Slices
+from tracekit.model.arrays import is_in, numbers
+
+# Every packet waits a little for something to wake. Drawing that would bury the real waits.
+_SHORTEST_WAIT_NS = 100_000
+_ARGUMENTS = ("exchange", "journey", "kind", "reason", "vcpu", "tid", "cpu", "holder_tid")
+_NAMED_BY = ("kind", "cpu", "_comm", "_holder")
+
+
+def draw_waits(canvas: Canvas) -> Iterator[Shape]:
+    if not any(map(canvas.tables.has_rows, ("vcpu_states", "thread_states"))):
+        return
+    for batch in canvas.batches("waits", ["dur", "machine", "_comm", "_holder", *_ARGUMENTS]):
+        is_long = numbers(batch["dur"]) >= _SHORTEST_WAIT_NS
+        if len(rows := batch.filter(is_long & ~is_in(batch["kind"], "running", "unexplained"))):
+            yield Slices(
+                "wait",
+                map_to_ids(partial(below_vcpus, canvas, "Packets waiting", 1), rows["machine"]),
+                numbers(rows["ts"]),
+                numbers(rows["dur"]),
+                map_to_text(_wait_name, *(rows[name] for name in _NAMED_BY)),
+                {name: rows[name] for name in _ARGUMENTS},
+                colour=np.where(is_in(rows["kind"], "thread_blocked"), Colour.MIST, Colour.AMBER),
+            )
+
+
+def draw_findings(canvas: Canvas) -> Iterator[Shape]:
+    """Each case is a slice on the track of its code. A drop is an instant."""
+
+    def track(machine: str, code: str) -> int:
+        return below_vcpus(canvas, f"Finding: {code}", 2, machine)
+
+    columns = ["dur", "code", "machine", "cause", "exchange", "journey"]
+    for rows in canvas.batches("_finding_cases", columns):
+        yield Slices(
+            "finding",
+            map_to_ids(track, rows["machine"], rows["code"]),
+            numbers(rows["ts"]),
+            numbers(rows["dur"]),
+            rows["cause"],
+            {name: rows[name] for name in ("code", "exchange", "journey")},
+            colour=np.full(len(rows), Colour.RED),
+        )
+
+
+def _wait_name(kind: str, cpu: int | None, thread: str | None, holder: str | None) -> str:
+    if kind == "vcpu_offline":
+        return "vCPU is offline"
+    if kind == "thread_blocked":
+        return f"{thread or 'thread'} is asleep"
+    waiter, noun = ("vCPU", "pCPU") if kind == "vcpu_runnable" else (thread or "thread", "CPU")
+    wanted = f"a {noun}" if cpu is None else f"{noun} {cpu}"
+    return f"{waiter} waits for {wanted}" + (f", held by {holder}" if holder else "")
