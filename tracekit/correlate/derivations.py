@@ -8,7 +8,8 @@ from tracekit.model.tables import Derivation, DerivedSink, Tables
 
 def derivations(options: Options) -> list[Derivation]:
     # Without requests from packets this does not run, and `spans` stays as the files gave it.
-    spans = Derivation(("spans", "_calls"), ("_requests",), partial(_add_spans, options))
+    outputs = "spans", "_reported_exchanges"
+    spans = Derivation(outputs, ("_requests",), partial(_add_spans, options))
     if options.no_correlate:
         return [spans]
     return [

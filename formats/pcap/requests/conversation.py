@@ -1,19 +1,13 @@
 """What a connection needs from the reader of its protocol."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
 
-from tracekit.formats.pcap.requests.openings import Opening
+from tracekit.formats.pcap.requests._tcp import Piece
 from tracekit.formats.pcap.requests.rows import RequestRows, Route
-from tracekit.formats.pcap.requests.streams import Piece
-
-UNTIL_OPENING = -1
 
 
 class Conversation(ABC):
     """Reads both directions of a connection. Side `i` sends along `routes[i]`."""
-
-    OPENINGS: ClassVar[tuple[Opening, ...]]
 
     def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
         self.routes = routes

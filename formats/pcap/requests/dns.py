@@ -8,12 +8,11 @@ import numpy as np
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.requests import layouts, problems
+from tracekit.formats.pcap.requests._tcp import Piece
 from tracekit.formats.pcap.requests.conversation import Conversation
 from tracekit.formats.pcap.requests.headed import HeadedRecords
 from tracekit.formats.pcap.requests.innermost import routes
-from tracekit.formats.pcap.requests.openings import Opening
 from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.requests.streams import Piece
 from tracekit.formats.pcap.requests.unpacking import unpacker
 from tracekit.model.arrays import is_valid
 
@@ -26,9 +25,28 @@ _WANTED_BYTES = _HEADER.size + _LONGEST_NAME + _QUESTION.size
 # The same query again within this time is one packet on two interfaces. Later, it is a new try.
 _SAME_PACKET_NS = 100 * 10**6
 _TYPES = {
-    1: "A", 2: "NS", 5: "CNAME", 6: "SOA", 12: "PTR", 13: "HINFO", 15: "MX", 16: "TXT",
-    28: "AAAA", 33: "SRV", 35: "NAPTR", 43: "DS", 44: "SSHFP", 46: "RRSIG", 48: "DNSKEY",
-    52: "TLSA", 64: "SVCB", 65: "HTTPS", 251: "IXFR", 252: "AXFR", 255: "ANY", 257: "CAA",
+    1: "A",
+    2: "NS",
+    5: "CNAME",
+    6: "SOA",
+    12: "PTR",
+    13: "HINFO",
+    15: "MX",
+    16: "TXT",
+    28: "AAAA",
+    33: "SRV",
+    35: "NAPTR",
+    43: "DS",
+    44: "SSHFP",
+    46: "RRSIG",
+    48: "DNSKEY",
+    52: "TLSA",
+    64: "SVCB",
+    65: "HTTPS",
+    251: "IXFR",
+    252: "AXFR",
+    255: "ANY",
+    257: "CAA",
 }
 
 
@@ -96,8 +114,6 @@ class Queries:
 
 
 class DnsOverTcp(Conversation):
-    OPENINGS = (Opening.DNS,)
-
     def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
         super().__init__(routes, rows)
         self._queries = Queries(rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tracekit.formats.pcap.requests.streams import Piece
+from tracekit.formats.pcap.requests._tcp import Piece
 
 
 class HeadedRecords:

@@ -3,11 +3,10 @@
 from functools import partial
 
 from tracekit.formats.pcap.requests import layouts, problems
+from tracekit.formats.pcap.requests._tcp import Piece
 from tracekit.formats.pcap.requests.conversation import Conversation
 from tracekit.formats.pcap.requests.headed import HeadedRecords
-from tracekit.formats.pcap.requests.openings import Opening
 from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.requests.streams import Piece
 from tracekit.formats.pcap.requests.unpacking import unpacker
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -19,8 +18,6 @@ _LARGEST_STEP = 1 << 16
 
 
 class Http2(Conversation):
-    OPENINGS = (Opening.HTTP2,)
-
     def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
         super().__init__(routes, rows)
         self._frames = [

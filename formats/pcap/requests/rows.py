@@ -42,25 +42,29 @@ class Request:
     end: int | None = None
 
 
-_FIELDS = [field.name for field in fields(Request)]
-_COLUMNS = [*Route._fields, *_FIELDS[1:-1], "_raw_end"]
+_FIELDS = [field.name for field in fields(Request)][1:]
+_COLUMNS = [*Route._fields, *_FIELDS[:-1], "_raw_end"]
+_fields_of = attrgetter(*_FIELDS)
 
 
 class RequestRows:
     """Collects finished requests, and counts problems, until they are flushed to a sink."""
 
     def __init__(self) -> None:
-        self._requests: list[Request] = []
-        self.add = self._requests.append
+        self._requests: list[tuple[object, ...]] = []
+        # Takes a request as one tuple: its route's fields, then its others.
+        self.add_fields = self._requests.append
         self.problems: Counter[Problem] = Counter()
+
+    def add(self, request: Request) -> None:
+        self.add_fields(request.route + _fields_of(request))
 
     def flush(self, sink: Sink) -> None:
         for problem, count in self.problems.items():
             sink.report(problem, count)
         self.problems.clear()
         if self._requests:
-            routes, *others = zip(*map(attrgetter(*_FIELDS), self._requests), strict=True)
-            columns = zip(_COLUMNS, [*zip(*routes, strict=True), *others], strict=True)
+            columns = zip(_COLUMNS, zip(*self._requests, strict=True), strict=True)
             sink.emit("_requests", {name: _column(name, values) for name, values in columns})
             self._requests.clear()
 

@@ -1,16 +1,14 @@
 """TLS, timed by turns: what the client sends, and what the server sends until it sends again."""
 
 from tracekit.formats.pcap.requests import problems
-from tracekit.formats.pcap.requests.conversation import UNTIL_OPENING, Conversation
+from tracekit.formats.pcap.requests._tcp import UNTIL_OPENING, Piece
+from tracekit.formats.pcap.requests.conversation import Conversation
 from tracekit.formats.pcap.requests.openings import Opening
 from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.requests.streams import Piece
 
 
 class Tls(Conversation):
     """A turn without an answer gets no span, as nothing shows that it was a request."""
-
-    OPENINGS = (Opening.TLS_HELLO, Opening.TLS_DATA, Opening.TLS_ALERT)
 
     def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
         super().__init__(routes, rows)

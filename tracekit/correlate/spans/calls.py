@@ -7,14 +7,12 @@ import pyarrow as pa
 from tracekit.model.grouped import whole_groups
 from tracekit.model.tables import Tables
 
-_SEEN = """
-select r.protocol, r.identity, r.src, r.dst, r.src_port, r.dst_port, r.method, r.target, r.host,
-       r.code, r.trace_id, r.span_id, r.parent_id, r.ts, r.dur, r.raw_ts, r.source, r.frame,
-       j._exchange as exchange
-from _requests r
+_WITH_EXCHANGES = """
+select r.*, j._exchange as exchange from _requests r
 left join sightings s on s.source = r.source and s.frame = r.frame
 left join journeys j on j.journey = s.journey
 """
+_WITHOUT_EXCHANGES = "select *, null::bigint as exchange from _requests"
 
 _EACH_ALONE = """
 select *, {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as client, client as server
@@ -49,9 +47,8 @@ from numbered group by protocol, identity, occurrence
 """
 
 # A server's span is a child of its client's, or in Zipkin may share its id.
-_CALLS = """
-with seen as ({seen}), merged as ({merged}),
-by_id as (
+_WITH_REPORTED = """
+with by_id as (
     select trace_id, span_id,
            min(service) filter (kind is distinct from 'server' or not _shared) as client_service,
            min(service) filter (kind = 'server') as server_service,
@@ -61,32 +58,46 @@ by_id as (
 ), by_parent as (
     select trace_id, parent_id, min(span_id) as span_id, min(service) as service
     from spans where kind = 'server' and not _shared group by all
-), named as (
-    select *, md5(concat_ws(' ', protocol, identity, src_port, client.raw_ts)) as digest from merged
 )
-select protocol, src, dst, src_port, dst_port, method, target, host, code, exchange, n.parent_id,
-       coalesce(n.trace_id, digest) as trace_id,
-       coalesce(n.span_id, digest[:16]) as span_id,
-       coalesce(if(i.has_server, i.span_id, p.span_id), digest[17:]) as server_id,
+select n.* replace (
+    coalesce(if(i.has_server, i.span_id, p.span_id), n.server_id) as server_id,
+    coalesce(i.client_service, n.client_service) as client_service,
+    coalesce(if(i.has_server, i.server_service, p.service), n.server_service) as server_service,
+    i.has_client is true as client_reported,
+    i.has_server is true or p.span_id is not null as server_reported
+)
+from named n
+left join by_id i on i.trace_id = n.trace_id and i.span_id = n.span_id
+left join by_parent p on p.trace_id = n.trace_id and p.parent_id = n.span_id
+"""
+
+# Ids that no header gave come from a hash, so that the same captures always give the same ones.
+_NAMED = """
+select protocol, src, dst, src_port, dst_port, method, target, code, exchange, parent_id,
+       coalesce(trace_id, digest) as trace_id,
+       coalesce(span_id, left(digest, 16)) as span_id, right(digest, 16) as server_id,
        client.ts as client_ts, client.dur as client_dur,
        client.raw_ts as client_raw_ts, client.source as client_source,
        server.ts as server_ts, server.dur as server_dur,
        server.raw_ts as server_raw_ts, server.source as server_source,
-       coalesce(i.client_service, src) as client_service,
-       coalesce(if(i.has_server, i.server_service, p.service), host,
-                if(':' in dst, '[' || dst || ']', dst) || ':' || dst_port) as server_service,
-       i.has_client is true as client_reported,
-       i.has_server is true or p.span_id is not null as server_reported
-from named n
-left join by_id i on i.trace_id = n.trace_id and i.span_id = n.span_id and {correlate}
-left join by_parent p on p.trace_id = n.trace_id and p.parent_id = n.span_id and {correlate}
-order by trace_id, client_ts, client_dur desc, digest
+       src as client_service,
+       coalesce(host, if(':' in dst, '[' || dst || ']', dst) || ':' || dst_port) as server_service,
+       false as client_reported, false as server_reported
+from (select *, md5(concat_ws(' ', identity, src_port, client.raw_ts)) as digest from merged)
 """
 
 
-def calls_by_trace(tables: Tables, correlate: bool) -> Iterator[pa.RecordBatch]:
-    """Stream the rows of `_calls`, but for inferred parents: whole traces, each in time order."""
+def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator[pa.RecordBatch]:
+    """Stream a row for each request: whole traces, each in time order.
+
+    Every table is read to its end before the first batch comes.
+    """
     captures = sum(tables.has_rows("_requests", row["source"]) for row in tables.rows("sources"))
+    seen = _WITH_EXCHANGES if correlate else _WITHOUT_EXCHANGES
     merged = _ACROSS_CAPTURES if correlate and captures > 1 else _EACH_ALONE
-    query = _CALLS.format(seen=_SEEN, merged=merged, correlate=correlate)
+    calls = _WITH_REPORTED if correlate and has_files else "from named"
+    query = (
+        f"with seen as ({seen}), merged as ({merged}), named as ({_NAMED}) from ({calls}) "
+        "order by trace_id, client_ts, client_dur desc, src_port, client_source"
+    )
     return whole_groups(tables.sql_batches(query), "trace_id")

@@ -17,21 +17,25 @@ _LINGERING_NS = _MS
 _ENCLOSURES = f"""
 with timed as (
     select trace_id, span_id, parent_id, kind, status, _shared, source || '#' || _clock as clock,
-           raw_ts as first, _raw_end as last
+           coalesce(service, '') as service, raw_ts as first, _raw_end as last
     from spans where raw_ts is not null
+), callers as (
+    select distinct service from timed where kind = 'client'
 ), parents as (
     -- Parts of a span are joined. An id that several clocks claim ties nothing.
     select trace_id, span_id, _shared as is_shared, min(clock) as clock, min(kind) as kind,
            bool_or(status = 'error') as failed, min(first) as first, max(last) as last,
-           count(*) over (partition by trace_id, span_id) > 1 as has_two_sides
+           min(service) as service, count(*) over (partition by trace_id, span_id) > 1 as has_two_sides
     from timed group by trace_id, span_id, _shared having min(clock) = max(clock)
 ), captured as (
     select trace_id, span_id, source as clock, min(raw_ts) as first, min(_raw_end) as last
     from _requests where trace_id is not null group by all having count(*) = 1
 ), pairs as (
     select p.clock as outside, c.clock as inside, p.first, p.last, c.first as start, c.last as stop,
-           not p.failed and p.kind is distinct from 'producer'
-               and c.kind is distinct from 'consumer' as is_awaited,
+           -- Where calls have spans of their own, any other child may be a task that runs later.
+           (not p.failed and p.kind is distinct from 'producer'
+            and c.kind is distinct from 'consumer'
+            and (p.kind = 'client' or p.service not in (from callers))) is true as is_awaited,
            p.kind is not distinct from 'client' as is_call
     from timed c join parents p
       on p.trace_id = c.trace_id and p.span_id = if(c._shared, c.span_id, c.parent_id)

@@ -66,31 +66,6 @@ SPANS = Table(
     ),
 )
 
-_REQUEST = (
-    Column(
-        "protocol",
-        TEXT,
-        "How it was read",
-        {
-            "HTTP": "HTTP/1.0 or 1.1",
-            "DNS": "DNS over UDP or TCP",
-            "HTTP/2": "a stream of cleartext HTTP/2, timed by its frames",
-            "TLS": "the client's bytes, and the server's that follow them",
-        },
-    ),
-    Column("src", TEXT, "The client's address, inside any tunnel"),
-    Column("dst", TEXT, "The server's address"),
-    Column("src_port", INT32, "The client's port"),
-    Column("dst_port", INT32, "The server's port"),
-    Column("method", TEXT, "The HTTP method, the DNS query's type, or `handshake` in TLS"),
-    Column("target", TEXT, "The path without parameters or query, or the name asked for"),
-    Column("host", TEXT, "The host that an HTTP request names, with any port"),
-    Column("code", INT32, "The HTTP status or the DNS response code"),
-    Column("trace_id", TEXT, "The trace that a header names"),
-    Column("span_id", TEXT, "The client span that it names"),
-    Column("parent_id", TEXT, "That span's parent"),
-)
-
 REQUESTS = Table(
     "_requests",
     "a request in one pcap, from its first byte to its reply's last. It holds no payload",
@@ -103,34 +78,40 @@ REQUESTS = Table(
             "The same in every capture, even behind NAT: that byte's sequence number and the "
             "server's, or the DNS id and a checksum of the question",
         ),
-        *_REQUEST,
+        Column(
+            "protocol",
+            TEXT,
+            "How it was read",
+            {
+                "HTTP": "HTTP/1.0 or 1.1",
+                "DNS": "DNS over UDP or TCP",
+                "HTTP/2": "a stream of cleartext HTTP/2, timed by its frames",
+                "TLS": "the client's bytes, and the server's that follow them",
+            },
+        ),
+        Column("src", TEXT, "The client's address, inside any tunnel"),
+        Column("dst", TEXT, "The server's address"),
+        Column("src_port", INT32, "The client's port"),
+        Column("dst_port", INT32, "The server's port"),
+        Column("method", TEXT, "The HTTP method, the DNS query's type, or `handshake` in TLS"),
+        Column("target", TEXT, "The path without parameters or query, or the name asked for"),
+        Column("host", TEXT, "The host that an HTTP request names, with any port"),
+        Column("code", INT32, "The HTTP status or the DNS response code"),
+        Column("trace_id", TEXT, "The trace that a header names"),
+        Column("span_id", TEXT, "The client span that it names"),
+        Column("parent_id", TEXT, "That span's parent"),
         *ORIGIN,
     ),
 )
 
-
-def _side(side: str) -> tuple[Column, ...]:
-    return (
-        Column(f"{side}_ts", INT64, f"Its start in the capture nearest the {side}"),
-        Column(f"{side}_dur", INT64, "Its duration there"),
-        Column(f"{side}_raw_ts", INT64, "Its raw start there"),
-        Column(f"{side}_source", TEXT, "That capture"),
-        Column(f"{side}_service", TEXT, f"The {side}'s name"),
-        Column(f"{side}_reported", BOOL, f"A span file has the {side}'s span"),
-    )
-
-
-CALLS = Table(
-    "_calls",
-    "one of `_requests`, however many captures saw it. Ids that no header gave are made up",
+REPORTED_EXCHANGES = Table(
+    "_reported_exchanges",
+    "a span from a file whose request a capture holds too",
     (
-        *_REQUEST,
-        Column("server_id", TEXT, "The server span's id"),
-        Column("parent_inferred", BOOL, "`parent_id` comes from timing, not from a header"),
-        Column("exchange", INT64, "The exchange that carried it"),
-        *_side("client"),
-        *_side("server"),
+        Column("trace_id", TEXT, "Its trace"),
+        Column("span_id", TEXT, "Its id"),
+        Column("exchange", INT64, "The exchange that carried the request"),
     ),
 )
 
-TABLES = (SPANS, REQUESTS, CALLS)
+TABLES = (SPANS, REQUESTS, REPORTED_EXCHANGES)

@@ -1,0 +1,248 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+"""HTTP/1: where each message begins and ends, and which reply answers which request."""
+
+import re
+
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memchr
+
+from tracekit.formats.pcap.requests import _tcp, problems
+from tracekit.formats.pcap.requests._heads import CHUNKED, UNKNOWN_LENGTH, UNSTATED
+from tracekit.formats.pcap.requests._heads import read_reply, read_request
+from tracekit.formats.pcap.requests.openings import Opening
+
+cdef enum Part:
+    # What comes after the unwanted bytes.
+    HEAD, CHUNK_SIZE, TRAILER, END
+
+cdef enum:
+    SWITCHING_PROTOCOLS = 101, OK = 200, NO_CONTENT = 204, REDIRECTION = 300, NOT_MODIFIED = 304
+
+cdef int64_t UNTIL_OPENING = _tcp.UNTIL_OPENING, UNTIL_CLOSE = 1LL << 62, OPENS_HTTP = Opening.HTTP
+cdef object MAY_BE_HEAD = re.compile(rb"[A-Z_-]{3,20}[ /]|[A-Z_-]{1,20}\Z")
+cdef object SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*[;\r\n]")
+
+
+cdef class Framer:
+    """One direction. Where bytes that it needs are missing, it waits for an opening."""
+
+    cdef int64_t unwanted, time, start_at
+    cdef Part part
+    # Set when bytes were passed over in which whole messages may have been.
+    cdef bint skipped_blindly
+    # The piece in which the current head began, and the unfinished head or line.
+    cdef object start
+    cdef bytearray partial
+
+    def __cinit__(self):
+        self.partial = bytearray()
+
+    cdef bytes read_lines(self, bytes data, int64_t *at, bint until_empty):
+        """Return one line, or all up to an empty one; or None until they have come."""
+        cdef int64_t before = len(self.partial), end
+        cdef const char *text = data
+        if not before and (end := find_end(text + at[0], len(data) - at[0], 0, until_empty)):
+            at[0] += end
+            return data[at[0] - end : at[0]]
+        self.partial += data[at[0] :]
+        if not (end := find_end(self.partial, len(self.partial), before, until_empty)):
+            at[0] = len(data)
+            return None
+        whole = bytes(self.partial[:end])
+        self.partial.clear()
+        at[0] += end - before
+        return whole
+
+
+cdef int64_t find_end(const char *text, int64_t size, int64_t at, bint until_empty) noexcept:
+    cdef const char *found
+    cdef int64_t line_end
+    while found := <const char *>memchr(text + at, b"\n", size - at):
+        at = found - text + 1
+        line_end = at - 1 - (at > 1 and text[at - 2] == b"\r")
+        if not until_empty or (line_end and text[line_end - 1] == b"\n"):
+            return at
+    return 0
+
+
+cdef class Asked:
+    """A request, where it starts in its stream, and how much of the other stream it had seen."""
+
+    cdef int64_t seq, ack, time
+    cdef object method, code
+    # Those of `Request`, up to `code`.
+    cdef tuple fields
+
+
+cdef class Http1:
+    cdef object routes, rows
+    cdef tuple framers
+    cdef list waiting
+    cdef Asked answered
+    cdef int server
+
+    def __init__(self, routes, rows):
+        self.routes, self.rows, self.waiting = routes, rows, []
+        self.framers = Framer(), Framer()
+
+    def unwanted(self, bint side):
+        return self.framer(side).unwanted
+
+    def take(self, bint side, piece):
+        cdef Framer framer = self.framer(side)
+        cdef bytes data = piece.data
+        cdef int64_t at = 0, length = piece.length, passed
+        if framer.unwanted == UNTIL_OPENING and piece.opens == OPENS_HTTP:
+            self.end_message(side)
+        framer.time = piece.last_time
+        while at < length and framer.unwanted != UNTIL_OPENING:
+            if framer.unwanted:
+                passed = min(framer.unwanted, length - at)
+                framer.unwanted -= passed
+                at += passed
+            elif at >= len(data) or (
+                framer.partial and len(framer.partial) >= problems.MAX_HEAD_BYTES
+            ):
+                self.give_up(side)
+            elif framer.part == HEAD:
+                self.read_head(side, piece, data, &at)
+            else:
+                self.read_between_chunks(side, data, &at)
+            if framer.part == END and not framer.unwanted:
+                self.end_message(side)
+
+    def close(self, bint ended):
+        cdef int side
+        for side in range(2):
+            # Nothing says that a reply of unknown length had more to come.
+            is_over = ended or not 0 <= self.framer(side).unwanted < UNTIL_CLOSE // 2
+            self.give_up(side)
+            if is_over:
+                self.end_message(side)
+        unfinished = self.waiting if self.answered is None else [self.answered, *self.waiting]
+        for asked in unfinished:
+            self.finish(asked, None)
+        return len(unfinished)
+
+    cdef inline Framer framer(self, int side):
+        return <Framer>self.framers[side]
+
+    cdef read_head(self, int side, piece, bytes data, int64_t *at):
+        cdef Framer framer = self.framer(side)
+        if framer.start is None:
+            if (<const char *>data)[at[0]] in b"\r\n":
+                at[0] += 1
+                return
+            framer.start, framer.start_at = piece, at[0]
+        if (head := framer.read_lines(data, at, True)) is None:
+            if not MAY_BE_HEAD.match(framer.partial):
+                self.give_up(side)
+            return
+        body = self.on_head(side, head, True)
+        if body >= 0:
+            framer.unwanted, framer.part = body, END
+        elif body == CHUNKED:
+            framer.part = CHUNK_SIZE
+        else:
+            self.give_up(side)
+
+    cdef read_between_chunks(self, int side, bytes data, int64_t *at):
+        """The line break that ends a chunk reads as an empty line before the next one's size."""
+        cdef Framer framer = self.framer(side)
+        if (line := framer.read_lines(data, at, False)) is None:
+            return
+        if framer.part == TRAILER:
+            framer.part = END if line.isspace() else TRAILER
+        elif size := SIZE_LINE.match(line):
+            framer.unwanted = int(size[1], 16)
+            framer.part = CHUNK_SIZE if framer.unwanted else TRAILER
+        elif not line.isspace():
+            self.give_up(side)
+
+    cdef give_up(self, int side):
+        """Read what there is of an unfinished head, and wait for the next message."""
+        cdef Framer framer = self.framer(side)
+        if framer.start is not None and framer.partial:
+            self.on_head(side, bytes(framer.partial), False)
+        framer.partial.clear()
+        framer.start, framer.unwanted, framer.skipped_blindly = None, UNTIL_OPENING, True
+
+    cdef end_message(self, int side):
+        """Take what has been seen of a message for all of it, and expect the next."""
+        cdef Framer framer = self.framer(side)
+        if self.answered is not None and side == self.server:
+            self.finish(self.answered, max(framer.time, self.answered.time))
+            self.answered = None
+        framer.unwanted, framer.part = 0, HEAD
+
+    cdef on_head(self, int side, bytes head, bint is_whole):
+        """Return the length of the body, `CHUNKED` or `UNKNOWN_LENGTH`."""
+        cdef Framer framer = self.framer(side)
+        start, framer.start = framer.start, None
+        if (reply := read_reply(head)) is not None:
+            return self.on_reply(side, reply[0], reply[1], start.seq + framer.start_at, start.ack)
+        if (request := read_request(head)) is None:
+            return UNKNOWN_LENGTH
+        fields, body, is_simple = request
+        if not (is_whole or is_simple):
+            self.rows.problems[problems.CUT_HEADS] += 1
+        cdef Asked asked = Asked.__new__(Asked)
+        asked.seq, asked.ack, asked.time = start.seq + framer.start_at, start.ack, start.first_time
+        place = start.first_time, start.frame, start.identity(framer.start_at)
+        asked.method, asked.fields = fields[0], (*self.routes[side], "HTTP", *place, *fields)
+        self.on_request(side, asked, is_simple)
+        return 0 if body == UNSTATED else body
+
+    cdef on_request(self, int side, Asked asked, bint is_simple):
+        cdef Framer replies = self.framer(1 - side)
+        if replies.unwanted == UNTIL_OPENING:
+            # Once the client asks again, later bytes cannot be counted to the last reply.
+            self.end_message(1 - side)
+            self.give_up(1 - side)
+        if is_simple and self.answered is None:
+            # A reply of HTTP/0.9 has no head.
+            self.answered, self.server = asked, 1 - side
+            replies.unwanted, replies.part = UNTIL_CLOSE, END
+            return
+        self.waiting.append(asked)
+        if len(self.waiting) > 1 and len(self.waiting) > problems.MAX_PIPELINED:
+            self.finish(self.waiting.pop(0), None)
+            self.rows.problems[problems.FORGOTTEN] += 1
+
+    cdef on_reply(self, int side, int code, body, int64_t seq, int64_t ack):
+        if code < OK and code != SWITCHING_PROTOCOLS:
+            return 0
+        cdef Asked asked = self.request_for(side, seq, ack)
+        self.answered, self.server = asked, side
+        if asked is None:
+            self.rows.problems[problems.STRAY_REPLIES] += 1
+            return 0 if code in (NO_CONTENT, NOT_MODIFIED) else body
+        asked.code = code
+        if code == SWITCHING_PROTOCOLS or (code < REDIRECTION and asked.method == "CONNECT"):
+            self.end_message(side)
+            self.give_up(1 - side)
+            return UNKNOWN_LENGTH
+        if code in (NO_CONTENT, NOT_MODIFIED) or asked.method == "HEAD":
+            return 0
+        return UNTIL_CLOSE if body == UNSTATED else body
+
+    cdef Asked request_for(self, int side, int64_t seq, int64_t ack):
+        """Where messages may have been missed, order alone would pair all later ones wrongly."""
+        cdef Asked first, second
+        while self.framer(side).skipped_blindly and len(self.waiting) > 1:
+            first, second = self.waiting[:2]
+            # A client that asked again after receiving more had been given its answer.
+            if <int32_t>(second.ack - first.ack) <= 0 or <int32_t>(seq - second.ack) < 0:
+                break
+            self.finish(self.waiting.pop(0), None)
+        self.framer(side).skipped_blindly = False
+        if not self.waiting:
+            return None
+        first = self.waiting[0]
+        # A server cannot answer what it has not received.
+        if self.framer(1 - side).skipped_blindly and <int32_t>(ack - first.seq) <= 0:
+            return None
+        return self.waiting.pop(0)
+
+    cdef finish(self, Asked asked, end):
+        self.rows.add_fields(asked.fields + (asked.code, end))
