@@ -6,7 +6,7 @@ import numpy as np
 
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Link
 from tracekit.correlate.clocks.program import Program, Shape
-from tracekit.model.arrays import Array
+from tracekit.model.arrays import Array, Mask
 
 # An offset that changes faster than this has stepped.
 _FASTEST_WANDER = 0.05
@@ -64,22 +64,39 @@ def unevenness(link: Link) -> float:
 def _steps(link: Link) -> tuple[Floats, Link]:
     """Return the times between which the clock jumps, and the constraints outside them."""
     tightest = _tightest_of_runs(link)
-    least, spans = 2 * ROUNDING_NS + 4 * link.noise, []
     # A run that straddles a step may hide it from its neighbour, but not from the next but one.
-    for distance in (1, 3):
-        early, late = tightest[:-distance], tightest[distance:]
-        excess = (link.offsets[late] - link.offsets[early]) * np.where(link.one_first[late], 1, -1)
-        jumps = excess > _FASTEST_WANDER * (link.y[late] - link.y[early]) + least
-        spans.append(np.array([early[jumps], late[jumps]]))
-    firsts, lasts = np.sort(np.concatenate(spans, axis=1), axis=1)
-    is_apart = firsts[1:] - lasts[:-1] > _CALM_CONSTRAINTS
-    firsts = firsts[np.r_[True, is_apart][: len(firsts)]]
-    lasts = lasts[np.r_[is_apart, True][: len(lasts)]]
-    inside = np.zeros(len(link) + 1, np.int64)
-    inside[firsts], inside[lasts + 1] = 1, -1
-    bounded = (firsts > 0) & (lasts < len(link) - 1)
-    steps = np.column_stack([link.y[firsts[bounded] - 1], link.y[lasts[bounded] + 1]])
-    return steps[:_MOST_KNOTS], link[inside.cumsum()[:-1] == 0]
+    pairs = np.concatenate([[tightest[:-apart], tightest[apart:]] for apart in (1, 3)], axis=1)
+    early, late = np.sort(pairs[:, _contradict(link, *pairs)], axis=1)
+    cuts = np.flatnonzero(early[1:] - late[:-1] > _CALM_CONSTRAINTS) + 1
+    steps, is_kept = [], np.ones(len(link), np.bool_)
+    if not len(early) or len(cuts) >= _MOST_KNOTS:
+        return np.empty((0, 2)), link
+    for earlies, lates in zip(np.split(early, cuts), np.split(late, cuts), strict=True):
+        before, after = _edges_of_step(link, earlies, lates)
+        is_kept[before + 1 : after] = False
+        if before >= 0 and after < len(link):
+            steps.append(link.y[[before, after]])
+    return np.array(steps).reshape(-1, 2), link[is_kept]
+
+
+def _contradict(link: Link, early: Array | int, late: Array | int) -> Mask:
+    """Tell which pairs of constraints no wandering clock could both satisfy."""
+    excess = (link.offsets[late] - link.offsets[early]) * np.where(link.one_first[late], 1, -1)
+    limit = _FASTEST_WANDER * (link.y[late] - link.y[early]) + 2 * ROUNDING_NS + 4 * link.noise
+    contradict: Mask = (link.one_first[early] != link.one_first[late]) & (excess > limit)
+    return contradict
+
+
+def _edges_of_step(link: Link, early: Array, late: Array) -> tuple[int, int]:
+    """Find the last constraint that is surely before a step, and the first surely after it."""
+    before, after = int(early[-1]), int(late[0])
+    if before >= after:
+        # Both sides are mixed here: the clock was set back, or a pair is wrong.
+        return int(early[0]) - 1, int(late[-1]) + 1
+    between = np.arange(before, after)
+    before = int(between[_contradict(link, between, after)].max(initial=before))
+    between = np.arange(before + 1, after + 1)
+    return before, int(between[_contradict(link, before, between)].min(initial=after))
 
 
 def _tightest_of_runs(link: Link) -> Array:

@@ -85,7 +85,10 @@ def between_timebases(case: Case) -> list[Link]:
         if one != other and len(link):
             moved = replace(link, one=one, other=other, x=link.x + x, y=link.y + y)
             alike[_identity(moved)].append(moved if one < other else moved.reversed())
-    return [Link.joined(links) for links in alike.values()]
+    return [
+        Link.joined([link for link in links if not link.is_guess] or [max(links, key=len)])
+        for links in alike.values()
+    ]
 
 
 def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
@@ -106,8 +109,8 @@ def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
     return reached
 
 
-def _looseness(link: Link) -> float:
-    return abs(link.band.margin) if link.band else np.inf
+def _looseness(link: Link) -> tuple[bool, float]:
+    return link.is_guess, abs(link.band.margin) if link.band else np.inf
 
 
 def _identity(link: Link) -> tuple[str, ...]:
@@ -123,7 +126,7 @@ def _solve_group(root: str, links: Sequence[Link]) -> Group:
     bends = [
         find_bends(link if members.index(link.one) < members.index(link.other) else link.reversed())
         for link in links
-        if link.one in reached
+        if link.one in reached and (link in reached.values() or not link.is_guess)
     ]
     outward = [bent.link for bent in bends]
     shapes: dict[str, Shape] = {}

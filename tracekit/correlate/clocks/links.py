@@ -56,7 +56,7 @@ class Link:
     """Event `i` at `x[i]` on `one` came before that at `y[i]` on `other` if `one_first[i]`.
 
     Otherwise it came after. `noise` is how far a constraint may be wrong, in ns. Where links
-    disagree, the one with less `trust` gives way.
+    disagree, the one with less `trust` gives way. A guess is used only if nothing else will do.
     """
 
     method: str
@@ -67,6 +67,7 @@ class Link:
     one_first: Mask
     noise: float = 0.0
     trust: float = 1.0
+    is_guess: bool = False
 
     @classmethod
     def within(

@@ -1,6 +1,6 @@
 """Cutting a solved clock into the linear pieces of the `clocks` table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -44,14 +44,22 @@ def spans_of(clock: Clock, timebase: str, start: float, group: Group) -> list[Sp
     spans = []
     for first, last in pairwise(edges):
         begin, end = start + first * tick, start + max(last, first + 1) * tick
-        taken = course.place(end) - course.place(begin)
-        step = end - begin - taken if course.is_stepping((begin + end) / 2) else 0.0
-        error = max(errors[first], errors[last]) + min(abs(step), abs(taken))
+        left, right = course.place(begin), course.place(end)
+        step = end - begin - (right - left) if course.is_stepping((begin + end) / 2) else 0.0
+        error = max(errors[first], errors[last]) + min(abs(step), abs(right - left))
         raw = clock.raw_first + first, clock.raw_first + last - (last < length)
-        # Time would run backwards only where the root's own clock was set back.
-        rate = max(taken / (end - begin), 1e-9) * tick
-        spans.append(Span(*raw, course.place(begin), rate, error, step))
+        span = Span(*raw, left, (right - left) / (end - begin) * tick, error, step)
+        spans += [span] if right > left else _torn(span, tick, right)
     return spans
+
+
+def _torn(span: Span, tick: float, end: float) -> list[Span]:
+    """Time runs backwards where the root's clock was set back. Each half keeps to its own side."""
+    middle = (span.raw_from + span.raw_to + 1) // 2
+    start = end - (span.raw_to + 1 - middle) * tick
+    late = replace(span, raw_from=middle, start=start, ns_per_tick=tick)
+    early = replace(span, raw_to=middle - 1, ns_per_tick=tick, step=0.0)
+    return [early, late] if middle > span.raw_from else [late]
 
 
 class _Course:

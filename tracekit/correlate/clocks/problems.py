@@ -16,8 +16,9 @@ ONE_SIDED = Problem(
     "clock_one_sided",
     "warning",
     "the evidence bounds its clock from one side only, so it is placed as if the fastest packet "
-    "took no time. Next time, capture traffic in both directions: one ping is enough",
+    "took no time{guess}. Next time, capture traffic in both directions: one ping is enough",
 )
+GUESSED_WAY = ", and which way the packets went is a guess from their delays"
 STEPPED = Problem(
     "clock_stepped",
     "warning",

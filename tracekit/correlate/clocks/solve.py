@@ -56,12 +56,13 @@ def _check_sources(case: Case, options: Options) -> None:
 def _by_authority(case: Case, options: Options) -> list[Clock]:
     """Rank the clocks as references. The first defines the timeline."""
     timebases, links = case.timebases(), between_timebases(case)
-    members = Counter(leader for leader, _ in timebases.values())
-    company: dict[str, int] = {}
-    for leader in members:
-        if leader not in company:
-            tied = reachable(leader, links)
-            company |= dict.fromkeys(tied, sum(members[name] for name in tied))
+    group_of: dict[str, str] = {}
+    for leader, _ in timebases.values():
+        if leader not in group_of:
+            group_of |= dict.fromkeys(reachable(leader, links), leader)
+    groups = {name: group_of[leader] for name, (leader, _) in timebases.items()}
+    sizes = Counter(groups.values())
+    moved = [c.name for c in case.clocks.values() if {c.name, c.source} & options.offset.keys()]
     domains = {name: case.machines.domain_of(name) for name in case.machines.of_source.values()}
 
     def rank(clock: Clock) -> tuple[int, ...]:
@@ -69,9 +70,10 @@ def _by_authority(case: Case, options: Options) -> list[Clock]:
         return (
             options.reference not in (clock.name, clock.source),
             clock.wall_start is None,
-            clock.name in options.offset or clock.source in options.offset,
+            clock.name in moved,
             not (domain and domain.domain == 0),
-            -company[timebases[clock.name][0]],
+            groups[clock.name] in map(groups.get, moved),
+            -sizes[groups[clock.name]],
             clock.stated.kind not in ("wall", "tsc"),
         )
 

@@ -111,7 +111,7 @@ class Timeline:
         number, (leader, _) = self._number[clock.name], self._timebases[clock.name]
         group, anchor, spans = self._groups[number], self._anchors[number], self._spans[clock.name]
         timebase = group.members.index(leader)
-        origin, method = anchor.origin, group.methods(leader) if timebase else "stated"
+        origin, method = anchor.origin, group.methods(leader) if timebase or number else "stated"
         if (offset := self._offset(clock)) is not None:
             method, spans = "flag", [replace(span, error=0.0) for span in spans]
             if clock.wall_start is not None:
@@ -167,7 +167,8 @@ class Timeline:
         if "ambiguous" in statuses:
             log.report(problems.AMBIGUOUS, 1, source, how=how, doubt=self._doubt(number))
         if "one_sided" in statuses:
-            log.report(problems.ONE_SIDED, 1, source)
+            guess = problems.GUESSED_WAY if any(link.is_guess for link in group.links) else ""
+            log.report(problems.ONE_SIDED, 1, source, guess=guess)
         if self._offset(clock) is None:
             steps, root = [span.step / 1e9 for span in spans if span.step], group.members[0]
             largest = max(steps, key=abs, default=0)

@@ -40,18 +40,21 @@ def tie_packets(case: Case) -> None:
 
 
 def _link(one: Sample, other: Sample) -> Link | None:
+    one_sided = None
     for pairs in pairings(one, other):
         if len(pairs.one) < (_FEWEST_FIRM_PAIRS if pairs.is_firm else _FEWEST_OTHER_PAIRS):
             continue
         if max(_share(pairs.one, one), _share(pairs.other, other)) < _SMALLEST_SHARE_PAIRED:
             continue
-        ways = _ways(pairs)
-        x, y = pairs.one["time"], pairs.other["time"]
-        link = Link("causality", one.clock.name, other.clock.name, x, y, ways > 0, trust=_TRUST)
+        ways = next((ways for ways in (_by_replies(pairs), _as_stated(pairs)) if ways.any()), None)
+        is_guess, ways = ways is None, _by_delays(pairs) if ways is None else ways
+        names, times = (one.clock.name, other.clock.name), (pairs.one["time"], pairs.other["time"])
+        link = Link("causality", *names, *times, ways > 0, trust=_TRUST, is_guess=is_guess)
         link = link[ways != 0].in_order()
-        if pairs.is_firm or (link.is_two_sided and link.is_straight):
+        if link.is_two_sided and (pairs.is_firm or link.is_straight):
             return replace(link, noise=unevenness(link))
-    return None
+        one_sided = link if pairs.is_firm else one_sided
+    return one_sided
 
 
 def _share(paired: Array, sample: Sample) -> float:
@@ -65,7 +68,7 @@ def _conversations(packets: Array) -> Array:
     return conversations
 
 
-def _ways(pairs: Pairs) -> Array:
+def _by_replies(pairs: Pairs) -> Array:
     """Tell which capture saw each packet first: 1 for `one`, -1 for `other`, 0 if unknown."""
     _, conversation = np.unique(_conversations(pairs.one), return_inverse=True)
     side = np.where(pairs.one["sender"] < pairs.one["receiver"], 1, -1)
@@ -77,30 +80,29 @@ def _ways(pairs: Pairs) -> Array:
     order = np.lexsort((times, conversation))
     is_turn = (np.diff(conversation[order]) == 0) & (np.diff(side[order]) != 0)
     before, after = order[:-1][is_turn], order[1:][is_turn]
-    rises = np.where(offsets[after] == offsets[before], 0.1, 0) * side[before]
-    votes = (np.sign(offsets[after] - offsets[before]) + rises) * side[before]
+    # The small bias gives two copies of one capture, whose offsets never differ, some direction.
+    votes = np.sign(offsets[after] - offsets[before]) * side[before] + 0.01
     weights = votes / (times[after] - times[before] + 1e6)
     ways: Array = np.sign(np.bincount(conversation[before], weights, len(order)))[conversation]
-    return ways * side if ways.any() else _one_way(pairs, conversation)
+    return ways * side.astype(np.float64)
 
 
-def _one_way(pairs: Pairs, conversation: Array) -> Array:
-    """Routers lower the TTL, and some files say which way a packet went.
+def _as_stated(pairs: Pairs) -> Array:
+    """Routers lower the TTL, and some files say which way a packet went."""
+    hops = pairs.one["ttl"] - pairs.other["ttl"]
+    return hops if hops.any() else pairs.one["outward"] - pairs.other["outward"]
 
-    Failing those, delays have a floor and a long tail, which points downstream.
-    """
-    one, other = pairs.one, pairs.other
-    for difference in (one["ttl"] - other["ttl"], one["outward"] - other["outward"]):
-        if difference.any():
-            stated: Array = np.sign(difference)
-            return stated
+
+def _by_delays(pairs: Pairs) -> Array:
+    """Guess for the busiest conversation: delays have a floor, and a tail that points away."""
+    _, conversation = np.unique(_conversations(pairs.one), return_inverse=True)
     is_main = conversation == np.bincount(conversation).argmax()
-    times, delays = other["time"][is_main], (other["time"] - one["time"])[is_main]
-    halves = np.array_split(np.argsort(times), 2 if len(times) > 1 else 1)
+    times, delays = pairs.other["time"][is_main], (pairs.other["time"] - pairs.one["time"])[is_main]
+    halves = np.array_split(np.argsort(times), min(len(times), 2))
     middles = np.array([(np.median(times[half]), np.median(delays[half])) for half in halves])
     run, rise = middles[-1] - middles[0]
-    delays = delays - times * (rise / run if run else 0)
-    guessed: Array = is_main * (1 if delays.mean() >= np.median(delays) else -1)
+    low, middle, high = np.quantile(delays - times * (rise / run if run else 0), [0, 0.5, 1])
+    guessed: Array = is_main * (1 if high - middle >= middle - low else -1)
     return guessed
 
 

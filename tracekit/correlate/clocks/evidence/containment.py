@@ -25,6 +25,7 @@ _FOLLOWED_RATIO = 0.1
 # Events that fit nowhere exactly are tried again with slack at each edge of a gap, which calls
 # for a clearer win.
 _STRAY_NS = 250e3
+_FARTHEST_NS = _STRAY_NS * 2 / 3
 _STANDARDS = {0.0: Standard(0.02, lead=4), _STRAY_NS: Standard(0.02, lead=4, clearance=0.05)}
 _WHOLE_OVERLAP = 0.85
 _EVENTS_PER_BLOCK = 64
@@ -151,7 +152,7 @@ def _link(trace: str, clock: str, gaps: Gaps, fit: Fit, slack: float) -> Link:
     # An event may really belong on the other side of a gap that is shorter than our doubt.
     beside = np.array([after - 1, after]).clip(1, len(gaps))
     is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.box.reach
-    is_firm &= gaps.covers(placed + room) & (missed_by <= 0)
+    is_firm &= gaps.covers(placed + room) & (missed_by <= slack / 2)
     if slack:
         outward = np.array([[-slack], [slack]])
         room = np.where(is_firm, room - outward, 2 * outward).clip(-2 * slack, 2 * slack)
@@ -179,4 +180,8 @@ def _straying_link(trace: str, clock: str, line: Line, times: Floats, room: Floa
     middles = np.r_[times[0], [times[block].mean() for block in blocks], times[-1]]
     placed, reach = line(middles) + np.pad(shifts, 1, "edge"), np.pad(reach, 1, "edge")
     link = Link.within("containment", trace, clock, placed - reach, placed + reach, middles)
-    return replace(link, noise=noise)
+    # However its neighbours lie, no single event is left far from when its vCPU ran.
+    starts, ends = line(times) + room + [[-_FARTHEST_NS], [_FARTHEST_NS]]
+    limits = Link.within("containment", trace, clock, starts, ends, times)
+    is_far = np.r_[room[0], -room[1]] > _FARTHEST_NS / 2
+    return replace(Link.joined([link, limits[is_far]]), noise=noise)

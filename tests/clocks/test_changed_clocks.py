@@ -1,0 +1,189 @@
+"""Real captures whose clocks are shifted, skewed, stepped or bent, or which are cut short."""
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.support.environment import CAPTURE_SETS
+from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
+from tests.support.simulation import simulate
+from tests.support.truth import Truth
+from tracekit.model.arrays import is_in, labels, numbers
+
+XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
+HOUR = 3600 * 10**9
+shifts, drifts = st.integers(-10 * HOUR, 10 * HOUR), st.floats(-500, 500)
+
+
+def examples(count):
+    """Each example is a whole alignment, so shrinking a failure would take minutes."""
+    return settings(max_examples=count, phases=[Phase.generate])
+
+
+def moved_by(before, after, recording, warp=lambda raw: raw):
+    """How far each record moved on the timeline, and the error that is claimed for it."""
+    source, raw = recording.source, recording.times()
+    moved = np.abs(after.place(source, warp(raw)) - before.place(source, raw))
+    return moved, after.error_at(source, warp(raw))
+
+
+@examples(15)
+@given(st.sampled_from(CAPTURE_SETS), shifts, drifts, shifts, drifts)
+def test_a_shift_and_skew_of_the_guests_is_undone(name, web_shift, web_ppm, hog_shift, hog_ppm):
+    captures, changed, warps = recordings(name), [], {}
+    for source, recording in captures.items():
+        if not source.startswith("dom0"):
+            shift, ppm = (web_shift, web_ppm) if source.startswith("web") else (hog_shift, hog_ppm)
+            warps[source] = skew(recording.clock["raw_first"], shift, ppm)
+            recording = recording.retimed(warps[source])
+        changed.append(recording)
+    before, after = Solved.whole(name), Solved(changed)
+    assert not after.warnings()
+    for source, warp in warps.items():
+        moved, _ = moved_by(before, after, captures[source].part(0.02, 0.98), warp)
+        # Where the clock strays, its pieces may be cut elsewhere.
+        assert moved.max() < 20_000 + Truth(name).wander_ns / 2
+
+
+@examples(30)
+@given(st.sampled_from(CAPTURE_SETS), shifts, drifts)
+def test_a_shift_and_skew_of_a_pcap_is_undone(name, shift, ppm):
+    vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
+    warp = skew(eth0.clock["raw_first"], shift, ppm)
+    moved, _ = moved_by(Solved([vif, eth0]), Solved([vif, eth0.retimed(warp)]), eth0, warp)
+    assert moved.max() < 1_000
+
+
+@pytest.mark.parametrize("step", [2_000_000, -2_000_000, 10**9, HOUR, -HOUR, -300_000_000])
+@pytest.mark.parametrize("name", ["quiet", "contended-credit"])
+def test_a_step_is_followed(name, step):
+    vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
+    when = int(np.median(eth0.times()))
+
+    def warp(raw):
+        return raw + step * (raw > when)
+
+    before, after = Solved([vif, eth0]), Solved([vif, eth0.retimed(warp)])
+    moved, errors = moved_by(before, after, eth0, warp)
+    # A clock that is set back shows some times twice, and nothing tells those records apart.
+    is_clear = np.abs(eth0.times() - when) > 100e6 + (-step if -HOUR < step < 0 else 0)
+    assert (moved <= errors).all()
+    assert moved[is_clear].max() < 100_000
+    assert list(after.warnings()) == [(ETH0, "clock_stepped")]
+    if step > -HOUR:
+        assert (np.diff(after.place(ETH0, np.sort(warp(eth0.times())))) >= 0).all()
+    if step > 0:
+        assert transit_times(after, vif, eth0.retimed(warp)).min() >= 0
+
+
+@pytest.mark.parametrize("name", ["quiet", "contended-credit"])
+def test_a_step_of_the_wall_clock_leaves_perf_alone(name):
+    captures = recordings(name)
+    when = int(np.median(captures[ETH0].times()))
+    stepped = captures[ETH0].retimed(lambda raw: raw + 10**9 * (raw > when))
+    after = Solved((captures | {ETH0: stepped}).values())
+    moved, errors = moved_by(Solved.whole(name), after, captures["web/perf.data"])
+    assert moved.max() < 50_000
+    assert errors.max() < 250_000
+    assert transit_times(after, captures[VIF], stepped).min() >= 0
+    assert list(after.warnings()) == [(ETH0, "clock_stepped")]
+
+
+@examples(10)
+@given(st.floats(0.2e6, 3e6), st.floats(1.5e9, 6e9))
+def test_wander_is_followed(amplitude, period):
+    vif, eth0 = (recordings("quiet")[source].part(0.01, 1) for source in (VIF, ETH0))
+    origin = eth0.clock["raw_first"]
+
+    def warp(raw):
+        return raw + (amplitude * np.sin(2 * np.pi * (raw - origin) / period)).astype(np.int64)
+
+    after = Solved([vif, eth0.retimed(warp)])
+    moved, errors = moved_by(Solved([vif, eth0]), after, eth0, warp)
+    assert not after.warnings()
+    assert (moved <= errors).all()
+    assert np.median(errors) < 500_000
+    assert transit_times(after, vif, eth0.retimed(warp)).min() >= 0
+
+
+def test_a_wrong_pair_of_packets_is_ignored():
+    vif, eth0 = recordings("quiet")[VIF], recordings("quiet")[ETH0]
+    odd = eth0.times()[[300, 701]]
+    after = Solved(
+        [vif, eth0.retimed(lambda raw: raw - 10**8 * (raw == odd[0]) + 10**8 * (raw == odd[1]))]
+    )
+    assert not after.warnings()
+    assert moved_by(Solved([vif, eth0]), after, eth0)[0].max() < 10_000
+
+
+@pytest.mark.parametrize("name", ["quiet", "contended-credit2", "tcp-http"])
+@pytest.mark.parametrize("source", ["dom0/perf.data", "web/perf.data", "hog/perf.data"])
+def test_captures_that_partly_overlap(name, source):
+    trace, perf = recordings(name)[XENTRACE].part(0, 0.6), recordings(name)[source].part(0.3, 1)
+    raw, start = perf.times()[:1], trace.times()[:1]
+    whole, part = (
+        result.place(source, raw) - result.place(XENTRACE, start)
+        for result in (Solved.whole(name), Solved([trace, perf]))
+    )
+    assert abs(whole - part) < 100_000
+
+
+@pytest.mark.parametrize("name", CAPTURE_SETS)
+def test_pcaps_that_partly_overlap(name):
+    vif, eth0 = recordings(name)[VIF].part(0, 0.55), recordings(name)[ETH0].part(0.45, 1)
+    moved, errors = moved_by(Solved.whole(name), Solved([vif, eth0]), eth0)
+    assert (moved <= errors).all()
+
+
+@pytest.mark.parametrize("name", ["quiet", "contended-credit", "tcp-http"])
+@pytest.mark.parametrize("end", ["src", "dst"])
+def test_traffic_in_one_direction_gives_a_one_sided_bound(name, end):
+    vif, eth0 = (
+        recordings(name)[source].where(lambda packets: is_in(packets[end], SERVER))
+        for source in (VIF, ETH0)
+    )
+    result = Solved([vif, eth0])
+    (piece,) = result.pieces(ETH0)
+    assert (piece.status, piece.error_ns) == ("one_sided", None)
+    assert "both directions" in result.warnings()[ETH0, "clock_one_sided"]
+    assert -2 <= transit_times(result, vif, eth0).min() < 1_000
+    assert result.relative.tied(VIF, ETH0)
+    assert result.relative.between(VIF, ETH0) is None
+
+
+def test_packets_are_matched_across_nat_and_a_short_snap_length():
+    vif, eth0 = recordings("quiet")[VIF], recordings("quiet")[ETH0]
+    packets = eth0.tables["packets"]
+    is_reply = is_in(packets["src"], SERVER)
+    translated = eth0.with_packets(
+        src=labels(is_reply.astype(int), ["10.0.0.1", SERVER]),
+        dst=labels(is_reply.astype(int), [SERVER, "10.0.0.1"]).take(
+            np.ma.masked_array(np.arange(len(packets)), packets["dst"].is_null())
+        ),
+        src_port=np.where(is_reply, numbers(packets["src_port"]), 1024),
+    )
+    cut = eth0.with_packets(_fingerprint=None)
+    for changed in (translated, cut):
+        assert moved_by(Solved([vif, eth0]), Solved([vif, changed]), eth0)[0].max() < 1_000
+
+
+def test_lost_scheduler_records_do_not_count_against_a_fit():
+    captures = recordings("quiet")
+    start, end = np.quantile(captures[XENTRACE].times(), [0.3, 0.6])
+    holed = captures[XENTRACE].where(
+        lambda states: (numbers(states["raw_ts"]) < start) | (numbers(states["raw_ts"]) > end)
+    )
+    after = Solved((captures | {XENTRACE: holed}).values())
+    assert moved_by(Solved.whole("quiet"), after, captures["hog/perf.data"])[0].max() < 10_000
+
+
+@pytest.mark.parametrize("wander_ns", [0, 500_000])
+def test_a_long_recording_is_followed_to_its_ends(wander_ns):
+    host = simulate(120, wander_ns)
+    result = Solved(host.recordings)
+    assert not result.warnings()
+    for recording in host.recordings:
+        errors = np.abs(host.errors(result, recording))
+        assert errors.max() <= max(piece.error_ns for piece in result.pieces(recording.source)) + 1
+        assert errors.max() < 50_000
