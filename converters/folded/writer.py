@@ -6,12 +6,10 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import build_profile, require_content
 from tracekit.analysis.profile.measures import choose_measures
-from tracekit.analysis.profile.paths import call_paths
+from tracekit.analysis.profile.paths import CallPaths
 from tracekit.model.arrays import contiguous
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output
-
-_LINES_AT_ONCE = 4096
 
 # The format has no escapes. These would end a frame or a line, or make a line a comment or blank.
 _UNSAFE = r"[;\p{Cc}\p{Zl}\p{Zp}]|^[#\s]|^$"
@@ -27,13 +25,13 @@ def write(tables: Tables, output: Output) -> None:
     for each in profile.machines:
         if not measure.covers(profile, each):
             output.report(problems.NOT_DRAWN, machine=each.machine, measure=measure.name)
-    found = call_paths(profile, measure.sites(profile))
+    found = CallPaths(profile, measure.sites(profile))
     names = pc.replace_substring_regex(contiguous(found.frames["name"]), _UNSAFE, "_")
     weights = pa.array(found.totals(measure.column)).cast(pa.string())
-    for start in range(0, len(weights), _LINES_AT_ONCE):
-        paths = found.paths.slice(start, _LINES_AT_ONCE)
-        bounds = pc.subtract(paths.offsets, paths.offsets[0]).cast(pa.int32())
-        stacks = pc.binary_join(pa.ListArray.from_arrays(bounds, names.take(paths.flatten())), ";")
-        lines = pc.binary_join_element_wise(stacks, " ", weights.slice(start, len(paths)), "\n", "")
+    for part, paths in found.parts():
+        stacks = pc.binary_join(
+            pa.ListArray.from_arrays(paths.offsets, names.take(paths.values)), ";"
+        )
+        lines = pc.binary_join_element_wise(stacks, " ", weights[part], "\n", "")
         text = pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")
         output.write(memoryview(text[0].as_buffer()))

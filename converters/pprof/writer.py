@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile, build_profile, require_content
 from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
-from tracekit.analysis.profile.paths import CallPaths, call_paths
+from tracekit.analysis.profile.paths import CallPaths
 from tracekit.converters.pprof.schema import ProfileMessage
 from tracekit.converters.protobuf.columns import Fields, Repeated, encode
 from tracekit.model.arrays import Array, contiguous, numbers
@@ -20,7 +20,7 @@ from tracekit.model.writing import Output
 class _SampleType:
     name: str
     unit: str
-    # Where its values are in `CallPaths.amounts`.
+    # The arguments of `CallPaths.totals` that give its values.
     column: str
     label: str | None = None
 
@@ -57,8 +57,10 @@ def write(tables: Tables, output: Output) -> None:
     default = 0 if measure == CPU_TIME else [each.name for each in types].index(measure.name)
     duration = measure.duration(profile)
     writer.write({"default_sample_type": int(names[default]), "duration_nanos": duration})
-    found = call_paths(profile, profile.sites)
-    _write_frames(writer, found.frames)
+    found = CallPaths(profile, profile.sites)
+    _write_frames(
+        writer, found.frames, {module: id_ for (_, module), id_ in profile.build_ids.items()}
+    )
     _write_samples(writer, found, types)
 
 
@@ -75,27 +77,30 @@ def _sample_types(profile: Profile) -> list[_SampleType]:
     return types
 
 
-def _write_frames(writer: _Writer, frames: pa.Table) -> None:
-    """A frame is a function and its one location. Ids start at 1, and 0 is none."""
-    modules = frames.select(["module", "build_id"]).filter(frames["module"].is_valid())
-    modules = modules.group_by(modules.column_names, use_threads=False).aggregate([])
+def _write_frames(writer: _Writer, frames: pa.Table, build_ids: dict[str, str]) -> None:
+    """A frame is a function and its one location. Ids start at 1."""
+    modules = pc.unique(frames["module"])
+    # pprof calls the first mapping the profiled program, so that is the one without a name.
+    modules = modules.take(pc.array_sort_indices(modules, null_placement="at_start"))
     mapping = {
         "id": np.arange(len(modules)) + 1,
-        "filename": writer.strings(modules["module"]),
-        "build_id": writer.strings(modules["build_id"]),
+        "filename": writer.strings(modules),
+        "build_id": writer.strings(pa.array(map(build_ids.get, modules.to_pylist()), pa.string())),
         "has_functions": True,
     }
     writer.write({"mapping": mapping}, len(modules))
     ids = np.arange(len(frames)) + 1
-    mapping_ids = numbers(pc.index_in(frames["module"], contiguous(modules["module"]))) + 1
+    mapping_ids = numbers(pc.index_in(frames["module"], modules)) + 1
     writer.write({"function": {"id": ids, "name": writer.strings(frames["name"])}}, len(ids))
     location = {"id": ids, "mapping_id": mapping_ids, "line": {"function_id": ids}}
     writer.write({"location": location}, len(ids))
 
 
 def _write_samples(writer: _Writer, found: CallPaths, types: list[_SampleType]) -> None:
-    # pprof lists a stack from its leaf. Reversing everything does that, and reverses the paths.
-    bounds = numbers(found.paths.offsets)
-    locations = Repeated(bounds[-1] - bounds[::-1], numbers(found.paths.values)[::-1] + 1)
-    values = [found.totals(each.column, each.label)[::-1] for each in types]
-    writer.write({"sample": {"location_id": locations, "value": values}}, len(found.paths))
+    totals = [found.totals(each.column, each.label) for each in types]
+    for part, paths in found.parts():
+        # pprof lists a stack from its leaf. Reversing everything does that, and reverses the paths.
+        bounds = numbers(paths.offsets)
+        locations = Repeated(bounds[-1] - bounds[::-1], numbers(paths.values)[::-1] + 1)
+        values = [own[part][::-1] for own in totals]
+        writer.write({"sample": {"location_id": locations, "value": values}}, len(paths))

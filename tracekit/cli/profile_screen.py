@@ -44,15 +44,17 @@ def machines(profile: Profile, work: Work | None) -> Section:
             share(each.cpu_ns, profile.cpu_ns),
             bar(each.cpu_ns, profile.cpu_ns),
             per_unit(each.cpu_ns, work),
-            *map(
-                duration, (each.unattributed_ns, each.steal_ns, each.idle_ns, each.lost_ns or None)
-            ),
+            duration(each.unattributed_ns if profile.events else None),
+            *map(duration, (each.steal_ns, each.idle_ns, each.lost_ns or None)),
         ]
         for each in profile.machines
         if each.method
     ]
-    hosts = [_host_line(profile, host) for host in profile.hosts]
-    return Section(title, [*header, "unattributed", "steal", "idle", "lost"], rows, hosts)
+    footnotes = [_host_line(profile, host) for host in profile.hosts]
+    sampled = {each.machine for each in profile.events}
+    if unsampled := [each.machine for each in profile.machines if each.machine not in sampled]:
+        footnotes.append(f"No perf.data divides the time of {', '.join(unsampled)}")
+    return Section(title, [*header, "unattributed", "steal", "idle", "lost"], rows, footnotes)
 
 
 def _host_line(profile: Profile, host: Host) -> str:

@@ -56,10 +56,11 @@ def hypercalls(rows: Rows, work: Work | None) -> Section:
             format_count(own["count"]),
             share(own["count"], whole),
             per_unit(own["count"], work, is_time=False),
+            format_count(own["in_multicall"]) if own["in_multicall"] else None,
         ]
-        for key, own in _by_machine(rows, "hypercall", ("count",))
+        for key, own in _by_machine(rows, "hypercall", ("count", "in_multicall"))
     ]
-    header = ["machine", "hypercall", "calls", "share", per_unit_heading(work)]
+    header = ["machine", "hypercall", "calls", "share", per_unit_heading(work), "in a multicall"]
     return Section("Hypercalls", header, cells)
 
 

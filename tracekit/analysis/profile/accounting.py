@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.profile.budgets import (
@@ -13,9 +15,11 @@ from tracekit.analysis.profile.budgets import (
     sampled_spans,
 )
 from tracekit.analysis.profile.hosts import Domain, Host, traced_domains
-from tracekit.analysis.profile.sites import KEYS, SITES, find_sites, no_sites
+from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
 from tracekit.analysis.profile.spans import Span, length
+from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
+from tracekit.model.arrays import codes_and_names, is_valid, nullable, numbers
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.errors import TracekitError
 from tracekit.model.tables import Tables
@@ -62,7 +66,15 @@ class Profile:
     # As `SITES`. Their `cpu_ns` add up to that of their machine, thanks to a site with no event.
     sites: pa.Table
     functions: pa.Table
+    stacks: CallStacks
     log: DiagnosticLog
+
+    @cached_property
+    def build_ids(self) -> dict[Key, str]:
+        """Map a machine and a module to the build id, where one was recorded."""
+        keys = ["machine", "module", "_build_id"]
+        found = sorted(key for key in tally(self.tables.batches("stacks", keys), keys) if all(key))
+        return {(machine, module): build_id for machine, module, build_id in found}
 
     @property
     def has_xentrace(self) -> bool:
@@ -77,14 +89,17 @@ def build_profile(tables: Tables, windows: Sequence[Span] | None = None) -> Prof
     """`windows` are the times that were selected from `tables`. Only durations depend on them."""
     log, domains = DiagnosticLog(), traced_domains(tables)
     events, budgets = plan_division(tables, sampled_events(tables, windows), domains, log)
-    sites = find_sites(tables, events, budgets, set(domains)) if events else no_sites()
+    sites = find_sites(tables, events, budgets, set(domains))
+    rows = _with_rounding_returned(sites.rows, domains)
     keys = ["machine", "event", "is_idle"]
-    totals = tally(sites.rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)
+    totals = tally(rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)
     machines = _machine_times(domains, events, totals)
     rest = [_unattributed_site(each, events, totals) for each in machines if each.unattributed_ns]
-    rows = pa.concat_tables([sites.rows, pa.Table.from_pylist(rest, SITES)])
+    rows = pa.concat_tables([rows, pa.Table.from_pylist(rest, SITES)])
     hosts = {domain.host.name: domain.host for domain in domains.values()}
-    return Profile(tables, list(hosts.values()), machines, events, rows, sites.functions, log)
+    return Profile(
+        tables, list(hosts.values()), machines, events, rows, sites.functions, sites.stacks, log
+    )
 
 
 def require_content(profile: Profile) -> None:
@@ -93,6 +108,20 @@ def require_content(profile: Profile) -> None:
             "there is nothing to profile: it takes the samples of a perf.data file, or the vCPU "
             "states of a xentrace, in the selected time"
         )
+
+
+def _with_rounding_returned(sites: pa.Table, domains: Mapping[str, Domain]) -> pa.Table:
+    """Each site was rounded down. If no more than that is left over, the largest site gets it."""
+    times, stacks = numbers(sites["cpu_ns"], 0).copy(), numbers(sites["stack"])
+    codes, names = codes_and_names(sites["machine"])
+    for code, name in enumerate(names):
+        rows = np.flatnonzero((codes == code) & (times > 0))
+        if name in domains and len(rows):
+            rest = domains[name].ns_by_state["running"] - times[rows].sum()
+            largest = rows[times[rows] == times[rows].max()]
+            times[largest[stacks[largest].argmin()]] += rest * (rest <= len(rows))
+    column = nullable(times, is_valid(sites["cpu_ns"]))
+    return sites.set_column(SITES.get_field_index("cpu_ns"), "cpu_ns", column)
 
 
 def _machine_times(

@@ -1,14 +1,20 @@
 """Summing a profile's sites by some keys, both where they were sampled and along their stacks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from difflib import get_close_matches
 
+import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.events import ratios_among
-from tracekit.analysis.profile.sites import FUNCTION, KEYS, same
+from tracekit.analysis.profile.layers import IDLE
+from tracekit.analysis.profile.numbering import number_rows
+from tracekit.analysis.profile.sites import KEYS, same
+from tracekit.analysis.profile.stacks import FUNCTION
+from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
 from tracekit.model.errors import UsageError
 
 _AMOUNTS = ("samples", "period", "cpu_ns")
@@ -36,7 +42,7 @@ def breakdown(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Tabl
     own = ", ".join(f"try_cast(sum({name} * is_own::int) as bigint) as {name}" for name in _AMOUNTS)
     total = ", ".join(f"try_cast(sum({name}) as bigint) as total_{name}" for name in _AMOUNTS)
     query = f"""
-    with {_shares(keys)}, summed as (
+    with summed as (
         select {listed}, event, label, {own}, {total} from shares group by all
     ), labelled as (
         select {listed}, label, sum(period) as period from summed group by all
@@ -53,56 +59,79 @@ def breakdown(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Tabl
     ratios = ratios_among({each.label for each in profile.events})
     rows = profile.tables.sql(
         query,
-        sites=sites,
-        functions=profile.functions,
+        shares=_shares(profile, sites.combine_chunks(), keys),
         ratios=pa.Table.from_pylist([asdict(ratio) for ratio in ratios], _RATIOS),
     )
     return _with_build_ids(profile, rows, keys) if "module" in keys else rows
 
 
-def _shares(keys: Sequence[str]) -> str:
-    """Define `shares`: each site under its own keys, and again under those of each caller."""
+def _shares(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Table:
+    """List each site under its own keys, and again under those of each of its callers."""
+    names = [*keys, "event", "label"]
+    numbering, firsts = number_rows(sites.select(names))
+    own = _summed(sites, np.arange(len(sites)), numbering)
+    parts = [_named(own, sites.select(names).take(firsts[numbers(own["key"])]), is_own=True)]
     # Beside a module or symbol, the layer is that of the sample.
     of_frames = [key for key in keys if key in FUNCTION] or [key for key in keys if key == "layer"]
-    if not of_frames:
-        return "shares as (select *, true as is_own from sites)"
-    of_samples = [key for key in (*keys, "event", "label", *_AMOUNTS) if key not in of_frames]
-    frames, is_counted = "stacks", "true"
+    if of_frames and len(profile.functions):
+        parts += _callers(profile, sites, [key for key in names if key not in of_frames], of_frames)
+    return pa.concat_tables(part.select(parts[0].column_names) for part in parts)
+
+
+def _callers(
+    profile: Profile, sites: pa.Table, of_samples: Sequence[str], of_frames: Sequence[str]
+) -> list[pa.Table]:
+    functions, counted = profile.functions, np.ones(len(profile.functions), np.bool_)
     if of_frames == ["layer"]:
-        frames = f"stacks join functions on {same('stacks', 'functions', FUNCTION)}"
-        is_counted = "'idle' not in (callers.layer, merged.layer)"
-    return f"""
-    merged as (
-        select {", ".join(keys)}, event, label, stack,
-            {", ".join(f"sum({name}) as {name}" for name in _AMOUNTS)}
-        from sites group by all
-    ), callers as (
-        select distinct stack, {", ".join(f"{_owner(key)}.{key}" for key in of_frames)}
-        from {frames}
-    ), shares as (
-        select * exclude (stack), true as is_own from merged
-        union all by name
-        select {", ".join(of_samples)}, callers.* exclude (stack), false as is_own
-        from merged join callers using (stack)
-        where {is_counted} and not ({same("merged", "callers", of_frames)})
-    )"""
+        sites = sites.filter(~is_in(sites["layer"], IDLE))
+        counted = is_valid(functions["layer"]) & ~is_in(functions["layer"], IDLE)
+    own = sites.select(of_frames)
+    places = pa.concat_tables([functions.select(of_frames).cast(own.schema), own]).combine_chunks()
+    numbering, firsts = number_rows(places)
+    of_function, of_site, count = (
+        numbering[: len(functions)],
+        numbering[len(functions) :],
+        len(firsts),
+    )
+    groups, group_firsts = number_rows(sites.select(of_samples))
+    sums = []
+    for frames in profile.stacks.frames_of(numbers(sites["stack"])):
+        rows, reached = frames.owners + frames.part.start, of_function[frames.functions]
+        pairs = np.sort(
+            (rows * count + reached)[counted[frames.functions] & (reached != of_site[rows])]
+        )
+        # A sample counts once for a function that recurs.
+        rows, reached = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], count)
+        sums.append(_summed(sites, rows, groups[rows] * count + reached))
+    if not sums:
+        return []
+    parts = pa.concat_tables(sums)
+    summed = _summed(parts, np.arange(len(parts)), numbers(parts["key"]))
+    group, place = np.divmod(numbers(summed["key"]), count)
+    names = sites.select(of_samples).take(group_firsts[group]), places.take(firsts[place])
+    return [_named(summed, *names, is_own=False)]
 
 
-def _owner(key: str) -> str:
-    return "stacks" if key in FUNCTION else "functions"
+def _summed(amounts: pa.Table, rows: Int64s, keys: Int64s) -> pa.Table:
+    keyed = amounts.select(_AMOUNTS).take(rows).append_column("key", nullable(keys))
+    summed = keyed.group_by("key", use_threads=False).aggregate([(n, "sum") for n in _AMOUNTS])
+    return summed.rename_columns({f"{name}_sum": name for name in _AMOUNTS})
+
+
+def _named(summed: pa.Table, *names: pa.Table, is_own: bool) -> pa.Table:
+    columns = {name: table[name] for table in (summed, *names) for name in table.column_names}
+    return pa.table(columns | {"is_own": pa.repeat(is_own, len(summed))})
 
 
 def _with_build_ids(profile: Profile, rows: pa.Table, keys: Sequence[str]) -> pa.Table:
-    """A row that joins several builds of one module lists them all."""
-    by = [key for key in ("machine", "module") if key in keys]
-    query = f"""
-    with builds as (
-        select {", ".join(by)}, string_agg(distinct _build_id, ' ' order by _build_id) as build_id
-        from (select distinct machine, module, _build_id from stacks) group by all
-    )
-    select build_id from numbered left join builds on {same("numbered", "builds", by)}
-    order by position
-    """
-    numbered = rows.select(by).append_column("position", pa.arange(0, len(rows)))
-    build_ids = profile.tables.sql(query, numbered=numbered)["build_id"]
-    return rows.add_column(len(keys), "build_id", build_ids)
+    """A row that joins several machines' builds of one module lists them all."""
+    builds = defaultdict(set)
+    for (machine, module), build_id in profile.build_ids.items():
+        builds[(machine, module) if "machine" in keys else (module,)].add(build_id)
+    places = rows.select([key for key in ("machine", "module") if key in keys])
+    numbering, firsts = number_rows(places)
+    listed = [
+        " ".join(sorted(builds[tuple(place.values())])) or None
+        for place in places.take(firsts).to_pylist()
+    ]
+    return rows.add_column(len(keys), "build_id", pa.array(listed, pa.string()).take(numbering))

@@ -155,8 +155,7 @@ def _unaligned(
     sampled, traced = length(sampled_spans(timing)), domain.host.dur
     overlap = sampled / traced if sampled and traced else 1
     timing = [
-        replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1))
-        for each in timing
+        replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1)) for each in timing
     ]
     return timing, Budget(machine, None, int(domain.ns_by_state["running"] * min(overlap, 1)))
 

@@ -4,9 +4,11 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+# Terms that say how an event is sampled, and not what it counts.
+_TERM = r"(?:freq|period|call-graph|stack-size|max-stack|time|(?:no-)?inherit)(?:=\w+)?"
 # `cpu-clock/freq=499/`, `cycles:ppp`, `cpu_core/cycles:u/` and `cpu/instructions,period=9/k`.
 _NAME = re.compile(
-    r"(?:(?:cpu(?:_[a-z]+)?|armv\w+)/)?(?P<base>[\w.-]+)(?:[,/][^/:]*=[^/:]*)?"
+    rf"(?:(?:cpu(?:_[a-z]+)?|armv\w+)/(?!{_TERM}))?(?P<base>[\w.-]+)(?:[,/]{_TERM})*"
     r"[/:]*(?P<modifiers>(?<=[/:])[ukhpPGHSDIWeb]+)?/?"
 )
 _SYNONYMS = {"cpu-cycles": "cycles", "branch-instructions": "branches"}

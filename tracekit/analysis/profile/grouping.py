@@ -7,29 +7,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.profile.budgets import SampledEvent
-from tracekit.model.arrays import nullable, numbers, plain_schema
+from tracekit.analysis.profile.stacks import FUNCTION, Functions
+from tracekit.model.arrays import Int64s, nullable, numbers, plain_schema
 from tracekit.model.catalog import TABLES
-from tracekit.model.schema import BOOL, FLOAT, INT64, TEXT
+from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
 from tracekit.model.tables import Tables
 
-# The stack alone would not do: its leaf need not be the sampled instruction.
-_COPIED = ("source", "event", "pid", "comm", "mode", "module", "symbol", "stack", "cpu")
-_KEYS = (*_COPIED, "is_main_thread")
+_COPIED = ("source", "event", "pid", "comm", "mode", "cpu")
+# The stack alone would not do: its leaf need not be the sampled function.
+_DERIVED = {"function": INT32, "stack": INT64, "is_main_thread": BOOL}
+_KEYS = (*_COPIED, *_DERIVED)
 # `timely_period` is that of the samples within their event's `window`.
 _SUMS = {"samples": INT64, "period": INT64, "period_variance": FLOAT, "timely_period": FLOAT}
 _GROUPS = plain_schema(
-    pa.schema([*map(TABLES["samples"].schema.field, _COPIED), (_KEYS[-1], BOOL), *_SUMS.items()])
+    pa.schema([*map(TABLES["samples"].schema.field, _COPIED), *(_DERIVED | _SUMS).items()])
 )
 
 
-def group_samples(tables: Tables, events: Sequence[SampledEvent]) -> pa.Table:
-    """Arrow groups each batch by its dictionary codes, which is far cheaper than DuckDB's text."""
+def group_samples(
+    tables: Tables, events: Sequence[SampledEvent], functions: Functions, models: Int64s
+) -> pa.Table:
+    """Arrow groups each batch by its dictionary codes, which is far cheaper than DuckDB's text.
+
+    Each stack is replaced by its entry in `models`.
+    """
     sums = ", ".join(
         f"try_cast(sum({name}) as {'bigint' if kind == INT64 else 'double'}) as {name}"
         for name, kind in _SUMS.items()
     )
-    parts = pa.RecordBatchReader.from_batches(_GROUPS, _grouped_batches(tables, events))
+    batches = _grouped_batches(tables, events, functions, models)
     query = f"select {', '.join(_KEYS)}, {sums} from parts group by all"
+    parts = pa.RecordBatchReader.from_batches(_GROUPS, batches)
     return compact(tables.sql_batches(query, parts=parts))
 
 
@@ -39,19 +47,25 @@ def compact(rows: pa.RecordBatchReader) -> pa.Table:
     return pa.Table.from_batches((batch.cast(schema) for batch in rows), schema)
 
 
-def _grouped_batches(tables: Tables, events: Sequence[SampledEvent]) -> Iterator[pa.RecordBatch]:
+def _grouped_batches(
+    tables: Tables, events: Sequence[SampledEvent], functions: Functions, models: Int64s
+) -> Iterator[pa.RecordBatch]:
     for source in dict.fromkeys(each.source for each in events):
         # The events of a source that tell time all have the same `window`.
         timed = next((e for e in events if e.source == source and e.window), None)
-        columns = [*_COPIED, "tid", "period", *(["ts"] if timed else [])]
+        columns = [*_COPIED, *FUNCTION, "stack", "tid", "period", *(["ts"] if timed else [])]
         for batch in tables.batches("samples", columns, source):
-            grouped = _with_sums(batch, timed).group_by(_KEYS, use_threads=False)
+            # Without the table `stacks`, every id is out of range and so gets the empty stack.
+            stacks = models[numbers(batch["stack"]).clip(max=len(models) - 1)]
+            numbered = {"function": functions.number(batch), "stack": stacks}
+            rows = pa.table(_with_sums(batch, timed) | numbered)
+            grouped = rows.group_by(_KEYS, use_threads=False)
             summed = grouped.aggregate([(name, "sum") for name in _SUMS])
             summed = summed.select([*_KEYS, *(f"{name}_sum" for name in _SUMS)])
             yield from summed.rename_columns(_GROUPS.names).cast(_GROUPS).to_batches()
 
 
-def _with_sums(batch: pa.RecordBatch, timed: SampledEvent | None) -> pa.Table:
+def _with_sums(batch: pa.RecordBatch, timed: SampledEvent | None) -> dict[str, pa.Array]:
     columns = {name: batch[name] for name in (*_COPIED, "period")}
     periods = timely = numbers(batch["period"], 0).astype(np.float64)
     if timed and timed.window:
@@ -59,12 +73,9 @@ def _with_sums(batch: pa.RecordBatch, timed: SampledEvent | None) -> pa.Table:
         timely = periods * ((times >= timed.window[0]) & (times <= timed.window[1]))
     if not (timed and timed.has_cpus):
         columns["cpu"] = pa.nulls(batch.num_rows, batch["cpu"].type)
-    return pa.table(
-        columns
-        | {
-            "is_main_thread": pc.equal(batch["tid"], batch["pid"]),
-            "samples": nullable(np.ones(batch.num_rows, np.int64)),
-            "period_variance": nullable(periods * periods),
-            "timely_period": nullable(timely),
-        }
-    )
+    return columns | {
+        "is_main_thread": pc.equal(batch["tid"], batch["pid"]),
+        "samples": nullable(np.ones(batch.num_rows, np.int64)),
+        "period_variance": nullable(periods * periods),
+        "timely_period": nullable(timely),
+    }

@@ -16,9 +16,11 @@ from tracekit.model.tables import Tables
 
 _VCPU = ["machine", "domain", "vcpu"]
 _STATES = ("running", "runnable", "blocked", "offline", "lost")
+_ASLEEP = ("blocked", "offline")
 _PERCENTILES = {"wake_p50_ns": 0.5, "wake_p90_ns": 0.9, "wake_p99_ns": 0.99}
 # Latencies are counted to this many digits, so that memory does not follow their number.
 _LATENCY_DIGITS = 4
+_BATCHED = "multicall: "
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -31,7 +33,7 @@ def vcpu_summary(tables: Tables) -> pa.Table:
         own = vcpus[tuple(vcpu)]
         own[f"{state}_ns"] += total["dur"]
         if state == "runnable":
-            own["wakes"] += total["count"] * (before == "blocked")
+            own["wakes"] += total["count"] * (before in _ASLEEP)
             own["preemptions"] += total["count"] * (before == "running")
     latencies = _wake_latencies(tables)
     counted = [*(f"{state}_ns" for state in _STATES), "preemptions", "wakes"]
@@ -47,7 +49,7 @@ def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
     longest: dict[Key, int] = defaultdict(int)
     for batch in tables.batches("vcpu_states", [*_VCPU, "state", "prev_state", "dur"]):
         wakes = batch.filter(
-            is_in(batch["state"], "runnable") & is_in(batch["prev_state"], "blocked")
+            is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
         )
         durations = numbers(wakes["dur"], 0)
         digits = np.log10(durations.clip(min=1)).astype(np.int64) + 1
@@ -71,8 +73,11 @@ def _percentiles(counts: Mapping[int, int]) -> dict[str, int]:
 def hypercall_summary(tables: Tables) -> pa.Table:
     """One row for each vCPU and hypercall. Xen records no return, so there is no cost."""
     keys = [*_VCPU, "name"]
-    calls = tally(_slices(tables, "hypercall", keys), keys)
-    return _as_table(tables, calls, ["hypercall"], ["count"])
+    calls: dict[Key, Counter[str]] = defaultdict(Counter)
+    for (*vcpu, name), total in tally(_slices(tables, "hypercall", keys), keys).items():
+        batched = total["count"] * name.startswith(_BATCHED)
+        calls[*vcpu, name.removeprefix(_BATCHED)].update(total, in_multicall=batched)
+    return _as_table(tables, calls, ["hypercall"], ["count", "in_multicall"])
 
 
 def exit_summary(tables: Tables) -> pa.Table:

@@ -68,7 +68,7 @@ RULES = (
     Rule("bridge", "br_ ovs_", "bridge br_netfilter openvswitch", interrupts_idle=True),
     Rule(
         "network stack",
-        "(tcp|udp|inet|icmp|ip|raw)v?[46]?_ ipt_ nft?_ net_ netif_ netdev_ napi_ gro_ skb_ "
+        "(tcp|udp|inet|icmp|ip)v?[46]?_ ipt_ nft?_ net_ netif_ netdev_ napi_ gro_ skb_ "
         "(alloc|kfree|consume|pskb|build)_skb sk_ sock_ neigh_ arp_ ndisc_ fib6?_ eth_ veth_ "
         "dev_(queue_xmit|hard_start_xmit|forward_skb|gro_) process_backlog enqueue_to_backlog "
         "qdisc_ sch_ validate_xmit_ loopback_ tun_ virtnet_ vxlan_ csum_ "

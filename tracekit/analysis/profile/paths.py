@@ -1,94 +1,72 @@
 """A profile as distinct call paths, which is what flame graphs are drawn from."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.sites import FUNCTION, same
-from tracekit.model.arrays import Int64s, contiguous, numbers
+from tracekit.analysis.profile.numbering import number_rows
+from tracekit.model.arrays import Int64s, codes_and_names, contiguous, is_in, numbers
 
 UNKNOWN = "[unknown]"
 
-# Machines and processes are frames too. Unresolved code is named after its module.
-_FRAMES = f"""
-with builds as (select module, max(_build_id) as build_id from stacks group by all)
-select (row_number() over (order by role, module, symbol, name) - 1)::int as frame, * from (
-    select 'function' as role, functions.module, symbol, build_id, coalesce(
-        symbol, '[' || trim(regexp_extract(functions.module, '[^/]*$'), '[]') || ']', '{UNKNOWN}'
-    ) as name
-    from functions left join builds on {same("functions", "builds", ["module"])}
-    union by name select 'machine' as role, machine as name from sites
-    union by name select 'process' as role, coalesce(process, '{UNKNOWN}') as name from sites
-) order by frame
-"""
 
-# Stacks that differ only in their offsets are one path, which any of them can stand for.
-_CALLS = f"""
-calls as (
-    select stack, depth, frame from stacks
-    join frames on role = 'function' and {same("stacks", "frames", FUNCTION)}
-)"""
-_PATHS = f"""
-with {_CALLS}, shapes as (
-    select stack, min(stack) over (partition by sum(hash(frame::bigint << 32 | depth))) as model,
-        arg_min(frame, depth) as leaf
-    from calls group by stack
-)
-select (dense_rank() over (order by machines.frame, processes.frame, model, extra) - 1) as path,
-    machines.frame as machine, processes.frame as process, model, nullif(own.frame, leaf) as extra,
-    label, sum(samples)::bigint as samples, try_cast(sum(period) as bigint) as period,
-    try_cast(sum(cpu_ns) as bigint) as cpu_ns
-from sites left join shapes using (stack)
-    join frames machines on machines.role = 'machine' and machines.name = machine
-    join frames processes
-        on processes.role = 'process' and processes.name = coalesce(process, '{UNKNOWN}')
-    left join frames own on own.role = 'function' and {same("own", "sites", FUNCTION)}
-group by machines.frame, processes.frame, model, extra, label
-"""
-
-# The sampled function ends a path whose recorded stack does not end in it.
-_STEPS = f"""
-with {_CALLS}, distinct_paths as (select distinct path, machine, process, model, extra from paths)
-select path::int as path, frame from (
-    select path, 0 as part, 0 as depth, machine as frame from distinct_paths
-    union all select path, 1, 0, process from distinct_paths
-    union all select path, 2, depth, frame from distinct_paths join calls on stack = model
-    union all select path, 3, 0, extra from distinct_paths where extra is not null
-) order by path, part, depth desc
-"""
-
-
-@dataclass(frozen=True)
 class CallPaths:
-    # `name`, `module` and `build_id`.
-    frames: pa.Table
-    # For each path, its rows in `frames`: the machine, the process, then callers before callees.
-    paths: pa.LargeListArray
-    # `path`, `label`, `samples`, `period` and `cpu_ns`, for each path and event.
-    amounts: pa.Table
+    """Merges some of a profile's sites by machine, process and the functions on their stack.
+
+    `frames` has a `name` for each function, machine and process, and a function's `module`.
+    """
+
+    def __init__(self, profile: Profile, sites: pa.Table) -> None:
+        self._sites, self._stacks = sites, profile.stacks
+        functions = profile.functions
+        machines, machine_names = codes_and_names(sites["machine"])
+        processes, process_names = codes_and_names(sites["process"])
+        roots = pa.array([*machine_names, UNKNOWN, *process_names], pa.string())
+        names = pa.concat_arrays([_names_of(functions), roots])
+        modules = pa.concat_arrays(
+            [contiguous(functions["module"]), pa.nulls(len(roots), "string")]
+        )
+        self.frames = pa.table({"name": names, "module": modules})
+
+        stacks, sampled = numbers(sites["stack"]), numbers(sites["function"])
+        leaves = self._stacks.innermost(np.ones(len(functions), np.bool_))[stacks]
+        steps = {
+            "machine": machines + len(functions),
+            "process": processes + len(functions) + len(machine_names) + 1,
+            "stack": stacks,
+            # The sampled function ends a path whose recorded stack does not end in it.
+            "last": np.where(sampled == leaves, -1, sampled),
+        }
+        self._path_of_site, firsts = number_rows(pa.table(steps))
+        self._steps = {name: values[firsts] for name, values in steps.items()}
 
     def totals(self, column: str, label: str | None = None) -> Int64s:
-        """Sum a column of `amounts` for each path: over one event, or else over all."""
-        rows = self.amounts
+        """Sum a column of the sites for each path: over one event, or else over all."""
+        amounts = numbers(self._sites[column], 0)
         if label is not None:
-            rows = rows.filter(pc.equal(rows["label"], label))
-        totals = np.zeros(len(self.paths), np.int64)
-        np.add.at(totals, numbers(rows["path"]), numbers(rows[column], 0))
+            amounts = amounts * is_in(self._sites["label"], label)
+        totals = np.zeros(len(self._steps["stack"]), np.int64)
+        np.add.at(totals, self._path_of_site, amounts)
         return totals
 
+    def parts(self) -> Iterator[tuple[slice, pa.ListArray]]:
+        """Yield some of the paths at a time, each as its rows in `frames`, from the root."""
+        for frames in self._stacks.frames_of(self._steps["stack"]):
+            steps = {name: values[frames.part] for name, values in self._steps.items()}
+            depths, has_last = self._stacks.lengths[steps["stack"]], steps["last"] >= 0
+            bounds = np.concatenate([[0], np.cumsum(2 + depths + has_last)])
+            starts, rows = bounds[:-1], np.empty(bounds[-1], np.int32)
+            rows[starts], rows[starts + 1] = steps["machine"], steps["process"]
+            rows[(starts + 1 + depths)[frames.owners] - frames.depths] = frames.functions
+            rows[bounds[1:][has_last] - 1] = steps["last"][has_last]
+            yield frames.part, pa.ListArray.from_arrays(bounds.astype(np.int32), rows)
 
-def call_paths(profile: Profile, sites: pa.Table) -> CallPaths:
-    """Merge some of the profile's sites by machine, process and the functions on their stack."""
-    tables = profile.tables
-    frames = tables.sql(_FRAMES, sites=sites, functions=profile.functions)
-    amounts = tables.sql(_PATHS, sites=sites, frames=frames)
-    steps = tables.sql(_STEPS, paths=amounts, frames=frames)
-    bounds = np.concatenate([[0], np.cumsum(np.bincount(numbers(steps["path"])))])
-    return CallPaths(
-        frames.select(["name", "module", "build_id"]),
-        pa.LargeListArray.from_arrays(pa.array(bounds, pa.int64()), contiguous(steps["frame"])),
-        amounts.select(["path", "label", "samples", "period", "cpu_ns"]),
-    )
+
+def _names_of(functions: pa.Table) -> pa.Array:
+    """Unresolved code is named after its module."""
+    files = pc.utf8_trim(pc.replace_substring_regex(functions["module"], r"(?s)^.*/", ""), "[]")
+    bracketed = pc.binary_join_element_wise("[", files, "]", "")
+    return contiguous(pc.coalesce(functions["symbol"], bracketed, UNKNOWN))

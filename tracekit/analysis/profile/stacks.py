@@ -1,0 +1,103 @@
+"""The call stacks of a trace as numbered functions, at four bytes for each frame."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.profile.numbering import number_rows
+from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.model.tables import Tables
+
+FUNCTION = ("module", "symbol")
+
+_FRAMES_AT_ONCE = 1 << 19
+
+
+class Functions:
+    """Numbers each combination of module and symbol, from 0."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[str | None, str | None], int] = {}
+
+    def number(self, batch: pa.RecordBatch) -> Array:
+        in_batch, firsts = number_rows(batch.select(FUNCTION))
+        names = (batch[name].take(firsts).cast(pa.string()).to_pylist() for name in FUNCTION)
+        known = self._numbers
+        found = [known.setdefault(function, len(known)) for function in zip(*names, strict=True)]
+        return np.array(found, np.int32)[in_batch]
+
+    def table(self) -> pa.Table:
+        columns = ([function[index] for function in self._numbers] for index in range(2))
+        return pa.table([pa.array(column, pa.string()) for column in columns], FUNCTION)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """The frames of some stacks, end to end and each from its leaf."""
+
+    # Which of the stacks that were asked for these are.
+    part: slice
+    # For each frame: its stack, counted from the start of `part`; its depth; and its function.
+    owners: Int64s
+    depths: Int64s
+    functions: Array
+
+
+@dataclass(frozen=True)
+class CallStacks:
+    """`starts` and `lengths` are by stack id. Their last entry is empty, and stands for id -1."""
+
+    starts: Int64s
+    lengths: Int64s
+    functions: Array
+
+    def frames_of(self, stacks: Array) -> Iterator[Frames]:
+        """Yield the frames of `stacks`, in parts of a bounded size."""
+        lengths = self.lengths[stacks]
+        parts = np.cumsum(lengths + 1) // _FRAMES_AT_ONCE
+        bounds = np.flatnonzero(np.diff(parts, prepend=-1, append=-1)).tolist()
+        for part in map(slice, bounds, bounds[1:]):
+            own = lengths[part]
+            owners = np.repeat(np.arange(len(own)), own)
+            depths = np.arange(len(owners)) - (np.cumsum(own) - own)[owners]
+            places = self.starts[stacks[part]][owners] + depths
+            yield Frames(part, owners, depths, self.functions[places])
+
+    def innermost(self, wanted: Array) -> Array:
+        """Return each stack's first function that is `wanted`, or -1."""
+        found = np.full(len(self.starts), -1, np.int32)
+        for frames in self.frames_of(np.arange(len(found))):
+            rows = np.flatnonzero(wanted[frames.functions])
+            rows = rows[np.diff(frames.owners[rows], prepend=-1) != 0]
+            found[frames.part][frames.owners[rows]] = frames.functions[rows]
+        return found
+
+    def models(self) -> Int64s:
+        """Return for each stack the first that has the same functions, whatever their offsets."""
+        hashes = np.zeros(len(self.starts), np.uint64)
+        for frames in self.frames_of(np.arange(len(hashes))):
+            steps = (frames.depths << 32 | frames.functions + 1).view(np.uint64)
+            np.add.at(hashes[frames.part], frames.owners, _scrambled(steps))
+        numbering, firsts = number_rows(pa.table({"hash": hashes}))
+        return firsts[numbering]
+
+
+def _scrambled(values: Array) -> Array:
+    """SplitMix64's finaliser, after which sums collide only by chance."""
+    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> np.uint64(31)
+
+
+def read_stacks(tables: Tables, functions: Functions) -> CallStacks:
+    last_ids = (int(numbers(batch[0]).max()) for batch in tables.batches("stacks", ["stack"]))
+    lengths = np.zeros(max(last_ids, default=-1) + 2, np.int64)
+    for batch in tables.batches("stacks", ["stack"]):
+        np.add.at(lengths, numbers(batch[0]), 1)
+    stacks = CallStacks(np.cumsum(lengths) - lengths, lengths, np.zeros(lengths.sum(), np.int32))
+    for batch in tables.batches("stacks", ["stack", "depth", *FUNCTION]):
+        places = stacks.starts[numbers(batch["stack"])] + numbers(batch["depth"])
+        stacks.functions[places] = functions.number(batch)
+    return stacks
