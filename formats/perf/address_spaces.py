@@ -32,6 +32,8 @@ _KSYMBOL_REMOVED = 1
 _MODULE_FILE = re.compile(r"([^/]+)\.ko(?:\.\w+)?$")
 # The kernel's mapping ends before its start-up code, in which every idle call chain begins.
 _KERNEL_IMAGE_BYTES = 128 << 20
+# On x86-64, every Xen keeps its code in this 1 TiB of each address space, which Linux never uses.
+_XEN_CODE_SHIFT, _XEN_CODE_PREFIX = 40, 0xFFFF82
 
 
 def module_name(module: Module) -> str:
@@ -43,8 +45,9 @@ def module_name(module: Module) -> str:
 class AddressSpaces:
     """Read-only once built, so any thread may use it. Modules are indices into `modules`."""
 
-    def __init__(self, records: TaskRecords, build_ids: dict[str, str]) -> None:
+    def __init__(self, records: TaskRecords, build_ids: dict[str, str], arch: str | None) -> None:
         built = _Builder(records, build_ids)
+        self._is_x86_64 = arch == "x86_64"
         self.modules = list(built.modules)
         self._chains = MappingChains(*map(np.array, (built.first, built.last, built.previous)))
         self._mapped_modules = np.array(built.mapped_modules)
@@ -61,10 +64,19 @@ class AddressSpaces:
     def kernel_versions(self, times: Int64s) -> Array:
         return self._versions.at(np.full(len(times), _KERNEL_SPACE), times)
 
+    def true_modes(self, addresses: Array, modes: Array) -> Array:
+        """Linux records a counter that overflows inside Xen as its own sample, or a guest's."""
+        in_xen = addresses >> np.uint64(_XEN_CODE_SHIFT) == _XEN_CODE_PREFIX
+        if not (self._is_x86_64 and in_xen.any()):
+            return modes
+        in_xen &= (modes == Mode.KERNEL) | (modes == Mode.GUEST_KERNEL)
+        return np.where(in_xen, modes.dtype.type(Mode.HYPERVISOR), modes)
+
     def locate(
         self, addresses: Array, modes: Array, process: Array, kernel: Array
     ) -> tuple[Array, Array]:
         """Return each address's module, or -1, and its offset as `SymbolResolver` takes it."""
+        modes = self.true_modes(addresses, modes)
         versions = np.where(modes == Mode.USER, process, np.where(modes == Mode.KERNEL, kernel, -1))
         mappings = self._chains.find(versions, addresses)
         modules = lookup(self._mapped_modules, mappings)

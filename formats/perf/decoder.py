@@ -57,7 +57,7 @@ class Decoder:
         self._counter_layouts = CounterLayouts(events, metadata.big_endian)
         self._totals = CounterTotals(events, self._counter_layouts)
         self._threads = Threads(survey.tasks)
-        self._spaces = AddressSpaces(survey.tasks, metadata.build_ids)
+        self._spaces = AddressSpaces(survey.tasks, metadata.build_ids, metadata.arch)
         self._stacks = Stacks(self._spaces, resolve, sink)
         self._tables = EventTables(events.events)
         self._event_names = Names()
@@ -87,6 +87,7 @@ class Decoder:
     def decode(self, bounds: tuple[Bound, Bound]) -> Decoded:
         window = self._index.load(self._events, *bounds)
         samples = decode_samples(window, self._events, self._counter_layouts)
+        samples.rows["mode"] = self._spaces.true_modes(samples.rows["ip"], samples.rows["mode"])
         switches = None
         if self._uses_switch_records:
             switches = from_switch_records(window, self._events, self._threads)
