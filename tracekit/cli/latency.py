@@ -25,23 +25,39 @@ def command(
     exchange: Annotated[
         int | None, Option(metavar="ID", help="Tell the story of this one exchange.")
     ] = None,
+    trace_id: Annotated[
+        str | None, Option(metavar="ID", help="Show the critical path of this request trace.")
+    ] = None,
+    endpoints: Annotated[
+        bool, Option("--endpoints", help="List every endpoint of every service, and nothing else.")
+    ] = False,
     row_format: FormatFlag = RowFormat.TABLE,
 ) -> None:
     """Say where packets waited, and why.
 
-    As CSV or JSON, it prints a row for each exchange, or with --exchange for each of its waits.
+    As CSV or JSON, it prints a row for each exchange, or with --exchange for each of its waits;
+    with --endpoints for each endpoint, and with --trace-id for each step of the critical path.
     """
     from tracekit.analysis.latency.breakdown import exchange_rows
     from tracekit.analysis.latency.story import tell_exchange
     from tracekit.analysis.latency.summary import summarise_latency
     from tracekit.cli.latency_screen import print_latency, print_story
+    from tracekit.cli.requests import endpoints_in_brief, request_view
     from tracekit.cli.rows import print_rows
 
     if where is not None and exchange is not None:
         raise UsageError("--exchange names one exchange, so leave out --where")
+    if sum((where is not None or exchange is not None, trace_id is not None, endpoints)) > 1:
+        raise UsageError("--trace-id and --endpoints each go alone, without --where or --exchange")
     with progress_bar() as progress:
         trace = flags.load(inputs, progress)
         progress.begin("Following packets")
+        of_exchanges = where is not None or exchange is not None
+        if not of_exchanges and (show := request_view(trace, trace_id, endpoints, row_format)):
+            progress.end()
+            show()
+            flags.warn(trace.log)
+            return
         starts = (row["_first_ts"] for row in trace.unselected.rows("sources"))
         origin = min((ts for ts in starts if ts is not None), default=0)
         if exchange is not None:
@@ -55,6 +71,8 @@ def command(
         print_rows(rows if exchange is None else story.rows, row_format)
     elif exchange is None:
         print_latency(latency, origin)
+        if where is None:
+            endpoints_in_brief(trace.tables)
     else:
         print_story(story, origin)
     flags.warn(trace.log)

@@ -1,7 +1,16 @@
 """What `tracekit latency` shows of spans: the endpoints, and one trace's critical path."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import pyarrow as pa
+
+from tracekit._pipeline import LoadedTrace
+from tracekit.analysis.requests.critical_path import CriticalPath, Step, critical_path
+from tracekit.analysis.requests.endpoints import endpoints
+from tracekit.cli.flags import RowFormat
+from tracekit.cli.rows import print_rows
 from tracekit.cli.terminal import (
     Figure,
     format_count,
@@ -11,21 +20,50 @@ from tracekit.cli.terminal import (
     printable,
     styled,
 )
+from tracekit.model.errors import TracekitError
+from tracekit.model.tables import Tables
+from tracekit.model.wording import counted
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from tracekit.analysis.requests.critical_path import CriticalPath, Step
-
-_MOST_ROWS = 10
+_MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
 _LONGEST_NAME = 48
 _SHARES = {"server_share": "in server", "vcpu_share": "vCPU wait", "thread_share": "thread wait"}
 _TIMES = ("p50", "p90", "p99", "max")
 _CAUSE_NAMES = {"vcpu_wait": "waiting vCPU", "thread_wait": "waiting thread"}
 
 
-def print_endpoints(endpoints: "pa.Table") -> None:
-    rows = endpoints.slice(0, _MOST_ROWS).to_pylist()
+def request_view(
+    trace: LoadedTrace, trace_id: str | None, every_endpoint: bool, row_format: RowFormat
+) -> Callable[[], None] | None:
+    """Compute what was asked of spans, and return what prints it. None leaves it to exchanges."""
+    as_rows = row_format is not RowFormat.TABLE
+    if trace_id is not None:
+        path = critical_path(trace.unselected, trace_id)
+        return (
+            partial(print_rows, path.rows(), row_format) if as_rows else partial(_print_path, path)
+        )
+    if not every_endpoint and trace.tables.has_rows("exchanges"):
+        return None
+    if not trace.tables.has_rows("spans"):
+        if every_endpoint:
+            raise TracekitError(
+                "there are no endpoints; add span files, or a capture of HTTP or DNS"
+            )
+        return None
+    found = endpoints(trace.tables)
+    if as_rows:
+        return partial(print_rows, found, row_format)
+    return partial(_print_endpoints, found, len(found) if every_endpoint else _MOST_ROWS)
+
+
+def endpoints_in_brief(tables: Tables) -> None:
+    """Print the first few endpoints, if there are any, to follow the screen about exchanges."""
+    if tables.has_rows("spans"):
+        print()
+        _print_endpoints(endpoints(tables), _ROWS_IN_BRIEF)
+
+
+def _print_endpoints(found: pa.Table, most: int) -> None:
+    rows = found.slice(0, most).to_pylist()
     shares = [name for name in _SHARES if any(row[name] is not None for row in rows)]
     header = [
         "service",
@@ -35,11 +73,9 @@ def print_endpoints(endpoints: "pa.Table") -> None:
         *_TIMES,
         *map(_SHARES.__getitem__, shares),
     ]
-    print(styled("Endpoints, timed as their callers saw them", "bold"))
     print_table([*header, "slowest trace"], [_endpoint_cells(row, shares) for row in rows])
-    if more := len(endpoints) - len(rows):
-        print(f"and {more:,} more, which --endpoints lists")
-    print("--trace-id ID shows a trace's critical path.")
+    more = f"--endpoints lists all {len(found):,}; " if len(found) > len(rows) else ""
+    print(styled(f"Timed as callers saw them. {more}--trace-id ID shows a critical path.", "dim"))
 
 
 def _endpoint_cells(row: dict[str, Any], shares: list[str]) -> list[object]:
@@ -55,11 +91,12 @@ def _endpoint_cells(row: dict[str, Any], shares: list[str]) -> list[object]:
     ]
 
 
-def print_critical_path(path: "CriticalPath") -> None:
+def _print_path(path: CriticalPath) -> None:
     whole, steps = path.dur, path.by_span()
     print(
-        f"Trace {path.trace_id}: {format_duration(whole)}, {path.span_count:,} spans in "
-        f"{path.services:,} services" + (f", from {format_time(path.steps[0].ts)}" if steps else "")
+        f"Trace {path.trace_id}: {format_duration(whole)}, {counted(path.span_count, 'span')} in "
+        f"{counted(path.services, 'service')}"
+        + (f", from {format_time(path.steps[0].ts)}" if steps else "")
     )
     if not steps:
         return
@@ -98,7 +135,7 @@ def print_critical_path(path: "CriticalPath") -> None:
         )
 
 
-def _cause(step: "Step") -> str:
+def _cause(step: Step) -> str:
     cause = _CAUSE_NAMES.get(step.cause, step.cause)
     return f"{cause} (behind {step.holder})" if step.holder else cause
 

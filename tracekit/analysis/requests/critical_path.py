@@ -12,20 +12,17 @@ from tracekit.model import span_ids
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.tables import Tables
 
-CAUSES = {
-    "network": "between a client and its server",
-    "vcpu_wait": "a vCPU was runnable, but did not run",
-    "thread_wait": "a thread was runnable, but did not run",
-    "work": "inside a span, and in none of its children",
-    "untraced": "in a server that has no span, or between the roots of a broken tree",
-}
 _CAUSE_OF_WAIT = {"vcpu_runnable": "vcpu_wait", "thread_runnable": "thread_wait"}
 # Rounding and clock error let a span seem to end after the one that followed it began.
 _OVERLAP_SHARE, _OVERLAP_NS = 0.01, 2000
 
 
 class Step(NamedTuple):
-    """A stretch of the path. `holder` had the CPU that a vCPU or thread waited for."""
+    """A stretch of the path. `holder` had the CPU that a vCPU or thread waited for.
+
+    Its `cause` is `vcpu_wait`, `thread_wait`, `network` (between a client and its server), `work`,
+    or `untraced` (in a server that has no span, or between the roots of a broken tree).
+    """
 
     ts: int
     dur: int
@@ -50,6 +47,12 @@ class CriticalPath:
     @property
     def dur(self) -> int:
         return sum(step.dur for step in self.steps)
+
+    def rows(self) -> pa.Table:
+        types = {
+            name: pa.int64() if name in ("ts", "dur") else pa.string() for name in Step._fields
+        }
+        return pa.Table.from_pylist([step._asdict() for step in self.steps], pa.schema(types))
 
     def by_cause(self) -> list[tuple[str, int]]:
         totals: Counter[str] = Counter()

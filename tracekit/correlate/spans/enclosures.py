@@ -25,7 +25,8 @@ with timed as (
     -- Parts of a span are joined. An id that several clocks claim ties nothing.
     select trace_id, span_id, _shared as is_shared, min(clock) as clock, min(kind) as kind,
            bool_or(status = 'error') as failed, min(first) as first, max(last) as last,
-           min(service) as service, count(*) over (partition by trace_id, span_id) > 1 as has_two_sides
+           min(service) as service,
+           count(*) over (partition by trace_id, span_id) > 1 as has_two_sides
     from timed group by trace_id, span_id, _shared having min(clock) = max(clock)
 ), captured as (
     select trace_id, span_id, source as clock, min(raw_ts) as first, min(_raw_end) as last
