@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.journeys import column, counted, followed, rows
-from tests.support.wire import ACK, MS, START_NS, SYN, US, Flow, S, Wire, numbered
+from tests.support.wire import ACK, MS, PSH, START_NS, SYN, US, Flow, S, Wire, numbered
 from tracekit.correlate.journeys import following
 
 # How each protocol asks and answers, and its port.
@@ -235,3 +235,38 @@ def test_a_reply_that_the_capture_missed_does_not_stretch_the_next_exchange(wire
     connection.answer(a=11 * MS)
     trace = followed(wire.write())
     assert (timed(trace), counted(trace, "ambiguous_requests")) == ([(10 * MS, MS)], 1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([40, 41, 42], [(0, 2 * MS), (MS, 3 * MS), (3 * MS, 2 * MS)]),
+        ([200, 20, 200], [(0, 2 * MS), (3 * MS, 2 * MS)]),
+    ],
+    ids=["alike", "a header and its body"],
+)
+def test_pipelined_requests_are_recognised_by_their_likeness(wire, sizes, expected):
+    there, back = Flow(), Flow().reverse()
+    sent = answered = 0
+    for step, asks in enumerate([True, True, False, True, False, False]):
+        if asks:
+            wire.see(there.tcp(sent, answered, sizes[0], ACK | PSH), a=step * MS)
+            sent += sizes.pop(0)
+        else:
+            wire.see(back.tcp(answered, sent, 500, ACK | PSH), a=step * MS)
+            answered += 500
+    assert timed(followed(wire.write())) == expected
+
+
+def test_a_reply_that_leaves_as_the_clients_capture_ends_has_no_round_trip(wire):
+    there, back = Flow(), Flow().reverse()
+    for n, time in enumerate(range(0, 4 * MS, MS)):
+        wire.see(there.udp(numbered(n)), a=time if n < 3 else None, b=time + 10)
+        wire.see(back.udp(numbered(n)), b=time + 100, a=time + 110 if n < 2 else None)
+    query = "select _point, dur, reply_journey is not null from exchanges order by exchange"
+    assert rows(followed(wire.write()), query) == [
+        ("a", 110, True),
+        ("a", 110, True),
+        ("a", None, True),
+        ("b", 90, True),
+    ]

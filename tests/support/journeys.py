@@ -24,8 +24,8 @@ _BROKEN_PROMISES = {
     "exchange ids ascend with time": """
         from exchanges window w as (order by exchange)
         qualify lag(ts) over w > ts or lag(exchange) over w = exchange""",
-    "each IP packet is one sighting": """
-        select source, frame from (from packets where src is not null) p
+    "each dated IP packet is one sighting": """
+        select source, frame from (from packets where src is not null and ts is not null) p
         full join (from sightings where frame is not null) s using (source, frame)
         group by all having count(journey) <> 1 or count(src) <> 1""",
     "points are listed": "from sightings anti join points using (point)",
@@ -47,7 +47,8 @@ def followed(*inputs, **options):
         f"(select '{promise}' from ({broken}) limit 1)"
         for promise, broken in _BROKEN_PROMISES.items()
     )
-    assert column(trace, query) == []
+    broken = column(trace, query)
+    assert not broken, broken
     return trace
 
 

@@ -10,7 +10,7 @@ CLIENT, SERVER = "192.0.2.2", "192.0.2.10"
 CLIENT6, SERVER6 = "2001:db8::2", "2001:db8::10"
 START_NS = 1_700_000_000 * 10**9
 US, MS, S = 10**3, 10**6, 10**9
-SYN, FIN, ACK = dpkt.tcp.TH_SYN, dpkt.tcp.TH_FIN, dpkt.tcp.TH_ACK
+SYN, PSH, ACK = dpkt.tcp.TH_SYN, dpkt.tcp.TH_PUSH, dpkt.tcp.TH_ACK
 
 
 class Flow:

@@ -17,7 +17,7 @@ AMBIGUOUS_PACKETS = Problem(
 )
 AMBIGUOUS_REQUESTS = Problem(
     "ambiguous_requests",
-    "warning",
+    "info",
     "{count} requests are left out of `exchanges`, as several were in flight and nothing says "
     "which reply is whose",
 )

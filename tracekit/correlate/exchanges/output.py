@@ -77,6 +77,8 @@ class Writer:
         entry = journeys.first_stop[request] + journeys.entry[request]
         starts = stops.first_ts[entry]
         answered = (last != NONE) & (journeys.verdicts.outcome[last] != Outcome.DROPPED)
+        if (fell_short := journeys.verdicts.fell_short[last]).any():
+            answered &= ~fell_short | (stops.point[exits[last]] == stops.point[entry])
         ends = np.maximum(stops.last_ts[exits[last]], starts)
         first_bytes = stops.first_ts[exits[reply]].clip(starts, ends)
         # If the first segment was dropped, it is not known which attempt brought the first byte.

@@ -6,8 +6,9 @@ import numpy as np
 
 from tracekit.correlate.exchanges import candidates as kinds
 from tracekit.correlate.exchanges.candidates import LONGEST_WAIT, Candidates, Pairing, Roles
-from tracekit.correlate.exchanges.datagrams import pair_by_id, pair_udp
+from tracekit.correlate.exchanges.datagrams import pair_by_id
 from tracekit.correlate.exchanges.streams import pair_tcp
+from tracekit.correlate.exchanges.udp import pair_udp
 from tracekit.correlate.journeys.assembly import Followed, Outcome
 from tracekit.correlate.journeys.columns import NEVER, NO_ROWS, NONE, in_time_order, marked
 from tracekit.correlate.journeys.packets import TCP, UDP
@@ -50,7 +51,8 @@ class Pairer:
         candidates = found.candidates
         _clear_answered(pool, candidates)
         is_held = self._choose_held(pool, candidates, end)
-        ids = self._number(pool, candidates, candidates.is_request | is_held)
+        ids = self._number(pool, candidates, candidates.is_request | is_held, len(new.journeys))
+        is_held &= ids != NONE
         exchange = journeys.verdicts.exchange
         exchange[found.members] = ids[found.owners]
         exchange[candidates.first_request] = ids
@@ -59,10 +61,12 @@ class Pairer:
 
         held = _key_journeys(pool, found, is_held)
         self._held = pool.only(np.flatnonzero(held))
+        keeps_id = marked(len(journeys), candidates.first_request[is_held])[held]
+        self._held.journeys.verdicts.exchange[~keeps_id] = NONE
         # The id was only reserved, in case the service turns out to answer.
         exchange[candidates.first_request[~candidates.is_request]] = NONE
         exchange[found.members[~candidates.is_request[found.owners]]] = NONE
-        done = np.flatnonzero(candidates.is_request & ~is_held)
+        done = np.flatnonzero(candidates.is_request & ~is_held & (ids != NONE))
         done = done[in_time_order(ids[done])]
         return Paired(pool, candidates[done], ids[done], held)
 
@@ -91,10 +95,13 @@ class Pairer:
             len(candidates), rows[np.lexsort((latest, candidates.is_request[rows]))[-_MOST_HELD:]]
         )
 
-    def _number(self, pool: Followed, candidates: Candidates, wanted: Mask) -> Int64s:
+    def _number(
+        self, pool: Followed, candidates: Candidates, wanted: Mask, new_count: int
+    ) -> Int64s:
+        """A held request has its id already. One that has none would come out of order."""
         journeys = pool.journeys
         ids: Int64s = journeys.verdicts.exchange[candidates.first_request]
-        new = np.flatnonzero(wanted & (ids == NONE))
+        new = np.flatnonzero(wanted & (candidates.first_request >= len(journeys) - new_count))
         requests = candidates.first_request[new]
         starts = pool.stops.first_ts[journeys.first_stop[requests] + journeys.entry[requests]]
         ids[new[in_time_order(starts)]] = np.arange(self._next_id, self._next_id + len(new))

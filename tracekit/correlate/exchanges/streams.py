@@ -1,12 +1,12 @@
-"""Pairing TCP: a reply is the server's data that acknowledges the end of the client's.
+"""Pairing TCP: a reply is the server's data that acknowledges the end of the client's."""
 
-Without payloads, requests that are all sent before the server's first byte are one request.
-"""
+from dataclasses import replace
 
 import numpy as np
 
 from tracekit.correlate.exchanges import candidates as kinds
 from tracekit.correlate.exchanges.candidates import Candidates, Pairing, Roles
+from tracekit.correlate.exchanges.pipelining import pipelined_acks
 from tracekit.correlate.journeys.assembly import Followed, Outcome
 from tracekit.correlate.journeys.columns import (
     NEVER,
@@ -17,7 +17,7 @@ from tracekit.correlate.journeys.columns import (
     lowest,
     marked,
 )
-from tracekit.correlate.journeys.packets import ACK, FIN, RST, SYN, TCP, Content
+from tracekit.correlate.journeys.packets import ACK, FIN, PSH, RST, SYN, TCP, Content
 from tracekit.correlate.journeys.sequences import Segments, segments
 from tracekit.model.arrays import Array, Int64s, Mask
 
@@ -36,7 +36,12 @@ def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
     has_data = (found.end > found.start) & ~is_copy
     is_fresh = has_data & ~journeys.verdicts.is_resent[found.rows]
 
-    owner, heads, is_doubtful = _divide(found, is_fresh & from_client, is_fresh & ~from_client)
+    requests, replies = (
+        np.flatnonzero(is_fresh & from_client),
+        np.flatnonzero(is_fresh & ~from_client),
+    )
+    acked = pipelined_acks(found, content.flags[found.rows] & PSH != 0, requests, replies)
+    owner, heads, is_doubtful = _divide(replace(found, acked=acked), requests, replies)
     count = len(heads)
     _adopt_resent(found, owner, is_fresh, has_data & ~is_fresh)
     members = np.flatnonzero(owner != NONE)
@@ -67,16 +72,16 @@ def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
 
 
 def _handshake_evidence(openers: Content) -> Array:
-    return (openers.flags & SYN != 0) * np.where(openers.flags & ACK, -1, 1)
+    return np.where(openers.flags & SYN, np.where(openers.flags & ACK, -1, 1), 0)
 
 
-def _divide(found: Segments, asks: Mask, answers: Mask) -> tuple[Int64s, Int64s, Mask]:
+def _divide(found: Segments, requests: Int64s, replies: Int64s) -> tuple[Int64s, Int64s, Mask]:
     """Divide fresh segments into exchanges. Return each one's, and each exchange's first.
 
     A request is the client's data that one reply acknowledges, and that was sent with no data from
     the server arriving in between. Of several such before one reply, all but the last are in doubt.
     """
-    requests, replies = np.flatnonzero(asks), np.flatnonzero(answers & (found.acked != NONE))
+    replies = replies[found.acked[replies] != NONE]
     marks, examples = np.unique(found.acked[replies], return_index=True)
     mark = np.searchsorted(marks, found.end[requests])
     connections = np.append(found.connection[replies[examples]], NONE)
@@ -85,7 +90,7 @@ def _divide(found: Segments, asks: Mask, answers: Mask) -> tuple[Int64s, Int64s,
     mark = mark[firsts]
     answered = np.flatnonzero(mark != NONE)
     exchange_of_mark = highest(mark[answered], answered, len(marks))
-    owner = np.full(len(asks), NONE)
+    owner = np.full(len(found.rows), NONE)
     owner[requests] = exchange
     owner[replies] = exchange_of_mark[np.searchsorted(marks, found.acked[replies])]
     is_doubtful = marked(len(firsts), answered[exchange_of_mark[mark[answered]] != answered])

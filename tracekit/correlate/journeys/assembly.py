@@ -45,6 +45,8 @@ class Verdicts(Rows):
     """What is concluded about a journey. Later stages fill these in, in place."""
 
     outcome: Array
+    # Others like it went on to a later tap, whether or not that proves a drop.
+    fell_short: Mask
     # Of a drop: the last stop that saw all of it, counted from its first, and the point after.
     last_whole_stop: Array
     missed_point: Array
@@ -89,6 +91,12 @@ class Followed:
         journeys, times = self.journeys, self.stops.last_ts.copy()
         times[journeys.first_stop] = journeys.ts
         return running_max(np.repeat(journeys.id, journeys.stop_count), times)
+
+    def start_no_earlier_than(self, time: int) -> None:
+        """Move up, in place, the journeys that were matched otherwise in the previous window."""
+        early = slice(np.searchsorted(self.journeys.ts, time))
+        self.journeys.ts[early] = time
+        self.stops.first_ts[self.journeys.first_stop[early]] = time
 
     def only(self, rows: Int64s) -> "Followed":
         journeys = self.journeys[rows]
@@ -139,7 +147,7 @@ def assemble(
     firsts = np.flatnonzero(starts)
     heads = sightings[starts]
     stops = Stops(
-        heads.ts,
+        heads.ts.copy(),
         sightings.ts[np.append(firsts[1:], len(starts)) - 1],
         heads.point,
         heads.source,
@@ -240,6 +248,7 @@ def _unhandled(count: int) -> Handling:
 def _no_verdicts(count: int) -> Verdicts:
     return Verdicts(
         np.full(count, Outcome.UNKNOWN, np.int8),
+        np.zeros(count, np.bool_),
         np.full(count, NONE, np.int32),
         np.full(count, NONE, np.int32),
         np.zeros(count, np.bool_),

@@ -78,6 +78,7 @@ class Judge:
         came_far = marked(self._site_count, self._steps.next_site)[exit_site]
         arrived = ~goes_on & (came_far | (journeys.stop_count > 1))
         journeys.verdicts.outcome[arrived] = Outcome.DELIVERED
+        journeys.verdicts.fell_short[:] = goes_on
         self._judge_freed(~goes_on)
         self._judge_short()
         suspects = np.flatnonzero(goes_on & ~journeys.doubtful_fate)

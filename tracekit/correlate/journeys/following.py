@@ -55,7 +55,7 @@ class Follower:
         self._translations = Translations(self.places)
         self._tracer = Tracer(self.places, self.event_reader.devices)
         self._retransmissions = Retransmissions()
-        self._next_id = 1
+        self._next_id, self._latest_start = 1, -NEVER
         self._packets_left: list[Packets] = []
         self._events_left: list[Events] = []
 
@@ -93,10 +93,13 @@ class Follower:
             packets = self._translations.undo(packets)
         assembled, traced = self._assemble(packets, events, end)
         journeys = assembled.followed.journeys
+        if journeys.ts[0] < self._latest_start:
+            assembled.followed.start_no_earlier_than(self._latest_start)
         cut = self._cut(packets, end)
         count = int(np.searchsorted(journeys.ts, cut))
         self._retransmissions.mark(journeys, count)
         self._next_id += count
+        self._latest_start = int(journeys.ts[:count].max(initial=self._latest_start))
         sightings = assembled.sightings[: np.searchsorted(assembled.sightings.journey, count)]
         if end != NEVER:
             left = assembled.sightings.packet[len(sightings) :]

@@ -16,7 +16,7 @@ from tracekit.model.tables import Tables
 
 PROTOCOL_NAMES = list(PROTOCOLS)
 TCP, UDP = PROTOCOL_NAMES.index("TCP"), PROTOCOL_NAMES.index("UDP")
-FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
+FIN, SYN, RST, PSH, ACK = 0x01, 0x02, 0x04, 0x08, 0x10
 ASKS, ANSWERS = 1, 2
 
 _ECHO_REQUESTS = (8, 128)
@@ -135,8 +135,9 @@ class PacketReader:
         return np.where(inner == NONE, outer, inner)
 
 
-def _end(address: Array, port: Array) -> Array:
-    return address.astype(np.int64) << 20 | port + 1
+def _end(address: Array, port: Array) -> Int64s:
+    end: Int64s = address.astype(np.int64) << 20 | port + 1
+    return end
 
 
 def _flows(island: int, protocol: Array, sender: Int64s, receiver: Int64s) -> Array:

@@ -122,7 +122,8 @@ def _continues(last: Events, then: Events) -> Mask:
     """Buffers are reused at once, so only a step that the stack can take continues a passage."""
 
     def step(before: Kind, after: Kind) -> Mask:
-        return (last.kind == before) & (then.kind == after)
+        taken: Mask = (last.kind == before) & (then.kind == after)
+        return taken
 
     same_size, same_device = last.size == then.size, last.device == then.device
     same_call = (last.cpu == then.cpu) & (last.tid == then.tid)
