@@ -19,6 +19,15 @@ _SLOWEST_MARGIN_NS = 5_000_000
 _EARLIEST, _LATEST = -(1 << 63) + 1, (1 << 63) - 1
 
 
+class UnmatchedGlobError(UsageError):
+    def __init__(self, glob: str) -> None:
+        super().__init__(glob)
+        self.glob = glob
+
+    def __str__(self) -> str:
+        return f"{self.glob} matches no source or table; `tracekit info` lists them"
+
+
 def hidden_sources(sources: Sequence[str], options: Options) -> frozenset[str]:
     def matching(globs: Iterable[str]) -> set[str]:
         return {source for source in sources for glob in globs if matches_source(glob, source)}
@@ -36,7 +45,7 @@ def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Sele
         if not _tables_matching([glob], names) and not any(
             matches_source(glob, source) for source in all_sources
         ):
-            raise UsageError(f"{glob} matches no source or table; `tracekit info` lists them")
+            raise UnmatchedGlobError(glob)
     hidden = _tables_matching(options.skip, names)
     if only := _tables_matching(options.only, names):
         hidden |= set(names) - only - ({"stacks"} if "samples" in only else set())

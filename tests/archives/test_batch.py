@@ -204,7 +204,7 @@ def test_depth_makes_each_folder_one_trace_and_flags_apply_where_they_match(tmp_
         "loose.pcap": pcap_of(8),
     }
     archive, out = lay_out(tmp_path / "archive", files), tmp_path / "out"
-    arguments = ("batch", archive, "-o", out, "--depth", "1", "--skip", "hog")
+    arguments = ("batch", archive, "-o", out, "--depth", "1", "--skip=hog", "--skip=xen.*")
     listed = run_tracekit(*arguments, "--dry-run").stdout
     assert "one.tracekit" in listed
     assert not out.exists()
@@ -253,7 +253,11 @@ def test_a_folder_takes_one_batch_at_a_time(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("request_fields", "message"),
-    [({"formats": ["pdf"]}, "no output format pdf"), ({"options": {"start": "soon"}}, "--start")],
+    [
+        ({"options": {"skip": ["pakets"]}}, "matches no source"),
+        ({"formats": ["pdf"]}, "no output format pdf"),
+        ({"options": {"start": "soon"}}, "--start"),
+    ],
 )
 def test_a_bad_flag_is_refused_before_any_job(tmp_path, request_fields, message):
     with pytest.raises(UsageError, match=message):

@@ -62,6 +62,15 @@ def test_a_table_has_the_public_columns_and_rows_of_its_stores(stores, table, op
     assert Archive(stores, options).tables().sql(query).equals(alone)
 
 
+def test_a_glob_need_only_match_somewhere_in_the_archive(stores):
+    assert ask(stores, COUNTS, skip=["xen.*", "one"]) == [
+        row for row in EXPECTED_COUNTS if row["trace"] != "a/one"
+    ]
+    assert ask(stores, COUNTS, only=["packets", "one"]) == [{"trace": "a/one", "n": 3}]
+    with pytest.raises(TracekitError, match="pakets matches no source or table"):
+        ask(stores, COUNTS, skip=["pakets"])
+
+
 def test_a_private_column_appears_when_named(stores):
     assert "_ttl" not in ask(stores, "from packets")[0]
     assert ask(stores, "select max(_ttl) as ttl from packets")[0]["ttl"] > 0

@@ -28,6 +28,9 @@ class ClusterWorkers:
                 "--scheduler needs Dask; install tracekit with its extra `cluster`, "
                 "or run `pip install distributed`"
             ) from error
+        # Dask logs a traceback for each failure that we then explain in a line.
+        noisy = logging.getLogger("distributed")
+        noisy.handlers, noisy.propagate = [logging.NullHandler()], False
         try:
             self._client = self._dask.Client(
                 address, timeout=_CONNECT_SECONDS, set_as_default=False

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tracekit._exporting import choose_destination, export
-from tracekit._pipeline import NO_CAPTURE, load_trace
+from tracekit._pipeline import NO_CAPTURE
+from tracekit._selecting import UnmatchedGlobError
 from tracekit.batch.index import Record, Status
+from tracekit.batch.loading import load_one_of_many
 from tracekit.batch.outputs import total_bytes
-from tracekit.batch.planning import Job
+from tracekit.batch.planning import LEFT_OUT, Job
 from tracekit.inputs.files import display_name
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.errors import InputError, TracekitError
@@ -19,6 +21,8 @@ def convert(job: Job) -> Record:
     started = time.perf_counter()
     try:
         record = _converted(job)
+    except UnmatchedGlobError:
+        record = replace(failed(job, LEFT_OUT), status=Status.IGNORED)
     except InputError as error:
         record = failed(job, _explained(error, job))
         if error.cause == NO_CAPTURE and job.inputs[0].is_file():
@@ -31,7 +35,7 @@ def failed(job: Job, reason: str) -> Record:
 
 
 def _converted(job: Job) -> Record:
-    trace = load_trace(job.inputs, job.options)
+    trace = load_one_of_many(job.inputs, job.options)
     warnings = dict.fromkeys(job.damage)
 
     def review(unwritten: DiagnosticLog) -> None:

@@ -10,12 +10,16 @@ from typing import Any
 from tracekit._options import check_options
 from tracekit._registry import converters, plugins
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
+from tracekit.batch.loading import require_matches
 from tracekit.batch.source_options import SourceOptions
 from tracekit.batch.survey import Entry, Kind, survey
 from tracekit.inputs.files import display_name
+from tracekit.model.catalog import TABLES
 from tracekit.model.errors import InputError, UsageError
 from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX
 from tracekit.version import VERSION
+
+LEFT_OUT = "--only or --skip leaves it out"
 
 _STARTS_A_JOB = (Kind.CAPTURE, Kind.DAMAGED)
 
@@ -76,12 +80,15 @@ def plan(request: Request) -> Plan:
     )
     if archive.is_file():
         raise UsageError(f"{request.archive} is no folder; `tracekit convert` takes a single file")
+    if output.is_file():
+        raise UsageError(f"{request.output} is a file; give -o a folder")
     if archive == output:
         raise UsageError("a batch never writes among its inputs; give -o a folder of its own")
     entries = survey(request.archive.absolute(), output)
     groups = list(_groups(entries, archive, request.depth))
     if not groups:
         raise InputError(display_name(request.archive), "it holds no capture", "check the path")
+    _refuse_typos([*checked.get("only", ()), *checked.get("skip", ())], groups)
     narrowing = SourceOptions(options, [group.sources or () for group in groups])
     names = _OutputNames(groups, suffixes)
     settings = (VERSION, list(plugins()), request.all_events, sorted(suffixes))
@@ -89,7 +96,7 @@ def plan(request: Request) -> Plan:
     for group in groups:
         own = narrowing.for_sources(group.sources)
         if own is None:
-            ignored.append(_ignored_record(group.name, "--only or --skip leaves it out"))
+            ignored.append(_ignored_record(group.name, LEFT_OUT))
             continue
         outputs = names.claim(group.name)
         record = _pending_record(group, list(outputs.values()), (settings, sorted(own.items())))
@@ -140,6 +147,13 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
             captures = [entry for entry in members if entry.kind is Kind.CAPTURE]
             sources = ["/".join(entry.name.parts[len(parts) :]) for entry in captures]
             yield _Group(PurePosixPath(*parts) if parts else whole, [folder], members, sources)
+
+
+def _refuse_typos(globs: Sequence[str], groups: Sequence[_Group]) -> None:
+    """Event tables, and the sources in a tar or zip, are not known until their jobs run."""
+    if all(group.sources is not None for group in groups):
+        sources = [source for group in groups for source in group.sources or ()]
+        require_matches((glob for glob in globs if not {".", "*"} & set(glob)), sources, [*TABLES])
 
 
 def _ignored(entries: Sequence[Entry], groups: Sequence[_Group], output: Path) -> Iterator[Record]:

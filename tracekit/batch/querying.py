@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,6 +12,7 @@ from tracekit._options import check_options
 from tracekit._progress import Progress
 from tracekit.batch.index import INDEX_NAME
 from tracekit.batch.workers import Execution, Failure
+from tracekit.model.catalog import TABLES
 from tracekit.model.diagnostics import Diagnostic, Problem
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.parallel import usable_cores
@@ -24,14 +25,23 @@ from tracekit.store.finding import Store, find_stores
 _SQL_MB_PER_CORE = 400
 
 
+class _Part(NamedTuple):
+    store: Store
+    options: Mapping[str, Any]
+
+
 class Archive:
-    """`options` select from each trace. A trace that they do not fit has no rows."""
+    """`options` select from each trace. One that they leave nothing of has no rows."""
 
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         self._folder = folder
         self._stores = find_stores(folder)
-        self._options = {name: options[name] for name in check_options(options)}
         self._event_schemas = EventSchemas(self._stores)
+        given = {name: options[name] for name in check_options(options)}
+        if given.keys() & {"only", "skip"}:
+            self._parts = self._narrowed(given)
+        else:
+            self._parts = [_Part(store, given) for store in self._stores]
 
     def paths(self) -> list[Path]:
         """List what no output may replace."""
@@ -39,21 +49,21 @@ class Archive:
 
     def tables(self) -> Tables:
         connect().execute(f"set memory_limit = '{_SQL_MB_PER_CORE * usable_cores()}MB'")
-        return _tables(self._stores, self._event_schemas, self._options)
+        return _tables(self._parts, self._event_schemas)
 
     def each(self, query: str, execution: Execution, progress: Progress) -> pa.Table:
         """Run a query on every trace, and stack the results in order of `trace`."""
         # This finds a typo before any worker starts, and reads the event schemas that they need.
         ArchiveTables((), self._event_schemas).sql(query)
-        ask = partial(_ask, query, self._event_schemas.read_so_far(), self._options)
+        ask = partial(_ask, query, self._event_schemas.read_so_far())
         results = {}
-        with closing(execution.run(ask, self._stores)) as outcomes:
-            for store, outcome in outcomes:
+        with closing(execution.run(ask, self._parts)) as outcomes:
+            for (store, _), outcome in outcomes:
                 if isinstance(outcome, Failure):
                     raise TracekitError(f"{store.trace}: {outcome.reason}")
                 results[store.trace] = outcome
-                progress.begin(f"Queried {len(results):,} of {len(self._stores):,} traces")
-        ordered = [results[store.trace] for store in self._stores]
+                progress.begin(f"Queried {len(results):,} of {len(self._parts):,} traces")
+        ordered = [results[part.store.trace] for part in self._parts]
         if answers := [result for result in ordered if not isinstance(result, UsageError)]:
             return _stacked(answers)
         raise ordered[0]
@@ -69,19 +79,40 @@ class Archive:
             for subject, code, count, message in map(dict.values, rows.to_pylist())
         ]
 
+    def _narrowed(self, options: Mapping[str, Any]) -> list[_Part]:
+        """Give each store the globs that concern it, and leave out those that they exclude."""
+        from tracekit.batch.loading import require_matches
+        from tracekit.batch.source_options import SourceOptions
 
-def _tables(stores: Sequence[Store], schemas: EventSchemas, options: Mapping[str, Any]) -> Tables:
-    return ArchiveTables(stores, schemas, partial(_select, stores, options) if options else None)
+        whole = ArchiveTables(self._stores, self._event_schemas)
+        rows = whole.sql("select trace, list(source) as sources from sources group by all")
+        sources = {row["trace"]: row["sources"] for row in rows.to_pylist()}
+        require_matches(
+            [*options.get("only", ()), *options.get("skip", ())],
+            [source for own in sources.values() for source in own],
+            [*TABLES, *whole.event_tables()],
+        )
+        narrowing = SourceOptions(options, list(sources.values()))
+        parts = [(store, narrowing.for_sources(sources.get(store.trace))) for store in self._stores]
+        if kept := [_Part(store, own) for store, own in parts if own is not None]:
+            return kept
+        raise UsageError("--only and --skip leave no source to read")
 
 
-def _select(stores: Sequence[Store], options: Mapping[str, Any]) -> dict[str, Tables]:
+def _tables(parts: Sequence[_Part], schemas: EventSchemas) -> Tables:
+    is_whole = not any(part.options for part in parts)
+    stores = [part.store for part in parts]
+    return ArchiveTables(stores, schemas, None if is_whole else partial(_select, parts))
+
+
+def _select(parts: Sequence[_Part]) -> dict[str, Tables]:
     """Raise `UsageError` if the options fit no trace at all."""
-    from tracekit._pipeline import load_trace
+    from tracekit.batch.loading import load_one_of_many
 
     selected, misfits = {}, []
-    for store in stores:
+    for store, options in parts:
         try:
-            selected[store.trace] = load_trace([store.path], options).tables
+            selected[store.trace] = load_one_of_many([store.path], options).tables
         except UsageError as error:
             misfits.append(error)
     if not selected:
@@ -89,16 +120,14 @@ def _select(stores: Sequence[Store], options: Mapping[str, Any]) -> dict[str, Ta
     return selected
 
 
-def _ask(
-    query: str, schemas: EventSchemas, options: Mapping[str, Any], store: Store
-) -> pa.Table | UsageError:
+def _ask(query: str, schemas: EventSchemas, part: _Part) -> pa.Table | UsageError:
     try:
-        rows = _tables([store], schemas, options).sql(query)
+        rows = _tables([part], schemas).sql(query)
     except UsageError as error:
         return error
     if TRACE in rows.column_names:
         return rows
-    return rows.add_column(0, TRACE, pa.repeat(store.trace, rows.num_rows))
+    return rows.add_column(0, TRACE, pa.repeat(part.store.trace, rows.num_rows))
 
 
 def _stacked(results: Sequence[pa.Table]) -> pa.Table:

@@ -86,7 +86,7 @@ def _run_jobs(due: Sequence[Job], index: Index, execution: Execution, progress: 
     with closing(execution.run(convert, sorted(due, key=size, reverse=True))) as outcomes:
         for count, (job, outcome) in enumerate(outcomes, 1):
             record = failed(job, outcome.reason) if isinstance(outcome, Failure) else outcome
-            if record.status not in _SUCCEEDED:
+            if record.status == Status.FAILED:
                 # An earlier run's output would pass for this one's.
                 remove_outputs(job.outputs.values())
             index.add(record)

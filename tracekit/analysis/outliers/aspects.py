@@ -11,7 +11,7 @@ from tracekit.analysis.outliers.features import OTHER_NAMES, Subject
 from tracekit.model.arrays import Array
 
 # The Hellinger distance between two mixes: 0 if they are the same, 1 if they share nothing.
-MIX_DISTANCE = 0.35
+MIX_DISTANCE = 0.45
 FEWEST_COUNTED = 50
 
 # A latency must change by this factor, after the floor is added to both sides.
