@@ -19,7 +19,7 @@ from tracekit.cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from tracekit._overview import SourceSummary
+    from tracekit.analysis.overview import SourceSummary
 
 NAME = "info"
 EXAMPLE = "tracekit info incident/"
@@ -33,7 +33,7 @@ def command(flags: TraceFlags, inputs: Inputs, row_format: FormatFlag = RowForma
     """
     import pyarrow as pa
 
-    from tracekit._overview import count_rows, summarise_sources
+    from tracekit.analysis.overview import count_rows, summarise_sources
     from tracekit.cli.rows import print_rows
 
     with progress_bar() as progress:
