@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tracekit.converters import chrome, folded, otlp, perfetto, pprof
+from tracekit.converters import chrome, folded, html, otlp, perfetto, pprof
 from tracekit.formats import pcap, perf, spans, xentrace
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter
@@ -29,6 +29,7 @@ _CONVERTERS = (
     otlp.JSON_CONVERTER,
     folded.CONVERTER,
     pprof.CONVERTER,
+    html.CONVERTER,
 )
 
 

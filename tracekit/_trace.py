@@ -8,6 +8,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from tracekit._exporting import choose_destination, export
+from tracekit._notebook import summary_html
 from tracekit._pipeline import Input, LoadedTrace, load_trace
 from tracekit.model.arrays import plain_schema
 from tracekit.model.diagnostics import Diagnostic
@@ -64,6 +65,9 @@ class Trace:
     def __repr__(self) -> str:
         sources = ", ".join(row["source"] for row in self._tables.rows("sources"))
         return f"<tracekit.Trace of {sources}>"
+
+    def _repr_html_(self) -> str:
+        return summary_html(self._loaded)
 
     def _public_schema(self, name: str) -> pa.Schema:
         schema = self._tables.schema(name)

@@ -26,14 +26,14 @@ def command(
             "-o",
             metavar="OUT",
             help="Ends in .pftrace, .json or .folded (each also .gz), in .pb.gz for pprof, in "
-            ".otlp or .otlp.json for spans, or in .tracekit for a store.",
+            ".otlp or .otlp.json for spans, in .html for a report, or in .tracekit for a store.",
         ),
     ],
     to: Annotated[
         str | None,
         Option(
             metavar="FORMAT",
-            help="perfetto, chrome, folded, pprof, otlp, otlp-json or store, whatever the suffix.",
+            help="perfetto, chrome, folded, pprof, otlp, otlp-json, html or store, whatever the suffix.",
         ),
     ] = None,
     all_events: AllEventsFlag = False,

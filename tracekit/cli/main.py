@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tracekit.cli import batch, convert, info, latency, open_trace, outliers, profile, query
+from tracekit.cli import batch, convert, info, latency, open_trace, outliers, profile, query, report
 from tracekit.cli.process import prepare_process
 from tracekit.cli.terminal import print_error
 from tracekit.model.errors import TracekitError, UsageError
@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (convert, open_trace, info, query, latency, profile, batch, outliers):
+for module in (convert, open_trace, info, query, latency, profile, report, batch, outliers):
     app.command(module.NAME, epilog=f"Example: {module.EXAMPLE}")(module.command)
 
 

@@ -1,0 +1,89 @@
+"""Call paths merged into the boxes of a flame graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.profile.accounting import Profile
+from tracekit.analysis.profile.measures import Measure, choose_measures
+from tracekit.analysis.profile.paths import CallPaths
+from tracekit.model.arrays import Int64s, numbers
+
+_MOST_BOXES = 2500
+_NARROWEST_SHARE = 0.0002
+
+
+@dataclass(frozen=True)
+class Box:
+    """A frame under its callers. `start` and `weight` are in the unit of the graph's measure."""
+
+    name: str
+    module: str | None
+    depth: int
+    start: int
+    weight: int
+    # Counts the machines from 0.
+    machine: int
+
+
+@dataclass(frozen=True)
+class FlameGraph:
+    measure: Measure
+    total: int
+    boxes: list[Box]
+    # Some boxes were too narrow to keep. Their weight still counts in their callers'.
+    is_pruned: bool
+    machines_without_measure: list[str]
+
+
+def flame_graph(profile: Profile) -> FlameGraph | None:
+    """Weigh paths by what `tracekit profile` ranks by."""
+    if not profile.events:
+        return None
+    measure = choose_measures(profile)[0]
+    if not len(sites := measure.sites(profile)):
+        return None
+    found = CallPaths(profile, sites)
+    weights = found.totals(measure.column)
+    total = int(weights.sum())
+    narrowest = total * _NARROWEST_SHARE
+    nodes, is_pruned = _merged(found, weights, narrowest)
+    # Callers come first and weigh no less, so a stable sort never keeps a box without its caller.
+    nodes = nodes[np.argsort(-nodes[:, -1], kind="stable")]
+    frames = found.frames.take(nodes[:_MOST_BOXES, 0]).to_pylist()
+    machine_starts = np.sort(nodes[nodes[:, 1] == 0, 2])
+    machines = np.searchsorted(machine_starts, nodes[:_MOST_BOXES, 2], side="right") - 1
+    boxes = [
+        Box(frame["name"], frame["module"], depth, start, weight, int(machine))
+        for frame, (_, depth, start, weight), machine in zip(
+            frames, nodes[:_MOST_BOXES].tolist(), machines, strict=True
+        )
+    ]
+    left_out = [each.machine for each in profile.machines if not measure.covers(profile, each)]
+    is_pruned |= len(nodes) > _MOST_BOXES
+    return FlameGraph(measure, total, boxes, is_pruned, left_out) if boxes else None
+
+
+def _merged(found: CallPaths, weights: Int64s, narrowest: float) -> tuple[Int64s, bool]:
+    """Return rows of frame, depth, start and weight, level by level; and whether any is missing."""
+    paths = pa.concat_arrays([part for _, part in found.parts()])
+    bounds, frames = numbers(paths.offsets), numbers(paths.values)
+    # Of each path that goes on: its next step, its end, and the box that it has reached.
+    steps, ends, callers = bounds[:-1], bounds[1:], np.zeros(len(weights), np.int64)
+    starts = np.zeros(1, np.int64)
+    levels: list[Int64s] = []
+    is_pruned = False
+    while len(steps):
+        keys, boxes = np.unique(callers << 32 | frames[steps], return_inverse=True)
+        totals = np.zeros(len(keys), np.int64)
+        np.add.at(totals, boxes, weights)
+        before, own_callers = np.cumsum(totals) - totals, keys >> 32
+        starts = starts[own_callers] + before - before[np.searchsorted(own_callers, own_callers)]
+        is_wide = totals >= narrowest
+        is_pruned |= not is_wide.all()
+        level = (keys & 0xFFFFFFFF, np.full(len(keys), len(levels)), starts, totals)
+        levels.append(np.column_stack(level)[is_wide])
+        going = is_wide[boxes] & (steps + 1 < ends)
+        steps, ends, callers, weights = steps[going] + 1, ends[going], boxes[going], weights[going]
+    return np.concatenate(levels), is_pruned

@@ -1,0 +1,141 @@
+"""Gathering the analyses, and filling the page's templates with them."""
+
+import re
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from tracekit.analysis.latency.summary import Latency, summarise_latency
+from tracekit.analysis.overview import summarise_sources
+from tracekit.analysis.profile.accounting import build_profile
+from tracekit.analysis.profile.spans import Span
+from tracekit.analysis.profile.tally import tally
+from tracekit.analysis.requests.endpoints import endpoints
+from tracekit.converters.html import plots, thinning
+from tracekit.converters.html.flames import flame_graph
+from tracekit.converters.html.occupancy import vcpu_occupancy
+from tracekit.model import wording
+from tracekit.model.arrays import numbers
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output
+from tracekit.version import VERSION
+
+_SLOWEST_LISTED = 8
+_LONGEST_TEXT = 1000
+_EARLIEST_UNIX_NS = 10**17
+# Control characters, marks that reverse text, and lone surrogates, which UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the reported tables were selected from, and how. `where` is SQL over `exchanges`."""
+
+    whole: Tables
+    windows: Sequence[Span] | None = None
+    where: str | None = None
+
+
+def write(tables: Tables, output: Output, scope: Scope) -> None:
+    script = files(__package__).joinpath("templates/zoom.js").read_text()
+    page = _templates().get_template("page.html.j2")
+    text = page.render(
+        _contents(tables, output, scope),
+        script=Markup(script),
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+    output.write(text.encode())
+
+
+def _contents(tables: Tables, output: Output, scope: Scope) -> dict[str, Any]:
+    starts = (row["_first_ts"] for row in scope.whole.rows("sources"))
+    origin = min((ts for ts in starts if ts is not None), default=0)
+    sources = summarise_sources(tables)
+    latency = summarise_latency(tables, scope.whole, scope.where, _SLOWEST_LISTED)
+    profile = build_profile(tables, scope.windows)
+    for entry in profile.log:
+        output.report(entry.problem, entry.count, **entry.details)
+    occupancy = vcpu_occupancy(profile)
+    return {
+        "scope": scope,
+        "origin": origin,
+        "began": _date(origin),
+        "sources": sources,
+        "machines": list(dict.fromkeys(source.machine for source in sources)),
+        "latency": latency,
+        "round_trips": _round_trips(latency, origin),
+        "endpoints": endpoints(tables) if tables.has_rows("spans") else None,
+        "profile": profile,
+        "occupancy": occupancy,
+        "occupancy_plot": occupancy and plots.occupancy_plot(occupancy, origin),
+        "flames": flame_graph(profile),
+        "losses": _losses(tables),
+        # Last, as each analysis may add to them.
+        "diagnostics": tables.rows("diagnostics")
+        + [
+            {"severity": note.problem.severity, "source": note.source, "message": note.message}
+            for note in profile.log
+        ],
+    }
+
+
+def _round_trips(latency: Latency, origin: int) -> dict[str, Any] | None:
+    if latency.round_trips is None:
+        return None
+    ts, dur = (numbers(latency.round_trips[name]) for name in ("ts", "dur"))
+    rows = thinning.rows_to_draw(ts, dur)
+    plot = plots.round_trip_plot((ts[rows] - origin) / 1e9, dur[rows], dur, latency.services[0])
+    return {"plot": plot, "drawn": len(rows), "slowest_kept": thinning.SLOWEST_KEPT}
+
+
+def _losses(tables: Tables) -> list[dict[str, Any]]:
+    """`records` and `dur` are 0 where no gap says how much is missing."""
+    batches = tables.batches("losses", ["source", "_cause", "count", "dur"])
+    renamed = (batch.rename_columns(["source", "cause", "records", "dur"]) for batch in batches)
+    return [
+        {"source": source, "cause": cause, "gaps": total["count"]}
+        | {name: total[name] for name in ("records", "dur")}
+        for (source, cause), total in tally(renamed, ["source", "cause"]).items()
+    ]
+
+
+def _date(ts: int) -> str | None:
+    if ts < _EARLIEST_UNIX_NS:
+        return None
+    time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=ts // 10**9)
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "ms": wording.in_ms,
+        "lasting": wording.lasting,
+        "counted": wording.counted,
+        "percent": wording.percent,
+        "grouped": "{:,}".format,
+    }
+    templates.globals |= {"version": VERSION, "colours": plots.COLOURS}
+    return templates
+
+
+def _shown(value: object) -> object:
+    """Every value passes here before it is escaped. None is left blank."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return "" if value is None else value
+    text = value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…"
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

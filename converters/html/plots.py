@@ -1,0 +1,131 @@
+"""The report's plots, as SVG. No text from a capture enters them: the page sets names beside."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from tracekit.analysis.latency.services import Service
+from tracekit.converters.html.occupancy import Occupancy
+from tracekit.model.arrays import Array, Int64s
+
+# The page's style sheet gets these too, for its legends and bars.
+COLOURS = {
+    "usual": "#3b74b8",
+    "slow": "#d9542b",
+    "running": "#7fa6d4",
+    "runnable": "#d9542b",
+    "lost": "#6b6f76",
+}
+
+_MUTED, _RULE = "#5c6672", "#e3e7ec"
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tracekit",
+    "font.size": 9,
+    "axes.edgecolor": _RULE,
+    "axes.labelcolor": _MUTED,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "grid.color": _RULE,
+    "xtick.color": _RULE,
+    "xtick.labelcolor": _MUTED,
+    "ytick.labelcolor": _MUTED,
+    "ytick.left": False,
+}
+_TIME_LABEL = "seconds into the trace"
+_HISTOGRAM_BINS = 48
+# A logarithmic axis has no place for a round trip of 0.
+_SHORTEST_NS = 100
+# The style sheet spaces the lanes' names by the same inches.
+_LANE_INCHES, _AXIS_INCHES = 0.5, 0.5
+
+
+def round_trip_plot(seconds: Array, drawn: Int64s, every: Int64s, service: Service) -> Markup:
+    """Plot the round trips `drawn` at `seconds`, beside the distribution of `every` one."""
+    assert service.round_trip is not None
+    assert service.slow_ns is not None
+    low, high = max(every.min(), _SHORTEST_NS) / 1.25, max(every.max(), _SHORTEST_NS) * 1.25
+    with _figure(10, 3.6) as figure:
+        over_time, spread = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+        figure.subplots_adjust(left=0.075, right=0.96, top=0.97, bottom=0.14, wspace=0.04)
+        edges = np.geomspace(low, high, _HISTOGRAM_BINS + 1)
+        for kind, is_slow in (("usual", False), ("slow", True)):
+            own = (drawn > service.slow_ns) == is_slow
+            dots = drawn[own].clip(min=_SHORTEST_NS)
+            size = 4 if len(drawn) < 1000 else 3
+            over_time.plot(seconds[own], dots, "o", ms=size, mew=0, alpha=0.75, c=COLOURS[kind])
+        counts = np.histogram(every.clip(min=_SHORTEST_NS), edges)[0]
+        slow = np.histogram(every[every > service.slow_ns], edges)[0]
+        for kind, values, base in (("usual", counts - slow, 0), ("slow", counts, counts - slow)):
+            style = {"fill": True, "color": COLOURS[kind], "lw": 0}
+            spread.stairs(values, edges, baseline=base, orientation="horizontal", **style)
+        _time_axis(over_time, low, high)
+        _mark_percentiles(over_time, spread, service.round_trip.p50, service.round_trip.p99)
+        over_time.set_xlabel(_TIME_LABEL)
+        spread.set_xlabel("exchanges")
+        spread.xaxis.set_major_locator(MaxNLocator(2, integer=True))
+        spread.xaxis.set_major_formatter("{x:,.0f}")
+        spread.grid(axis="y")
+        return _svg(figure)
+
+
+def _time_axis(axes: Axes, low: float, high: float) -> None:
+    axes.set_yscale("log")
+    axes.set_ylim(low, high)
+    ticks = (1, 2, 5) if high / low < 2000 else (1,)
+    axes.yaxis.set_major_locator(LogLocator(subs=ticks) if high / low > 5 else MaxNLocator(5))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda ns, _: f"{ns / 1e6:,g} ms"))
+    axes.grid(axis="y")
+
+
+def _mark_percentiles(over_time: Axes, spread: Axes, p50: int, p99: int) -> None:
+    for name, ns, side in (("p50", p50, "top"), ("p99", p99, "bottom")):
+        level = max(ns, _SHORTEST_NS)
+        for axes in (over_time, spread):
+            axes.axhline(level, color=_MUTED, lw=0.7, ls=(0, (4, 3)))
+        spread.text(1.02, level, name, transform=spread.get_yaxis_transform(), c=_MUTED, va=side)
+
+
+def occupancy_plot(occupancy: Occupancy, origin: int) -> Markup:
+    """Stack each vCPU's shares in a lane of its own, the first on top."""
+    seconds, count = (occupancy.edges - origin) / 1e9, len(occupancy.lanes)
+    height = count * _LANE_INCHES + _AXIS_INCHES
+    with _figure(8, height) as figure:
+        axes = figure.add_axes((0.015, _AXIS_INCHES / height, 0.97, 1 - _AXIS_INCHES / height))
+        for place, lane in enumerate(reversed(occupancy.lanes)):
+            axes.axhspan(place, place + 0.85, color="#f1f3f6", lw=0)
+            floor = np.full(len(seconds) - 1, float(place))
+            for state, shares in lane.shares.items():
+                if shares.any():
+                    top = floor + 0.85 * shares
+                    axes.stairs(top, seconds, baseline=floor, fill=True, color=COLOURS[state], lw=0)
+                    floor = top
+        axes.set(xlim=seconds[[0, -1]], ylim=(0, count), yticks=[], xlabel=_TIME_LABEL)
+        return _svg(figure)
+
+
+@contextmanager
+def _figure(width: float, height: float) -> Iterator[Figure]:
+    """Neither the user's settings nor a notebook's figures mix with ours."""
+    with matplotlib.style.context(["default", _STYLE]):
+        yield Figure((width, height))
+
+
+def _svg(figure: Figure) -> Markup:
+    text = io.StringIO()
+    nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", transparent=True, metadata=nothing)
+    document = text.getvalue()
+    return Markup(document[document.index("<svg") :])

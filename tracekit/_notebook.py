@@ -1,0 +1,54 @@
+"""What a `Trace` shows in a notebook. It reads only what loading has already computed."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from tracekit._pipeline import LoadedTrace
+from tracekit.analysis.overview import SourceSummary, summarise_sources
+from tracekit.model.wording import counted, lasting
+
+_MOST_SOURCES, _MOST_WARNINGS = 20, 10
+_HEADER = ("source", "machine", "format", "records", "lasts", "clock", "error")
+
+
+def summary_html(trace: LoadedTrace) -> str:
+    sources = summarise_sources(trace.tables)
+    machines = {source.machine for source in sources}
+    warnings = [
+        f"{entry.source}: {entry.message}" if entry.source else entry.message
+        for entry in trace.log
+        if entry.problem.severity != "info"
+    ]
+    rows = [_elements("th", _HEADER)]
+    rows += [_elements("td", _cells(source)) for source in sources[:_MOST_SOURCES]]
+    # Jupyter would otherwise typeset whatever lies between two dollar signs in a name.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore"><p><b>tracekit.Trace</b>: '
+        f"{counted(len(sources), 'source')} from {counted(len(machines), 'machine')}</p>"
+        f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        + _elements("p", _rest(sources, _MOST_SOURCES, "sources"))
+        + _elements("p", (f"Warning: {text}" for text in warnings[:_MOST_WARNINGS]))
+        + _elements("p", _rest(warnings, _MOST_WARNINGS, "diagnostics"))
+        + "</div>"
+    )
+
+
+def _cells(source: SourceSummary) -> list[str]:
+    first, last = source.first_ts, source.last_ts
+    return [
+        source.source,
+        source.machine,
+        source.format,
+        "" if source.records is None else f"{source.records:,}",
+        "" if first is None or last is None else lasting(last - first),
+        source.status or "",
+        "" if source.error_ns is None else f"±{lasting(source.error_ns)}",
+    ]
+
+
+def _rest(items: Sequence[object], shown: int, table: str) -> list[str]:
+    return [f'And {len(items) - shown:,} more in .table("{table}").'] if items[shown:] else []
+
+
+def _elements(tag: str, texts: Iterable[str]) -> str:
+    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
