@@ -6,6 +6,7 @@ from tracekit.formats.binary.text import decode_text
 
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _KEY = re.compile(r'(?<!\\)"(\w+)"\s*:')
+_LIST_KEY = re.compile(r'(?<!\\)"(\w+)"\s*:\s*\[')
 _ZIPKIN_ID = re.compile(r'"id"\s*:\s*"[0-9a-fA-F]{1,16}"')
 _OTLP_SCOPES = {"scopeSpans", "scope_spans", "instrumentationLibrarySpans", "resource"}
 
@@ -39,9 +40,10 @@ def _json_format(text: str) -> str | None:
     keys = set(_KEY.findall(text)) if start else set()
     if not start or "traceEvents" in keys:
         return None
-    if keys & {"resourceSpans", "resource_spans"} or ("batches" in keys and keys & _OTLP_SCOPES):
+    lists = set(_LIST_KEY.findall(text))
+    if lists & {"resourceSpans", "resource_spans"} or ("batches" in lists and keys & _OTLP_SCOPES):
         return "otlp"
-    if {"spans", "operationName"} <= keys or {"processes", "serviceName", "tags"} <= keys:
+    if ("spans" in lists and "operationName" in keys) or {"processes", "serviceName"} <= keys:
         return "jaeger"
     # Lines of a log often have a `traceId` and an `id` too.
     is_zipkin = "localEndpoint" in keys or (start[1] and keys & {"duration", "kind", "annotations"})

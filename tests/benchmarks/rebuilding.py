@@ -1,0 +1,68 @@
+"""Time the rebuilding of HTTP beside tshark: `python -m tests.benchmarks.rebuilding`."""
+
+import argparse
+import random
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks.measuring import TRACEKIT, hardware, measure
+from tests.spans.wire import Wire
+
+QUERY = "select ts, dur, trace_id, name, attributes from spans where kind = 'client'"
+REQUEST = (
+    b"GET /item/%d?view=full HTTP/1.1\r\nHost: shop.example\r\nUser-Agent: benchmark/1.0\r\n"
+    b"Accept: */*\r\nAccept-Encoding: gzip\r\ntraceparent: 00-%032x-%016x-01\r\n\r\n"
+)
+REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nContent-Length: %d\r\n\r\n"
+# The sizes of the replies' bodies, from which each is drawn.
+WORKLOADS = {"small replies": [300], "mixed replies": [300] * 7 + [100_000], "downloads": [10**7]}
+OPEN_CONNECTIONS, REQUESTS_PER_CONNECTION = 50, 100
+
+
+def write_capture(path, megabytes, sizes):
+    """Write keep-alive connections that come and go, with every request and id distinct."""
+    generator, wire, number = random.Random(0), Wire(), 0
+    with path.open("wb") as file:
+        file.write(wire.take(header=True))
+        while file.tell() < megabytes * 10**6:
+            connections = [wire.connect() for _ in range(OPEN_CONNECTIONS)]
+            for connection in connections * REQUESTS_PER_CONNECTION:
+                number, size = number + 1, generator.choice(sizes)
+                ids = generator.getrandbits(128), generator.getrandbits(64)
+                connection.ask(REQUEST % (number, *ids))
+                connection.answer(REPLY % size + generator.randbytes(size), size=1448)
+                connection.client.send(b"")
+                file.write(wire.take())
+                if file.tell() >= megabytes * 10**6:
+                    break
+            for connection in connections:
+                connection.close()
+    return number
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="runs of each command")
+    parser.add_argument("--megabytes", type=int, default=200, help="the size of each capture")
+    arguments = parser.parse_args()
+    print(f"Wall (CPU) seconds, the median of {arguments.runs} runs, on {hardware()}.\n")
+    print("| Capture | Requests | tshark | Rebuilding | Faster | With exchanges | Faster | Peak |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory(prefix="tracekit-bench-") as folder:
+        path = Path(folder, "http.pcap")
+        for title, sizes in WORKLOADS.items():
+            requests = write_capture(path, arguments.megabytes, sizes)
+            ours = [TRACEKIT, "query", QUERY, path, "--format", "csv"]
+            commands = [["tshark", "-nr", path, "-Y", "http"], [*ours, "--no-correlate"], ours]
+            peer, *own = costs = measure(commands, folder, arguments.runs)
+            times = [f"{cost.wall_s:.1f} ({cost.cpu_s:.1f})" for cost in costs]
+            gains = [f"{peer.wall_s / c.wall_s:.1f} ({peer.cpu_s / c.cpu_s:.1f})" for c in own]
+            print(
+                f"| {title} | {requests:,} | {times[0]} | {times[1]} | {gains[0]} | {times[2]} "
+                f"| {gains[1]} | {max(cost.peak_mb for cost in own):.0f} MB |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

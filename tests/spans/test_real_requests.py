@@ -1,0 +1,138 @@
+"""Requests rebuilt from real captures, against tshark and the recorded truth."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+
+import tracekit
+from tests.spans.wire import problems, spans_of
+from tests.support.command import run_tracekit
+from tests.support.environment import run_peer, shared
+from tests.support.truth import Truth
+
+CORPUS = (
+    *("dns-tcp.pcap", "gre.pcap", "http-chunked.pcap.gz", "http2-upgrade.pcap", "sll.pcap"),
+    *("ipv6-fragments-dns.pcap", "linktype-ipv6.pcap", "nflog-http.pcap", "ns-be.pcap"),
+    *("ng-eleven-interfaces.pcapng", "ng-us-and-ns.pcapng", "ng-year-2107.pcapng", "raw-ip.pcap"),
+    *("pppoe-http-dns.pcap", "raw12-ipv6-http.pcap", "tso-length-zero.pcap", "year-2039.pcap"),
+    *("vlan-mpls-mix.pcap", "vxlan-http.pcap", "web-browsing.pcap"),
+)
+FIELDS = "http.request.method http.request.uri http.response.code dns.qry.name dns.flags.rcode"
+
+
+@pytest.mark.parametrize("name", CORPUS)
+def test_requests_and_statuses_equal_tsharks(name):
+    path = shared(f"corpus/pcap/{name}")
+    # Without this option, tshark leaves out a reply whose body the capture does not finish.
+    options = ["-o", "http.desegment_body:FALSE", "-Y", "(http or dns) and not icmp", "-Tfields"]
+    lines = run_peer("tshark", "-nr", path, *options, *(f"-e{f}" for f in FIELDS.split()))
+    expected = Counter()
+    for method, uri, code, question, rcode in (line.split("\t") for line in lines.splitlines()):
+        target = re.sub(r"^http://[^/]*|[?;].*", "", uri)
+        expected.update(filter(None, [method and (method, target), code]))
+        expected.update([(question, rcode)] * bool(question))
+    found = Counter()
+    for span in spans_of(tracekit.load(path, no_correlate=True)):
+        attributes = {key: str(value) for key, value in span["attributes"].items()}
+        if method := attributes.get("http.request.method"):
+            code = attributes.get("http.response.status_code")
+            found.update(filter(None, [(method, attributes["url.path"]), code]))
+        if question := attributes.get("dns.question.name"):
+            found.update({(question, ""), (question, attributes.get("dns.response_code", ""))})
+    assert found == expected
+    assert found
+
+
+def test_a_grpc_call_gives_timing_only():
+    trace = tracekit.load(shared("corpus/pcap/grpc-unary.pcapng"))
+    (span,) = spans_of(trace)
+    assert (span["name"], span["attributes"]["server.port"]) == ("HTTP/2", 50051)
+    assert problems(trace)["requests_timing_only"] == 1
+
+
+@pytest.fixture(scope="module")
+def http_set():
+    return tracekit.load(Truth("tcp-http").captures)
+
+
+@pytest.fixture(scope="module")
+def store(http_set, tmp_path_factory):
+    path = tmp_path_factory.mktemp("http") / "http.tracekit"
+    http_set.write(path)
+    return path
+
+
+def test_every_request_is_one_client_span_and_one_server_span(http_set):
+    truth = Truth("tcp-http").rows("requests.csv")
+    clients, servers = spans_of(http_set), spans_of(http_set, "server")
+    assert [f"00-{s['trace_id']}-{s['span_id']}-01" for s in clients] == [
+        row["traceparent"] for row in truth
+    ]
+    exchanges = {row["exchange"]: row for row in http_set.table("exchanges").to_pylist()}
+    for row, client, server in zip(truth, clients, servers, strict=True):
+        exchange = exchanges[client["exchange"]]
+        assert (client["ts"], client["dur"]) == (exchange["ts"], exchange["dur"])
+        assert (server["parent_id"], server["exchange"]) == (client["span_id"], client["exchange"])
+        assert (client["source"], server["source"]) == ("dom0/veth-client.pcap", "web/eth0.pcap")
+        assert (
+            client["ts"]
+            < server["ts"]
+            < server["ts"] + server["dur"]
+            < client["ts"] + client["dur"]
+        )
+        assert client["dur"] <= int(row["rtt_ns"])
+
+
+def test_the_critical_path_holds_the_exchanges_waits(http_set, store):
+    ((trace_id, dur, vcpu_wait),) = zip(
+        *http_set.sql(
+            """select trace_id, s.dur, sum(w.dur) as waited from spans s join waits w using (exchange)
+           where s.kind = 'client' and w.kind = 'vcpu_runnable' group by all
+           order by waited desc limit 1"""
+        )
+        .to_pydict()
+        .values(),
+        strict=True,
+    )
+    shown = run_tracekit("latency", store, "--trace-id", trace_id, "--format", "json")
+    totals = Counter()
+    for step in json.loads(shown.stdout):
+        totals[step["cause"]] += step["dur"]
+    assert (totals.total(), totals["vcpu_wait"]) == (dur, vcpu_wait)
+    assert totals["network"] > 0 < totals["work"]
+
+
+def test_latency_lists_the_endpoint(store):
+    assert "web.example  GET /item/{id}" in run_tracekit("latency", store).stdout
+    (row,) = json.loads(run_tracekit("latency", store, "--endpoints", "--format", "json").stdout)
+    assert (row["requests"], row["errors"]) == (183, 0)
+    assert 0 < row["vcpu_share"] < 1
+
+
+def test_otlp_has_each_wait_as_a_child_span(http_set, store, tmp_path):
+    http_set.write(tmp_path / "out", to="otlp")
+    tracekit.load(store).write(tmp_path / "stored.otlp")
+    written = (tmp_path / "out").read_bytes()
+    assert written == (tmp_path / "stored.otlp").read_bytes()
+    spans = {
+        span.span_id: span
+        for resource in TracesData.FromString(written).resource_spans
+        for scope in resource.scope_spans
+        for span in scope.spans
+    }
+    waits = [span for span in spans.values() if span.name == "wait: vcpu_runnable"]
+    expected = http_set.sql(
+        "select ts, ts + dur as stop from waits "
+        "where kind = 'vcpu_runnable' and exchange in (select exchange from spans)"
+    ).to_pylist()
+    assert len(expected) > 100
+    assert sorted((s.start_time_unix_nano, s.end_time_unix_nano) for s in waits) == sorted(
+        (row["ts"], row["stop"]) for row in expected
+    )
+    for wait in waits:
+        parent = spans[wait.parent_span_id]
+        assert parent.start_time_unix_nano <= wait.start_time_unix_nano
+        assert wait.end_time_unix_nano <= parent.end_time_unix_nano
