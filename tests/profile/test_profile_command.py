@@ -14,6 +14,7 @@ from tests.support.environment import ROOT, SAMPLES
 from tracekit.cli.main import app
 from tracekit.model.errors import TracekitError, UsageError
 
+FIGURE = re.compile(r"\b\d+\.?\d*\b")
 DOCS = ROOT / "docs/profile.md"
 
 
@@ -47,13 +48,10 @@ def test_the_documented_examples_are_real(store):
         printed = profile(
             *(store if word == "samples" else word for word in command.split())
         ).stdout
-        assert words_and_figures(printed) == pytest.approx(words_and_figures(documented), rel=0.05)
-
-
-def words_and_figures(text):
-    """The figures may move a little with the clocks' alignment."""
-    words = re.findall(r"\d[\d.]*\b|\w+", text)
-    return [float(word) if re.fullmatch(r"[\d.]+", word) else word for word in words]
+        assert FIGURE.sub("", printed).split() == FIGURE.sub("", documented).split()
+        # The figures may move a little with the clocks' alignment.
+        ours, theirs = ([*map(float, FIGURE.findall(text))] for text in (printed, documented))
+        assert ours == pytest.approx(theirs, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def require_content(profile: Profile) -> None:
     if not profile.machines:
         raise TracekitError(
             "there is nothing to profile: it takes the samples of a perf.data file, or the vCPU "
-            "states of a xentrace, in the selected time"
+            "states of a xentrace, in the selected time; `tracekit info` shows what there is"
         )
 
 

@@ -81,6 +81,7 @@ def _shares(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Table:
 def _callers(
     profile: Profile, sites: pa.Table, of_samples: Sequence[str], of_frames: Sequence[str]
 ) -> list[pa.Table]:
+    """A group is a value of `of_samples`, and a place one of `of_frames`. Pairs are one integer."""
     functions, counted = profile.functions, np.ones(len(profile.functions), np.bool_)
     if of_frames == ["layer"]:
         sites = sites.filter(~is_in(sites["layer"], IDLE))
@@ -88,18 +89,14 @@ def _callers(
     own = sites.select(of_frames)
     places = pa.concat_tables([functions.select(of_frames).cast(own.schema), own]).combine_chunks()
     numbering, firsts = number_rows(places)
-    of_function, of_site, count = (
-        numbering[: len(functions)],
-        numbering[len(functions) :],
-        len(firsts),
-    )
+    of_function, of_site = np.split(numbering, [len(functions)])
+    count = len(firsts)
     groups, group_firsts = number_rows(sites.select(of_samples))
     sums = []
     for frames in profile.stacks.frames_of(numbers(sites["stack"])):
         rows, reached = frames.owners + frames.part.start, of_function[frames.functions]
-        pairs = np.sort(
-            (rows * count + reached)[counted[frames.functions] & (reached != of_site[rows])]
-        )
+        is_caller = counted[frames.functions] & (reached != of_site[rows])
+        pairs = np.sort((rows * count + reached)[is_caller])
         # A sample counts once for a function that recurs.
         rows, reached = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], count)
         sums.append(_summed(sites, rows, groups[rows] * count + reached))

@@ -23,7 +23,7 @@ class Functions:
 
     def number(self, batch: pa.RecordBatch) -> Array:
         in_batch, firsts = number_rows(batch.select(FUNCTION))
-        names = (batch[name].take(firsts).cast(pa.string()).to_pylist() for name in FUNCTION)
+        names = (_texts(batch[name].take(firsts)) for name in FUNCTION)
         known = self._numbers
         found = [known.setdefault(function, len(known)) for function in zip(*names, strict=True)]
         return np.array(found, np.int32)[in_batch]
@@ -31,6 +31,12 @@ class Functions:
     def table(self) -> pa.Table:
         columns = ([function[index] for function in self._numbers] for index in range(2))
         return pa.table([pa.array(column, pa.string()) for column in columns], FUNCTION)
+
+
+def _texts(column: pa.Array) -> Array:
+    """This is several times as fast as `to_pylist`."""
+    texts: Array = column.cast(pa.string()).to_numpy(zero_copy_only=False)
+    return texts
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,8 @@ def _scrambled(values: Array) -> Array:
     """SplitMix64's finaliser, after which sums collide only by chance."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    scrambled: Array = values ^ values >> np.uint64(31)
+    return scrambled
 
 
 def read_stacks(tables: Tables, functions: Functions) -> CallStacks:

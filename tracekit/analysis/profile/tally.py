@@ -8,22 +8,25 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.model.arrays import Array, numbers
+from tracekit.model.parallel import ordered_map
 
 Key = tuple[Any, ...]
 
 
 def tally(batches: Iterable[pa.RecordBatch], keys: Sequence[str]) -> dict[Key, Counter[str]]:
     """Return each key's `count`, and the sum of every other column. Keys must be few."""
-    totals: dict[Key, Counter[str]] = defaultdict(Counter)
-    for batch in batches:
-        summed = [name for name in batch.schema.names if name not in keys]
+
+    def summed(batch: pa.RecordBatch) -> pa.Table:
+        names = [name for name in batch.schema.names if name not in keys]
         grouped = pa.table(batch).group_by(keys, use_threads=False)
-        for row in grouped.aggregate(
-            [([], "count_all"), *((n, "sum") for n in summed)]
-        ).to_pylist():
-            total = totals[tuple(row[name] for name in keys)]
-            total["count"] += row["count_all"]
-            total.update({name: row[f"{name}_sum"] or 0 for name in summed})
+        sums = grouped.aggregate([([], "count_all"), *((name, "sum") for name in names)])
+        return sums.rename_columns({"count_all": "count"} | {f"{n}_sum": n for n in names})
+
+    totals: dict[Key, Counter[str]] = defaultdict(Counter)
+    for part in ordered_map(summed, batches):
+        for row in part.to_pylist():
+            key = tuple(row.pop(name) for name in keys)
+            totals[key].update({name: value or 0 for name, value in row.items()})
     return dict(totals)
 
 
