@@ -25,7 +25,12 @@ class Rows:
     def __getitem__(self, rows: Array | slice) -> Self:
         if not isinstance(rows, slice) and rows.dtype == np.bool_:
             rows = slice(None) if rows.all() else np.flatnonzero(rows)
-        return type(self)(*(column[rows] for column in vars(self).values()))
+        if isinstance(rows, slice):
+            return type(self)(*(column[rows] for column in vars(self).values()))
+        return self.take(rows)
+
+    def take(self, rows: Array) -> Self:
+        return type(self)(*(column.take(rows) for column in vars(self).values()))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

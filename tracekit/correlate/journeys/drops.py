@@ -177,25 +177,35 @@ class Judge:
         return marked(len(rows), owners[self._stops.point[stops] == points[owners]])
 
     def _would_have_seen(self, missing: _Steps) -> Mask:
-        """Ask for the same kind of packet from the same flow, or else for a silent peer."""
-        journeys, steps, content = self._journeys, self._steps, self._journeys.content
-        kinds = _kinds(content)
-
-        def taken_by(classes: Array) -> tuple[Array, Array]:
-            """Count the steps like each missing one, and the packets that missed it."""
-            both = _Steps.joined([steps, missing])
-            groups, firsts = grouped(classes[both.journey], both.site, both.next_site)
-            taken, wanted = groups[: len(steps)], groups[len(steps) :]
-            return np.bincount(taken, minlength=len(firsts))[wanted], np.bincount(wanted)[wanted]
-
-        in_flow, _ = taken_by(hashed(content.flow, kinds))
-        in_service, missed = taken_by(hashed(np.minimum(content.src_port, content.dst_port), kinds))
-        is_usual = in_service >= _USUAL_SHARE * (in_service + missed)
+        """The same kind of packet from the same flow settles it, and so does the kernel's word."""
+        journeys = self._journeys
+        in_flow, _ = self._count_like(missing, journeys.content.flow)
         has_reason = self._stops.handling.reason[journeys.last_stop[missing.journey]] != NONE
-        is_silent = find(content.flow[missing.journey] ^ 1, content.flow) == NONE
-        unfiltered = self._seems_unfiltered(missing) & (in_service == 0)
-        seen: Mask = (in_flow > 0) | has_reason | (is_silent & (is_usual | unfiltered))
+        seen: Mask = (in_flow > 0) | has_reason
+        if not seen.all():
+            seen[~seen] = self._seems_blocked(missing[~seen])
         return seen
+
+    def _seems_blocked(self, missing: _Steps) -> Mask:
+        """A flow that a tap never saw may just be filtered out, but then it would be answered."""
+        content = self._journeys.content
+        in_service, missed = self._count_like(
+            missing, np.minimum(content.src_port, content.dst_port)
+        )
+        is_usual = in_service >= _USUAL_SHARE * (in_service + missed)
+        is_silent = find(content.flow[missing.journey] ^ 1, content.flow) == NONE
+        blocked: Mask = is_silent & (
+            is_usual | (self._seems_unfiltered(missing) & (in_service == 0))
+        )
+        return blocked
+
+    def _count_like(self, missing: _Steps, classes: Array) -> tuple[Array, Array]:
+        """Count the packets of each one's class and kind that took its step, and that missed it."""
+        both = _Steps.joined([self._steps, missing])
+        alike = hashed(classes, _kinds(self._journeys.content))[both.journey]
+        groups, firsts = grouped(alike, both.site * self._site_count + both.next_site)
+        taken, wanted = groups[: len(self._steps)], groups[len(self._steps) :]
+        return np.bincount(taken, minlength=len(firsts))[wanted], np.bincount(wanted)[wanted]
 
     def _seems_unfiltered(self, missing: _Steps) -> Mask:
         broad = np.array(
@@ -216,8 +226,8 @@ class Judge:
         captured, content = self._captured, self._journeys.content
         lengths = self._packets.content.length[captured.packet]
         has_grown = (lengths > content.length[captured.journey]) & (captured.tcp_bytes == 0)
-        odd = np.flatnonzero(self._is_entry | has_grown)
-        odd = odd[np.isin(self._site[odd], missing.next_site)]
+        is_awaiting = marked(self._site_count, missing.next_site)[self._site]
+        odd = np.flatnonzero((self._is_entry | has_grown) & is_awaiting)
         starts, ends = self._awaited(missing.next_site, captured.stop[self._exits[missing.journey]])
         journey = np.concatenate([captured.journey[odd], missing.journey])
         groups, _ = grouped(content.flow[journey], np.append(self._site[odd], missing.next_site))
@@ -230,4 +240,6 @@ class Judge:
 
 def _kinds(content: Content) -> Array:
     """Tell apart the packets of a flow that common capture filters tell apart."""
-    return hashed(content.protocol, content.flags & (SYN | FIN | RST), content.length > 0)
+    flags = content.flags & (SYN | FIN | RST)
+    kinds: Array = (content.protocol * np.int32(256) + flags) * 2 + (content.length > 0)
+    return kinds

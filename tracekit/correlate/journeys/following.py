@@ -19,7 +19,7 @@ from tracekit.correlate.journeys.sightings import Sightings, Traced, Tracer, cap
 from tracekit.correlate.journeys.survey import survey
 from tracekit.correlate.journeys.tracepoints import EventReader, Events
 from tracekit.correlate.journeys.translation import Translations
-from tracekit.correlate.journeys.windows import Stream, merged, window_ends
+from tracekit.correlate.journeys.windows import Stream, merged, one_ahead, window_ends
 from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.tables import Tables
 
@@ -61,6 +61,15 @@ class Follower:
 
     def windows(self) -> Iterator[Window]:
         """Yield the windows that hold packets, in order."""
+        for end, packets, events in one_ahead(self._read()):
+            self._packets_left += packets
+            self._events_left += events
+            if any(map(len, self._packets_left)):
+                yield self._follow(end)
+            else:
+                self._events_left.clear()
+
+    def _read(self) -> Iterator[tuple[int, list[Packets], list[Events]]]:
         tables, sources = self._tables, list(enumerate(self.places.sources))
         packets = [
             Stream(tables, "packets", source.name, self.packet_reader.read(code))
@@ -72,12 +81,11 @@ class Follower:
         ]
         samples = [stream.samples for stream in packets] + [stream.samples for stream in events]
         for end in window_ends(samples, WINDOW_ROWS) if self.places.taps else ():
-            self._packets_left += [part for stream in packets for part in stream.until(end)]
-            self._events_left += [part for stream in events for part in stream.until(end)]
-            if any(map(len, self._packets_left)):
-                yield self._follow(end)
-            else:
-                self._events_left.clear()
+            yield (
+                end,
+                [part for stream in packets for part in stream.until(end)],
+                [part for stream in events for part in stream.until(end)],
+            )
 
     def is_group(self) -> Mask:
         """Tell for each address whether it is a multicast or broadcast one."""
