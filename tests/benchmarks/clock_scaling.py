@@ -36,9 +36,8 @@ def main(seconds=40):
     print("| Recorded | Rows | CPU time | Peak memory | Worst true error |\n|---|---|---|---|---|")
     for length in (float(seconds), 10 * float(seconds)):
         rows, cpu, peak, error = measure(length)
-        print(
-            f"| {length:g} s | {rows:,} | {cpu:.2f} s | {peak / 1e6:.0f} MB | {error / 1e3:.0f} µs |"
-        )
+        costs = f"{cpu:.2f} s | {peak / 1e6:.0f} MB"
+        print(f"| {length:g} s | {rows:,} | {costs} | {error / 1e3:.0f} µs |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from itertools import permutations
 
+import numpy as np
 import pytest
 
 from tests.support.environment import CAPTURE_SETS
@@ -117,3 +118,19 @@ def test_an_unknown_tsc_rate_asks_for_the_flag():
     result = Solved([recordings("quiet")[ETH0], vif, trace], reference=ETH0)
     assert "--tsc-hz" in result.warnings()[XENTRACE, "clock_unaligned"]
     assert result.pieces(XENTRACE)[0].ts_at_from == vif.clock["raw_first"]
+
+
+@pytest.mark.parametrize(("one", "other"), list(permutations(CAPTURE_SETS[:4], 2)))
+def test_runs_that_send_identical_packets_are_unaligned(one, other):
+    """Without IP ids and with fixed ports, only the timing tells two runs apart."""
+
+    def anonymous(capture):
+        ports = np.full(len(capture.times()), 9000, np.int32)
+        return capture.with_packets(ip_id=None, src_port=ports, dst_port=ports)
+
+    vif, eth0, stranger = (
+        anonymous(recordings(name)[source])
+        for name, source in ((one, VIF), (one, ETH0), (other, ETH0))
+    )
+    assert Solved([vif, eth0]).status(ETH0) == "aligned"
+    assert Solved([vif, stranger]).status(ETH0) == "unaligned"

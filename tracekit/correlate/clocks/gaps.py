@@ -100,13 +100,13 @@ class Gaps:
 
 
 def depths(room: Floats) -> Floats:
-    """Given the room that `Gaps.locate` found, tell how far inside a gap each time is, if at all."""
+    """Given the room from `Gaps.locate`, tell how far inside a gap each time is, if at all."""
     deep: Floats = np.maximum(room[0], -room[1])
     return deep
 
 
 def complement(starts: Floats, ends: Floats, first: float, last: float) -> tuple[Floats, Floats]:
     """Find the parts of the time from `first` to `last` that none of some intervals covers."""
-    opens = np.r_[first, np.sort(ends)].clip(min=first)
-    closes = np.r_[np.sort(starts), last].clip(max=last)
+    opens = np.r_[first, np.sort(ends, kind="stable")].clip(min=first)
+    closes = np.r_[np.sort(starts, kind="stable"), last].clip(max=last)
     return opens[opens < closes], closes[opens < closes]

@@ -41,7 +41,7 @@ class Group:
 
     def mutual_errors(self, to_root: Sequence[float]) -> Floats:
         """Bound the error between each two members, by the shortest chain of known bounds."""
-        errors = np.full((len(self.members),) * 2, np.inf)
+        errors: Floats = np.full((len(self.members),) * 2, np.inf)
         errors[0] = to_root
         for link in self.links if self.program else ():
             one, other = self.members.index(link.one), self.members.index(link.other)
@@ -69,7 +69,7 @@ def solve_groups(case: Case, roots: Iterable[str]) -> list[Group]:
             if conflict := _worst_conflict(group):
                 link, breach = conflict
                 details = {"method": link.method, "other": link.one, "ms": breach / 1e6}
-                case.log.report(CONFLICT, source=case.clocks[link.other].source, **details)
+                case.log.report(CONFLICT, 1, case.clocks[link.other].source, **details)
                 links = [kept for kept in links if _identity(kept) != _identity(link)]
             else:
                 groups.append(group)
@@ -188,7 +188,7 @@ def _inherited(link: Link, parent: Shape) -> Shape:
     else:
         carried = np.interp(inner, np.sort(link.x), np.sort(link.y))
     steps = frozenset(carried[np.isin(inner, list(parent.steps))].tolist())
-    knots = np.unique(np.r_[ends(np.r_[link.y, carried]) + [-1, 1], carried])
+    knots = np.unique(np.r_[ends(np.r_[link.y, carried]) + np.array([-1, 1]), carried])
     return Shape(knots, steps, parent.max_drift)
 
 

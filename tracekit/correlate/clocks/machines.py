@@ -98,9 +98,9 @@ class Machines:
             return [Domain(trace, 0, "xentrace") for trace in own]
         names = self._names_of(machine)
         return [
-            Domain(trace, domain, "name")
+            Domain(trace, named, "name")
             for trace in self.traces
-            if (domain := self._domain_named(trace, names)) is not None
+            if (named := self._domain_named(trace, names)) is not None
         ]
 
     def domain_of(self, machine: str) -> Domain | None:

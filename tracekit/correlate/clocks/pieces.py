@@ -15,6 +15,8 @@ from tracekit.correlate.clocks.program import Program
 # Beyond its evidence a clock gets a piece of its own if the error there is this much larger.
 _TAIL_ERROR_RATIO = 2.0
 _TAIL_ERROR_NS = 250e3
+# A bound that grows less than this beyond the evidence is not worth narrowing.
+_TIGHT_RATIO = 1.3
 _SCATTER_BLOCKS = 6
 
 
@@ -68,7 +70,7 @@ class _Course:
     def __init__(self, group: Group, program: Program, name: str) -> None:
         self._group, self._program, self._name = group, program, name
         self._shape = program.shapes[name]
-        self._first, self._last = self._shape.knots[[0, -1]].tolist()
+        self._first, self._last = float(self._shape.knots[0]), float(self._shape.knots[-1])
         self._wanders = name in group.wandering
 
     def cuts(self, start: float, end: float) -> list[float]:
@@ -95,7 +97,10 @@ class _Course:
         at_edge, distance = self._program.error(self._name, known), abs(time - known)
         if self._wanders:
             return at_edge + self._trend[1] * (1 + 2 * distance / (self._last - self._first))
-        return min(self._program.error(self._name, time), at_edge + distance * self._drift_error)
+        bound = self._program.error(self._name, time)
+        if bound <= _TIGHT_RATIO * at_edge:
+            return bound
+        return min(bound, at_edge + distance * self._drift_error)
 
     def _nearest(self, time: float) -> float:
         return min(max(time, self._first), self._last)

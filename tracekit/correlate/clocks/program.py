@@ -81,6 +81,7 @@ class Program:
         self._solver = _Solver(self._columns, self._rows)
         self._solution = self._solver.minimise(costs)
         self._is_relaxed = False
+        self._errors: dict[tuple[str, float], float] = {}
 
     def place(self, name: str, times: Floats) -> Floats:
         """Map a clock's times onto the root's."""
@@ -98,7 +99,9 @@ class Program:
 
     def error(self, name: str, time: float) -> float:
         """Bound the error of a time, relative to the root. Infinity is no bound."""
-        return self._play(self._terms(name, time, 1.0))
+        if (name, time) not in self._errors:
+            self._errors[name, time] = self._play(self._terms(name, time, 1.0))
+        return self._errors[name, time]
 
     def mutual_error(self, link: Link, row: int) -> float:
         """Bound the error of the time between the two events of one constraint."""

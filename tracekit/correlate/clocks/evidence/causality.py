@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tracekit.correlate.clocks.bends import unevenness
+from tracekit.correlate.clocks.bends import find_bends, unevenness
 from tracekit.correlate.clocks.case import Case
 from tracekit.correlate.clocks.evidence.packet_keys import Pairs, Sample, pairings, read_samples
 from tracekit.correlate.clocks.links import Link
@@ -20,6 +20,8 @@ _SMALLEST_SHARE_PAIRED = 0.1
 # Within one machine, times can be a little out of order, and no packet is this long on its way.
 _DISORDER_NS = 10e3
 _LONGEST_LOCAL_HOP_NS = 100e6
+_PAIRS_PER_STEP = 100
+_PAIRS_PER_KNOT = 10
 _TRUST = 100.0
 
 
@@ -51,16 +53,40 @@ def _link(one: Sample, other: Sample) -> Link | None:
         names, times = (one.clock.name, other.clock.name), (pairs.one["time"], pairs.other["time"])
         link = Link("causality", *names, *times, ways > 0, trust=_TRUST, is_guess=is_guess)
         link = link[ways != 0].in_order()
-        if link.is_two_sided and (pairs.is_firm or link.is_straight):
+        if link.is_two_sided and (link.is_straight or (pairs.is_firm and _is_plausible(link))):
             return replace(link, noise=unevenness(link))
-        one_sided = link if pairs.is_firm else one_sided
+        # If both saw replies and none is the same, these are two runs that sent the same requests.
+        is_echo = _has_replies(pairs.one, one) and _has_replies(pairs.other, other)
+        if pairs.is_firm and not (link.is_two_sided or is_echo):
+            one_sided = link
     return one_sided
 
 
+def _is_plausible(link: Link) -> bool:
+    """Two runs of a program can send the same packets, but at times that no clock explains."""
+    bends = find_bends(link)
+    steps, knots = len(bends.shape.steps), len(bends.shape.knots)
+    return (
+        len(bends.link) >= len(link) / 2
+        and (steps <= 1 or steps * _PAIRS_PER_STEP <= len(link))
+        and (not bends.wanders or knots * _PAIRS_PER_KNOT <= len(link))
+    )
+
+
 def _share(paired: Array, sample: Sample) -> float:
+    return len(paired) / len(_alongside(paired, sample))
+
+
+def _has_replies(paired: Array, sample: Sample) -> bool:
+    return not np.isin(_alongside(paired, sample)["sender"], paired["sender"]).all()
+
+
+def _alongside(paired: Array, sample: Sample) -> Array:
+    """List a capture's packets in the same conversations as `paired`, at the same time."""
     packets, times = sample.packets, paired["time"]
-    meanwhile = packets[(packets["time"] >= times.min()) & (packets["time"] <= times.max())]
-    return len(paired) / int(np.isin(_conversations(meanwhile), _conversations(paired)).sum())
+    meanwhile = (packets["time"] >= times.min()) & (packets["time"] <= times.max())
+    alongside: Array = packets[meanwhile & np.isin(_conversations(packets), _conversations(paired))]
+    return alongside
 
 
 def _conversations(packets: Array) -> Array:
@@ -83,8 +109,9 @@ def _by_replies(pairs: Pairs) -> Array:
     # The small bias gives two copies of one capture, whose offsets never differ, some direction.
     votes = np.sign(offsets[after] - offsets[before]) * side[before] + 0.01
     weights = votes / (times[after] - times[before] + 1e6)
-    ways: Array = np.sign(np.bincount(conversation[before], weights, len(order)))[conversation]
-    return ways * side.astype(np.float64)
+    ways = np.sign(np.bincount(conversation[before], weights, len(order)))
+    by_packet: Array = ways[conversation] * side
+    return by_packet
 
 
 def _as_stated(pairs: Pairs) -> Array:

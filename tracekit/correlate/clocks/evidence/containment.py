@@ -25,7 +25,7 @@ _FOLLOWED_RATIO = 0.1
 # Events that fit nowhere exactly are tried again with slack at each edge of a gap, which calls
 # for a clearer win.
 _STRAY_NS = 250e3
-_FARTHEST_NS = _STRAY_NS * 2 / 3
+_FARTHEST_NS = _STRAY_NS * 0.6
 _STANDARDS = {0.0: Standard(0.02, lead=4), _STRAY_NS: Standard(0.02, lead=4, clearance=0.05)}
 _WHOLE_OVERLAP = 0.85
 _EVENTS_PER_BLOCK = 64
@@ -173,15 +173,14 @@ def _straying_link(trace: str, clock: str, line: Line, times: Floats, room: Floa
     blocks = np.array_split(np.arange(len(times)), count)
     low = np.array([np.quantile(room[0, block], [0.9, 1]) for block in blocks])
     high = np.array([np.quantile(room[1, block], [0.1, 0]) for block in blocks])
-    shifts = (low[:, 0] + high[:, 0]) / 2
+    # Most events of a block decide, but none is left far from when its vCPU ran.
+    extremes = (low[:, 1] + high[:, 1]) / 2
+    leeway = (_FARTHEST_NS - (low[:, 1] - extremes)).clip(min=0)
+    shifts = ((low[:, 0] + high[:, 0]) / 2).clip(extremes - leeway, extremes + leeway)
     noise = float(np.quantile(np.maximum(low[:, 1] - shifts, shifts - high[:, 1]), 0.9).clip(0))
     reach = np.maximum((high[:, 0] - low[:, 0]) / 2, noise / 4)
     # The first and last blocks also speak for the time out to their ends.
     middles = np.r_[times[0], [times[block].mean() for block in blocks], times[-1]]
     placed, reach = line(middles) + np.pad(shifts, 1, "edge"), np.pad(reach, 1, "edge")
     link = Link.within("containment", trace, clock, placed - reach, placed + reach, middles)
-    # However its neighbours lie, no single event is left far from when its vCPU ran.
-    starts, ends = line(times) + room + [[-_FARTHEST_NS], [_FARTHEST_NS]]
-    limits = Link.within("containment", trace, clock, starts, ends, times)
-    is_far = np.r_[room[0], -room[1]] > _FARTHEST_NS / 2
-    return replace(Link.joined([link, limits[is_far]]), noise=noise)
+    return replace(link, noise=noise)

@@ -24,6 +24,7 @@ _STANDARD = Standard(worst_ratio=0.45, lead=1.3)
 _PROMPT_NS = 10e3
 _TWINS_PER_ENVELOPE_POINT = 24
 _MOST_ENVELOPE_POINTS = 64
+_MOST_UPPER_BOUNDS = 2048
 _MOST_DEVICES = 6
 _MOST_ROWS = 1 << 21
 _ETHERNET_HEADER = 14
@@ -135,7 +136,7 @@ def _gaps(device: _Device, window: float) -> Gaps:
 
 
 def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -> _Match | None:
-    """Bound the offset from above by every twin, and from below by the promptest of each run."""
+    """Bound the offset from above by the twins, and from below by the promptest of each run."""
     packets, twins = _pair(fit, device.events, window)
     if len(packets) < _TWINS_PER_ENVELOPE_POINT // 2:
         return None
@@ -146,7 +147,9 @@ def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -
     promptest = np.array([run[lags[run].argmin()] for run in runs])
     lag = float(np.median(lags) - np.median(lags[promptest]))
     earliest = traced[promptest] - _PROMPT_NS - lag - np.ptp(lags[promptest])
-    x, y = np.r_[earliest, traced], np.r_[packets[promptest], packets]
+    prompt = lags <= np.quantile(lags, min(1.0, _MOST_UPPER_BOUNDS / len(lags)))
+    prompt[promptest] = True
+    x, y = np.r_[earliest, traced[prompt]], np.r_[packets[promptest], packets[prompt]]
     one_first = np.arange(len(x)) < points
     link = Link("twins", device.clock.name, interface.clock.name, x, y, one_first, trust=_TRUST)
     floors = [np.quantile(some, 0.1) for some in (lags[is_sent], lags[~is_sent]) if len(some)]
@@ -156,7 +159,9 @@ def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -
 def _pair(fit: Fit, traced: Events, window: float) -> tuple[Floats, Array]:
     """Return the times of the packets that have just one possible twin, and its index."""
     times = fit.line(fit.events.times)
-    stride = 2 * (max(traced.times[-1], times[-1]) + 4 * window)
+    skipped = traced.times.searchsorted(times[0] - window)
+    traced = traced.between(times[0] - window, times[-1] + 2 * window)
+    stride = 2 * (times[-1] + 4 * window)
     keys = traced.lanes * stride + traced.times
     order = np.argsort(keys, kind="stable")
     wanted = fit.events.lanes * stride + times
@@ -164,7 +169,7 @@ def _pair(fit: Fit, traced: Events, window: float) -> tuple[Floats, Array]:
     is_clear = end - first == 1
     # In a burst, a late tracepoint could pass for the next packet's.
     is_clear &= np.bincount(first[is_clear], minlength=len(keys) + 1)[first] == 1
-    return fit.events.times[is_clear], order[first[is_clear]]
+    return fit.events.times[is_clear], skipped + order[first[is_clear]]
 
 
 def _read_interface(case: Case, clock: Clock) -> _Interface:
