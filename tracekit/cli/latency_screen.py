@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Sequence
 
@@ -156,7 +157,7 @@ def _print_rows(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 def _print_wrapped(text: str, indent: str = "", style: str = "none") -> None:
     lines = textwrap.wrap(
         _COMMAND.sub(lambda command: command[0].replace(" ", _GLUE), printable(text)),
-        min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST),
+        min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else _WIDEST,
         initial_indent=indent,
         subsequent_indent="  ",
         break_long_words=False,

@@ -14,15 +14,16 @@ from tracekit.model.wording import counted, in_ms, lasting, percent
 _NOTABLE_SHARE = 0.2
 
 _TO_EXPLAIN_MORE = {
-    "not_recorded": "To see who held the CPU, record the server's scheduling too: "
-    "`perf record -a -k CLOCK_MONOTONIC -e sched:sched_switch,sched:sched_waking`, and on Xen "
-    "`xentrace -e 0x2f000`.",
+    "not_recorded": "To see who held the CPU, record the server's scheduling beside the packets: "
+    "`perf record -a -k CLOCK_MONOTONIC -e sched:sched_switch,sched:sched_waking`; "
+    "on Xen, `xentrace -e 0x2f000`.",
     "beyond_captures": "Nothing shows that the server is in a recorded machine. Capture on the "
     "server too, or add net:* tracepoints to its perf.data.",
     "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
     "`tracekit info` says why.",
     "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
-    "in_transit": "It passed between two machines. Capture at points in between to narrow it down.",
+    "in_transit": "It passed between two machines. If either is a Xen guest, add a xentrace of "
+    "its host; otherwise capture at points in between.",
 }
 
 
@@ -91,10 +92,13 @@ def where_sentence(steps: Sequence[Step]) -> str | None:
     )
 
 
-def gap_sentence(causes: Sequence[Cause]) -> str | None:
-    """Say what to record next, if the largest cause is a gap in what was."""
-    is_gap = bool(causes) and causes[0].kind == "unexplained"
-    return _TO_EXPLAIN_MORE.get(causes[0].reason or "") if is_gap else None
+def gap_sentence(causes: Sequence[Cause], tables: Tables) -> str | None:
+    """Say what to record next, if the largest cause is or may hide a gap in what was."""
+    if causes and causes[0].kind == "unexplained":
+        return _TO_EXPLAIN_MORE.get(causes[0].reason or "")
+    if causes and causes[0].kind == "running" and not tables.has_rows("vcpu_states"):
+        return "In a virtual machine a thread also seems to run while its vCPU waits for the host."
+    return None
 
 
 def no_exchange_sentence(tables: Tables, whole: Tables, is_filtered: bool) -> str:

@@ -58,7 +58,7 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     lines = [
         _headline(facts),
         _outcome(tables, facts, causes),
-        why or sentences.gap_sentence(causes),
+        why or sentences.gap_sentence(causes, tables),
     ]
     rows = waits.select(list(filter(is_public, waits.column_names)))
     for end in ("from_point", "to_point"):

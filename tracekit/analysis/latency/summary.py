@@ -1,7 +1,7 @@
 """The whole answer to "why was it slow?", for the screen and for the report."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,11 @@ from tracekit.analysis.latency.exchanges import parts_of, read_exchanges
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
 from tracekit.analysis.latency.services import COLUMNS, Service, find_services
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.arrays import Int64s, is_valid, numbers
 from tracekit.model.tables import Tables
+
+# Steady round trips below this are no reason to record more.
+_QUICK_NS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Latency:
 
     # A few sentences, which are enough by themselves.
     diagnosis: list[str]
-    # Of all services. Those that delayed the first one's slow exchanges most come first.
+    # Of all services. Drops, and those that delayed the first one's slow exchanges, come first.
     findings: list[Finding]
     caveats: list[str]
     # Without any answered exchange, these are the steps of packets that go one way.
@@ -62,34 +65,35 @@ def summarise_latency(
     exchanges = read_exchanges(tables, COLUMNS, where)
     found, service_count = find_services(exchanges, whole)
     services = [service for service, _ in found]
-    findings = all_findings(whole)
-    if is_narrowed := (where is not None or whole is not tables):
-        touched = delay_by_finding(whole, numbers(exchanges["exchange"]))
-        findings = [finding for finding in findings if finding.id in touched]
+    findings = _findings(tables, whole, None if where is None else numbers(exchanges["exchange"]))
     if not services or services[0].round_trip is None:
-        steps = [] if is_narrowed else one_way_steps(whole)
+        steps = one_way_steps(tables) if where is None else []
         diagnosis = [sentences.traffic_sentence(service) for service in services[:1]]
+        diagnosis += _losses(whole, exchanges, findings)
         diagnosis = diagnosis or [sentences.no_exchange_sentence(tables, whole, where is not None)]
         notes = caveats(whole, steps) if services or steps else []
         return Latency(diagnosis, findings, notes, steps, services, service_count)
 
     service, rows = found[0]
     assert service.round_trip is not None
-    round_trips = exchanges.select(["exchange", "ts", "dur"]).take(rows).drop_null()
+    own = exchanges.select(["exchange", "ts", "dur"]).take(rows)
+    round_trips = own.drop_null()
     ids, times = numbers(round_trips["exchange"]), numbers(round_trips["dur"])
     is_slow = times > service.slow_ns
     steps = exchange_steps(whole, ids, is_slow)
     explained = ids[is_slow] if service.slow else ids
     causes = total_causes(_waits(whole, explained))
     delays = delay_by_finding(whole, explained)
-    findings.sort(key=lambda finding: (finding.code != "drops", -delays[finding.id]))
+    findings.sort(key=lambda finding: finding.code != "drops" and finding.id not in delays)
     why = sentences.why_sentence(findings, delays, causes)
+    is_worth_more = service.slow or service.round_trip.p50 >= _QUICK_NS
     lines = [
         sentences.traffic_sentence(service),
         sentences.round_trip_sentence(service.point, service.round_trip),
         sentences.tail_sentence(service, causes),
         why or sentences.where_sentence(steps),
-        None if why else sentences.gap_sentence(causes),
+        *_losses(whole, own, findings),
+        sentences.gap_sentence(causes, whole) if is_worth_more and not why else None,
     ]
     return Latency(
         list(filter(None, lines)),
@@ -103,6 +107,29 @@ def summarise_latency(
         causes,
         _slowest(whole, round_trips, slowest),
     )
+
+
+def _findings(tables: Tables, whole: Tables, exchanges: Int64s | None) -> list[Finding]:
+    """List those with a case in the selected time, and in `exchanges` if any are given."""
+    findings = all_findings(whole)
+    if exchanges is not None:
+        kept = set(delay_by_finding(whole, exchanges))
+    elif tables is not whole:
+        kept = set(np.unique(numbers(tables.table("_finding_cases", ["finding"])[0])).tolist())
+    else:
+        return findings
+    return [
+        replace(finding, message=f"{finding.message} These figures are for the whole trace.")
+        for finding in findings
+        if finding.id in kept
+    ]
+
+
+def _losses(tables: Tables, exchanges: pa.RecordBatch, findings: Sequence[Finding]) -> list[str]:
+    """Name the largest drop that left some of these exchanges unanswered."""
+    unanswered = numbers(exchanges["exchange"])[~is_valid(exchanges["dur"])]
+    touched = delay_by_finding(tables, unanswered)
+    return [f"Unanswered: {f.cause}" for f in findings if f.code == "drops" and f.id in touched][:1]
 
 
 def _waits(tables: Tables, exchanges: Int64s) -> Iterator[pa.RecordBatch]:

@@ -5,7 +5,6 @@ Systems", APSys 2016.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -93,7 +92,7 @@ class VcpuFindings:
             others = " or another" if (cpus[own] != cpu).any() else ""
             yield self._finding(
                 "idle_cpu",
-                replace(self._delays[own], dur=idle[own]),
+                self._delays[own],
                 f"pCPU {cpu}{others} was idle for {share} of the time that {{machine}} waited.",
                 f"See whether pinning or a CPU pool keeps {{machine}} off pCPU {cpu} "
                 "(`xl vcpu-list`), and widen it (`xl vcpu-pin {domain} all all`).",

@@ -19,9 +19,14 @@ from tracekit.model.tables import DerivedSink, Tables
 def derive_findings(tables: Tables, sink: DerivedSink) -> None:
     drops = sorted(network.drops(tables), key=lambda finding: -len(finding.cases))
     delays = [*_contention(tables), *network.retransmissions(tables)]
-    delays.sort(key=lambda finding: -finding.cases.dur.sum())
+    delays.sort(key=lambda finding: -_weight(finding))
     for number, finding in enumerate([*drops, *delays], start=1):
         _emit(number, finding, sink)
+
+
+def _weight(finding: Finding) -> float:
+    """An idle CPU is a remedy for the same waits that another finding explains, and follows it."""
+    return float(finding.cases.dur.sum()) * (0.5 if finding.code == "idle_cpu" else 1)
 
 
 def _contention(tables: Tables) -> Iterator[Finding]:

@@ -92,11 +92,11 @@ class Evidence:
         scheduling, vcpus = self._scheduling, self._scheduling.vcpus
         boosted_at = self._boosts.ts[self._holder_mark]
         wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
-        woken_at = vcpus.start[wakes.latest(self._holders, boosted_at + DECISION_NS)]
+        wake = wakes.latest(self._holders, boosted_at + DECISION_NS)
         before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
         has_moved: Mask = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
         is_recent: Mask = self.holder.start - boosted_at < _CPU_BOUND_NS
-        is_busy: Mask = woken_at < boosted_at - _CPU_BOUND_NS
+        is_busy: Mask = (wake == NONE) | (vcpus.start[wake] < boosted_at - _CPU_BOUND_NS)
         return is_busy & has_moved & is_recent & self._holder_was_boosted
 
     @cached_property

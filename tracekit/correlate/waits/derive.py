@@ -1,6 +1,6 @@
 """Derive `waits` from `hops`, some hundred thousand at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from tracekit.correlate.waits.roster import Roster, lookup
 from tracekit.correlate.waits.senders import PROMPT_NS, find_senders
 from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling, has_scheduling
 from tracekit.correlate.waits.timeline import Stretches
-from tracekit.model.arrays import Int64s, known, labels, numbers
+from tracekit.model.arrays import Int64s, is_valid, known, labels, numbers
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Columns
 from tracekit.model.tables import DerivedSink, Tables
@@ -52,7 +52,7 @@ def derive_waits(tables: Tables, sink: DerivedSink) -> None:
         hops = reader.read(rows)
         stretches = Stretches(hops.first.ts - 2 * PROMPT_NS, hops.last.ts + PROMPT_NS)
         scheduling = Scheduling(tables, roster, stretches)
-        senders = find_senders(hops, tables, roster, scheduling)
+        senders = find_senders(hops, tables, scheduling)
         legs, is_inferred = with_vcpus(cut_into_legs(hops, senders, roster, scheduling), scheduling)
         sink.report(INFERRED_THREADS, int(senders.is_inferred.sum()))
         sink.report(INFERRED_VCPUS, len(np.unique(legs.hop[is_inferred])))
@@ -61,17 +61,33 @@ def derive_waits(tables: Tables, sink: DerivedSink) -> None:
 
 
 def _emit_unexplained(tables: Tables, sink: DerivedSink) -> None:
-    for batch in tables.batches("hops", ["ts", "dur", *_COPIED]):
+    for batch in _hops(tables, ["ts", "dur", *_COPIED]):
         lasting = numbers(batch["dur"], 0) != 0
         rows = batch if lasting.all() else batch.filter(lasting)
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         sink.emit("waits", {**columns, "kind": "unexplained", "reason": "not_recorded"})
 
 
+def _hops(tables: Tables, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """Leave out the hops of a request before its exchange starts, and of a reply after it ends.
+
+    They are part of neither an exchange nor a journey outside any.
+    """
+    in_exchange = np.zeros(1, np.bool_)
+    for batch in tables.batches("hops", ["exchange", "journey"]):
+        journeys = numbers(batch["journey"], 0)
+        if (count := journeys.max() + 1) > len(in_exchange):
+            in_exchange = np.append(in_exchange, np.zeros(count, np.bool_))
+        in_exchange[journeys[is_valid(batch["exchange"])]] = True
+    for batch in tables.batches("hops", columns):
+        kept = is_valid(batch["exchange"]) | ~in_exchange[numbers(batch["journey"], 0)]
+        yield batch if kept.all() else batch.filter(kept)
+
+
 def _rounds(tables: Tables) -> Iterator[pa.RecordBatch]:
     """Join batches of hops, never parting those of one exchange."""
     pending: list[pa.RecordBatch] = []
-    for batch in tables.batches("hops"):
+    for batch in _hops(tables):
         pending.append(batch)
         if sum(map(len, pending)) >= _ROUND_ROWS:
             rows = pa.concat_batches(pending)

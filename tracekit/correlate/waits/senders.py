@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import MICROSECOND, NONE, Rows, grouped, ranges
+from tracekit.correlate.journeys.columns import MICROSECOND, NONE, Rows, grouped, marked, ranges
 from tracekit.correlate.waits.hops import Hops, Layer
-from tracekit.correlate.waits.roster import Roster, translated
 from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
 from tracekit.correlate.waits.timeline import Timeline, key_of
-from tracekit.model.arrays import Int64s, Mask, codes_and_names, is_in, is_valid, numbers
+from tracekit.model.arrays import Int64s, Mask, codes_and_names
 from tracekit.model.tables import Tables
 
 # An effect within this time of a possible cause counts as prompt.
@@ -32,7 +31,7 @@ class Senders(Rows):
     is_inferred: Mask
 
 
-def find_senders(hops: Hops, tables: Tables, roster: Roster, scheduling: Scheduling) -> Senders:
+def find_senders(hops: Hops, tables: Tables, scheduling: Scheduling) -> Senders:
     last = hops.last
     stays = hops.is_stay & (hops.first.machine == last.machine)
     # Of a turn: whether the request's previous hop, if any, came from another machine.
@@ -42,8 +41,8 @@ def find_senders(hops: Hops, tables: Tables, roster: Roster, scheduling: Schedul
     at_backend = hops.is_turn & (last.guest != NONE)
     in_guest = at_backend & follows & ~entered
     in_guest |= _guest_answers(hops, at_backend & ~follows, tables, scheduling)
-    has_sent = _logged_a_send(hops, stays & (last.guest == NONE), tables, roster)
-    is_here = has_sent | (follows & entered & ~at_backend) | (last.layer > Layer.OTHER)
+    is_here = (follows & entered & ~at_backend) | (last.layer > Layer.OTHER)
+    is_here |= _program_sends(hops, stays & ~is_here & ~at_backend, tables, scheduling)
 
     machine = np.select([in_guest, stays & is_here], [last.guest, last.machine], NONE)
     tid = np.where(stays & is_here, last.tid, NONE)
@@ -64,44 +63,45 @@ def find_senders(hops: Hops, tables: Tables, roster: Roster, scheduling: Schedul
     return Senders(machine, tid, is_inferred)
 
 
-def _logged_a_send(hops: Hops, asked: Mask, tables: Tables, roster: Roster) -> Mask:
-    """Tell whether the thread at a hop's end was sending, rather than being interrupted."""
-    keys = np.where(asked, key_of(hops.last.machine, hops.last.tid), NONE)
-    has_sent = np.zeros(len(hops), np.bool_)
-    if not (keys >= 0).any():
-        return has_sent
-    for batch in tables.batches("_net_events", ["ts", "kind", "machine", "tid"]):
-        sends = batch.filter(is_in(batch["kind"], "queue", "transmit") & is_valid(batch["ts"]))
-        times = numbers(sends["ts"])
-        near = np.flatnonzero(
-            (hops.last.ts >= times.min(initial=np.iinfo(np.int64).max) - DECISION_NS)
-            & (hops.last.ts <= times.max(initial=0) + DECISION_NS)
-        )
-        senders = key_of(translated(sends["machine"], roster.number), numbers(sends["tid"]))
-        moments = Timeline(senders, times - DECISION_NS, times + DECISION_NS)
-        has_sent[near] |= moments.at(keys[near], hops.last.ts[near]) != NONE
-    return has_sent
+def _program_sends(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduling) -> Mask:
+    """Tell whether the thread at a hop's end sent of its own accord.
+
+    A thread that was only interrupted sends too, when the kernel forwards or acknowledges what it
+    has just received.
+    """
+    if not len(rows := np.flatnonzero(asked & (hops.last.tid != NONE))):
+        return np.zeros(len(hops), np.bool_)
+    sends, receipts = scheduling.net_events("queue", "transmit"), scheduling.net_events("receive")
+    busy = Timeline(receipts.thread, receipts.ts, receipts.ts + DECISION_NS)
+    senders = np.where(busy.at(sends.thread, sends.ts) == NONE, sends.thread, NONE)
+    sending = Timeline(senders, sends.ts - DECISION_NS, sends.ts + DECISION_NS)
+    ends = hops.last[rows]
+    has_sent = sending.at(key_of(ends.machine, ends.tid), ends.ts) != NONE
+    return _by_majority(hops, rows, np.where(has_sent, 1, -1), tables)
 
 
 def _guest_answers(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduling) -> Mask:
     """Tell whether the guest behind a backend is the server, rather than the client.
 
-    A guest has just run whenever it sends. For each server address, compare how often it had
-    before the replies and before the requests.
+    A guest has just run whenever it sends, so compare how often it had before replies and before
+    requests.
     """
-    answers = np.zeros(len(hops), np.bool_)
-    if len(rows := np.flatnonzero(asked)):
-        turns, vcpus = hops[rows], scheduling.vcpus
-        runs = vcpus.timeline(vcpus.machine, vcpus.state == State.RUNNING)
-        before_request, before_reply = (
-            runs.covered(turns.last.guest, times - DECISION_NS, times) > 0
-            for times in (turns.first.ts, turns.last.ts)
-        )
-        servers, _ = codes_and_names(tables.table("exchanges", ["dst"])["dst"])
-        groups, _ = grouped(turns.last.guest, servers[turns.exchange - 1])
-        votes = np.bincount(groups, before_reply.astype(np.int64) - before_request)
-        answers[rows] = votes[groups] > 0
-    return answers
+    if not len(rows := np.flatnonzero(asked)):
+        return np.zeros(len(hops), np.bool_)
+    turns, vcpus = hops[rows], scheduling.vcpus
+    runs = vcpus.timeline(vcpus.machine, vcpus.state == State.RUNNING)
+    before_request, before_reply = (
+        runs.covered(turns.last.guest, times - DECISION_NS, times) > 0
+        for times in (turns.first.ts, turns.last.ts)
+    )
+    return _by_majority(hops, rows, before_reply.astype(np.int64) - before_request, tables)
+
+
+def _by_majority(hops: Hops, rows: Int64s, votes: Int64s, tables: Tables) -> Mask:
+    """One exchange can mislead, so give a single verdict to all with the same server and step."""
+    servers, _ = codes_and_names(tables.table("exchanges", ["dst"])["dst"])
+    groups, _ = grouped(hops.step[rows], hops.is_turn[rows], servers[hops.exchange[rows] - 1])
+    return marked(len(hops), rows[np.bincount(groups, votes)[groups] > 0])
 
 
 def _woken_threads(hops: Hops, machines: Int64s, scheduling: Scheduling) -> Int64s:

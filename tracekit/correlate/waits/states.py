@@ -97,6 +97,12 @@ class Marks(Rows):
         return Timeline(keys, self.ts, np.full(len(self), FOREVER))
 
 
+@dataclass(frozen=True)
+class NetEvents(Rows):
+    ts: Int64s
+    thread: Int64s
+
+
 def has_scheduling(tables: Tables) -> bool:
     return any(map(tables.has_rows, (*VCPU_TABLES, "thread_states")))
 
@@ -162,6 +168,15 @@ class Scheduling:
             for rows in [batch.filter(is_in(batch["kind"], *kinds))]
         ]
         return _with_none(Marks, parts)
+
+    def net_events(self, *kinds: str) -> NetEvents:
+        machines = self._roster.machine_of_source
+        parts = [
+            NetEvents(numbers(rows["ts"]), key_of(machines[[source]], numbers(rows["tid"])))
+            for source, batch in self._read("_net_events", ["kind", "tid"])
+            for rows in [batch.filter(is_in(batch["kind"], *kinds))]
+        ]
+        return _with_none(NetEvents, parts)
 
     @cached_property
     def by_vcpu(self) -> Timeline:

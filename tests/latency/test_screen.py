@@ -1,0 +1,184 @@
+"""`tracekit latency` as a user runs it."""
+
+import csv
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.latency.staging import loaded
+from tests.support.command import run_tracekit
+from tests.support.environment import SAMPLES, shared
+from tests.support.wire import Flow, Wire, numbered
+from tracekit.analysis.latency.distribution import Percentiles, histogram
+from tracekit.analysis.latency.summary import summarise_latency
+from tracekit.cli.main import app
+from tracekit.model.catalog.waits import KINDS
+from tracekit.model.errors import TracekitError, UsageError
+
+MS = 10**6
+
+
+def latency(*arguments):
+    """Run the command in this process, which saves its start."""
+    result = CliRunner().invoke(app, ["latency", *map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def prose(screen):
+    return " ".join(screen.split())
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    path = tmp_path_factory.mktemp("latency") / "sample.tracekit"
+    run_tracekit("convert", SAMPLES, "-o", path)
+    return path
+
+
+def test_the_sample_gets_its_cause_first_on_one_screen(store):
+    result = run_tracekit("latency", SAMPLES)
+    lines = result.stdout.splitlines()
+    assert lines[0] == "201 UDP exchanges 192.0.2.2 → web:9000 in 1.98 s, all answered"
+    assert lines[2].startswith("33 (16%) took over 5 ms. For 99% of that time web's vCPU waited")
+    assert lines[3].startswith("Why: web was preempted, not asleep")
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 100
+    assert result.stderr == ""
+    assert latency(store) == result.stdout
+
+
+def test_the_diagnosis_of_the_contended_set():
+    summary = summarise_latency(loaded("contended-credit").tables)
+    assert summary.diagnosis == [
+        "505 UDP exchanges 192.0.2.2 → web:9000 in 5.00 s, all answered",
+        "Round trip at veth-client: p50 0.29  p90 27.1  p99 30.2  max 31.4 ms",
+        "84 (17%) took over 5 ms. For 99% of that time web's vCPU waited for pCPU 1, held by hog.",
+        "Why: web was preempted, not asleep, so packets brought no wake-up and waited out hog's "
+        "30 ms slice.",
+    ]
+    times = summary.round_trips["dur"].to_numpy()
+    assert sum(step.total for step in summary.steps) == times.sum()
+    assert sum(step.slow_mean for step in summary.steps) == pytest.approx(
+        times[times > 5 * MS].mean()
+    )
+    assert sum(cause.total for cause in summary.causes) == times[times > 5 * MS].sum()
+    assert max(summary.steps, key=lambda step: step.total).name == "vif1.0 → web/eth0"
+    assert [each.dur for each in summary.slowest] == sorted(times, reverse=True)[:3]
+    assert all(sum(part.total for part in each.parts) == each.dur for each in summary.slowest)
+
+
+def test_the_quiet_set_blames_nobody():
+    summary = summarise_latency(loaded("quiet").tables)
+    assert not re.search("hog|Why", " ".join(summary.diagnosis))
+    assert summary.findings == []
+
+
+@pytest.mark.parametrize(
+    "times", [[0], [5 * MS] * 3, [1, 999, 1000, 1001], range(0, 10**11, 10**8)]
+)
+def test_percentiles_and_histogram(times):
+    times = np.array(times)
+    expected = np.percentile(times, [10, 50, 90, 99, 100], method="inverted_cdf")
+    assert Percentiles.of(times) == Percentiles(*expected)
+    bins = histogram(times)
+    assert len(bins) <= 9
+    assert [each.count for each in bins] == [
+        np.count_nonzero((times > (each.low or -1)) & (times <= each.high)) for each in bins
+    ]
+    assert sum(each.count for each in bins) == len(times)
+
+
+def test_rows_add_up_in_both_formats(store):
+    rows = json.loads(latency(store, "--format", "json", "--where", "dur > 5e6"))
+    assert len(rows) == 33
+    assert all(sum(row[kind] for kind in KINDS) == row["dur"] for row in rows)
+    assert {row["holder"] for row in rows} == {"hog"}
+    table = list(csv.DictReader(io.StringIO(latency(store, "--format", "csv"))))
+    assert len(table) == 201
+    assert list(table[0]) == list(rows[0])
+
+
+def test_where_narrows_the_diagnosis_and_its_findings(store):
+    screen = latency(store, "--where", "dur < 5e6 -- the quick ones")
+    assert screen.startswith("168 UDP exchanges")
+    assert "hog" not in screen
+    assert latency(store, "--where", "dst_port = 1").startswith("No exchange meets the condition")
+    with pytest.raises(TracekitError, match="dst_port"):
+        latency(store, "--where", "dst_prot = 1")
+
+
+def test_the_story_of_one_exchange(store):
+    slowest = max(json.loads(latency(store, "--format", "json")), key=lambda row: row["dur"])
+    story = latency(store, "--exchange", slowest["exchange"])
+    assert re.search(
+        r"\d\d\.\d{3} .*web's vCPU waited for pCPU 1, held by hog \(preempted\)", story
+    )
+    assert re.search(r"The request is frame \d+ in dom0/veth-client", story)
+    waits = json.loads(latency(store, "--exchange", slowest["exchange"], "--format", "json"))
+    assert sum(row["dur"] for row in waits) == slowest["dur"]
+    assert max(waits, key=lambda row: row["dur"])["to_point"] == "web/eth0"
+    for wrong in (0, 202, 10**30):
+        with pytest.raises(UsageError, match="they run from 1 to 201"):
+            latency(store, "--exchange", wrong)
+
+
+def test_slowest_keeps_whole_exchanges_and_lists_that_many(store):
+    everything = json.loads(latency(store, "--format", "json"))
+    rows = json.loads(latency(store, "--slowest", 5, "--format", "json"))
+    assert all(row in everything for row in rows)
+    assert all(row in rows for row in sorted(everything, key=lambda row: -row["dur"])[:5])
+    assert len(rows) < 20
+    screen = latency(store, "--slowest", 5)
+    assert screen.count("web behind hog") == 5
+    assert "Why: web was preempted" in screen
+
+
+def test_one_capture_point_says_what_to_record_next():
+    screen = prose(latency(SAMPLES / "dom0/veth-client.pcap.zst"))
+    assert "33 (16%) took over 5 ms. To see who held the CPU, record" in screen
+    assert "With one capture point" in screen
+
+
+def test_no_traffic():
+    assert "no packets" in latency(SAMPLES / "dom0/xentrace.bin.zst")
+    assert json.loads(latency(SAMPLES / "hog", "--format", "json")) == []
+    assert "--no-correlate" in latency(SAMPLES / "web/eth0.pcap.zst", "--no-correlate")
+
+
+def test_other_services_are_listed_with_the_way_to_choose_one():
+    pcap = shared("captures/tcp-http/captures/dom0/veth-client.pcap")
+    screen = latency(pcap)
+    assert screen.startswith("183 TCP exchanges")
+    condition = re.search(r'--where "(.*)"', screen)[1]
+    assert latency(pcap, "--where", condition).startswith("15 ICMP exchanges")
+
+
+def constructed(folder, answers):
+    """Twenty requests, of which the first and the last few always reach the server."""
+    wire, flow = Wire(folder), Flow()
+    back = flow.reverse()
+    for number in range(20):
+        sent, arrives = number * 100 * MS, number not in (5, 6)
+        wire.see(flow.udp(numbered(number)), near=sent, far=sent + MS if arrives else None)
+        if arrives and answers:
+            wire.see(back.udp(numbered(number)), far=sent + 2 * MS, near=sent + 3 * MS)
+    wire.write()
+    return folder
+
+
+def test_unanswered_requests_are_counted_and_explained(tmp_path):
+    screen = latency(constructed(tmp_path, answers=True))
+    assert screen.splitlines()[0].endswith("2 unanswered")
+    assert "Unanswered: Packets were dropped between near and far." in screen
+    assert "not answered. The request was dropped after near" in latency(tmp_path, "--exchange", 6)
+
+
+def test_traffic_in_one_direction_still_gets_its_steps(tmp_path):
+    screen = latency(constructed(tmp_path, answers=False))
+    assert re.search(r"near → far +1\.000 +1\.000 +1\.000 +100\.0%", screen)
+    assert "2 packets never arrived" in prose(screen)
