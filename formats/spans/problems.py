@@ -19,8 +19,8 @@ BAD_SPANS = Problem(
 DAMAGED = Problem(
     "spans_damaged",
     "warning",
-    "it is damaged or cut short in {count} places, first at {place} ({reason}). The spans there "
-    "are missing; export the file again",
+    "it is damaged or cut short at {place} ({reason}). The spans there are missing (places in all: "
+    "{count}); export the file again",
 )
 TOO_LARGE = Problem(
     "spans_item_too_large",

@@ -46,5 +46,5 @@ def _json_format(text: str) -> str | None:
     if ("spans" in lists and "operationName" in keys) or {"processes", "serviceName"} <= keys:
         return "jaeger"
     # Lines of a log often have a `traceId` and an `id` too.
-    is_zipkin = "localEndpoint" in keys or (start[1] and keys & {"duration", "kind", "annotations"})
-    return "zipkin" if is_zipkin and "traceId" in keys and _ZIPKIN_ID.search(text) else None
+    is_bare = start[1] and "traceId" in keys and keys & {"duration", "kind", "annotations"}
+    return "zipkin" if (is_bare or "localEndpoint" in keys) and _ZIPKIN_ID.search(text) else None

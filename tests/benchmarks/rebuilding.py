@@ -1,6 +1,7 @@
 """Time the rebuilding of HTTP beside tshark: `python -m tests.benchmarks.rebuilding`."""
 
 import argparse
+import json
 import random
 import tempfile
 from pathlib import Path
@@ -13,13 +14,19 @@ REQUEST = (
     b"GET /item/%d?view=full HTTP/1.1\r\nHost: shop.example\r\nUser-Agent: benchmark/1.0\r\n"
     b"Accept: */*\r\nAccept-Encoding: gzip\r\ntraceparent: 00-%032x-%016x-01\r\n\r\n"
 )
-REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/octet-stream\r\nContent-Length: %d\r\n\r\n"
-# The sizes of the replies' bodies, from which each is drawn.
-WORKLOADS = {"small replies": [300], "mixed replies": [300] * 7 + [100_000], "downloads": [10**7]}
+REPLY = b"HTTP/1.1 200 OK\r\nContent-Type: application/%b\r\nContent-Length: %d\r\n\r\n%b"
+ITEMS = json.dumps([{"id": number, "name": "item", "price": 9.5} for number in range(25)]).encode()
+# The type of the replies, and the bodies from which each is drawn.
+WORKLOADS = {
+    "300-byte replies": (b"octet-stream", [bytes(300)]),
+    "1 kB JSON replies": (b"json", [ITEMS]),
+    "every eighth reply 100 kB": (b"octet-stream", [bytes(300)] * 7 + [bytes(100_000)]),
+    "10 MB downloads": (b"octet-stream", [bytes(10**7)]),
+}
 OPEN_CONNECTIONS, REQUESTS_PER_CONNECTION = 50, 100
 
 
-def write_capture(path, megabytes, sizes):
+def write_capture(path, megabytes, kind, bodies):
     """Write keep-alive connections that come and go, with every request and id distinct."""
     generator, wire, number = random.Random(0), Wire(), 0
     with path.open("wb") as file:
@@ -27,10 +34,10 @@ def write_capture(path, megabytes, sizes):
         while file.tell() < megabytes * 10**6:
             connections = [wire.connect() for _ in range(OPEN_CONNECTIONS)]
             for connection in connections * REQUESTS_PER_CONNECTION:
-                number, size = number + 1, generator.choice(sizes)
+                number, body = number + 1, generator.choice(bodies)
                 ids = generator.getrandbits(128), generator.getrandbits(64)
                 connection.ask(REQUEST % (number, *ids))
-                connection.answer(REPLY % size + generator.randbytes(size), size=1448)
+                connection.answer(REPLY % (kind, len(body), body), size=1448)
                 connection.client.send(b"")
                 file.write(wire.take())
                 if file.tell() >= megabytes * 10**6:
@@ -50,8 +57,8 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(prefix="tracekit-bench-") as folder:
         path = Path(folder, "http.pcap")
-        for title, sizes in WORKLOADS.items():
-            requests = write_capture(path, arguments.megabytes, sizes)
+        for title, workload in WORKLOADS.items():
+            requests = write_capture(path, arguments.megabytes, *workload)
             ours = [TRACEKIT, "query", QUERY, path, "--format", "csv"]
             commands = [["tshark", "-nr", path, "-Y", "http"], [*ours, "--no-correlate"], ours]
             peer, *own = costs = measure(commands, folder, arguments.runs)

@@ -94,6 +94,8 @@ def test_the_importer_gets_every_span_and_arrow(suffix, tmp_path):
                 from flow join slice a on a.id = slice_out join slice b on b.id = slice_in"""
         )
         nested = processor.tuples("select name, depth from slice where name in ('main', 'info')")
+    # The JSON importer leaves escapes in names as they are.
+    drawn = [(name.replace("\\n", "\n"), dur) for name, dur in drawn]
     assert Counter(drawn) == Counter(zip(*spans.to_pydict().values(), strict=True))
     assert {("mobile_api", "spectre"), ("load-generator", "ride-sharing-app")} <= set(arrows)
     assert all(caller != callee for caller, callee in arrows)

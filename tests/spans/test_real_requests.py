@@ -136,3 +136,17 @@ def test_otlp_has_each_wait_as_a_child_span(http_set, store, tmp_path):
         parent = spans[wait.parent_span_id]
         assert parent.start_time_unix_nano <= wait.start_time_unix_nano
         assert wait.end_time_unix_nano <= parent.end_time_unix_nano
+
+
+def test_a_guests_span_file_follows_the_guests_wrong_clock(http_set, tmp_path):
+    captures = Truth("tcp-http").captures
+    tracekit.load(captures / "web/eth0.pcap", no_correlate=True).write(tmp_path / "web.otlp")
+    document = TracesData.FromString((tmp_path / "web.otlp").read_bytes())
+    servers = [each for each in document.resource_spans if "web.example" in str(each.resource)]
+    (tmp_path / "web.otlp").write_bytes(TracesData(resource_spans=servers).SerializeToString())
+    joined = spans_of(tracekit.load(captures, tmp_path / "web.otlp"), "server")
+    for reported, rebuilt in zip(joined, spans_of(http_set, "server"), strict=True):
+        assert (reported["source"], reported["exchange"]) == ("web.otlp", rebuilt["exchange"])
+        assert (
+            abs(reported["ts"] - rebuilt["ts"]) < 20_000 < abs(reported["ts"] - reported["raw_ts"])
+        )

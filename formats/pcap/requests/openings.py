@@ -6,6 +6,7 @@ import numpy as np
 
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
+from tracekit.formats.pcap.protocols.findings import Payloads
 from tracekit.formats.pcap.requests import layouts
 from tracekit.model.arrays import Array, Int64s
 
@@ -41,18 +42,23 @@ _TLS_MAJOR, _LAST_TLS_MINOR = 3, 4
 # TLS 1.3 disguises an alert as data: two bytes, their real type and a tag.
 _DISGUISED_ALERT_BYTES = 19
 
-_MAY_OPEN = np.zeros(256, np.bool_)
-_MAY_OPEN[[_ALERT, _HANDSHAKE, _DATA, *(ord(start[0]) for start in _HTTP_STARTS)]] = True
+# By the first two bytes, which rule out nearly every other payload at once.
+_TWO_BYTES = 0xFFFF
+_MAY_OPEN = np.zeros(_TWO_BYTES + 1, np.bool_)
+_MAY_OPEN[[prefix & _TWO_BYTES for prefix in (*_HTTP_PREFIXES, _HTTP2_PREFACE)]] = True
+_MAY_OPEN[[_TLS_MAJOR << 8 | kind for kind in (_ALERT, _HANDSHAKE, _DATA)]] = True
 
 
-def openings(data: Array, starts: Int64s, lengths: Int64s, captured: Int64s) -> Array:
-    """Return the `Opening` of each payload, judged by its first bytes."""
-    found = np.zeros(len(starts), np.int8)
-    rows = np.flatnonzero((captured > 0) & _MAY_OPEN[data.take(starts, mode="clip")])
+def openings(data: Array, payloads: Payloads) -> Array:
+    """Return the `Opening` of each payload, judged by its first bytes as if it were TCP's."""
+    found = np.zeros(len(payloads.starts), np.int8)
+    letters = Records(layouts.FIRST_LETTERS, data, payloads.starts)["letters"]
+    rows = np.flatnonzero(_MAY_OPEN.take(letters & _TWO_BYTES) | (payloads.lengths == 1))
+    rows = rows[payloads.captured[rows] > 0]
     if len(rows):
-        starts, lengths, captured = starts[rows], lengths[rows], captured[rows]
-        letters = Records(layouts.FIRST_LETTERS, data, starts)["letters"]
-        letters &= _KEPT_BITS[np.minimum(lengths, _LETTERS)]
+        starts, lengths = payloads.starts[rows], payloads.lengths[rows]
+        captured = payloads.captured[rows]
+        letters = letters[rows] & _KEPT_BITS[np.minimum(lengths, _LETTERS)]
         whole = captured >= np.minimum(lengths, _LETTERS)
         found[rows] = np.select(
             [whole & np.isin(letters, _HTTP_PREFIXES), whole & (letters == _HTTP2_PREFACE)],

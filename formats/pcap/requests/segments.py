@@ -70,20 +70,22 @@ def by_connection(decoded: Decoded, busy_ports: Array) -> Iterator[Segments]:
 
 
 def _chosen(decoded: Decoded, busy_ports: Array) -> tuple[Int64s, Array]:
-    payloads, flags = decoded.payloads, innermost(decoded, "tcp_flags")
+    payloads = decoded.payloads
+    opens = openings(decoded.frames.data, payloads)
+    src, dst = innermost(decoded, "src_port"), innermost(decoded, "dst_port")
+    dns = np.flatnonzero((src == DNS_PORT) | (dst == DNS_PORT))
+    opens[dns[(payloads.lengths[dns] > 0) & (opens[dns] == Opening.NONE)]] = Opening.DNS
+    if not (opens.any() or busy_ports.any()):
+        return dns[:0], opens[:0]
+    flags = innermost(decoded, "tcp_flags")
     matters = (flags >= 0) & (payloads.lengths >= (flags & (_FIN | _SYN | _RST) == 0))
     if decoded.frames.timed is not None:
         matters &= decoded.frames.timed
-    rows = np.flatnonzero(matters)
-    lengths = payloads.lengths[rows]
-    captured = np.minimum(payloads.captured[rows], lengths)
-    opens = openings(decoded.frames.data, payloads.starts[rows], lengths, captured)
-    src, dst = (innermost(decoded, name)[rows] for name in ("src_port", "dst_port"))
-    opens[((src == DNS_PORT) | (dst == DNS_PORT)) & (opens == 0) & (captured > 0)] = Opening.DNS
+    opening = np.flatnonzero(matters & (opens != Opening.NONE))
     wanted = busy_ports != 0
-    wanted[src[opens != 0]] = wanted[dst[opens != 0]] = True
-    kept = wanted[src] & wanted[dst]
-    return rows[kept], opens[kept]
+    wanted[src[opening]] = wanted[dst[opening]] = True
+    rows = np.flatnonzero(matters & wanted.take(src) & wanted.take(dst))
+    return rows, opens[rows]
 
 
 def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array) -> Segment:

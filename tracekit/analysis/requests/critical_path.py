@@ -171,7 +171,7 @@ def _held_up(parent: _Node, child: _Node, until: int) -> bool:
     overlap = child.end - until
     if overlap <= _OVERLAP_NS + _OVERLAP_SHARE * (child.end - child.start):
         return True
-    return child.span["kind"] == "server" and parent.span["kind"] == "client"
+    return (parent.span["kind"], child.span["kind"]) == ("client", "server")
 
 
 def _waits_of(tables: Tables, exchanges: set[int]) -> dict[int | None, list[dict[str, Any]]]:
@@ -192,7 +192,7 @@ def _explain(part: _Part, waits: dict[int | None, list[dict[str, Any]]]) -> Iter
     usual = _usual_cause(node)
     # Before its request reached the wire and after the reply did, a client was at work.
     outside = "work" if own_waits and span["exchange"] and usual == "network" else usual
-    stretches = []
+    stretches: list[tuple[int, str, str | None]] = []
     for wait in own_waits:
         cause = _CAUSE_OF_WAIT.get(wait["kind"])
         stretches.append((wait["ts"], outside, None))
