@@ -187,3 +187,38 @@ def test_a_long_recording_is_followed_to_its_ends(wander_ns):
         errors = np.abs(host.errors(result, recording))
         assert errors.max() <= max(piece.error_ns for piece in result.pieces(recording.source)) + 1
         assert errors.max() < 50_000
+
+
+def test_a_step_of_the_reference_keeps_packets_in_order():
+    vif, eth0 = recordings("quiet")[VIF], recordings("quiet")[ETH0]
+    when = int(np.median(vif.times()))
+    stepped = vif.retimed(lambda raw: raw + 10**9 * (raw > when))
+    result = Solved([stepped, eth0])
+    assert list(result.warnings()) == [(ETH0, "clock_stepped")]
+    assert transit_times(result, stepped, eth0).min() >= 0
+
+
+def test_clock_data_from_before_a_step_gives_way_to_measurements():
+    captures = recordings("sample")
+    perf = captures["web/perf.data"].without("_net_events")
+    stale = perf.stating(wall_minus_raw_ns=perf.clock["wall_minus_raw_ns"] + 10**9)
+    after = Solved((captures | {perf.source: stale}).values())
+    assert list(after.warnings()) == [(perf.source, "clock_conflict")]
+    assert moved_by(Solved.whole("sample"), after, perf)[0].max() < 50_000
+
+
+@pytest.mark.parametrize("source", [VIF, ETH0, "web/perf.data", XENTRACE])
+@pytest.mark.parametrize("damage", ["frozen", "coarse", "one wild time"])
+def test_damaged_times_still_give_forward_pieces(source, damage):
+    captures = recordings("sample")
+    odd = captures[source].times()[200]
+    warp = {
+        "frozen": lambda raw: 0 * raw + odd,
+        "coarse": lambda raw: raw // 10**8 * 10**8,
+        "one wild time": lambda raw: np.where(raw == odd, 2**62, raw),
+    }[damage]
+    result = Solved((captures | {source: captures[source].retimed(warp)}).values())
+    assert {piece.source for piece in result.alignment.pieces} == set(captures)
+    for piece in result.alignment.pieces:
+        assert piece.raw_from <= piece.raw_to
+        assert 0 < piece.ns_per_tick < np.inf

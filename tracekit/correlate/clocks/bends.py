@@ -74,7 +74,7 @@ def _steps(link: Link) -> tuple[Floats, Link]:
     for earlies, lates in zip(np.split(early, cuts), np.split(late, cuts), strict=True):
         before, after = _edges_of_step(link, earlies, lates)
         is_kept[before + 1 : after] = False
-        if before >= 0 and after < len(link):
+        if before >= 0 and after < len(link) and link.y[before] < link.y[after]:
             steps.append(link.y[[before, after]])
     return np.array(steps).reshape(-1, 2), link[is_kept]
 
@@ -134,7 +134,7 @@ def _wandering(link: Link, shape: Shape) -> Bends:
         shape = replace(shape, knots=knots)
         program = _solve(link, shape)
     drifts = np.diff(program.place(link.other, shape.knots)) / np.diff(shape.knots) - 1
-    steepest = np.abs(drifts[~np.isin(shape.knots[:-1], list(shape.steps))]).max()
+    steepest = np.abs(drifts[~np.isin(shape.knots[:-1], list(shape.steps))]).max(initial=0)
     # Between knots the clock wanders too, as far as the constraints nearby let it.
     residuals = link.x - program.place(link.other, link.y)
     noise = 2 * _local_margin(link, residuals, _BLOCKS * len(drifts))

@@ -15,7 +15,7 @@ from tracekit.model.diagnostics import Problem
 CONFLICT = Problem(
     "clock_conflict",
     "warning",
-    "the {method} evidence that ties it to {other} is {ms:.3g} ms at odds with the rest, and was "
+    "the {method} evidence that ties it to {other} is {ms:,.1f} ms at odds with the rest, and was "
     "left out; a clock may have been stepped, or the captures may not belong together",
 )
 
@@ -67,9 +67,8 @@ def solve_groups(case: Case, roots: Iterable[str]) -> list[Group]:
         while root not in placed:
             group = _solve_group(root, links)
             if conflict := _worst_conflict(group):
-                link, breach = conflict
-                details = {"method": link.method, "other": link.one, "ms": breach / 1e6}
-                case.log.report(CONFLICT, 1, case.clocks[link.other].source, **details)
+                link = conflict[0]
+                _report_conflict(case, *conflict)
                 links = [kept for kept in links if _identity(kept) != _identity(link)]
             else:
                 groups.append(group)
@@ -213,3 +212,11 @@ def _worst_conflict(group: Group) -> tuple[Link, float] | None:
         if breach > _CONFLICT_NS + 2 * max(other.noise for other in group.links)
     ]
     return max(conflicts, key=lambda conflict: conflict[1], default=None)
+
+
+def _report_conflict(case: Case, link: Link, breach: float) -> None:
+    """Of a wall clock and another, it is the other whose relation to it has gone stale."""
+    pair = case.clocks[link.other], case.clocks[link.one]
+    subject, other = sorted(pair, key=lambda clock: clock.stated.kind == "wall")
+    details = {"method": link.method, "other": other.source, "ms": breach / 1e6}
+    case.log.report(CONFLICT, 1, subject.source, **details)

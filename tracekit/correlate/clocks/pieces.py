@@ -111,7 +111,7 @@ class _Course:
         knots = self._shape.knots
         lengths, taken = np.diff(knots), np.diff(self._program.place(self._name, knots))
         runs = ~np.isin(knots[:-1], list(self._shape.steps))
-        rate = float(taken[runs].sum() / lengths[runs].sum())
+        rate = float(taken[runs].sum() / lengths[runs].sum()) if runs.any() else 1.0
         return rate, float(np.ptp(np.r_[0, np.cumsum((taken - rate * lengths)[runs])]))
 
     @cached_property

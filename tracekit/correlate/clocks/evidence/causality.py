@@ -117,7 +117,8 @@ def _by_replies(pairs: Pairs) -> Array:
 def _as_stated(pairs: Pairs) -> Array:
     """Routers lower the TTL, and some files say which way a packet went."""
     hops = pairs.one["ttl"] - pairs.other["ttl"]
-    return hops if hops.any() else pairs.one["outward"] - pairs.other["outward"]
+    ways: Array = hops if hops.any() else pairs.one["outward"] - pairs.other["outward"]
+    return ways
 
 
 def _by_delays(pairs: Pairs) -> Array:

@@ -34,7 +34,8 @@ _MOST_BLOCKS = 16
 
 def tie_to_vcpus(case: Case) -> None:
     traces = [c for c in case.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
-    captures = [clock for clock in case.clocks_with("packets") if not _has_twin(case, clock)]
+    # Packets that have twins say nothing that their tracepoints do not.
+    captures = [c for c in case.clocks_with("packets") if not _has_link(case, c, "twins")]
     loggers = [*case.clocks_with("samples"), *captures]
     if not (traces and loggers):
         return
@@ -90,16 +91,18 @@ def _is_loose_stranger(case: Case, clock: Clock, trace: str) -> bool:
     return {clock.source, trace} <= machines.loose and (own is None or own != hosts)
 
 
-def _has_twin(case: Case, clock: Clock) -> bool:
-    """A packet capture says less than the tracepoints of its own machine, and nothing else."""
-    return any((link.method, link.other) == ("twins", clock.name) for link in case.links)
+def _has_link(case: Case, clock: Clock, method: str) -> bool:
+    return any((link.method, link.other) == (method, clock.name) for link in case.links)
 
 
 def _try(
     case: Case, clock: Clock, events: Events, schedule: Schedule, slack: float, may_search: bool
 ) -> Verdict:
     if hint := case.hint(clock, schedule.trace):
-        return Verdict(confirm(events, schedule.gaps, hint, _STANDARDS[slack]))
+        fit = confirm(events, schedule.gaps, hint, _STANDARDS[slack])
+        # What a capture states is out of date if its wall clock has been stepped since.
+        if fit or not _has_link(case, clock, "stated"):
+            return Verdict(fit)
     return search(events, schedule.gaps, _STANDARDS[slack]) if may_search else Verdict()
 
 
