@@ -38,11 +38,12 @@ class FlameGraph:
 
 
 def flame_graph(profile: Profile) -> FlameGraph | None:
-    """Weigh paths by what `tracekit profile` ranks by."""
+    """Weigh paths by what `tracekit profile` ranks by. With no sample of it, there is no graph."""
     if not profile.events:
         return None
     measure = choose_measures(profile)[0]
-    if not len(sites := measure.sites(profile)):
+    sites = measure.sites(profile)
+    if not numbers(sites["samples"], 0).any():
         return None
     found = CallPaths(profile, sites)
     weights = found.totals(measure.column)

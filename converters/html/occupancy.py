@@ -13,17 +13,21 @@ from tracekit.analysis.profile.tally import Key, rows_by_vcpu
 from tracekit.model.arrays import Array, Int64s, numbers
 
 _STATES = ("running", "runnable", "lost")
-_STRETCHES = 240
+_STRETCHES = 150
 _MOST_VCPUS = 16
 
 
 @dataclass(frozen=True)
 class Lane:
-    """`shares` holds, for each state but idle ones, its share of each stretch."""
+    """`shares` holds the part of each stretch that each state took; the rest was idle.
+
+    `traced` is the part that the host's trace covers, which is less in a selection.
+    """
 
     machine: str
     vcpu: int
     shares: dict[str, Array]
+    traced: Array
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Occupancy:
 
 
 def vcpu_occupancy(profile: Profile) -> Occupancy | None:
-    spans = [span for host in profile.hosts for span in host.spans]
+    hosts = {host.name: host.spans for host in profile.hosts}
+    spans = [span for own in hosts.values() for span in own]
     if not spans:
         return None
     start, end = min(span[0] for span in spans), max(span[1] for span in spans)
@@ -50,6 +55,7 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
             for vcpu, rows in rows_by_vcpu(batch):
                 coverage = Coverage(starts[rows], starts[rows] + durations[rows])
                 times[vcpu][row] += coverage.within(edges[:-1], edges[1:])
+    times = {vcpu: own for vcpu, own in times.items() if vcpu[0] in hosts}
     if not times or start == end:
         return None
 
@@ -57,9 +63,13 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
         running, waiting, _ = times[vcpu].sum(axis=1)
         return waiting, running
 
-    names = DomainNames(profile.tables)
+    names, lengths = DomainNames(profile.tables), np.diff(edges)
+    traced = {
+        host: Coverage.of(own).within(edges[:-1], edges[1:]) / lengths
+        for host, own in hosts.items()
+    }
     lanes = []
     for host, domain, number in sorted(sorted(times, key=importance)[-_MOST_VCPUS:]):
-        shares = dict(zip(_STATES, times[host, domain, number] / np.diff(edges), strict=True))
-        lanes.append(Lane(names.of(host, domain), number, shares))
+        shares = dict(zip(_STATES, times[host, domain, number] / lengths, strict=True))
+        lanes.append(Lane(names.of(host, domain), number, shares, traced[host]))
     return Occupancy(edges, lanes, len(times))

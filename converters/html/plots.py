@@ -23,6 +23,7 @@ COLOURS = {
     "running": "#7fa6d4",
     "runnable": "#d9542b",
     "lost": "#6b6f76",
+    "idle": "#e9edf2",
 }
 
 _MUTED, _RULE = "#5c6672", "#e3e7ec"
@@ -47,8 +48,9 @@ _TIME_LABEL = "seconds into the trace"
 _HISTOGRAM_BINS = 48
 # A logarithmic axis has no place for a round trip of 0.
 _SHORTEST_NS = 100
-# The style sheet spaces the lanes' names by the same inches.
-_LANE_INCHES, _AXIS_INCHES = 0.5, 0.5
+# The style sheet lines up the lanes' names by taking the axis for one more lane.
+_LANE_INCHES = _AXIS_INCHES = 0.5
+_LANE_FILL = 0.85
 
 
 def round_trip_plot(seconds: Array, drawn: Int64s, every: Int64s, service: Service) -> Markup:
@@ -105,11 +107,12 @@ def occupancy_plot(occupancy: Occupancy, origin: int) -> Markup:
     with _figure(8, height) as figure:
         axes = figure.add_axes((0.015, _AXIS_INCHES / height, 0.97, 1 - _AXIS_INCHES / height))
         for place, lane in enumerate(reversed(occupancy.lanes)):
-            axes.axhspan(place, place + 0.85, color="#f1f3f6", lw=0)
+            ceiling = place + _LANE_FILL * lane.traced
+            axes.stairs(ceiling, seconds, baseline=place, fill=True, color=COLOURS["idle"], lw=0)
             floor = np.full(len(seconds) - 1, float(place))
             for state, shares in lane.shares.items():
                 if shares.any():
-                    top = floor + 0.85 * shares
+                    top = floor + _LANE_FILL * shares
                     axes.stairs(top, seconds, baseline=floor, fill=True, color=COLOURS[state], lw=0)
                     floor = top
         axes.set(xlim=seconds[[0, -1]], ylim=(0, count), yticks=[], xlabel=_TIME_LABEL)

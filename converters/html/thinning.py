@@ -16,7 +16,7 @@ def rows_to_draw(ts: Int64s, dur: Int64s) -> Int64s:
     """Keep the slowest, and one in each cell of a grid, so that no stray point is lost."""
     if len(ts) <= MOST_POINTS:
         return np.arange(len(ts))
-    first, span = ts.min(), np.ptp(ts)
+    first, span = ts.min(), float(np.ptp(ts))
     low, high = _logarithm(np.array([dur.min(), dur.max()]))
     cells = np.full((_COLUMNS, _ROWS), -1)
     # Writing rows out of time order scatters each cell's survivor, which hides the grid.
@@ -29,7 +29,8 @@ def rows_to_draw(ts: Int64s, dur: Int64s) -> Int64s:
 
 
 def _logarithm(dur: Int64s) -> Array:
-    return np.log(dur.clip(min=1))
+    logarithms: Array = np.log(dur.clip(min=1))
+    return logarithms
 
 
 def _cell(values: Array, span: float, count: int) -> Int64s:

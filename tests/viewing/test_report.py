@@ -1,0 +1,182 @@
+"""`tracekit report`, as a browser shows it, and the summary that a notebook shows."""
+
+import re
+from collections import Counter
+from contextlib import contextmanager
+from html import unescape
+
+import numpy as np
+import pytest
+
+import tracekit
+from tests.support.command import run_tracekit
+from tests.support.environment import SAMPLES, shared
+from tests.support.samples import lay_out, sample_bytes
+from tracekit._pipeline import load_trace
+from tracekit.analysis.profile.accounting import build_profile
+from tracekit.converters.html import flames, thinning
+from tracekit.converters.html.occupancy import vcpu_occupancy
+
+PCAP = SAMPLES / "dom0/veth-client.pcap.zst"
+HOST_SECTIONS = ["diagnosis", "latency", "hops", "occupancy", "flames", "clocks", "losses"]
+MARKUP = "<img src=x onerror=alert(1)>\"'$x^$&amp;{{7*7}}"
+
+
+@contextmanager
+def shown(browser, path):
+    """Yield the page, then check that it logged nothing and asked for nothing but itself."""
+    page, noticed, requests = browser.new_page(), [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda message: noticed.append(message))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(path.as_uri())
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    page.close()
+    assert (noticed, requests) == ([], [path.as_uri()])
+
+
+def report(tmp_path, *inputs, **options):
+    tracekit.load(*inputs, **options).write(tmp_path / "report.html")
+    return tmp_path / "report.html"
+
+
+def sections(page):
+    return page.eval_on_selector_all("section", "all => all.map(section => section.id)")
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return load_trace([SAMPLES], {})
+
+
+def test_a_contended_host(browser, tmp_path):
+    captures = shared("captures/contended-credit2/captures")
+    path = report(tmp_path, captures)
+    assert path.stat().st_size < 500_000
+    with shown(browser, path) as page:
+        assert sections(page) == HOST_SECTIONS
+        assert re.search("web's vCPU waited .* held by hog", page.inner_text(".verdict.alarming"))
+        requests = shared("captures/contended-credit2/truth/requests.csv").read_text()
+        assert page.locator("#latency g[clip-path] > use").count() == len(requests.splitlines()) - 1
+
+        graph, hog = page.locator(".flames"), page.locator(".flames i[title^='hog:']")
+        whole = graph.bounding_box()["width"]
+        assert 0.3 < hog.bounding_box()["width"] / whole < 0.6
+        hog.click()
+        assert hog.bounding_box()["width"] == pytest.approx(whole, abs=1)
+        page.click(".flames b")
+        assert hog.bounding_box()["width"] < 0.6 * whole
+
+
+def test_a_quiet_host(browser, tmp_path):
+    with shown(browser, report(tmp_path, shared("captures/quiet/captures"))) as page:
+        assert sections(page) == HOST_SECTIONS
+        assert "held by hog" not in page.inner_text("#diagnosis")
+        assert page.locator(".verdict.alarming").count() == 0
+
+
+def test_a_lone_pcap(browser, tmp_path):
+    run_tracekit("report", PCAP, "-o", tmp_path / "report.html")
+    with shown(browser, tmp_path / "report.html") as page:
+        assert sections(page) == ["diagnosis", "latency", "clocks"]
+        policy = page.get_attribute("meta[http-equiv=Content-Security-Policy]", "content")
+        assert policy.startswith("default-src 'none';")
+
+
+def test_names_from_captures_stay_text(browser, tmp_path):
+    process = b"</i><svg>\x1b$"[:10]
+    files = {
+        f"{MARKUP}/perf.data": sample_bytes("web/perf.data").replace(b"udp_server", process),
+        f"{MARKUP}/{MARKUP}.pcap": "web/eth0.pcap",
+        "dom0/xentrace.bin": "dom0/xentrace.bin",
+    }
+    folder = lay_out(tmp_path / "captures", files)
+    with shown(browser, report(tmp_path, folder, domain={MARKUP: 1})) as page:
+        assert page.locator("img, .flames svg").count() == 0
+        assert MARKUP in page.title()
+        for place in ("h1", "#occupancy", "#flames", "#clocks"):
+            assert MARKUP in page.text_content(place)
+        assert "</i><svg>\\x1b" in page.text_content("#flames")
+
+
+def test_a_selection_keeps_its_exchanges_whole(tmp_path):
+    def slowest_row(*flags):
+        page = run_tracekit("report", SAMPLES, "-o", "-", *flags).stdout
+        return re.search(r"The slowest exchanges.*?<tbody>(.*?)</tr>", page, re.DOTALL)[1]
+
+    row = slowest_row()
+    at = float(re.search(r">([\d.]+) s<", row)[1])
+    assert slowest_row("--start", f"{at - 0.001:.3f}s", "--end", f"{at + 0.002:.3f}s") == row
+
+
+def test_lost_records_are_totalled(tmp_path):
+    extras = shared("captures/extras")
+    trace = tracekit.load(extras / "xentrace-lost", extras / "perf-variants/lost.data")
+    trace.write(tmp_path / "report.html")
+    table = (tmp_path / "report.html").read_text().partition("records known lost")[2]
+    totals = trace.sql("select sum(count) from losses group by source")[0].to_pylist()
+    assert len(totals) == 2
+    assert all(f">{total:,}<" in table for total in totals)
+
+
+@pytest.mark.parametrize("options", [{}, {"slowest": 3}])
+def test_occupancy_adds_up_to_the_states(options):
+    trace = load_trace([SAMPLES], options)
+    profile = build_profile(trace.tables, trace.selection.windows)
+    occupancy = vcpu_occupancy(profile)
+    lengths = np.diff(occupancy.edges)
+    for machine in profile.machines:
+        (lane,) = (lane for lane in occupancy.lanes if lane.machine == machine.machine)
+        assert lane.shares["running"] @ lengths == pytest.approx(machine.cpu_ns)
+        assert lane.shares["runnable"] @ lengths == pytest.approx(machine.steal_ns)
+        assert lane.traced @ lengths == pytest.approx(machine.dur)
+
+
+@pytest.mark.parametrize("most", [100_000, 50])
+def test_flames_are_the_folded_stacks_merged(sample, tmp_path, monkeypatch, most):
+    tracekit.Trace(sample).write(tmp_path / "stacks.folded")
+    expected = Counter()
+    for line in (tmp_path / "stacks.folded").read_text().splitlines():
+        stack, weight = line.rsplit(" ", 1)
+        frames = tuple(stack.split(";"))
+        expected.update({frames[: depth + 1]: int(weight) for depth in range(len(frames))})
+
+    monkeypatch.setattr(flames, "_MOST_BOXES", most)
+    monkeypatch.setattr(flames, "_NARROWEST_SHARE", 0)
+    graph = flames.flame_graph(build_profile(sample.tables))
+    drawn, callers = Counter(), []
+    for box in sorted(graph.boxes, key=lambda box: (box.start, box.depth)):
+        callers[box.depth :] = [box]
+        assert len(callers) == box.depth + 1
+        assert all(box.start + box.weight <= each.start + each.weight for each in callers)
+        drawn[tuple(each.name for each in callers)] += box.weight
+    assert graph.is_pruned == (most < len(expected))
+    assert drawn <= expected if graph.is_pruned else drawn == expected
+    assert len(graph.boxes) <= most
+
+
+def test_thinning_keeps_the_slowest_and_strays():
+    ts = np.arange(2_000_000) * 1000
+    dur = np.random.default_rng(0).lognormal(13, 0.3, len(ts)).astype(np.int64)
+    dur[12_345] = 2000
+    rows = thinning.rows_to_draw(ts, dur)
+    assert len(rows) <= thinning.MOST_POINTS
+    assert {12_345, *np.argsort(dur)[-thinning.SLOWEST_KEPT :]} <= set(rows)
+
+
+def test_the_page_says_when_it_thins(tmp_path, monkeypatch):
+    assert "Thinned" not in report(tmp_path, PCAP).read_text()
+    monkeypatch.setattr(thinning, "MOST_POINTS", 10)
+    monkeypatch.setattr(thinning, "SLOWEST_KEPT", 5)
+    assert "Thinned to" in report(tmp_path, PCAP).read_text()
+
+
+def test_a_notebook_shows_the_sources_as_text(tmp_path):
+    cut = sample_bytes("web/eth0.pcap")[:-7]
+    trace = tracekit.load(lay_out(tmp_path, {f"{MARKUP}/eth0.pcap": cut}))
+    html = trace._repr_html_()
+    assert set(re.findall(r"<(\w+)", html)) == {"div", "p", "b", "table", "tr", "th", "td"}
+    records = trace.table("packets").num_rows
+    assert f"<td>{MARKUP}</td><td>pcap</td><td>{records:,}</td>" in unescape(html)
+    assert f"Warning: {MARKUP}/eth0.pcap: " in unescape(html)
