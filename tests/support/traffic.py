@@ -13,7 +13,7 @@ import threading
 import time
 
 PORT = 9000
-LIFETIME_S, PATIENCE_S = 60, 0.25
+LIFETIME_S, PATIENCE_S = 60, 0.5
 
 
 def serve():

@@ -106,7 +106,7 @@ class Tracer:
         rows = rows[in_time_order(passages.events.ts[rows])]
         anchored = captured[packet_of[anchors[rows]]]
         steps = np.cumsum(passages.is_sighting)
-        distances = np.clip(steps[rows] - steps[anchors[rows]], -_REACH, _REACH)
+        distances: Int64s = np.clip(steps[rows] - steps[anchors[rows]], -_REACH, _REACH)
         positions = anchored.position + distances + side_of[anchors[rows]] * (2 * _REACH + 1)
         logged = self._sightings(passages.events[rows], anchored.journey, positions)
         # A pcap speaks for its own point.

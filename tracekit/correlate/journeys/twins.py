@@ -21,6 +21,8 @@ _LONGEST_LAG = SECOND
 # Covers a pcap's rounding to microseconds, and clocks that are stated to agree.
 _LEAST_SLACK = 20 * MICROSECOND
 _USUAL_LAG = 200 * MICROSECOND
+# A packet this long before the first tracepoint may still have a twin.
+_EDGE_LAG = 5000 * MICROSECOND
 # A pcap whose name is no device's is tried against this many devices, with this many packets.
 _TRIED_DEVICES, _TRIED_PACKETS = 32, 2000
 
@@ -77,7 +79,7 @@ class TwinFinder:
 
     def _captured(self, packets: Packets, lanes: Int64s, tap: int, source: int) -> _Side:
         """Select the tap's packets from while the source recorded."""
-        span, margin = self._places.sources[source], self._slack(tap, source) + _USUAL_LAG
+        span, margin = self._places.sources[source], self._slack(tap, source) + _EDGE_LAG
         during = (packets.ts >= span.first_ts - margin) & (packets.ts <= span.last_ts + margin)
         rows = np.flatnonzero(during & (packets.tap == tap))
         is_sent = np.full(len(rows), self._places.taps[tap].direction == "out")
