@@ -21,7 +21,7 @@ BEFORE_1970 = Problem(
     "{count} spans start before 1970, which OTLP cannot hold, and are written without their times",
 )
 
-# Collectors refuse a request above 4 MiB, and readers hold a resource's spans at once.
+# A reader holds a resource's spans, or a line of JSON, at once.
 _SPANS_PER_DOCUMENT = 4096
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(SPAN_KINDS, 1)}
 _STATUS_NUMBERS = {status: number for number, status in enumerate(SPAN_STATUSES)}

@@ -148,5 +148,6 @@ def test_a_guests_span_file_follows_the_guests_wrong_clock(http_set, tmp_path):
     for reported, rebuilt in zip(joined, spans_of(http_set, "server"), strict=True):
         assert (reported["source"], reported["exchange"]) == ("web.otlp", rebuilt["exchange"])
         assert (
-            abs(reported["ts"] - rebuilt["ts"]) < 20_000 < abs(reported["ts"] - reported["raw_ts"])
+            abs(reported["ts"] - rebuilt["ts"]) < 20_000
+        assert abs(reported["ts"] - reported["raw_ts"]) > 10**9
         )

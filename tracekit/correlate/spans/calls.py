@@ -14,18 +14,20 @@ left join journeys j on j.journey = s.journey
 """
 _WITHOUT_EXCHANGES = "select *, null::bigint as exchange from _requests"
 
+_ANY_SEEN_TWICE = "select count(distinct identity) < count(*) from _requests"
 _EACH_ALONE = """
 select *, {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as client, client as server
 from seen
 """
 
 # An identity can recur, as a DNS id does. Then its sightings belong together only if they are
-# much nearer in time than any two in one capture.
+# much nearer in time than any two in one capture, other than the two sides of a NAT.
 # The request takes longest where it is seen nearest the client, which holds on any clock.
 _ACROSS_CAPTURES = """
 with repeats as (
-    select *, ts - lag(ts) over (partition by protocol, identity, source order by ts, frame) as gap
-    from seen
+    select *, if(exchange = lag(exchange) over here and (src, dst) != lag((src, dst)) over here,
+                 null, ts - lag(ts) over here) as gap
+    from seen window here as (partition by protocol, identity, source order by ts, frame)
 ), marked as (
     select *, ts - lag(ts) over in_order >= min(gap) over (partition by protocol, identity) // 2
               as is_new
@@ -92,9 +94,10 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
 
     Every table is read to its end before the first batch comes.
     """
-    captures = sum(tables.has_rows("_requests", row["source"]) for row in tables.rows("sources"))
     seen = _WITH_EXCHANGES if correlate else _WITHOUT_EXCHANGES
-    merged = _ACROSS_CAPTURES if correlate and captures > 1 else _EACH_ALONE
+    merged = (
+        _ACROSS_CAPTURES if correlate and tables.sql(_ANY_SEEN_TWICE)[0][0].as_py() else _EACH_ALONE
+    )
     calls = _WITH_REPORTED if correlate and has_files else "from named"
     query = (
         f"with seen as ({seen}), merged as ({merged}), named as ({_NAMED}) from ({calls}) "
