@@ -20,6 +20,7 @@ CLIENT, ROUTER, SERVER = "192.0.2.2", "198.51.100.1", "198.51.100.2"
 CLIENT6, ROUTER6, SERVER6 = "2001:db8:1::2", "2001:db8:2::1", "2001:db8:2::2"
 _TRAFFIC = Path(__file__).with_name("traffic.py")
 _LONGEST_RUN_S = 60
+_TCPDUMP_OPTIONS = "-n --immediate-mode -Z root -B 16384 -s 200 --time-stamp-precision=nano"
 
 
 class Lab:
@@ -36,7 +37,9 @@ class Lab:
 
     def _link(self, host, device, router_device, addresses, gateways):
         router = self._prefix + "router"
-        self.run(host, f"ip link add name {device} type veth peer name {router_device} netns {router}")
+        self.run(
+            host, f"ip link add name {device} type veth peer name {router_device} netns {router}"
+        )
         for where, name, ours in ((host, device, addresses), ("router", router_device, gateways)):
             self.run(where, f"ip link set dev {name} addrgenmode none up")
             self.run(where, f"ip address add {ours[0]}/24 dev {name}")
@@ -56,7 +59,9 @@ class Lab:
         """Add rules to the router, at `forward` or at NAT's `prerouting` or `postrouting`."""
         kind = "filter" if hook == "forward" else "nat"
         self.run("router", "nft add table inet lab")
-        self.run("router", f"nft add chain inet lab {hook} {{ type {kind} hook {hook} priority 0 ; }}")
+        self.run(
+            "router", f"nft add chain inet lab {hook} {{ type {kind} hook {hook} priority 0 ; }}"
+        )
         for rule in rules:
             self.run("router", f"nft add rule inet lab {hook} {rule}")
 
@@ -84,13 +89,10 @@ class Lab:
     def capturing(self, *taps):
         """Each tap is a host, an interface, and any further arguments for tcpdump."""
         self._start("server", sys.executable, "-I", _TRAFFIC, "serve")
-        options = "-n --immediate-mode -Z root -B 16384 -s 200 --time-stamp-precision=nano".split()
-        dumps = [
-            self._start(
-                host, peer("tcpdump"), "-i", name, "-w", self.folder / f"{name}.pcap", *options, *more
-            )
-            for host, name, *more in taps
-        ]
+        dumps = []
+        for host, name, *more in taps:
+            options = "-i", name, "-w", self.folder / f"{name}.pcap", *_TCPDUMP_OPTIONS.split()
+            dumps.append(self._start(host, peer("tcpdump"), *options, *more))
         yield
         time.sleep(0.3)
         for dump in dumps:

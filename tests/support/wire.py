@@ -37,12 +37,16 @@ class Flow:
     def tcp(self, seq, ack, length=0, flags=ACK, **ip):
         sport, dport = self._ports
         numbers = {"seq": seq % 2**32, "ack": ack % 2**32, "flags": flags}
-        return self._frame(6, dpkt.tcp.TCP(sport=sport, dport=dport, data=bytes(length), **numbers), **ip)
+        return self._frame(
+            6, dpkt.tcp.TCP(sport=sport, dport=dport, data=bytes(length), **numbers), **ip
+        )
 
     def _frame(self, protocol, data, ip_id=None):
         src, dst = (ipaddress.ip_address(end).packed for end in self._ends)
         if len(src) == 16:
-            packet = dpkt.ip6.IP6(src=src, dst=dst, nxt=protocol, hlim=64, plen=len(data), data=data)
+            packet = dpkt.ip6.IP6(
+                src=src, dst=dst, nxt=protocol, hlim=64, plen=len(data), data=data
+            )
             return bytes(dpkt.ethernet.Ethernet(type=0x86DD, data=packet))
         ip_id = self._next_id % 2**16 if ip_id is None else ip_id
         self._next_id += 1
