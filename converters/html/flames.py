@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.arrays import Array, Int64s, numbers
 
 _MOST_BOXES = 2500
 _NARROWEST_SHARE = 0.0002
@@ -48,11 +49,14 @@ def flame_graph(profile: Profile) -> FlameGraph | None:
     found = CallPaths(profile, sites)
     weights = found.totals(measure.column)
     total = int(weights.sum())
-    narrowest = total * _NARROWEST_SHARE
-    nodes, is_pruned = _merged(found, weights, narrowest)
+    # Siblings stand in order of their names, however the frames were numbered.
+    order = numbers(pc.sort_indices(found.frames, [("name", "ascending"), ("module", "ascending")]))
+    paths = pa.concat_arrays([part for _, part in found.parts()])
+    ranks = np.argsort(order).astype(np.int32)[numbers(paths.values)]
+    nodes, is_pruned = _merged(numbers(paths.offsets), ranks, weights, total * _NARROWEST_SHARE)
     # Callers come first and weigh no less, so a stable sort never keeps a box without its caller.
     nodes = nodes[np.argsort(-nodes[:, -1], kind="stable")]
-    frames = found.frames.take(nodes[:_MOST_BOXES, 0]).to_pylist()
+    frames = found.frames.take(order[nodes[:_MOST_BOXES, 0]]).to_pylist()
     machine_starts = np.sort(nodes[nodes[:, 1] == 0, 2])
     machines = np.searchsorted(machine_starts, nodes[:_MOST_BOXES, 2], side="right") - 1
     boxes = [
@@ -66,10 +70,11 @@ def flame_graph(profile: Profile) -> FlameGraph | None:
     return FlameGraph(measure, total, boxes, is_pruned, left_out) if boxes else None
 
 
-def _merged(found: CallPaths, weights: Int64s, narrowest: float) -> tuple[Int64s, bool]:
-    """Return rows of frame, depth, start and weight, level by level; and whether any is missing."""
-    paths = pa.concat_arrays([part for _, part in found.parts()])
-    bounds, frames = numbers(paths.offsets), numbers(paths.values)
+def _merged(bounds: Array, frames: Array, weights: Int64s, narrowest: float) -> tuple[Int64s, bool]:
+    """Merge the paths that `bounds` cut `frames` into.
+
+    Return rows of frame, depth, start and weight, level by level; and whether any is missing.
+    """
     # Of each path that goes on: its next step, its end, and the box that it has reached.
     steps, ends, callers = bounds[:-1], bounds[1:], np.zeros(len(weights), np.int64)
     starts = np.zeros(1, np.int64)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from operator import itemgetter
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -80,11 +81,10 @@ def converted(tmp_path):
 
 
 def test_the_link_shows_the_slowest_exchange_in_the_ui(browser):
-    (slowest,) = (
-        tracekit.load(SAMPLES)
-        .sql("select ts, dur from exchanges order by dur desc nulls last limit 1")
-        .to_pylist()
+    exchanges = tracekit.load(SAMPLES).sql(
+        "select ts, dur from exchanges where dur > 0 order by ts"
     )
+    first, slowest = exchanges["ts"][0].as_py(), max(exchanges.to_pylist(), key=itemgetter("dur"))
     with serve_ui() as ui, opened(SAMPLES, ui=f"{ui}?testing=1") as run:
         context = browser.new_context(service_workers="block")
         context.set_default_timeout(120_000)
@@ -115,7 +115,8 @@ def test_the_link_shows_the_slowest_exchange_in_the_ui(browser):
     assert int(right) - int(left) <= 5 * slowest["dur"] + 2
     # Selecting zooms too, so the parameters that a UI falls back on are checked by themselves.
     ts, start, end = (int(run.parameters[name]) for name in ("ts", "visStart", "visEnd"))
-    assert (ts - start, end - ts) == (2 * slowest["dur"], 3 * slowest["dur"])
+    assert ts - start == min(2 * slowest["dur"], slowest["ts"] - first)
+    assert end - ts == 3 * slowest["dur"]
 
 
 def test_only_the_ui_gets_only_that_file(converted):

@@ -110,6 +110,13 @@ def test_a_selection_keeps_its_exchanges_whole(tmp_path):
     assert slowest_row("--start", f"{at - 0.001:.3f}s", "--end", f"{at + 0.002:.3f}s") == row
 
 
+def test_a_store_gives_the_same_page(sample, tmp_path):
+    for name in ("captures.html", "sample.tracekit"):
+        tracekit.Trace(sample).write(tmp_path / name)
+    from_store = report(tmp_path, tmp_path / "sample.tracekit").read_text()
+    assert from_store.splitlines() == (tmp_path / "captures.html").read_text().splitlines()
+
+
 def test_lost_records_are_totalled(tmp_path):
     extras = shared("captures/extras")
     trace = tracekit.load(extras / "xentrace-lost", extras / "perf-variants/lost.data")
