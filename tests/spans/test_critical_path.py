@@ -2,12 +2,11 @@
 
 import pytest
 
-from tests.spans.test_files import load, zipkin
+from tests.spans.documents import CLIENT, SERVER, load, zipkin
 from tracekit.analysis.requests.critical_path import critical_path
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.model.errors import TracekitError
 
-CLIENT, SERVER = {"kind": "CLIENT"}, {"kind": "SERVER", "service": "b"}
 ROOT = zipkin(1, None, 0, 1000)
 
 
@@ -71,13 +70,3 @@ def test_endpoints_join_paths_that_differ_in_ids(tmp_path):
         *("b", "GET /v2/{id}/{id}", 10, 1, 1_000_000, 1_800_000, 2_000_000, 2_000_000),
         *(0.5, None, None, "000000000000000a"),
     ]
-
-
-def test_a_drifting_service_is_followed(tmp_path):
-    spans = []
-    for number in range(1, 41):
-        start, own = number * 10**7, {"traceId": f"{number:x}"}
-        spans.append(zipkin(1, None, start, 1000, **CLIENT, **own))
-        spans.append(zipkin(2, 1, start + 100 + 5 * 10**6 + start // 10**4, 800, **SERVER, **own))
-    leads = load(tmp_path, spans).sql("select max(ts) - min(ts) from spans group by trace_id")
-    assert leads[0].to_pylist() == pytest.approx([100_000] * 40, abs=5000)

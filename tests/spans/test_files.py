@@ -12,6 +12,7 @@ from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 import tracekit
+from tests.spans.documents import load, zipkin
 from tests.spans.wire import problems, warnings
 from tests.support.environment import SAMPLES, shared, shared_files
 from tests.support.perfetto import open_trace
@@ -33,18 +34,6 @@ def corpus(name):
 def contents(trace):
     rows = trace.table("spans").drop_columns(["source", "machine", "raw_ts"]).to_pylist()
     return sorted(json.dumps(row) for row in rows)
-
-
-def load(folder, content, **options):
-    path = folder / "spans"
-    path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return tracekit.load(path, **options)
-
-
-def zipkin(number, parent=None, start=1000, dur=100, service="a", **more):
-    span = {"traceId": "a1", "id": f"{number:x}", "parentId": parent and f"{parent:x}"}
-    times = {"timestamp": 1_700_000_000_000_001 + start, "duration": dur}
-    return span | times | {"name": f"s{number}", "localEndpoint": {"serviceName": service}, **more}
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -87,16 +87,11 @@ def test_every_request_is_one_client_span_and_one_server_span(http_set):
 
 
 def test_the_critical_path_holds_the_exchanges_waits(http_set, store):
-    ((trace_id, dur, vcpu_wait),) = zip(
-        *http_set.sql(
-            """select trace_id, s.dur, sum(w.dur) as waited from spans s join waits w using (exchange)
-           where s.kind = 'client' and w.kind = 'vcpu_runnable' group by all
-           order by waited desc limit 1"""
-        )
-        .to_pydict()
-        .values(),
-        strict=True,
-    )
+    query = """select trace_id, s.dur, sum(w.dur) as waited
+               from spans s join waits w using (exchange)
+               where s.kind = 'client' and w.kind = 'vcpu_runnable'
+               group by all order by waited desc"""
+    trace_id, dur, vcpu_wait = http_set.sql(query).to_pylist()[0].values()
     shown = run_tracekit("latency", store, "--trace-id", trace_id, "--format", "json")
     totals = Counter()
     for step in json.loads(shown.stdout):
@@ -147,7 +142,5 @@ def test_a_guests_span_file_follows_the_guests_wrong_clock(http_set, tmp_path):
     joined = spans_of(tracekit.load(captures, tmp_path / "web.otlp"), "server")
     for reported, rebuilt in zip(joined, spans_of(http_set, "server"), strict=True):
         assert (reported["source"], reported["exchange"]) == ("web.otlp", rebuilt["exchange"])
-        assert (
-            abs(reported["ts"] - rebuilt["ts"]) < 20_000
+        assert abs(reported["ts"] - rebuilt["ts"]) < 20_000
         assert abs(reported["ts"] - reported["raw_ts"]) > 10**9
-        )

@@ -107,11 +107,15 @@ def _tie(case: Case, name: str, edges: list[_Edge], places: dict[str, _Place]) -
         shift = _middle(edges, places)
     if shift:
         case.log.report(MOVED, 1, case.clocks[name].source, clock=name, ms=shift / 1e6)
+    if not isfinite(nearest.width):
+        # Messages bound a clock from one side only, which is no reason to tie one that is in place.
+        if shift:
+            case.links.append(_measured(case, max(edges, key=lambda edge: edge.is_broken).calls))
+        return _Place(name if shift else anchor.base, 0)
     if shift not in (0, anchor.shift) and nearest.calls.is_awaited.sum() >= _CALLS_FOR_DRIFT:
         case.links.append(_measured(case, nearest.calls))
         return _Place(name, 0)
-    if isfinite(nearest.width) or shift:
-        case.links.append(_held(case, name, nearest, shift - anchor.shift))
+    case.links.append(_held(case, name, nearest, shift - anchor.shift))
     return _Place(anchor.base, shift)
 
 
