@@ -15,7 +15,7 @@ from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
 from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
-from tracekit.model.parallel import ordered_map
+from tracekit.model.parallel import consume_behind, ordered_map
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 
@@ -29,10 +29,13 @@ def write(tables: Tables, output: Output, options: WriteOptions) -> None:
 
 def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
     origin = _origin(canvas)
-    output.write(_clock_snapshot(canvas, origin))
-    for parts in ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)):
+
+    def write_parts(parts: list[memoryview]) -> None:
         for part in parts:
             output.write(part)
+
+    output.write(_clock_snapshot(canvas, origin))
+    consume_behind(write_parts, ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)))
 
 
 def _origin(canvas: Canvas) -> int:

@@ -67,7 +67,7 @@ def _names(packets: pa.RecordBatch) -> pa.Array:
     packets = packets.select(["protocol", *parts, *(f"inner_{part}" for part in parts)])
     groups, firsts = distinct(*packets.columns)
     # A scan has as many flows as packets, so even the distinct rows stay in columns.
-    flows = packets.take(firsts)
+    flows = packets.take(nullable(firsts))
     tunnelled = flows["inner_src"].is_valid()
     src, dst, src_port, dst_port, flags = (
         pc.if_else(tunnelled, _plain(flows[f"inner_{part}"]), _plain(flows[part])) for part in parts

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import construct as c
 import numpy as np
@@ -15,7 +16,7 @@ from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf._framing import Framer, Role
 from tracekit.formats.perf.constants import Record
 from tracekit.model.arrays import Array, Int64s, Mask
-from tracekit.model.reading import Sink
+from tracekit.model.diagnostics import Problem
 
 LONGEST_RECORD = 0xFFFF
 # After damage, reading resumes where this many records of known types follow one another.
@@ -31,6 +32,14 @@ class Segment:
     name: str
     start: int
     end: int
+
+
+class Flaw(NamedTuple):
+    """A place where a segment holds no whole record, with the count to report for it."""
+
+    problem: Problem
+    amount: int
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,7 @@ def payload_sizes(chunk: Chunk) -> Array:
     return sizes
 
 
-def read_chunks(segment: Segment, big_endian: bool, sink: Sink) -> Iterator[tuple[int, Chunk]]:
+def read_chunks(segment: Segment, big_endian: bool) -> Iterator[tuple[int, Chunk] | Flaw]:
     """Yield every whole record, in chunks that come with the file offset of their data."""
     position, end = segment.start, min(segment.end, segment.file.size)
     damaged_places = 0
@@ -122,10 +131,10 @@ def read_chunks(segment: Segment, big_endian: bool, sink: Sink) -> Iterator[tupl
                 resumed = _next_record(segment.file, position + 1, end, framer(big_endian))
             if resumed == end and not damaged:
                 break
-            sink.report(problems.DAMAGED, resumed - position, offset=position, file=segment.name)
+            yield Flaw(problems.DAMAGED, resumed - position, position)
             position = resumed
     if position != segment.end:
-        sink.report(problems.CUT_SHORT, offset=min(position, end), file=segment.name)
+        yield Flaw(problems.CUT_SHORT, 1, min(position, end))
 
 
 def _frame(data: Array, big_endian: bool) -> tuple[Int64s, int, bool]:

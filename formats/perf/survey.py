@@ -11,12 +11,13 @@ from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
-from tracekit.formats.perf.framing import Chunk, Segment, payload_sizes, read_chunks
+from tracekit.formats.perf.framing import Chunk, Flaw, Segment, payload_sizes, read_chunks
 from tracekit.formats.perf.losses import LossRecords
 from tracekit.formats.perf.metadata import METADATA_RECORDS, Metadata
 from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
 from tracekit.formats.perf.tasks import TaskRecords
 from tracekit.model.arrays import Mask
+from tracekit.model.parallel import made_ahead
 from tracekit.model.reading import Sink
 
 if TYPE_CHECKING:
@@ -69,17 +70,24 @@ class Survey:
             self._unpacker = None
 
     def _scan(self, segment: Segment, unpacked: bool = False) -> None:
-        for position, chunk in read_chunks(segment, self._metadata.big_endian, self._sink):
-            numbers = np.arange(self.record_count, self.record_count + len(chunk))
-            self.record_count += len(chunk)
-            others = chunk.take(~chunk.is_a(Record.SAMPLE))
-            self._count(others)
-            self._read_metadata(segment, position, others)
-            if not unpacked:
-                self._unpack(segment, position, others)
-            if events := self.events:
-                records = Window(chunk, sort_times(events, chunk, numbers), numbers)
-                self._index(segment, position, records, events)
+        for found in made_ahead(read_chunks(segment, self._metadata.big_endian)):
+            if isinstance(found, Flaw):
+                problem, count, offset = found
+                self._sink.report(problem, count, offset=offset, file=segment.name)
+            else:
+                self._add_chunk(segment, *found, unpacked)
+
+    def _add_chunk(self, segment: Segment, position: int, chunk: Chunk, unpacked: bool) -> None:
+        numbers = np.arange(self.record_count, self.record_count + len(chunk))
+        self.record_count += len(chunk)
+        others = chunk.take(~chunk.is_a(Record.SAMPLE))
+        self._count(others)
+        self._read_metadata(segment, position, others)
+        if not unpacked:
+            self._unpack(segment, position, others)
+        if events := self.events:
+            records = Window(chunk, sort_times(events, chunk, numbers), numbers)
+            self._index(segment, position, records, events)
 
     def _count(self, chunk: Chunk) -> None:
         kinds, counts = np.unique(chunk.types, return_counts=True)

@@ -20,7 +20,7 @@ from tracekit.formats.xentrace.survey import Survey, survey
 from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
 from tracekit.model.arrays import Array, known
 from tracekit.model.errors import InputError
-from tracekit.model.parallel import ordered_map
+from tracekit.model.parallel import made_ahead, ordered_map
 from tracekit.model.reading import Capture, Columns, Sink, Values
 
 # Records of these classes name no vCPU: they belong to the one that runs on their CPU.
@@ -51,7 +51,7 @@ def read(capture: Capture, sink: Sink) -> None:
             cause = "this xentrace file holds no whole record"
             raise InputError(capture.source, cause, "copy or record it again", offset=0)
         reading = _Reading(found, find_dialect(found, info, sink), sink)
-        for decoded in ordered_map(reading.decode, merged_chunks(file, found)):
+        for decoded in ordered_map(reading.decode, made_ahead(merged_chunks(file, found))):
             reading.emit(decoded)
     reading.finish(xl.domain_names(capture))
     if found.has_times:

@@ -12,6 +12,7 @@ from tracekit.formats.xentrace._framing import LOOKAHEAD, Numbering, Scanner
 from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.layouts.host import LOST
 from tracekit.model.arrays import Array, Int64s, Mask
+from tracekit.model.parallel import made_ahead
 from tracekit.model.reading import Sink
 
 # A few milliseconds. A lone timestamp that is out of order by less is left as it is.
@@ -77,13 +78,14 @@ class Survey:
 
 def survey(file: ByteFile, sink: Sink) -> Survey:
     scanner = Scanner(FRAMING, problems.MAX_CPUS, problems.MAX_KINDS, STRAY_CYCLES)
-    piece = np.empty(CHUNK_BYTES + LOOKAHEAD, np.uint8)
     lost_size = size_of(LOST.layout)
-    findings, offset, is_last = [], 0, False
-    while not is_last:
-        data = piece[: file.read_into(offset, piece)]
-        is_last = len(data) < len(piece)
-        used, windows, losses, strays = scanner.scan(data, offset, is_last)
+    # The pieces overlap, so that the next can be read before this one's last record is known.
+    starts = range(0, max(file.size - LOOKAHEAD, 0) + 1, CHUNK_BYTES)
+    pieces = ((start, file.chunk(start, CHUNK_BYTES + LOOKAHEAD)) for start in starts)
+    findings, offset = [], 0
+    for start, piece in made_ahead(pieces):
+        data = piece[offset - start :]
+        used, windows, losses, strays = scanner.scan(data, offset, start == starts[-1])
         payloads = data[(losses["payload_at"] - offset)[:, None] + np.arange(lost_size)].ravel()
         findings.append((windows, losses, payloads, strays))
         offset += used

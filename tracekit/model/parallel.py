@@ -27,17 +27,19 @@ def usable_cores() -> int:
     return max(1, (cores or 1) // _sharing_processes)
 
 
-def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = MAX_THREADS
+) -> Iterator[Result]:
     """Like `map`, but on worker threads and a few items ahead.
 
     `items` is advanced, and results are yielded in order, on the caller's thread.
     """
     rest = iter(items)
     head = list(islice(rest, 2))
-    threads = min(MAX_THREADS, usable_cores())
-    if len(head) < 2 or threads == 1:
+    if len(head) < 2 or usable_cores() == 1:
         yield from map(function, chain(head, rest))
         return
+    threads = min(most_threads, usable_cores())
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque(pool.submit(function, item) for item in head)
         head.clear()
@@ -47,3 +49,21 @@ def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> It
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def made_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Advance `items`, none of which is None, on a thread of its own and one item ahead."""
+    if usable_cores() == 1:
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(next, items, None)
+        while (item := following.result()) is not None:
+            following = pool.submit(next, items, None)
+            yield item
+
+
+def consume_behind(consume: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Call `consume` on each item in order, on a thread of its own, while the next are made."""
+    for _ in ordered_map(consume, items, most_threads=1):
+        pass
