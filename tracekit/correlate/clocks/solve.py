@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tracekit.correlate.clocks import evidence
 from tracekit.correlate.clocks.case import Case, Clock
 from tracekit.correlate.clocks.groups import between_timebases, reachable, solve_groups
 from tracekit.correlate.clocks.machines import Machine, Machines
@@ -31,6 +30,8 @@ def solve_clocks(tables: Tables, options: Options, log: DiagnosticLog) -> Alignm
     case = Case(tables, log, clocks, Machines(tables, options.domain))
     _check_sources(case, options)
     if len(clocks) > 1:
+        from tracekit.correlate.clocks import evidence
+
         for gather in evidence.STATED if options.no_correlate else evidence.ALL:
             gather(case)
     machines = case.machines.rows()
