@@ -5,7 +5,14 @@ import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memchr, memcmp, memcpy
+from libc.string cimport memcmp, memcpy
+
+cdef extern from *:
+    void __builtin_prefetch(const void *address) nogil
+
+cdef enum:
+    # Keys lie scattered over a chunk, so each is asked of memory this many rows before its turn.
+    PREFETCH_ROWS = 12
 
 cdef uint64_t MULTIPLIER = 0x9E3779B97F4A7C15
 
@@ -25,6 +32,23 @@ cdef inline uint64_t hash_bytes(const uint8_t *key, int64_t length) noexcept nog
     state = (state ^ word) * MULTIPLIER
     state = (state ^ state >> 32) * MULTIPLIER
     return state ^ state >> 29
+
+
+# Most keys are a few bytes long, and these two then beat a call to `memcmp` or `memchr`.
+cdef inline bint are_equal(const uint8_t *one, const uint8_t *other, int64_t length) noexcept nogil:
+    cdef int64_t at = 0
+    while at + 4 <= length and memcmp(one + at, other + at, 4) == 0:
+        at += 4
+    while at < length and one[at] == other[at]:
+        at += 1
+    return at == length
+
+
+cdef inline int64_t length_until_nul(const uint8_t *key, int64_t length) noexcept nogil:
+    cdef int64_t at = 0
+    while at < length and key[at]:
+        at += 1
+    return at
 
 
 @cython.final
@@ -57,18 +81,17 @@ cdef class Interner:
         cdef Py_ssize_t row
         cdef int64_t length, slot
         cdef const uint8_t *key
-        cdef const uint8_t *nul
         with nogil:
             for row in range(starts.shape[0]):
+                if row + PREFETCH_ROWS < starts.shape[0]:
+                    __builtin_prefetch(&data[0] + starts[row + PREFETCH_ROWS])
                 length = lengths[row]
                 if starts[row] < 0 or length < 0 or length > data.shape[0] - starts[row]:
                     ids[row] = -1
                     continue
                 key = &data[0] + starts[row]
                 if until_nul:
-                    nul = <const uint8_t *>memchr(key, 0, length)
-                    if nul != NULL:
-                        length = nul - key
+                    length = length_until_nul(key, length)
                 slot = self.find(key, length)
                 if self.slots[slot] < 0:
                     if not self.has_room(length):
@@ -87,7 +110,7 @@ cdef class Interner:
         while self.slots[slot] >= 0:
             start = self.bounds[self.slots[slot]]
             if self.bounds[self.slots[slot] + 1] - start == length:
-                if memcmp(&self.stored[0] + start, key, length) == 0:
+                if are_equal(&self.stored[0] + start, key, length):
                     break
             slot = (slot + 1) & mask
         return slot

@@ -20,11 +20,21 @@ cdef extern from *:
     uint64_t __builtin_bswap64(uint64_t word) nogil
 
 
-cdef inline uint64_t mix(uint64_t state, const uint8_t *at, int64_t count) noexcept nogil:
+cdef inline uint64_t whole_word(const uint8_t *at) noexcept nogil:
+    cdef uint64_t word
+    memcpy(&word, at, 8)
+    return __builtin_bswap64(word) if PY_BIG_ENDIAN else word
+
+
+cdef inline uint64_t short_word(const uint8_t *at, int64_t count) noexcept nogil:
     cdef uint64_t word = 0
-    memcpy(&word, at, count)
-    if PY_BIG_ENDIAN:
-        word = __builtin_bswap64(word)
+    while count:
+        count -= 1
+        word = word << 8 | at[count]
+    return word
+
+
+cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept nogil:
     state = (state ^ word) * MULTIPLIER
     return state ^ state >> 32
 
@@ -43,10 +53,10 @@ def hash_ranges(const uint8_t[::1] data, const int64_t[::1] starts, const int64_
                 continue
             state = (left + 1) * MULTIPLIER
             while left >= 8:
-                state = mix(state, &data[0] + at, 8)
+                state = mix(state, whole_word(&data[0] + at))
                 at += 8
                 left -= 8
-            hashes[row] = mix(state, &data[0] + at, left) if left else state
+            hashes[row] = mix(state, short_word(&data[0] + at, left)) if left else state
     return result
 
 
