@@ -16,7 +16,7 @@ from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.writing import Converter, WriteOptions
 from tracekit.store.atomic import whole_file, whole_folder
-from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX, is_store
+from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX, foreign_entries, is_store
 from tracekit.version import VERSION
 
 STDOUT = Path("-")
@@ -66,6 +66,8 @@ def _check_place(destination: Destination) -> None:
             raise UsageError("a store is a folder, so it cannot be gzipped or piped")
         if path.exists() and not is_store(path) and not (path.is_dir() and not any(path.iterdir())):
             raise TracekitError(f"{path} exists and is not a store; choose another output")
+        if is_store(path) and (foreign := foreign_entries(path)):
+            raise TracekitError(f"replacing {path} would delete {foreign[0]}; move that out first")
     elif path.is_dir():
         raise TracekitError(f"{path} is a folder; choose another output")
     if not path.parent.is_dir():

@@ -46,15 +46,24 @@ def parse_duration(value: object) -> int:
 
 
 def _moment(value: object) -> Moment:
-    """A time without a zone is UTC, as every time that tracekit prints is."""
     text = value.isoformat() if isinstance(value, datetime) else str(value).strip()
     if not re.match(r"\d{4}-\d\d-\d\d|\d{8}T", text):
         try:
-            return Moment(parse_duration(value), absolute=False)
+            ns = parse_duration(value)
         except ValueError as error:
             raise ValueError(f"{error}, or a time such as 2026-03-01T12:00:00.5Z") from None
+        if ns < 0:
+            raise ValueError("a duration counts from the trace's start, so it cannot be negative")
+        return Moment(ns, absolute=False)
+    return _wall_time(text)
+
+
+def _wall_time(text: str) -> Moment:
+    """A time without a zone is UTC, as every time that tracekit prints is."""
     # datetime stops at microseconds, so the fraction is read apart.
     fraction = _SECOND_FRACTION.search(text)
+    if fraction and not re.search(r"\d\d:\d\d:\d\d$|[T ]\d{6}$", text[: fraction.start()]):
+        raise ValueError("only the seconds may have a fraction, as in 2026-03-01T12:00:00.5Z")
     time = datetime.fromisoformat(_SECOND_FRACTION.sub("", text))
     seconds = round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp())
     ns = seconds * 10**9 + (int(fraction[1][:9].ljust(9, "0")) if fraction else 0)
@@ -109,6 +118,12 @@ def _hertz(value: Any) -> float:
     return rate
 
 
+def _name(value: object) -> str:
+    if not str(value).strip():
+        raise ValueError("a name cannot be empty")
+    return str(value)
+
+
 def _folder(value: Any) -> Path:
     if not Path(value).is_dir():
         raise ValueError("there is no such folder")
@@ -122,7 +137,7 @@ def _switch(value: object) -> bool:
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "machine": _pairs(str, "GLOB=NAME"),
+    "machine": _pairs(_name, "GLOB=NAME"),
     "domain": _pairs(_whole_number(0, 0x7FEF), "MACHINE=ID"),
     "tsc_hz": _hertz,
     "offset": _pairs(parse_duration, "SOURCE=DURATION"),

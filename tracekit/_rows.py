@@ -58,6 +58,10 @@ def json_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
     yield b"[]\n" if opening == b"[\n" else b"\n]\n"
 
 
+def as_text(column: pa.Array) -> pa.Array:
+    return _evaluate("value", pa.record_batch({"value": column}))
+
+
 def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch.cast(plain_schema(batch.schema))
 
@@ -71,7 +75,7 @@ def _csv_column(column: pa.Array) -> pa.Array:
     if pa.types.is_nested(kind):
         return _evaluate("to_json(value)", pa.record_batch({"value": column}))
     if pa.types.is_binary(kind) or pa.types.is_interval(kind) or pa.types.is_dictionary(kind):
-        column = _evaluate("value", pa.record_batch({"value": column}))
+        column = as_text(column)
     if pa.types.is_string(column.type):
         return pc.replace_substring_regex(column, _FORMULA_START, r"'\1")
     return column

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 
@@ -30,17 +31,18 @@ def load(*inputs: Input | Iterable[Input], **options: object) -> "Trace":
         for item in inputs
         for path in ([item] if isinstance(item, str | os.PathLike) else item)
     ]
-    loaded = load_trace(paths, options)
-    _log_warnings(loaded.log)
-    return Trace(loaded)
+    return Trace(load_trace(paths, options))
 
 
 class Trace:
-    """The tables of some captures, on one timeline. `load` makes one."""
+    """The tables of some captures, on one timeline. `load` makes one. Threads may share it."""
 
     def __init__(self, loaded: LoadedTrace) -> None:
         self._loaded = loaded
         self._tables = loaded.tables
+        self._lock = threading.RLock()
+        self._logged_count = 0
+        self._log_new_warnings()
 
     def table(self, name: str) -> pa.Table:
         """Return a whole table, such as `packets` or `xen.sched_switch`."""
@@ -49,25 +51,46 @@ class Trace:
     def batches(self, name: str) -> Iterator[pa.RecordBatch]:
         """Stream a table that may be too large for memory."""
         schema = self._public_schema(name)
-        return (batch.cast(schema) for batch in self._tables.batches(name, schema.names))
+        with self._deriving():
+            batches = self._tables.batches(name, schema.names)
+        return (batch.cast(schema) for batch in batches)
 
     def sql(self, query: str) -> pa.Table:
         """Run DuckDB SQL over the tables."""
-        return _with_plain_integers(self._tables.sql(query))
+        with self._deriving():
+            rows = self._tables.sql_batches(query)
+        return _with_plain_integers(rows.read_all())
 
     def write(
         self, path: str | os.PathLike[str], *, to: str | None = None, all_events: bool = False
     ) -> None:
         """Write the trace in the format `to`, or else in the one that the suffix names."""
         options = WriteOptions(all_events=all_events)
-        export(self._loaded, choose_destination(path, to), options, _log_warnings)
+        with self._deriving():
+            export(self._loaded, choose_destination(path, to), options, _log_warnings)
 
     def __repr__(self) -> str:
         sources = ", ".join(row["source"] for row in self._tables.rows("sources"))
         return f"<tracekit.Trace of {sources}>"
 
     def _repr_html_(self) -> str:
-        return summary_html(self._loaded)
+        with self._deriving():
+            return summary_html(self._loaded)
+
+    @contextmanager
+    def _deriving(self) -> Iterator[None]:
+        """Wrap a call that may derive tables, which no other thread must see half done.
+
+        The layers cannot hold this lock themselves: a derivation reads them from many threads.
+        """
+        with self._lock:
+            yield
+            self._log_new_warnings()
+
+    def _log_new_warnings(self) -> None:
+        entries = list(self._loaded.log)
+        _log_warnings(entries[self._logged_count :])
+        self._logged_count = len(entries)
 
     def _public_schema(self, name: str) -> pa.Schema:
         schema = self._tables.schema(name)

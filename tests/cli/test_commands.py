@@ -10,6 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -181,3 +182,35 @@ def test_long_work_shows_progress_in_a_terminal(tmp_path):
         process.communicate(sample_bytes("web/eth0.pcap"))
     os.close(ours)
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_long_query(tmp_path, number):
+    started = tmp_path / "started.csv"
+    endless = "select count(*) from range(1000000000000000) t(n) where hash(n) = 1"
+    with subprocess.Popen(
+        [*TRACEKIT, "query", f"copy (select 1) to '{started}'; {endless}", PCAP],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            while not started.exists() and process.poll() is None:
+                time.sleep(0.05)
+            time.sleep(0.5)
+            process.send_signal(number)
+            assert process.communicate(timeout=30)[1] == b""
+        finally:
+            process.kill()
+    assert process.returncode == 128 + number
+
+
+def test_a_table_shows_times_that_python_cannot_hold():
+    shown = run_tracekit("query", "select make_timestamp_ns(1001), 'infinity'::date", PCAP).stdout
+    assert shown.splitlines()[1].split() == ["1970-01-01", "00:00:00.000001001", "infinity"]
+
+
+def test_a_narrow_or_closed_stream_is_no_failure(tmp_path):
+    narrow = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert run_tracekit("query", "select 'né' as a", PCAP, env=narrow).stdout == "a\nn\\xe9\n"
+    run_tracekit("convert", PCAP, "-o", tmp_path / "x.json", preexec_fn=lambda: os.close(2))
+    assert json.loads((tmp_path / "x.json").read_text())

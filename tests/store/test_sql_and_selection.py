@@ -1,5 +1,6 @@
 """SQL, the `events` view, and the options that keep part of a trace."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import numpy as np
@@ -114,3 +115,36 @@ def test_placement_keeps_nanoseconds_at_epoch_size():
     ]
     raw = epoch + np.array([-1, 1, 999, 1000, 1002, 3000])
     assert (place(raw, pieces) - epoch).tolist() == [6, 8, 1006, 2001, 2004, 5001]
+
+
+def test_what_a_query_creates_ends_with_it(trace):
+    query = "create table kept as from xen.sched_switch; select count(*) from kept"
+    assert value(trace, query) == value(trace, query) == trace.table("xen.sched_switch").num_rows
+    with pytest.raises(tracekit.TracekitError, match="no table kept"):
+        trace.sql("from kept")
+
+
+@pytest.mark.parametrize("table", ["query('from packets')", "query_table(packets)", "temp.packets"])
+def test_a_table_is_found_however_it_is_named(trace, table):
+    assert value(trace, f"select count(len) from {table}") == trace.table("packets").num_rows
+
+
+def test_a_deeply_nested_query_runs(trace):
+    assert value(trace, "select " + "+".join(["1"] * 600)) == 600
+
+
+def test_threads_share_a_trace_whose_tables_are_still_to_be_derived():
+    shared = tracekit.load(SAMPLES)
+    names = ["waits", "journeys", "findings", "exchanges", "hops"]
+    with ThreadPoolExecutor(len(names)) as pool:
+        at_once = list(pool.map(shared.table, names))
+    assert all(table.num_rows for table in at_once)
+    assert at_once == list(map(shared.table, names))
+
+
+@pytest.mark.parametrize(
+    ("start", "complaint"), [("-1s", "negative"), ("2026-03-01T12:30.5", "only the seconds")]
+)
+def test_a_time_that_could_be_misread_is_refused(start, complaint):
+    with pytest.raises(tracekit.TracekitError, match=complaint):
+        tracekit.load(SAMPLES, start=start)

@@ -51,7 +51,8 @@ def test_every_table_is_the_same(captures, store):
 def test_a_query_gives_the_same_answer(captures, store):
     query = """
         select s.machine, f.symbol, count(*), min(e.ts) from samples s join stacks f using (stack)
-        join perf.sched__sched_switch e on (e.source, e.ts) = (s.source, s.ts) group by all order by all
+        join perf.sched__sched_switch e on (e.source, e.ts) = (s.source, s.ts)
+        group by all order by all
     """
     assert captures.sql(query).num_rows > 0
     assert tracekit.load(store).sql(query) == captures.sql(query)
@@ -115,4 +116,44 @@ def test_enumerated_columns_hold_only_their_listed_values(captures):
     for table in TABLES.values():
         for column in filter(lambda column: column.values, table.columns):
             used = captures.sql(f'select distinct "{column.name}" from {table.name}').column(0)
-            assert set(used.drop_null().to_pylist()) <= set(column.values), (table, column.name)
+            # A clock's `method` joins several values with `+`.
+            values = {part for text in used.drop_null().to_pylist() for part in text.split("+")}
+            assert values <= set(column.values), (table, column.name)
+
+
+def test_damage_that_a_query_runs_into_gets_one_line(own_store):
+    (own_store / "xen.sched_switch.parquet").unlink()
+    with pytest.raises(
+        tracekit.TracekitError, match=r"^\S+ this part .* convert the captures again$"
+    ):
+        tracekit.load(own_store).sql("select count(*) from events")
+
+
+def test_an_open_store_outlasts_a_change_of_folder(captures, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(store.parent)
+    trace = tracekit.load(store.name)
+    monkeypatch.chdir(tmp_path)
+    assert trace.table("packets") == captures.table("packets")
+
+
+def test_an_open_store_never_answers_from_its_replacement(own_store):
+    trace = tracekit.load(own_store)
+    tracekit.load(SAMPLES / "web/eth0.pcap.zst").write(own_store)
+    with pytest.raises(tracekit.TracekitError, match="was replaced"):
+        trace.table("packets")
+
+
+def test_a_store_that_holds_a_file_of_the_user_is_not_replaced(captures, own_store):
+    (own_store / "mine.parquet").write_text("results")
+    with pytest.raises(tracekit.TracekitError, match=r"would delete mine\.parquet"):
+        captures.write(own_store)
+    assert (own_store / "mine.parquet").exists()
+
+
+@pytest.mark.parametrize("name", ["x.json", "x.tracekit"])
+def test_a_private_output_stays_private(tmp_path, name):
+    trace = tracekit.load(SAMPLES / "web/eth0.pcap.zst")
+    trace.write(tmp_path / name)
+    (tmp_path / name).chmod(0o700)
+    trace.write(tmp_path / name)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o700

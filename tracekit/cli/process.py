@@ -1,6 +1,7 @@
 """Settings for a process that is ours alone. The Python API changes none of them."""
 
 import gc
+import io
 import logging
 import os
 import signal
@@ -20,10 +21,21 @@ def prepare_process() -> None:
     gc.set_threshold(200_000)
     sys.meta_path.insert(0, _WithoutPandas())
     _reuse_freed_memory()
+    _make_streams_writable()
     logging.basicConfig(format="warning: %(message)s")
     signal.signal(signal.SIGTERM, _exit_in_order)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, _exit_in_order)
+
+
+def _make_streams_writable() -> None:
+    """A stream may be closed, or have an encoding that lacks some characters."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _reuse_freed_memory() -> None:

@@ -35,9 +35,19 @@ def _write(chunk: bytes) -> None:
 def _print_pages(header: list[str], batches: Iterable[pa.RecordBatch]) -> None:
     page: list[tuple[object, ...]] = []
     for batch in batches:
-        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+        for row in zip(*map(_cells, batch.columns), strict=True):
             if len(page) == _PAGE_ROWS:
                 print_table(header, page)
                 page = []
             page.append(row)
     print_table(header, page)
+
+
+def _cells(column: pa.Array) -> list[object]:
+    """Python's dates and times hold neither nanoseconds nor infinity, so DuckDB spells those."""
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        from tracekit._rows import as_text
+
+        return list(as_text(column).to_pylist())

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -33,6 +33,7 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
                 yield file
                 if unnamed:
                     _give_name(unnamed, staged)
+            _inherit_mode(staged, path)
             staged.replace(path)
         finally:
             staged.unlink(missing_ok=True)
@@ -73,6 +74,7 @@ def whole_folder(path: Path) -> Iterator[StagedFolder]:
             folder = StagedFolder(staged, open_files)
             yield folder
             folder.assemble()
+            _inherit_mode(staged, path)
             if path.exists():
                 path.rename(retired)
             staged.rename(path)
@@ -86,6 +88,12 @@ def whole_folder(path: Path) -> Iterator[StagedFolder]:
 def is_partial(name: str) -> bool:
     """Tell whether a file or folder is still being written, or was when its writer was killed."""
     return name.startswith(_PARTIAL_PREFIX) and name.endswith(_PARTIAL_SUFFIX)
+
+
+def _inherit_mode(staged: Path, old: Path) -> None:
+    """An output that was made private stays so. Not every file system has modes."""
+    with suppress(OSError):
+        shutil.copymode(old, staged)
 
 
 def _sibling(path: Path) -> Path:

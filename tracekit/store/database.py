@@ -3,8 +3,11 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 
@@ -13,10 +16,27 @@ from tracekit.model.parallel import usable_cores
 
 SQL_MEMORY_LIMIT = "400MB"
 
+_T = TypeVar("_T")
+
 
 def connect() -> duckdb.DuckDBPyConnection:
     """Return a new connection, with its own temporary views."""
     return _database(os.getpid()).cursor()
+
+
+def interruptibly(connection: duckdb.DuckDBPyConnection, work: Callable[[], _T]) -> _T:
+    """Run `work` on another thread, so that this one can stop it on Ctrl-C.
+
+    Left to itself, DuckDB finishes the task in hand first, or turns the signal into a RuntimeError.
+    """
+    with ThreadPoolExecutor(1) as worker:
+        running = worker.submit(work)
+        try:
+            return running.result()
+        finally:
+            while not running.done():
+                connection.interrupt()
+                wait([running], timeout=0.05)
 
 
 def quoted(identifier: str) -> str:

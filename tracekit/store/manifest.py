@@ -41,6 +41,15 @@ def is_store(path: Path) -> bool:
         return False
 
 
+def foreign_entries(store: Path) -> list[str]:
+    """List what someone else has put in a store, apart from hidden files such as `.DS_Store`."""
+    try:
+        own = {MANIFEST_NAME, *map(table_file_name, read_manifest(store).tables)}
+    except InputError:
+        own = {MANIFEST_NAME, *(path.name for path in store.glob("*.parquet"))}
+    return sorted(p.name for p in store.iterdir() if p.name not in own and p.name[0] != ".")
+
+
 def read_manifest(store: Path) -> Manifest:
     path = store / MANIFEST_NAME
     try:

@@ -40,7 +40,10 @@ def needs_of(connection: duckdb.DuckDBPyConnection, query: str) -> QueryNeeds:
     words = frozenset((match[1] or match[0]).lower() for match in _WORD.finditer(query))
     literal = query.replace("'", "''")
     ((serialized,),) = connection.execute(f"select json_serialize_sql('{literal}')").fetchall()
-    tree = json.loads(serialized)
+    try:
+        tree = json.loads(serialized)
+    except RecursionError:
+        return QueryNeeds(None, words, every_column=True)
     nodes = list(_nodes(tree))
     references = [node for node in nodes if node.get("type") == "BASE_TABLE"]
     tables = frozenset(map(_table_name, references))
@@ -61,14 +64,18 @@ def needs_of(connection: duckdb.DuckDBPyConnection, query: str) -> QueryNeeds:
 
 def _table_name(reference: dict[str, Any]) -> str:
     schema, name = reference["schema_name"].lower(), reference["table_name"].lower()
-    return str(name if schema in ("", "main") else f"{schema}.{name}")
+    return str(name if schema in ("", "main", "temp") else f"{schema}.{name}")
 
 
 def _reads_catalog(nodes: list[dict[str, Any]], words: frozenset[str]) -> bool:
     lists_tables = any(node.get("type") == "SHOW_REF" and not node.get("query") for node in nodes)
-    return lists_tables or any(
-        word.startswith(("information_schema", "duckdb_", "pragma_", "query_table"))
-        for word in words
+    names_them_in_text = any(
+        node.get("function_name") in ("query", "query_table") for node in nodes
+    )
+    return (
+        lists_tables
+        or names_them_in_text
+        or any(word.startswith(("information_schema", "duckdb_", "pragma_")) for word in words)
     )
 
 

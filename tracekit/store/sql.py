@@ -1,8 +1,9 @@
 """Running a query over a trace's tables."""
 
 import re
-import threading
+import secrets
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,30 +14,37 @@ from tracekit.model.catalog import TABLES
 from tracekit.model.errors import TracekitError
 from tracekit.model.schema import is_event_table
 from tracekit.model.tables import BATCH_ROWS, Tables
-from tracekit.store.database import connect, query_failed, quoted
+from tracekit.store.database import connect, interruptibly, query_failed, quoted
 from tracekit.store.layer import narrowed, unknown_table
 from tracekit.store.query_needs import QueryNeeds, needs_of
 
 _MISSING_TABLE = re.compile(r'Table with name "?([^\s"]+)"? does not exist')
 
-# Only lasting views can have a schema, as in `xen.sched_switch`, and every connection sees those.
-_shared_views = threading.RLock()
-
 
 @dataclass(frozen=True)
 class _Scannable:
-    """A table that DuckDB can stream any number of times."""
+    """A table that DuckDB can stream any number of times.
+
+    DuckDB turns an error in the stream into the text of a traceback, so `faults` keeps ours.
+    """
 
     tables: Tables
     name: str
     schema: pa.Schema
+    faults: list[TracekitError]
 
     def __arrow_c_schema__(self) -> object:
         return self.schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        batches = self.tables.batches(self.name, self.schema.names)
-        return pa.RecordBatchReader.from_batches(self.schema, batches).__arrow_c_stream__()
+        return pa.RecordBatchReader.from_batches(self.schema, self._batches()).__arrow_c_stream__()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            yield from self.tables.batches(self.name, self.schema.names)
+        except TracekitError as error:
+            self.faults.append(error)
+            raise
 
 
 # Makes these columns of a table visible on a connection, as a temporary view of its name.
@@ -47,11 +55,12 @@ def run_query(
     tables: Tables, query: str, relations: Mapping[str, pa.Table], binder: Binder | None = None
 ) -> pa.RecordBatchReader:
     """Without a `binder`, DuckDB streams the tables' batches."""
+    faults: list[TracekitError] = []
 
     def stream(connection: duckdb.DuckDBPyConnection, name: str, schema: pa.Schema) -> None:
         # Derivations run queries too, so they must be over before this one starts.
         tables.batches(name, schema.names)
-        connection.register(name, _Scannable(tables, name, schema))
+        connection.register(name, _Scannable(tables, name, schema, faults))
 
     connection = connect()
     execute = partial(_execute, connection, query, tables, binder or stream)
@@ -68,8 +77,8 @@ def run_query(
     except duckdb.Error as error:
         if missing := _MISSING_TABLE.search(str(error)):
             raise unknown_table(missing[1], known) from error
-        raise query_failed(error) from error
-    return pa.RecordBatchReader.from_batches(result.schema, _streamed(result, connection))
+        raise faults[0] if faults else query_failed(error) from error
+    return pa.RecordBatchReader.from_batches(result.schema, _streamed(result, connection, faults))
 
 
 def _execute(
@@ -84,22 +93,27 @@ def _execute(
     for name in names:
         schema = tables.schema(name)
         bind(connection, name, narrowed(schema, needs.columns_of(schema.names)))
+    # Only lasting views can have a schema, as in `xen.sched_switch`.
     event_tables = list(filter(is_event_table, names))
-    if not event_tables:
-        return _start(connection, query)
-    with _shared_views:
-        cleaner = connect()
-        groups = {quoted(name.partition(".")[0]) for name in event_tables}
-        try:
-            for group in groups:
-                connection.execute(f"create schema if not exists {group}")
-            for name in event_tables:
-                view = ".".join(map(quoted, name.split(".", 1)))
-                connection.execute(f"create or replace view {view} as from temp.{quoted(name)}")
-            return _start(connection, query)
-        finally:
-            for group in groups:
-                cleaner.execute(f"drop schema if exists {group} cascade")
+    with _own_catalog(connection) if event_tables or needs.tables is None else nullcontext():
+        for group in {name.partition(".")[0] for name in event_tables}:
+            connection.execute(f"create schema {quoted(group)}")
+        for name in event_tables:
+            view = ".".join(map(quoted, name.split(".", 1)))
+            connection.execute(f"create view {view} as from temp.{quoted(name)}")
+        return interruptibly(connection, partial(_start, connection, query))
+
+
+@contextmanager
+def _own_catalog(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    """Keep what the block creates from every other query. One that has started can finish."""
+    name = f"query_{secrets.token_hex(8)}"
+    connection.execute(f"attach ':memory:' as {name}; use {name}")
+    try:
+        yield
+    finally:
+        with connect() as other:
+            other.execute(f"detach {name}")
 
 
 def _start(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
@@ -110,10 +124,11 @@ def _start(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchR
 
 
 def _streamed(
-    result: pa.RecordBatchReader, connection: duckdb.DuckDBPyConnection
+    result: pa.RecordBatchReader, connection: duckdb.DuckDBPyConnection, faults: list[TracekitError]
 ) -> Iterator[pa.RecordBatch]:
     with connection:
         try:
-            yield from result
+            while (batch := interruptibly(connection, lambda: next(result, None))) is not None:
+                yield batch
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            raise query_failed(error) from error
+            raise faults[0] if faults else query_failed(error) from error

@@ -16,14 +16,16 @@ from tracekit.model.schema import TEXT, is_event_table
 from tracekit.model.tables import BATCH_ROWS
 from tracekit.store.columns import conform, declarable
 from tracekit.store.layer import Layer
-from tracekit.store.manifest import read_manifest, table_file_name
+from tracekit.store.manifest import MANIFEST_NAME, read_manifest, table_file_name
 
 
 class StoredTables(Layer):
     """Columns are matched by name: a missing one is null, and an unknown one is ignored."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        # Tables are read on demand, by when the current folder or the store may be another.
+        self._folder = folder.absolute()
+        self._edition = _edition(folder)
         self.manifest = read_manifest(folder)
         self._footers: dict[str, pq.FileMetaData] = {}
 
@@ -70,12 +72,23 @@ class StoredTables(Layer):
     @contextmanager
     def _damage_explained(self, name: str) -> Iterator[Path]:
         path = self._folder / table_file_name(name)
+        if _edition(self._folder) != self._edition:
+            cause = "the store was replaced or removed after it was opened"
+            raise InputError(str(self._folder), cause, "open it again")
         try:
             yield path
         except (OSError, pa.ArrowException) as error:
             state = "damaged" if path.exists() else "missing"
             cause = f"this part of the store is {state}"
             raise InputError(str(path), cause, "convert the captures again") from error
+
+
+def _edition(store: Path) -> tuple[int, int] | None:
+    try:
+        status = (store / MANIFEST_NAME).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _source_runs(sources: pa.ChunkedArray, wanted: str | None) -> list[tuple[int, int]]:
