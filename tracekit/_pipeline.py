@@ -18,7 +18,7 @@ from tracekit.correlate.derivations import derivations
 from tracekit.formats.binary.text import decode_text
 from tracekit.inputs.files import InputFile, display_name
 from tracekit.inputs.naming import name_captures
-from tracekit.inputs.walking import Contents, Walker
+from tracekit.inputs.walking import STDIN, Contents, Walker
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import DiagnosticLog, Problem
@@ -59,6 +59,8 @@ def load_trace(
     checked = check_options(given)
     if not inputs:
         raise UsageError("name at least one capture, folder, archive or store")
+    if inputs.count(STDIN) > 1:
+        raise UsageError("`-` can be named only once, as there is one standard input")
     if store := next((Path(item) for item in inputs if is_store(Path(item))), None):
         if len(inputs) > 1:
             raise UsageError(f"the store {store} can only be read alone; pass its captures instead")
@@ -113,7 +115,7 @@ def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker
             if walker.failures:
                 raise walker.failures[0]
             cause = NO_CAPTURE if contents.folder else "it is a side file, not a capture"
-            raise InputError(display_name(item), cause, walker.what_is_read())
+            raise InputError(display_name(item), cause, walker.what_to_name(contents))
 
 
 def _read_config(file: InputFile) -> dict[str, Any]:
@@ -151,7 +153,7 @@ def _selected(
     paths: Sequence[Path],
 ) -> LoadedTrace:
     selected = tables if selection == Selection() else SelectedTables(tables, selection)
-    return LoadedTrace(selected, tables, selection, log, options, paths)
+    return LoadedTrace(selected, tables, selection, log, options, [p.absolute() for p in paths])
 
 
 def _set_fields(options: Options) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Naming sources, and giving each its machine, side files and options."""
 
+import shutil
+
 import pytest
 
 import tracekit
@@ -88,3 +90,29 @@ def test_a_bad_config_is_explained(tmp_path, config, complaint):
     lay_out(tmp_path, {"x.pcap": PCAP, "tracekit.toml": config})
     with pytest.raises(tracekit.TracekitError, match=complaint):
         tracekit.load(tmp_path)
+
+
+def test_a_link_neither_doubles_nor_renames_a_capture(tmp_path):
+    lay_out(tmp_path, {"in/web/x.pcap": PCAP, "elsewhere/y.pcap": PCAP})
+    (tmp_path / "in/latest").symlink_to("web")
+    (tmp_path / "in/web/current.pcap").symlink_to("x.pcap")
+    (tmp_path / "in/db").symlink_to("../elsewhere")
+    assert machines(tmp_path / "in") == {"db/y.pcap": "db", "web/x.pcap": "web"}
+
+
+def test_a_capture_beside_its_compressed_copy_is_a_warning(tmp_path, caplog):
+    lay_out(tmp_path, {"x.pcap": PCAP, "x.pcap.zst": f"{PCAP}.zst", "y.pcap": PCAP})
+    (tmp_path / "y.pcap.zst").write_bytes((SAMPLES / "dom0/vif1.0.pcap.zst").read_bytes())
+    machines(tmp_path)
+    assert [m.split(":")[0] for m in caplog.messages if "count twice" in m] == ["x.pcap.zst"]
+
+
+def test_a_folder_of_stores_or_archives_says_what_to_name(tmp_path):
+    tracekit.load(SAMPLES / f"{PCAP}.zst").write(tmp_path / "a.tracekit")
+    with pytest.raises(tracekit.TracekitError, match=r"; name the .* such as a\.tracekit"):
+        tracekit.load(tmp_path)
+    packed = shutil.make_archive(tmp_path / "packed", "gztar", tmp_path, "a.tracekit")
+    with pytest.raises(tracekit.TracekitError, match=r"unpack it .* such as a\.tracekit"):
+        tracekit.load(packed)
+    with pytest.raises(tracekit.TracekitError, match="part of its store"):
+        tracekit.load(tmp_path / "a.tracekit/packets.parquet")

@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
 from tracekit.formats.sidefiles.identify import identify_side_file
@@ -22,8 +24,16 @@ CONFIG_NAME = "tracekit.toml"
 IGNORED = Problem("ignored_file", "info", "ignored: {reason}")
 IGNORED_MORE = Problem("ignored_files", "info", "{count} more files were ignored")
 UNREADABLE = Problem("unreadable_file", "error", "not read: {reason}")
+PACKED_COPY = Problem(
+    "packed_copy",
+    "warning",
+    "it starts as {other} does. If it is a compressed copy, its rows count twice: "
+    "remove it, or leave it out with --skip",
+)
 
 _MOST_IGNORED_LISTED = 50
+_PARQUET_MAGIC = b"PAR1"
+_TEXT = re.compile(rb"[\t\n\r -~]+")
 _ARCHIVE_SUFFIXES = re.compile(r"(\.(tar|tgz|txz|tzst|zip|gz|xz|zst|bz2))+$", re.IGNORECASE)
 
 
@@ -55,6 +65,8 @@ class Contents:
     is_archive: bool = False
     side_files: list[FoundSideFile] = field(default_factory=list)
     configs: list[InputFile] = field(default_factory=list)
+    # The stores and archives in the folder, which are read only as inputs of their own.
+    unopened: list[PurePosixPath] = field(default_factory=list)
 
     def paths(self) -> list[Path]:
         """List the files that are of use."""
@@ -93,6 +105,13 @@ class Walker:
         formats = ", ".join(dict.fromkeys(reader.format for reader in self._readers))
         return f"tracekit reads these formats: {formats}"
 
+    def what_to_name(self, contents: Contents) -> str:
+        """Advise on an input that holds no capture."""
+        if not contents.unopened:
+            return self.what_is_read()
+        step = "unpack it and name" if contents.is_archive else "name"
+        return f"{step} the stores or archives in it, such as {contents.unopened[0]}"
+
     def _seekable(self, given: str | os.PathLike[str]) -> tuple[Path, str]:
         if given == STDIN:
             if sys.stdin is None or sys.stdin.isatty():
@@ -113,7 +132,7 @@ class Walker:
     def _walk(self, contents: Contents) -> Contents:
         assert contents.folder is not None
         visited: set[Path] = set()
-        unvisited = [(contents.folder, PurePosixPath())]
+        unvisited = deque([(contents.folder, PurePosixPath())])
         while unvisited:
             path, relative = unvisited.pop()
             try:
@@ -121,17 +140,39 @@ class Walker:
                     self._visit_file(contents, path, relative)
                 elif (real := path.resolve()) not in visited:
                     visited.add(real)
-                    entries = self._visit_folder(contents, path, relative)
-                    unvisited += [(e, relative / display_name(e.name)) for e in reversed(entries)]
+                    for entry in reversed(self._visit_folder(contents, path, relative)):
+                        # Links come last, so that what they point to keeps its own name.
+                        queue = unvisited.appendleft if entry.is_symlink() else unvisited.append
+                        queue((entry, relative / display_name(entry.name)))
             except OSError as error:
                 self._fail(unreadable(str(relative), error))
             except InputError as error:
                 self._fail(error)
+        contents.captures = sorted(self._distinct(contents.captures), key=attrgetter("relative"))
+        self._report_packed_copies(contents.captures)
         return contents
+
+    def _distinct(self, captures: Sequence[FoundCapture]) -> list[FoundCapture]:
+        """Drop the links to captures that are there already, such as `latest.pcap`."""
+        distinct: dict[Path, FoundCapture] = {}
+        for capture in captures:
+            first = distinct.setdefault(capture.file.path.resolve(), capture)
+            if first is not capture:
+                self._ignore(capture.relative, f"it is the same file as {first.relative}")
+        return list(distinct.values())
+
+    def _report_packed_copies(self, captures: Sequence[FoundCapture]) -> None:
+        """Notice what `gunzip -k` and `zstd` leave: a file beside its compressed self."""
+        plain = {c.relative: c.file.head for c in captures if not c.file.is_compressed}
+        for capture in captures:
+            other = capture.relative.parent / capture.relative.stem
+            if capture.file.is_compressed and plain.get(other) == capture.file.head:
+                self._workspace.log.report(PACKED_COPY, source=str(capture.relative), other=other)
 
     def _visit_folder(self, contents: Contents, path: Path, relative: PurePosixPath) -> list[Path]:
         """Return the entries that are still to be visited."""
         if is_store(path):
+            contents.unopened.append(relative)
             self._ignore(relative, "it is a store, which can only be read alone")
             return []
         if relative.parts and (whole := self.folder_capture(path, relative)):
@@ -146,6 +187,8 @@ class Walker:
         file = InputFile(path, str(relative), self._workspace)
         if not self.add(contents, file, relative):
             self._ignore(relative, why_useless(file))
+            if is_archive(file.head):
+                contents.unopened.append(relative)
 
     def add(self, contents: Contents, file: InputFile, relative: PurePosixPath) -> bool:
         """File it as what it is, and tell whether it is of use."""
@@ -195,4 +238,8 @@ def why_useless(file: InputFile) -> str:
         return "its compressed data is empty or damaged" if file.is_compressed else "it is empty"
     if is_archive(file.head):
         return "it is an archive, which is read only when named as an input"
+    if file.head.startswith(_PARQUET_MAGIC):
+        return "it is a Parquet file, which is read only as part of its store's folder"
+    if _TEXT.fullmatch(file.head):
+        return "it is text, and no capture or side file"
     return f"it is no capture or side file (it starts with {file.head[:8].hex(' ')})"
