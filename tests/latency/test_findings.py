@@ -82,15 +82,14 @@ def test_recorded_drops_and_retransmissions(tmp_path, drops):
         assert found["retransmissions"]["dur"] > 10**6
 
 
-def test_placed_wake_without_boost():
-    found = placed("quiet", "hog", 15_508)
-    assert "hog was woken without BOOST" in found["woken_without_boost"]["message"]
-    # Near misses: web gave up the CPU within its slice, and hog had no boost to lose.
-    assert not {"slice_wait", "boost_lost", "rate_limit"} & found.keys()
-
-
-def test_placed_wake_without_boost_that_is_short():
-    assert placed("contended-credit", "hog", 331) == {}
+@pytest.mark.parametrize(
+    ("name", "wait_us"),
+    [("quiet", 15_508), ("quiet", 10_105), ("contended-credit", 1712)],
+    ids=["no new boost, as both had it", "boosted behind BOOST", "boosted, but no decision came"],
+)
+def test_placed_near_misses_of_the_boost_findings_and_of_slice_wait(name, wait_us):
+    """hog waits for web, which gives up the CPU well within its slice."""
+    assert placed(name, "hog", wait_us).keys() <= {"idle_cpu"}
 
 
 def test_placed_rate_limit():
@@ -129,16 +128,25 @@ def woken_behind_hog(*marks, hog=((-1000, "running", 1),), cpus=(1,)):
 @pytest.mark.parametrize(
     ("marks", "codes"),
     [
-        ([(1, "boost", "web")], {"boost_lost"}),
+        ([(1, "boost", "web"), (50, "slice", "hog", 30_000)], {"boost_lost"}),
+        ([(1, "boost", "web"), (45, "rate_limit", "hog", 900), (50, "slice", "hog", 100)], set()),
         ([(1, "boost", "web"), (-1001, "boost", "hog")], set()),
         ([(1, "boost", "web"), (-1001, "boost", "hog"), (900, "unboost", "web")], {"boost_lost"}),
         ([(-9500, "boost", "web"), (-1001, "boost", "hog")], set()),
         ([(-9500, "unboost", "web"), (-1001, "boost", "hog")], {"woken_without_boost"}),
         ([], set()),
     ],
-    ids=["silently", "both boosted", "logged", "still boosted", "never boosted", "not credit"],
+    ids=[
+        "silently",
+        "rate limit",
+        "both boosted",
+        "logged",
+        "still boosted",
+        "never boosted",
+        "not credit",
+    ],
 )
-def test_constructed_boost_lost(marks, codes):
+def test_constructed_wake_without_boost_and_boost_lost(marks, codes):
     assert woken_behind_hog(*marks).findings().keys() == codes
 
 

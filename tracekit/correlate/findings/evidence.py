@@ -7,8 +7,8 @@ import numpy as np
 from tracekit.correlate.findings.delays import Delays
 from tracekit.correlate.journeys.columns import MILLISECOND, NONE, SECOND
 from tracekit.correlate.waits.roster import Roster
-from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
-from tracekit.correlate.waits.timeline import ALWAYS, Stretches, key_of
+from tracekit.correlate.waits.states import DECISION_NS, Marks, Scheduling, State
+from tracekit.correlate.waits.timeline import ALWAYS, Stretches, Timeline, key_of
 from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.tables import Tables
 
@@ -18,6 +18,7 @@ _LOOK_BACK_NS = SECOND
 _FULL_SLICE = 0.9
 # A vCPU that has not slept for a whole accounting period of the credit scheduler is CPU-bound.
 _CPU_BOUND_NS = 30 * MILLISECOND
+_GRANT_KINDS = ("slice", "rate_limit")
 _BOOST_KINDS = ("boost", "unboost")
 _BOOST, _UNBOOST = range(len(_BOOST_KINDS))
 
@@ -39,7 +40,7 @@ class Evidence:
 
         # A priority can last for any time, and its marks are few.
         self._boosts = Scheduling(tables, roster, ALWAYS).marks(*_BOOST_KINDS)
-        self._priorities = self._boosts.timeline(key_of(self._boosts.machine, self._boosts.vcpu))
+        self._priorities = self._boosts.by_vcpu()
 
     @cached_property
     def logs_boosts(self) -> Mask:
@@ -59,9 +60,7 @@ class Evidence:
         Where no slice is logged, a holder that had to be preempted used up whatever it had.
         """
         holder, scheduling = self.holder, self._scheduling
-        slices = scheduling.marks("slice")
-        granted = slices.timeline(key_of(slices.machine, slices.vcpu))
-        last = slices[granted.at(self._holders, holder.end - DECISION_NS)]
+        last, was_chosen = self._last_slices(holder.end - DECISION_NS)
         is_logged = (last.value > 0) & (last.ts >= holder.start - DECISION_NS)
         next_state = scheduling.vcpus.state[scheduling.by_vcpu.at(self._holders, holder.end)]
         is_full = np.where(
@@ -69,7 +68,9 @@ class Evidence:
             holder.end - last.ts >= _FULL_SLICE * last.value,
             next_state == State.RUNNABLE,
         )
-        return is_full, np.where(is_logged, last.value, holder.end - holder.start)
+        return is_full & (was_chosen | ~is_logged), np.where(
+            is_logged, last.value, holder.end - holder.start
+        )
 
     @cached_property
     def lacked_boost(self) -> Mask:
@@ -81,16 +82,22 @@ class Evidence:
 
     @cached_property
     def lost_boost(self) -> Mask:
-        """Accounting demotes a queued vCPU without a record: it shows by waiting behind less."""
+        """Accounting demotes a queued vCPU without a record.
+
+        That shows when the scheduler then prefers a vCPU without BOOST. Merely waiting behind one
+        proves nothing, since the CPU may have been stuck in a long hypercall.
+        """
         mark = self._boosts[self._priorities.at(self._waiters, self.waiter.end - 1)]
-        is_demoted: Mask = (mark.kind == _UNBOOST) | ~self._holder_was_boosted
+        last, was_chosen = self._last_slices(self.delays.ts + self.delays.dur // 2)
+        was_preferred = was_chosen & (last.ts >= self.waiter.start)
+        is_demoted: Mask = (mark.kind == _UNBOOST) | (was_preferred & ~self._holder_was_boosted)
         return self.was_woken & self._was_boosted & is_demoted
 
     @cached_property
     def holder_was_migrated(self) -> Mask:
         """Tell whether the holder owed its BOOST to changing CPU, and not to any wake-up."""
         scheduling, vcpus = self._scheduling, self._scheduling.vcpus
-        boosted_at = self._boosts.ts[self._holder_mark]
+        boosted_at = self._boosts.ts[self._holder_priority]
         wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
         wake = wakes.latest(self._holders, boosted_at + DECISION_NS)
         before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
@@ -112,6 +119,16 @@ class Evidence:
             best[is_better], longest[is_better] = cpu, idle[is_better]
         return best, longest
 
+    def _last_slices(self, times: Int64s) -> tuple[Marks, Mask]:
+        """Return the holder's last slice by each time, and whether it was won, not rate-limited."""
+        last, kept = (marks[index.at(self._holders, times)] for marks, index in self._grants)
+        is_limited = (kept.machine != NONE) & (kept.ts >= last.ts - DECISION_NS)
+        return last, (last.machine != NONE) & ~is_limited
+
+    @cached_property
+    def _grants(self) -> list[tuple[Marks, Timeline]]:
+        return [(marks, marks.by_vcpu()) for marks in map(self._scheduling.marks, _GRANT_KINDS)]
+
     @cached_property
     def _was_boosted(self) -> Mask:
         """Tell whether the waiter was boosted as it woke."""
@@ -120,11 +137,11 @@ class Evidence:
         return was_boosted
 
     @cached_property
-    def _holder_mark(self) -> Int64s:
+    def _holder_priority(self) -> Int64s:
         """The holder's priority when the scheduler chose between the two."""
         return self._priorities.at(self._holders, np.maximum(self.waiter.start, self.holder.start))
 
     @cached_property
     def _holder_was_boosted(self) -> Mask:
-        was_boosted: Mask = self._boosts.kind[self._holder_mark] == _BOOST
+        was_boosted: Mask = self._boosts.kind[self._holder_priority] == _BOOST
         return was_boosted

@@ -92,9 +92,9 @@ class Marks(Rows):
     value: Int64s
     is_credit: Int64s
 
-    def timeline(self, keys: Int64s) -> Timeline:
-        """Each mark holds until the next of its key."""
-        return Timeline(keys, self.ts, np.full(len(self), FOREVER))
+    def by_vcpu(self) -> Timeline:
+        """Each mark holds until the vCPU's next."""
+        return Timeline(key_of(self.machine, self.vcpu), self.ts, np.full(len(self), FOREVER))
 
 
 @dataclass(frozen=True)
@@ -208,8 +208,8 @@ class Scheduling:
         granted = limits.value.max(initial=_DEFAULT_RATE_LIMIT_NS) - limits.value
         if (is_credit := limits.is_credit > 0).any():
             slices = self.marks("slice")
-            by_vcpu = slices.timeline(key_of(slices.machine, slices.vcpu))
-            found = slices[by_vcpu.at(key_of(limits.machine, limits.vcpu), limits.ts + DECISION_NS)]
+            holders = key_of(limits.machine, limits.vcpu)
+            found = slices[slices.by_vcpu().at(holders, limits.ts + DECISION_NS)]
             is_logged = is_credit & (found.ts >= limits.ts) & (found.value >= 0)
             granted = np.where(is_logged, found.value, granted)
         return Timeline(cpus, limits.ts - DECISION_NS, limits.ts + granted + DECISION_NS)
