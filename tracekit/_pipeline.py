@@ -115,7 +115,8 @@ def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker
             if walker.failures:
                 raise walker.failures[0]
             cause = NO_CAPTURE if contents.folder else "it is a side file, not a capture"
-            raise InputError(display_name(item), cause, walker.what_to_name(contents))
+            name = display_name(item)
+            raise InputError(name, cause, walker.why_empty(name, contents))
 
 
 def _read_config(file: InputFile) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import random
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -26,6 +27,7 @@ COMPRESSORS = {
     "gzip": gzip.compress,
     "xz": lzma.compress,
     "bzip2": bz2.compress,
+    "lz4": lambda data: pa.compress(data, "lz4", asbytes=True),
     "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
 
@@ -178,3 +180,35 @@ def test_any_file_name_will_do(tmp_path):
     names = ["café au lait/a b.txt", os.fsdecode(b"x/\xff\x1b[31m")]
     trace = tracekit.load(lay_out(tmp_path, dict.fromkeys(names, PCAP)))
     assert trace.table("sources")["source"].to_pylist() == [names[0], "x/\\xff\x1b[31m"]
+
+
+def test_a_zip_from_unix_keeps_its_names_and_links(tmp_path):
+    link = zipfile.ZipInfo("wXXb/eth0.pcap")
+    link.external_attr = stat.S_IFLNK << 16
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("wXXb/real", PCAP)
+        archive.writestr(link, "real")
+    trace = load_bytes(tmp_path, buffer.getvalue().replace(b"wXXb", "wéb".encode()))
+    assert trace.table("sources")["source"].to_pylist() == ["wéb/real"]
+    ignored = trace.sql("select message from diagnostics where source = 'wéb/eth0.pcap'")
+    assert ignored["message"].to_pylist() == ["ignored: it is the same file as wéb/real"]
+
+
+def test_an_archive_that_is_cut_before_any_capture_says_so(tmp_path):
+    with pytest.raises(tracekit.TracekitError, match="cut or corrupt in or after notes"):
+        load_bytes(tmp_path, tar_of({"notes": bytes(2000), "eth0.pcap": PCAP})[:1000])
+
+
+def test_a_file_in_a_folder_that_is_cut_before_its_content_is_a_warning(tmp_path):
+    files = {"whole": PCAP, "cut": COMPRESSORS["zstd"](PCAP)[:500], "log": gzip.compress(b"")}
+    trace = tracekit.load(lay_out(tmp_path, files))
+    warned = trace.sql("select source, code from diagnostics where severity = 'warning'")
+    assert warned.to_pylist() == [{"source": "cut", "code": "damaged_compression"}]
+
+
+def test_the_first_file_of_a_threaded_recording_is_not_taken_for_all_of_it(tmp_path):
+    lay_out(tmp_path, {"data": "hog/perf.data"})
+    assert "part_of_folder" not in codes(tracekit.load(tmp_path / "data"))
+    lay_out(tmp_path, {"data.0": b""})
+    assert "part_of_folder" in codes(tracekit.load(tmp_path / "data"))

@@ -8,9 +8,12 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
+from tracekit import _pipeline
 from tracekit.model.catalog import TABLES
 from tracekit.model.clocks import ClockPiece, place
+from tracekit.model.diagnostics import Problem
 from tracekit.model.schema import is_public
+from tracekit.model.tables import Derivation
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +151,14 @@ def test_threads_share_a_trace_whose_tables_are_still_to_be_derived():
 def test_a_time_that_could_be_misread_is_refused(start, complaint):
     with pytest.raises(tracekit.TracekitError, match=complaint):
         tracekit.load(SAMPLES, start=start)
+
+
+def test_a_warning_that_comes_with_a_derived_table_is_logged_once(monkeypatch, caplog):
+    doubt = Problem("doubt", "warning", "in doubt")
+    derivation = Derivation(("hops",), ("packets",), lambda tables, sink: sink.report(doubt))
+    monkeypatch.setattr(_pipeline, "derivations", lambda options: [derivation])
+    lone = tracekit.load(SAMPLES / "web/eth0.pcap.zst")
+    assert caplog.messages == []
+    lone.table("hops")
+    lone.sql("from hops")
+    assert caplog.messages == ["in doubt"]

@@ -1,13 +1,16 @@
 """Unpacking tar and zip archives, without writing outside the workspace."""
 
+import os
 import posixpath
+import stat
 import struct
 import tarfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import IO
 
@@ -33,6 +36,7 @@ SKIPPED_MEMBER = Problem(
 
 _ARCHIVE_DAMAGE = (*DAMAGE, tarfile.TarError, zipfile.BadZipFile, struct.error, ValueError)
 _TAR_MAGIC_OFFSET = 257
+_ZIP_NAME_IS_UTF8 = 0x800
 _BLOCK_BYTES = 1 << 20
 
 
@@ -129,6 +133,10 @@ class _Unpacker:
         return None if leaves else self._root / relative
 
 
+def _symbolic_link(name: str, target: str) -> _Member:
+    return _Member(name, link=posixpath.join(posixpath.dirname(name), target))
+
+
 def _tar_members(path: Path) -> Iterator[_Member]:
     with tarfile.open(path, "r:") as archive, path.open("rb") as raw:
         for entry in archive:
@@ -139,8 +147,7 @@ def _tar_members(path: Path) -> Iterator[_Member]:
             elif entry.islnk():
                 yield _Member(entry.name, link=entry.linkname)
             elif entry.issym():
-                target = posixpath.join(posixpath.dirname(entry.name), entry.linkname)
-                yield _Member(entry.name, link=target)
+                yield _symbolic_link(entry.name, entry.linkname)
         # tarfile takes a cut or corrupt header for the end, where there should be zeros.
         raw.seek(archive.offset)
         if raw.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -163,21 +170,33 @@ def _sparse_blocks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator
 
 
 def _zip_members(path: Path) -> Iterator[_Member]:
-    for written_name, blocks in _zip_contents(path):
-        name = written_name.replace("\\", "/")
+    for member in _zip_entries(path):
+        name = member.name.replace("\\", "/")
         if not name.endswith("/"):
-            yield _Member(name, blocks)
+            yield replace(member, name=name)
 
 
-def _zip_contents(path: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
+def _zip_entries(path: Path) -> Iterator[_Member]:
     with path.open("rb") as file:
         try:
             archive = zipfile.ZipFile(file)
         except (zipfile.BadZipFile, NotImplementedError):
             file.seek(0)
-            yield from members_from_front(file)
+            yield from starmap(_Member, members_from_front(file))
         else:
-            yield from ((e.filename, _zip_blocks(archive, e)) for e in archive.infolist())
+            yield from (_zip_member(archive, entry) for entry in archive.infolist())
+
+
+def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Member:
+    name, blocks = entry.filename, _zip_blocks(archive, entry)
+    if not entry.flag_bits & _ZIP_NAME_IS_UTF8:
+        # Unix and macOS write UTF-8 without saying so, which zipfile takes for the code page 437.
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    if stat.S_ISLNK(entry.external_attr >> 16):
+        with suppress(RuntimeError):
+            return _symbolic_link(name, os.fsdecode(next(_zip_blocks(archive, entry), b"")))
+    return _Member(name, blocks)
 
 
 def _zip_blocks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:

@@ -31,14 +31,15 @@ _BLOCK_BYTES = 64 << 10
 Opener = Callable[[Path], IO[bytes]]
 
 
-def _open_zstd(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], pa.CompressedInputStream(path.open("rb"), "zstd"))
+def _arrow_opener(codec: str) -> Opener:
+    return lambda path: cast(IO[bytes], pa.CompressedInputStream(path.open("rb"), codec))
 
 
 _OPENERS: tuple[tuple[re.Pattern[bytes], Opener], ...] = (
     (re.compile(rb"\x1f\x8b\x08"), cast(Opener, gzip.open)),
     # A zstd file may start with a skippable frame, as those of pzstd do.
-    (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _open_zstd),
+    (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _arrow_opener("zstd")),
+    (re.compile(rb"\x04\x22\x4d\x18"), _arrow_opener("lz4")),
     (re.compile(rb"\xfd7zXZ\x00"), cast(Opener, lzma.open)),
     (re.compile(rb"BZh[1-9]1AY&SY"), cast(Opener, bz2.open)),
 )

@@ -15,7 +15,7 @@ from tracekit.inputs.files import InputFile, display_name, saved_stream, unreada
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import Problem
 from tracekit.model.errors import InputError, UsageError
-from tracekit.model.reading import Reader, SideKind
+from tracekit.model.reading import HEAD_BYTES, Reader, SideKind
 from tracekit.store.manifest import is_store
 
 STDIN = "-"
@@ -24,6 +24,11 @@ CONFIG_NAME = "tracekit.toml"
 IGNORED = Problem("ignored_file", "info", "ignored: {reason}")
 IGNORED_MORE = Problem("ignored_files", "info", "{count} more files were ignored")
 UNREADABLE = Problem("unreadable_file", "error", "not read: {reason}")
+PART_OF_FOLDER = Problem(
+    "part_of_folder",
+    "warning",
+    "this is only the first file of a recording; name its folder to read the rest",
+)
 PACKED_COPY = Problem(
     "packed_copy",
     "warning",
@@ -34,7 +39,7 @@ PACKED_COPY = Problem(
 _MOST_IGNORED_LISTED = 50
 _PARQUET_MAGIC = b"PAR1"
 _TEXT = re.compile(rb"[\t\n\r -~]+")
-_ARCHIVE_SUFFIXES = re.compile(r"(\.(tar|tgz|txz|tzst|zip|gz|xz|zst|bz2))+$", re.IGNORECASE)
+_ARCHIVE_SUFFIXES = re.compile(r"(\.(tar|tgz|txz|tzst|zip|gz|xz|zst|lz4|bz2))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -99,14 +104,20 @@ class Walker:
         contents = Contents(location.parent, None)
         if not self.add(contents, file, PurePosixPath(location.name)):
             raise InputError(name, why_useless(file), self.what_is_read())
+        is_entry = any(found.reader.folder_entry == path.name for found in contents.captures)
+        if is_entry and self.folder_capture(path.parent, PurePosixPath(location.parent.name)):
+            self._workspace.log.report(PART_OF_FOLDER, source=location.name)
         return contents
 
     def what_is_read(self) -> str:
         formats = ", ".join(dict.fromkeys(reader.format for reader in self._readers))
         return f"tracekit reads these formats: {formats}"
 
-    def what_to_name(self, contents: Contents) -> str:
+    def why_empty(self, name: str, contents: Contents) -> str:
         """Advise on an input that holds no capture."""
+        damage = [entry for entry in self._workspace.log if entry.source == name]
+        if contents.is_archive and damage:
+            return damage[0].message
         if not contents.unopened:
             return self.what_is_read()
         step = "unpack it and name" if contents.is_archive else "name"
@@ -187,6 +198,9 @@ class Walker:
         file = InputFile(path, str(relative), self._workspace)
         if not self.add(contents, file, relative):
             self._ignore(relative, why_useless(file))
+            if len(file.head) < HEAD_BYTES:
+                # Reports a stream that was cut too early to show what it held.
+                file.unpacked()
             if is_archive(file.head):
                 contents.unopened.append(relative)
 
