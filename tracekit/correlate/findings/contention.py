@@ -1,8 +1,4 @@
-"""Findings about who held a CPU. The first four follow the bugs that Time Capsule found.
-
-See Suo et al., "Time Capsule: Tracing Packet Latency across Different Layers in Virtualized
-Systems", APSys 2016.
-"""
+"""Findings about who held a CPU. Those about slices and BOOST follow Time Capsule's bugs."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""Derive `waits` from `hops`, some hundred thousand at a time."""
+"""Derive `waits` from `hops`, a batch or so at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -38,7 +38,7 @@ INFERRED_THREADS = Problem(
 )
 
 # States are read again for each round of hops, and only those that the round touches are kept.
-_ROUND_ROWS = 1 << 18
+_ROUND_ROWS = 1 << 16
 _COPIED = ("exchange", "journey", "hop")
 
 
