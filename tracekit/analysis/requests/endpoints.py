@@ -10,11 +10,13 @@ _ID = r"/([0-9]+|[0-9a-fA-F-]{16,})(/|$)"
 # Ids that follow each other share a slash, hence two replacements.
 _ENDPOINTS = f"""
 with timed as (
-    select trace_id, span_id, parent_id, kind, service, name, status, exchange, ts, dur,
+    select trace_id, span_id, parent_id, kind, service, name, status, exchange, dur,
            if(_shared, span_id, parent_id) as caller_id
     from spans where ts is not null
 ), clients as (
-    from timed where kind = 'client'
+    -- Retries that share an id cannot be told apart, and their servers are timed by themselves.
+    select trace_id, span_id, max(dur) as dur from timed where kind = 'client'
+    group by all having count(dur) = 1
 ), entries as (
     from timed where kind in ('server', 'consumer')
     union all
@@ -27,7 +29,7 @@ with timed as (
            sum(dur) filter (kind = 'thread_runnable') as thread
     from waits where kind != 'unexplained' group by all
 ), served as (
-    select e.service, e.trace_id, e.status, e.ts, e.dur as own, greatest(c.dur, e.dur) as dur,
+    select e.service, e.trace_id, e.status, e.dur as own, greatest(c.dur, e.dur) as dur,
            regexp_replace(regexp_replace(e.name, '{_ID}', '/{{id}}\\2', 'g'),
                           '{_ID}', '/{{id}}\\2', 'g') as endpoint,
            -- Pipelined requests share an exchange, and each waited no longer than it took.
@@ -35,7 +37,7 @@ with timed as (
            if(w.exchange is null, null, least(coalesce(w.thread, 0), greatest(c.dur, e.dur)))
                as thread
     from entries e
-    asof left join clients c on c.trace_id = e.trace_id and c.span_id = e.caller_id and e.ts >= c.ts
+    left join clients c on c.trace_id = e.trace_id and c.span_id = e.caller_id
     left join waited w on w.exchange = e.exchange
 )
 select service, endpoint, count(*) as requests, count(*) filter (status = 'error') as errors,
