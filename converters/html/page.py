@@ -1,6 +1,5 @@
 """Gathering the analyses, and filling the page's templates with them."""
 
-import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,14 +23,12 @@ from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model import wording
 from tracekit.model.arrays import numbers
 from tracekit.model.tables import Tables
+from tracekit.model.wording import EARLIEST_UNIX_NS, printable
 from tracekit.model.writing import Output
 from tracekit.version import VERSION
 
 _SLOWEST_LISTED = 8
 _LONGEST_TEXT = 1000
-_EARLIEST_UNIX_NS = 10**17
-# Control characters, marks that reverse text, and lone surrogates, which UTF-8 cannot hold.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ def _losses(tables: Tables) -> list[dict[str, Any]]:
 
 
 def _date(ts: int) -> str | None:
-    if ts < _EARLIEST_UNIX_NS:
+    if ts < EARLIEST_UNIX_NS:
         return None
     time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=ts // 10**9)
     return f"{time:%Y-%m-%d %H:%M:%S} UTC"
@@ -138,4 +135,4 @@ def _shown(value: object) -> object:
     if not isinstance(value, str) or isinstance(value, Markup):
         return "" if value is None else value
     text = value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}…"
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    return printable(text)

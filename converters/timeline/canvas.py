@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from tracekit.converters.timeline.tracks import TOP, Section, Tracks
-from tracekit.model.arrays import is_valid
+from tracekit.model.arrays import filtered, is_valid
 from tracekit.model.diagnostics import Problem
 from tracekit.model.tables import Tables
+from tracekit.model.wording import EARLIEST_UNIX_NS
 from tracekit.model.writing import Output, WriteOptions
 
 UNTIMED = Problem(
@@ -17,8 +18,6 @@ UNTIMED = Problem(
 )
 
 _SECOND = 10**9
-# A clock that reads more than this, three years, counts from 1970 and not from boot.
-_EARLIEST_UNIX_NS = 10**17
 
 
 class Canvas:
@@ -36,7 +35,7 @@ class Canvas:
         # A whole second, no later than anything that is drawn.
         self.start = min(self.first_ts.values(), default=0) // _SECOND * _SECOND
         self.is_unix_time = any(
-            row["status"] == "reference" and row["ts_at_from"] > _EARLIEST_UNIX_NS
+            row["status"] == "reference" and row["ts_at_from"] > EARLIEST_UNIX_NS
             for row in tables.rows("clocks")
         )
 
@@ -61,7 +60,7 @@ class Canvas:
         for batch in self.tables.batches(table, ["ts", *columns], source):
             if untimed := batch["ts"].null_count:
                 self.report(UNTIMED, untimed)
-                batch = batch.filter(is_valid(batch["ts"]))
+                batch = filtered(batch, is_valid(batch["ts"]))
             if len(batch):
                 yield batch
 

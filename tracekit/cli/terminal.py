@@ -1,6 +1,5 @@
 """Text for a terminal. Names come from captures, so none is printed as it is."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -8,16 +7,7 @@ from numbers import Number
 from unicodedata import east_asian_width
 
 from tracekit.model.diagnostics import Diagnostic
-
-# Control characters, line separators, marks that reverse text, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-# A timeline that reaches beyond 1973 is Unix time, since no machine is up for that long.
-_EARLIEST_WALL_NS = 10**17
-
-
-def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+from tracekit.model.wording import EARLIEST_UNIX_NS, printable
 
 
 def print_error(message: str) -> None:
@@ -81,7 +71,7 @@ def format_duration(ns: float) -> Figure:
 def format_time(ts: int) -> str:
     """Spell a wall-clock time as `--start` takes it, and any other in seconds."""
     seconds, ns = divmod(ts, 10**9)
-    if ts < _EARLIEST_WALL_NS:
+    if ts < EARLIEST_UNIX_NS:
         return f"{ts / 1e9:.6f} s"
     time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)
     return f"{time:%Y-%m-%dT%H:%M:%S}.{ns:09d}Z"

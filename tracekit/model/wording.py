@@ -1,4 +1,17 @@
-"""Figures inside sentences, as findings and diagnoses spell them."""
+"""Names and figures inside sentences, as findings and diagnoses spell them."""
+
+import re
+
+# Control characters, line separators, marks that reverse text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# A timeline that reaches beyond 1973 is Unix time, since no machine is up for that long.
+EARLIEST_UNIX_NS = 10**17
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey or a page would hide. Names come from captures."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def in_ms(ns: float) -> str:

@@ -5,8 +5,8 @@ import numpy as np
 from tracekit.correlate.exchanges.output import Writer
 from tracekit.correlate.exchanges.pairing import Pairer
 from tracekit.correlate.journeys.following import Follower
-from tracekit.correlate.journeys.windows import one_ahead
 from tracekit.model.diagnostics import Problem
+from tracekit.model.parallel import made_ahead
 from tracekit.model.tables import DerivedSink, Tables
 
 AMBIGUOUS_PACKETS = Problem(
@@ -26,7 +26,7 @@ AMBIGUOUS_REQUESTS = Problem(
 def derive(tables: Tables, sink: DerivedSink) -> None:
     follower, pairer = Follower(tables), Pairer()
     writer = Writer(follower, sink)
-    for window in one_ahead(follower.windows()):
+    for window in made_ahead(follower.windows()):
         paired = pairer.pair(window.followed, window.end, follower.is_group())
         writer.write_journeys(window, paired.pool)
         writer.write_exchanges(paired)

@@ -19,8 +19,9 @@ from tracekit.correlate.journeys.sightings import Sightings, Traced, Tracer, cap
 from tracekit.correlate.journeys.survey import survey
 from tracekit.correlate.journeys.tracepoints import EventReader, Events
 from tracekit.correlate.journeys.translation import Translations
-from tracekit.correlate.journeys.windows import Stream, merged, one_ahead, window_ends
+from tracekit.correlate.journeys.windows import Stream, merged, window_ends
 from tracekit.model.arrays import Int64s, Mask
+from tracekit.model.parallel import made_ahead
 from tracekit.model.tables import Tables
 
 # New packets and events in each window.
@@ -61,7 +62,7 @@ class Follower:
 
     def windows(self) -> Iterator[Window]:
         """Yield the windows that hold packets, in order."""
-        for end, packets, events in one_ahead(self._read()):
+        for end, packets, events in made_ahead(self._read()):
             self._packets_left += packets
             self._events_left += events
             if any(map(len, self._packets_left)):

@@ -1,14 +1,12 @@
 """Reading many sources together, a stretch of time at a time, so that memory stays bounded."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
 from tracekit.correlate.journeys.columns import NEVER, NO_ROWS, in_time_order
 from tracekit.model.arrays import Array, Int64s, numbers
-from tracekit.model.parallel import usable_cores
 from tracekit.model.tables import Tables
 
 # Windows are laid out from the time of one row in this many.
@@ -67,15 +65,3 @@ def merged(parts: Sequence[Part]) -> Part:
     """Join at least one part, in time order."""
     whole = parts[0].joined(parts)
     return whole[in_time_order(whole.ts)]
-
-
-def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Make each item on another thread, while the caller works on the one before."""
-    if usable_cores() == 1:
-        yield from items
-        return
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(lambda: next(items, None))
-        while (item := coming.result()) is not None:
-            coming = pool.submit(lambda: next(items, None))
-            yield item
