@@ -7,7 +7,8 @@ from numbers import Number
 from unicodedata import east_asian_width
 
 from tracekit.model.diagnostics import Diagnostic
-from tracekit.model.wording import EARLIEST_UNIX_NS, printable
+from tracekit.model.wording import EARLIEST_UNIX_NS
+from tracekit.model.wording import printable as printable
 
 
 def print_error(message: str) -> None:

@@ -21,7 +21,6 @@ class Timed(Protocol):
     def joined(cls, parts: Sequence[Self]) -> Self: ...
 
 
-Item = TypeVar("Item")
 Part = TypeVar("Part", bound=Timed)
 
 
