@@ -12,7 +12,7 @@ from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_text
 from tracekit.converters.timeline.shapes import Samples, Threads, ThreadStates
-from tracekit.model.arrays import numbers
+from tracekit.model.arrays import filtered, nullable, numbers
 
 
 class Machine:
@@ -53,14 +53,15 @@ class Machine:
 
     def _process_tree(self, shape: Threads) -> list[memoryview]:
         """Name each process after its machine too: older UIs only number the machines."""
-        rows = shape.rows.filter(numbers(shape.rows["tid"]) > 0)
+        rows = filtered(shape.rows, numbers(shape.rows["tid"]) > 0)
         pid, tid = numbers(rows["pid"]), numbers(rows["tid"])
         pid = np.where(pid > 0, pid, tid)
         # A process takes its main thread's name, or failing that its first thread's.
         order = np.lexsort((pid != tid, pid))
         pids, firsts = np.unique(pid[order], return_index=True)
         names = map_to_text(
-            lambda comm: f"{self._name}: {comm or 'unknown'}", rows["comm"].take(order[firsts])
+            lambda comm: f"{self._name}: {comm or 'unknown'}",
+            rows["comm"].take(nullable(order[firsts])),
         )
         # Without a second argument, Perfetto would cut the name at its first space.
         processes = {"pid": pids, "cmdline": [names.dictionary_decode(), ""]}

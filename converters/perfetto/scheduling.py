@@ -11,7 +11,7 @@ from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, used_text
-from tracekit.model.arrays import Array, is_in, is_valid, numbers
+from tracekit.model.arrays import Array, filtered, is_in, is_valid, nullable, numbers
 from tracekit.model.diagnostics import Problem
 
 OVERLAPPING_RUNS = Problem(
@@ -59,13 +59,13 @@ class Scheduler:
     def add(self, states: pa.RecordBatch) -> Iterator[Job]:
         woken = is_in(states["state"], "runnable") & is_valid(states["waker_tid"])
         if woken.any():
-            yield partial(self._wakings, states.filter(woken))
+            yield partial(self._wakings, filtered(states, woken))
         cpu, ts, dur = numbers(states["cpu"]), numbers(states["ts"]), numbers(states["dur"], 0)
         rows = np.flatnonzero(is_in(states["state"], "running") & (cpu >= 0))
         rows = rows[np.lexsort((dur[rows], ts[rows], cpu[rows]))]
         for of_cpu in np.split(rows, np.flatnonzero(np.diff(cpu[rows])) + 1):
             if len(of_cpu):
-                yield from self._add_runs(int(cpu[of_cpu[0]]), states.take(of_cpu))
+                yield from self._add_runs(int(cpu[of_cpu[0]]), states.take(nullable(of_cpu)))
 
     def finish(self) -> list[memoryview]:
         return [self._switch_to_idle(cpu, end) for cpu, end in self._ends.items()]
@@ -81,7 +81,7 @@ class Scheduler:
         free = starts >= np.maximum.accumulate(np.append(before.ts, ends[:-1]))
         if not free.all():
             self._report(len(free) - int(free.sum()))
-            runs, starts, ends = runs.filter(free), starts[free], ends[free]
+            runs, starts, ends = filtered(runs, free), starts[free], ends[free]
         if len(runs):
             states = map_to_ids(lambda s: _TASK_STATES.get(s, _UNKNOWN_STATE), runs["_end_state"])
             self._ends[cpu] = _RunEnd(int(ends[-1]), int(states[-1]))

@@ -11,7 +11,7 @@ from tracekit.converters.timeline.grouping import map_to_ids, map_to_text, used_
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.converters.timeline.vcpus import PLACES_PER_VCPU
-from tracekit.model.arrays import Array, numbers
+from tracekit.model.arrays import Array, filtered, numbers
 
 _IDLE_DOMAIN = 32767
 # The order of the tracks of one CPU or vCPU, under its states. Other categories follow.
@@ -23,7 +23,7 @@ def draw_slices(canvas: Canvas) -> Iterator[Shape]:
     for source, batch in canvas.by_source("slices", _COLUMNS):
         codes, categories = used_text(batch["category"])
         for code, category in enumerate(categories.to_pylist()):
-            rows = batch if len(categories) == 1 else batch.filter(codes == code)
+            rows = filtered(batch, codes == code)
             yield Slices(
                 category,
                 _tracks(canvas, source, category, rows),

@@ -12,7 +12,7 @@ from tracekit.converters.timeline.grouping import distinct, map_to_ids, map_to_t
 from tracekit.converters.timeline.shapes import Counters, Shape, Slices
 from tracekit.converters.timeline.text import joined
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import is_valid, labels, nullable, numbers
+from tracekit.model.arrays import filtered, is_valid, labels, nullable, numbers
 from tracekit.model.diagnostics import Problem
 
 NOT_A_NUMBER = Problem(
@@ -42,7 +42,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     for source, rows in canvas.by_source("counters", ["track", "value"]):
         finite = is_valid(rows["value"]) & np.isfinite(numbers(rows["value"]))
         canvas.report(NOT_A_NUMBER, len(rows) - int(finite.sum()))
-        if len(rows := rows.filter(finite)):
+        if len(rows := filtered(rows, finite)):
             track = map_to_ids(partial(_counter_track, canvas, places, source), rows["track"])
             yield Counters(track, numbers(rows["ts"]), numbers(rows["value"]))
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 import numpy as np
+import pyarrow as pa
 
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import distinct, map_to_text, used_text
 from tracekit.converters.timeline.shapes import CallStacks, Samples, Shape
-from tracekit.model.arrays import Int64s, contiguous, is_in, numbers
+from tracekit.model.arrays import Int64s, contiguous, filtered, is_in, nullable, numbers
 
 _COLUMNS = ("event", "period", "cpu", "pid", "tid", "comm", "mode", "stack")
 _UNKNOWN = "[unknown]"
@@ -25,7 +26,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         stacks = None
         for batch in canvas.batches("samples", _COLUMNS, source):
             for event in events:
-                rows = batch.filter(is_in(batch["event"], event))
+                rows = filtered(batch, is_in(batch["event"], event))
                 if len(rows):
                     stacks = stacks or _Stacks(canvas, source)
                     stack, firsts = distinct(rows["stack"])
@@ -42,8 +43,7 @@ class _Stacks:
         stack = numbers(table["stack"])
         self._order = np.lexsort((-numbers(table["depth"]), stack))
         self._stack = stack[self._order]
-        self._module = contiguous(table["module"])
-        self._symbol = contiguous(table["symbol"])
+        self._names = pa.record_batch({key: contiguous(table[key]) for key in ("module", "symbol")})
 
     def select(self, ids: Int64s) -> CallStacks:
         """Gather these stacks. One that the table lacks has no frames."""
@@ -51,9 +51,9 @@ class _Stacks:
         depths = np.searchsorted(self._stack, ids, side="right") - starts
         bounds = np.concatenate([[0], np.cumsum(depths)])
         rows = self._order[np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], depths)]
-        module, symbol = self._module.take(rows), self._symbol.take(rows)
-        frames, firsts = distinct(used_text(module)[0], used_text(symbol)[0])
-        module, symbol = module.take(firsts), symbol.take(firsts)
+        names = self._names.take(nullable(rows))
+        frames, firsts = distinct(used_text(names["module"])[0], used_text(names["symbol"])[0])
+        module, symbol = names.take(nullable(firsts)).columns
         functions = map_to_text(lambda name, path: name or _unresolved(path), symbol, module)
         return CallStacks(bounds, frames, functions, map_to_text(lambda m: m or _UNKNOWN, module))
 

@@ -6,7 +6,7 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import Shape, Slices, Threads, ThreadStates
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Mask, is_in, is_valid, numbers
+from tracekit.model.arrays import Mask, filtered, is_in, is_valid, numbers
 
 _COLUMNS = (
     *("dur", "pid", "tid", "comm", "cpu", "state"),
@@ -37,7 +37,7 @@ def runs(canvas: Canvas, states: ThreadStates, wanted: Mask) -> Iterator[Slices]
 
     chosen = wanted & is_in(states.rows["state"], "running")
     if chosen.any():
-        rows = states.rows.filter(chosen)
+        rows = filtered(states.rows, chosen)
         yield Slices(
             "thread_run",
             map_to_ids(track, rows["cpu"]),

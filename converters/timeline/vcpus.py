@@ -10,7 +10,7 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Mask, is_in, is_valid, numbers
+from tracekit.model.arrays import Mask, filtered, is_in, is_valid, numbers
 
 # Room for the tracks that go under each vCPU's states.
 PLACES_PER_VCPU = 8
@@ -29,17 +29,17 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     # Slices share a lane only if they come in time order, so the open-ended ones come last.
     edges = list(canvas.by_source("_vcpu_edge_states", _COLUMNS))
     for source, rows in edges:
-        yield from _edge_shapes(canvas, source, rows.filter(~_reach_the_end(rows)))
+        yield from _edge_shapes(canvas, source, filtered(rows, ~_reach_the_end(rows)))
     for source, rows in canvas.by_source("vcpu_states", _COLUMNS):
         yield from _shapes(canvas, source, rows)
     for source, rows in edges:
-        yield from _edge_shapes(canvas, source, rows.filter(_reach_the_end(rows)))
+        yield from _edge_shapes(canvas, source, filtered(rows, _reach_the_end(rows)))
 
 
 def _shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[Slices]:
     if len(rows):
         yield _states(canvas, canvas.machine_of[source], rows)
-    running = rows.filter(is_in(rows["state"], "running") & is_valid(rows["cpu"]))
+    running = filtered(rows, is_in(rows["state"], "running") & is_valid(rows["cpu"]))
     if len(running):
         yield _runs(canvas, source, running)
 

@@ -69,6 +69,11 @@ def is_in(column: pa.Array | pa.ChunkedArray, *wanted: str) -> Mask:
     return matches
 
 
+def filtered(rows: pa.RecordBatch, wanted: Mask) -> pa.RecordBatch:
+    """Keep some rows. Arrow is slow to convert a NumPy mask itself, and copies even to keep all."""
+    return rows if wanted.all() else rows.filter(nullable(wanted))
+
+
 def as_text(array: pa.Array) -> pa.DictionaryArray:
     """Dictionary-encode any array as `TEXT`."""
     if array.type == TEXT:
