@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support.environment import ROOT, peer
-from tracekit.cli.main import app
+from tracekit.cli.app import app
 
 COMMANDS = [command.name for command in app.registered_commands]
 

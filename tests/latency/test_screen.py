@@ -15,7 +15,7 @@ from tests.support.environment import SAMPLES, shared
 from tests.support.wire import Flow, Wire, numbered
 from tracekit.analysis.latency.distribution import Percentiles, histogram
 from tracekit.analysis.latency.summary import summarise_latency
-from tracekit.cli.main import app
+from tracekit.cli.app import app
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.errors import TracekitError, UsageError
 

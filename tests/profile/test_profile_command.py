@@ -11,7 +11,7 @@ import tracekit
 from tests.support import perf_files as perf
 from tests.support.command import run_tracekit
 from tests.support.environment import ROOT, SAMPLES
-from tracekit.cli.main import app
+from tracekit.cli.app import app
 from tracekit.model.errors import TracekitError, UsageError
 
 FIGURE = re.compile(r"\b\d+\.?\d*\b")

@@ -1,50 +1,22 @@
-"""The `tracekit` command."""
+"""The `tracekit` process: its start, and how failures end it."""
 
 import gc
+import signal
 import sys
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
-import typer
-
-from tracekit.cli import batch, convert, info, latency, open_trace, outliers, profile, query, report
 from tracekit.cli.process import prepare_process
-from tracekit.cli.terminal import print_error
 from tracekit.model.errors import TracekitError, UsageError
-from tracekit.version import VERSION
-
-app = typer.Typer(
-    name="tracekit",
-    help="Read xentrace, perf.data and pcap files together, on one timeline.",
-    epilog="Example: tracekit convert incident/ -o incident.pftrace",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-for module in (convert, open_trace, info, query, latency, profile, report, batch, outliers):
-    app.command(module.NAME, epilog=f"Example: {module.EXAMPLE}")(module.command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tracekit {VERSION}")
-        raise typer.Exit
-
-
-@app.callback()
-def _global_flags(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    pass
 
 
 def main() -> None:
     prepare_process()
     try:
+        from tracekit.cli.app import app
+
         app()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except UsageError as error:
         _fail(str(error), 2)
     except TracekitError as error:
@@ -59,5 +31,7 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
+    from tracekit.cli.terminal import print_error
+
     print_error(message)
     sys.exit(status)

@@ -80,6 +80,7 @@ CLOCKS = Table(
                 "causality": "packets arrive after they are sent",
                 "twins": "packets coincide with their tracepoints",
                 "containment": "a domain logs events only while it runs",
+                "spans": "a span lies inside its parent, and around its request's packets",
             },
         ),
         Column(
