@@ -11,8 +11,10 @@ INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
 demo: install
 	$(BIN)/tracekit convert samples/ -o sample.pftrace
+	$(BIN)/tracekit latency samples/
 	@echo
-	@echo "Open https://ui.perfetto.dev and drop sample.pftrace on the page."
+	@echo "To see it, drop sample.pftrace on https://ui.perfetto.dev, or run:"
+	@echo "    $(BIN)/tracekit open samples/"
 
 install: $(INSTALLED)
 

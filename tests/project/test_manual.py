@@ -1,0 +1,95 @@
+"""The manual's commands and code run, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from typer.testing import CliRunner
+
+import tracekit
+from tests.support.environment import ROOT, SAMPLES, shared
+from tests.support.samples import lay_out
+from tracekit.cli.app import app
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+COMMAND = re.compile(r'^(?:    \$ |    |\$ )(?:\.venv/bin/)?tracekit ((?:"[^"]*"|[^"\n])+)$', re.M)
+
+# These are no commands, or need what only their own tests provide.
+NOT_RUN_HERE = re.compile(
+    r"\[--"  # a synopsis
+    r"|^open "  # a browser: tests/viewing
+    r"|--scheduler|load\.log|windows/"  # a cluster, a plug-in, cut stores: tests/archives
+)
+
+
+def commands_in(page):
+    found = [line for line in COMMAND.findall(page.read_text()) if not NOT_RUN_HERE.search(line)]
+    return [shlex.split(line.partition(" && ")[0], comments=True) for line in found]
+
+
+def blocks_in(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """What the manual's examples name."""
+    for name in ("samples", "incident"):
+        shutil.copytree(SAMPLES, tmp_path / name)
+    files = {"perf.data": "web/perf.data", "captures/a.pcap": "web/eth0.pcap"}
+    files |= {"captures/b.pcap": "dom0/vif1.0.pcap", "captures/c.bin": "dom0/xentrace.bin"}
+    monkeypatch.chdir(lay_out(tmp_path, files))
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, users_folder):
+    if page.name == "spans.md":
+        shutil.rmtree("incident")
+        (users_folder / "incident").symlink_to(shared("captures/tcp-http/captures"))
+    for arguments in commands_in(page):
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, (arguments, result.output)
+
+
+def test_the_python_examples_run(users_folder):
+    names = {}
+    for block in blocks_in(ROOT / "docs/python.md", "python"):
+        exec(block, names)
+    assert names["total_bytes"] == sum(names["packets"]["len"].to_pylist())
+    assert names["waits"].num_rows > 0
+    assert names["exchanges"].num_rows > 0
+
+
+def test_the_sql_examples_run():
+    trace = tracekit.load(SAMPLES)
+    # The SQL in perfetto.md is for Perfetto.
+    pages = [page for page in PAGES if page.name != "perfetto.md"]
+    queries = [block for page in pages for block in blocks_in(page, "sql")]
+    assert queries
+    for query in queries:
+        assert trace.sql(query).num_columns > 0
+
+
+def test_the_config_example_takes_effect(users_folder):
+    (config,) = blocks_in(ROOT / "docs/commands.md", "toml")
+    (users_folder / "incident/tracekit.toml").write_text(config)
+    machines = tracekit.load("incident").sql("select machine, domain from machines order by 1")
+    assert [tuple(row.values()) for row in machines.to_pylist()] == [("dom0", 0), ("frontend", 1)]
+
+
+def test_the_readme_opens_with_what_latency_prints():
+    printed = CliRunner().invoke(app, ["latency", str(SAMPLES)]).stdout.splitlines()
+    readme = (ROOT / "README.md").read_text()
+    assert all(line in readme for line in printed[:4])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
