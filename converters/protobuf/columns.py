@@ -7,9 +7,9 @@ Fields are named as in the generated class, whose descriptor gives their numbers
 Protobuf merges messages that follow one another, so that example is one `Trace` of many packets.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -139,8 +139,7 @@ def _repeated(field: Any, value: Repeated, present: Mask | None) -> Step:
     return Step(Action.SIZED, _tag(field, _DELIMITED), data, bounds, present)
 
 
-@lru_cache(maxsize=1024, typed=True)
-def _constant(field: Any, value: Hashable) -> bytes:
+def _constant(field: Any, value: object) -> bytes:
     holder = GetMessageClass(field.containing_type)
     encoded: bytes = holder(
         **{field.name: [value] if field.is_repeated else value}
