@@ -12,6 +12,7 @@ from typing import BinaryIO
 from tracekit._pipeline import LoadedTrace
 from tracekit._progress import Progress
 from tracekit._registry import converters
+from tracekit.converters.html import reporting_on
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.writing import Converter, WriteOptions
@@ -55,6 +56,12 @@ def choose_destination(path: str | os.PathLike[str], to: str | None = None) -> D
     if to not in formats:
         raise UsageError(f"there is no output format {to}; choose from {', '.join(formats)}")
     destination = Destination(path, formats[to])
+    _check_place(destination)
+    return destination
+
+
+def report_destination(path: Path, where: str | None) -> Destination:
+    destination = Destination(path, reporting_on(where))
     _check_place(destination)
     return destination
 

@@ -5,6 +5,7 @@ from html import escape
 
 from tracekit._pipeline import LoadedTrace
 from tracekit.analysis.overview import SourceSummary, summarise_sources
+from tracekit.model.diagnostics import warnings_among
 from tracekit.model.wording import counted, lasting
 
 _MOST_SOURCES, _MOST_WARNINGS = 20, 10
@@ -14,11 +15,7 @@ _HEADER = ("source", "machine", "format", "records", "lasts", "clock", "error")
 def summary_html(trace: LoadedTrace) -> str:
     sources = summarise_sources(trace.tables)
     machines = {source.machine for source in sources}
-    warnings = [
-        f"{entry.source}: {entry.message}" if entry.source else entry.message
-        for entry in trace.log
-        if entry.problem.severity != "info"
-    ]
+    warnings = warnings_among(trace.log)
     rows = [_elements("th", _HEADER)]
     rows += [_elements("td", _cells(source)) for source in sources[:_MOST_SOURCES]]
     # Jupyter would otherwise typeset whatever lies between two dollar signs in a name.

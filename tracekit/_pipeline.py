@@ -23,6 +23,7 @@ from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import InputError, UsageError
+from tracekit.model.excerpt import unselected
 from tracekit.model.options import DECODING_OPTIONS, Options
 from tracekit.model.tables import Tables
 from tracekit.store.decoded import DecodedTables
@@ -42,14 +43,15 @@ class LoadedTrace:
     """`log` holds what has been reported so far, and grows as tables are derived."""
 
     tables: Tables
-    # The same trace before tables or times were selected.
-    unselected: Tables
-    selection: Selection
     log: DiagnosticLog
     # What was set, as a store's manifest records it.
     options: dict[str, Any]
     # Every file and folder that was read, which no output may replace.
     input_paths: Sequence[Path]
+
+    @property
+    def unselected(self) -> Tables:
+        return unselected(self.tables)
 
 
 def load_trace(
@@ -70,6 +72,12 @@ def load_trace(
         return _load_captures(inputs, checked, workspace, progress or Progress())
     finally:
         workspace.remove()
+
+
+def options_for_another_run(path: Input, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out what is true of one run only: its times, clocks and domain ids."""
+    shared = ("only", "skip") if is_store(Path(path)) else ("only", "skip", "machine", "symfs")
+    return {name: value for name, value in given.items() if name in shared}
 
 
 def _load_store(store: Path, checked: dict[str, Any]) -> LoadedTrace:
@@ -154,7 +162,7 @@ def _selected(
     paths: Sequence[Path],
 ) -> LoadedTrace:
     selected = tables if selection == Selection() else SelectedTables(tables, selection)
-    return LoadedTrace(selected, tables, selection, log, options, [p.absolute() for p in paths])
+    return LoadedTrace(selected, log, options, [p.absolute() for p in paths])
 
 
 def _set_fields(options: Options) -> dict[str, Any]:

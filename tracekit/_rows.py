@@ -58,7 +58,7 @@ def json_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
     yield b"[]\n" if opening == b"[\n" else b"\n]\n"
 
 
-def as_text(column: pa.Array) -> pa.Array:
+def as_strings(column: pa.Array) -> pa.Array:
     return _evaluate("value", pa.record_batch({"value": column}))
 
 
@@ -75,7 +75,7 @@ def _csv_column(column: pa.Array) -> pa.Array:
     if pa.types.is_nested(kind):
         return _evaluate("to_json(value)", pa.record_batch({"value": column}))
     if pa.types.is_binary(kind) or pa.types.is_interval(kind) or pa.types.is_dictionary(kind):
-        column = as_text(column)
+        column = as_strings(column)
     if pa.types.is_string(column.type):
         return pc.replace_substring_regex(column, _FORMULA_START, r"'\1")
     return column

@@ -9,14 +9,15 @@ from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.options import Moment, Options
 from tracekit.model.schema import is_event_table, is_public
 from tracekit.model.tables import Tables
-from tracekit.store.selected import Selection, Window
+from tracekit.model.windows import ALL_TIME, Window, union
+from tracekit.store.selected import Selection
 
 _OVERVIEW_TABLES = frozenset(table.name for table in overview.TABLES)
 
 # Beside each of the slowest exchanges, this much more of the trace is kept.
 _SLOWEST_MARGIN_NS = 5_000_000
 
-_EARLIEST, _LATEST = -(1 << 63) + 1, (1 << 63) - 1
+_EARLIEST, _LATEST = ALL_TIME
 
 
 class UnmatchedGlobError(UsageError):
@@ -68,8 +69,7 @@ def _tables_matching(globs: Sequence[str], names: Sequence[str]) -> set[str]:
 
 def _windows(tables: Tables, options: Options) -> list[Window] | None:
     if options.start is None and options.end is None:
-        window = (_EARLIEST, _LATEST)
-        return None if options.slowest is None else _slowest(tables, options.slowest, window)
+        return None if options.slowest is None else _slowest(tables, options.slowest, ALL_TIME)
     sources = [row for row in tables.rows("sources") if row["_first_ts"] is not None]
     first = min((row["_first_ts"] for row in sources), default=0)
     last = max((row["_last_ts"] for row in sources), default=0)
@@ -99,12 +99,10 @@ def _slowest(tables: Tables, count: int, within: Window) -> list[Window]:
     ).to_pylist()
     if not slowest:
         raise TracekitError("--slowest needs requests with their replies, and this trace has none")
-    windows: list[Window] = []
-    for row in sorted(slowest, key=lambda row: row["ts"]):
-        start = max(row["ts"] - _SLOWEST_MARGIN_NS, within[0])
-        end = min(row["ts"] + row["dur"] + _SLOWEST_MARGIN_NS, within[1])
-        if windows and start <= windows[-1][1]:
-            start, earlier_end = windows.pop()
-            end = max(end, earlier_end)
-        windows.append((start, end))
-    return windows
+    return union(
+        (
+            max(row["ts"] - _SLOWEST_MARGIN_NS, within[0]),
+            min(row["ts"] + row["dur"] + _SLOWEST_MARGIN_NS, within[1]),
+        )
+        for row in slowest
+    )

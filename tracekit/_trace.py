@@ -12,7 +12,7 @@ from tracekit._exporting import choose_destination, export
 from tracekit._notebook import summary_html
 from tracekit._pipeline import Input, LoadedTrace, load_trace
 from tracekit.model.arrays import plain_schema
-from tracekit.model.diagnostics import Diagnostic
+from tracekit.model.diagnostics import Diagnostic, warnings_among
 from tracekit.model.schema import is_public
 from tracekit.model.writing import WriteOptions
 
@@ -107,6 +107,5 @@ def _with_plain_integers(table: pa.Table) -> pa.Table:
 
 
 def _log_warnings(diagnostics: Iterable[Diagnostic]) -> None:
-    for entry in diagnostics:
-        if entry.problem.severity != "info":
-            _logger.warning("%s%s", f"{entry.source}: " if entry.source else "", entry.message)
+    for warning in warnings_among(diagnostics):
+        _logger.warning("%s", warning)

@@ -15,7 +15,7 @@ from tracekit._pipeline import LoadedTrace
 from tracekit._progress import Progress
 from tracekit._serving import LOOPBACK
 from tracekit.converters import chrome, perfetto
-from tracekit.converters.perfetto.writer import _origin, write_shapes
+from tracekit.converters.perfetto.writer import clock_origin, write_shapes
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import draw
 from tracekit.model.arrays import numbers
@@ -85,7 +85,7 @@ def convert_for_viewing(
     def write(tables: Tables, output: Output, options: WriteOptions) -> None:
         canvas = Canvas(tables, output, options)
         write_shapes(canvas, draw(canvas), _TabSizedOutput(output))
-        position.update(_at_slowest_exchange(tables, _origin(canvas)))
+        position.update(_at_slowest_exchange(tables, clock_origin(canvas)))
 
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="tracekit-") as folder:
         path = Path(folder, "trace.pftrace")

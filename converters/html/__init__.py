@@ -4,10 +4,15 @@ from tracekit.model.tables import Tables
 from tracekit.model.writing import Converter, Output, WriteOptions
 
 
-def _write(tables: Tables, output: Output, options: WriteOptions) -> None:
-    from tracekit.converters.html.page import Scope, write
+def reporting_on(where: str | None) -> Converter:
+    """`where` is an SQL condition that chooses among the exchanges."""
 
-    write(tables, output, Scope(tables))
+    def write(tables: Tables, output: Output, options: WriteOptions) -> None:
+        from tracekit.converters.html import page
+
+        page.write(tables, output, where)
+
+    return Converter("html", (".html",), write)
 
 
-CONVERTER = Converter("html", (".html",), _write)
+CONVERTER = reporting_on(None)

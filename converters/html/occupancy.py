@@ -8,9 +8,9 @@ import numpy as np
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
-from tracekit.analysis.profile.spans import Coverage
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu
 from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.model.windows import Coverage
 
 _STATES = ("running", "runnable", "lost")
 _STRETCHES = 150

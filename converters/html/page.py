@@ -1,9 +1,7 @@
 """Gathering the analyses, and filling the page's templates with them."""
 
 from base64 import b64encode
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
@@ -12,9 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tracekit.analysis.latency.summary import Latency, summarise_latency
-from tracekit.analysis.overview import summarise_sources
+from tracekit.analysis.overview import start_of, summarise_sources
 from tracekit.analysis.profile.accounting import build_profile
-from tracekit.analysis.profile.spans import Span
 from tracekit.analysis.profile.tally import tally
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.converters.html import plots, thinning
@@ -22,6 +19,7 @@ from tracekit.converters.html.flames import flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model import wording
 from tracekit.model.arrays import numbers
+from tracekit.model.excerpt import selected_windows, unselected
 from tracekit.model.tables import Tables
 from tracekit.model.wording import EARLIEST_UNIX_NS, printable
 from tracekit.model.writing import Output
@@ -31,37 +29,30 @@ _SLOWEST_LISTED = 8
 _LONGEST_TEXT = 1000
 
 
-@dataclass(frozen=True)
-class Scope:
-    """What the reported tables were selected from, and how. `where` is SQL over `exchanges`."""
-
-    whole: Tables
-    windows: Sequence[Span] | None = None
-    where: str | None = None
-
-
-def write(tables: Tables, output: Output, scope: Scope) -> None:
+def write(tables: Tables, output: Output, where: str | None) -> None:
     script = files(__package__).joinpath("templates/zoom.js").read_text()
     page = _templates().get_template("page.html.j2")
     text = page.render(
-        _contents(tables, output, scope),
+        _contents(tables, output, where),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
     output.write(text.encode())
 
 
-def _contents(tables: Tables, output: Output, scope: Scope) -> dict[str, Any]:
-    starts = (row["_first_ts"] for row in scope.whole.rows("sources"))
-    origin = min((ts for ts in starts if ts is not None), default=0)
+def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, Any]:
+    # An exchange at the edge of a selection stays whole, and times count from the same start.
+    whole = unselected(tables)
+    origin = start_of(whole)
     sources = summarise_sources(tables)
-    latency = summarise_latency(tables, scope.whole, scope.where, _SLOWEST_LISTED)
-    profile = build_profile(tables, scope.windows)
+    latency = summarise_latency(tables, whole, where, _SLOWEST_LISTED)
+    profile = build_profile(tables)
     for entry in profile.log:
         output.report(entry.problem, entry.count, **entry.details)
     occupancy = vcpu_occupancy(profile)
     return {
-        "scope": scope,
+        "windows": selected_windows(tables),
+        "where": where,
         "origin": origin,
         "began": _date(origin),
         "sources": sources,
@@ -106,8 +97,7 @@ def _losses(tables: Tables) -> list[dict[str, Any]]:
 def _date(ts: int) -> str | None:
     if ts < EARLIEST_UNIX_NS:
         return None
-    time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=ts // 10**9)
-    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+    return f"{datetime.fromtimestamp(ts // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _templates() -> Environment:

@@ -28,7 +28,7 @@ def write(tables: Tables, output: Output, options: WriteOptions) -> None:
 
 
 def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
-    origin = _origin(canvas)
+    origin = clock_origin(canvas)
 
     def write_parts(parts: list[memoryview]) -> None:
         for part in parts:
@@ -38,7 +38,7 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
     consume_behind(write_parts, ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)))
 
 
-def _origin(canvas: Canvas) -> int:
+def clock_origin(canvas: Canvas) -> int:
     """Choose the zero of Perfetto's clock, which counts from boot and cannot be negative.
 
     Counting from midnight UTC makes the ruler show the time of day with no change of settings.

@@ -135,9 +135,9 @@ def test_bytes_survive_segmentation(capture_set):
 
 def test_the_slowest_exchanges_are_the_neighbours_time():
     trace = load_trace([shared("captures/sample/captures")], {"slowest": 10})
-    profile = build_profile(trace.tables, trace.selection.windows)
+    profile = build_profile(trace.tables)
     machines = {each.machine: each for each in profile.machines}
-    selected = np.diff(trace.selection.windows).sum()
+    selected = np.diff(trace.tables.windows).sum()
     assert machines["web"].dur == selected
     assert machines["hog"].cpu_ns > 0.7 * selected
     assert machines["web"].steal_ns == pytest.approx(machines["hog"].cpu_ns, rel=0.01)

@@ -1,5 +1,6 @@
 """Folded stacks, and pprof as `go tool pprof` reads it."""
 
+import gzip
 import re
 from collections import Counter
 
@@ -7,10 +8,11 @@ import pytest
 
 import tracekit
 from tests.support import perf_files as perf
-from tests.support.environment import run_peer, shared
+from tests.support.environment import SAMPLES, run_peer, shared
 from tests.support.profiles import column_by, profile_of, rows_by
 from tracekit._pipeline import load_trace
 from tracekit._trace import Trace
+from tracekit.converters.pprof.schema import ProfileMessage
 
 HOSTILE = ["a;b", "new\nline 9", "# x", "", 'q"\\ \u2028\x1b[2J']
 
@@ -51,6 +53,14 @@ def test_pprof_has_every_event(tmp_path):
         for name, column in ((row["event"], "period"), (f"{row['event']}_samples", "samples")):
             assert pprof_top(path, name, "count")[row["machine"]] == (0, row[column])
     assert "Type: cycles\n" in run_peer("go", "tool", "pprof", "-top", path)
+
+
+def test_pprof_lasts_as_long_as_the_selected_windows(tmp_path):
+    trace = load_trace([SAMPLES / "web"], {"slowest": 3})
+    Trace(trace).write(tmp_path / "a.pb.gz")
+    written = ProfileMessage.FromString(gzip.decompress((tmp_path / "a.pb.gz").read_bytes()))
+    assert len(trace.tables.windows) > 1
+    assert written.duration_nanos == sum(end - start for start, end in trace.tables.windows)
 
 
 def test_folded_stacks_are_rooted_in_machines(capture_set, tmp_path):

@@ -17,7 +17,7 @@ from tracekit.analysis.profile.accounting import UNATTRIBUTED, build_profile
 from tracekit.analysis.profile.events import label_of, ratios_among, time_events
 from tracekit.analysis.profile.layers import with_layers
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.analysis.profile.spans import Coverage, union
+from tracekit.model.windows import Coverage, union
 
 KERNEL, XEN = 0xFFFFFFFF81000000, 0xFFFF82D040200000
 FUNCTIONS = (

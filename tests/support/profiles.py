@@ -8,7 +8,7 @@ from tracekit.store.selected import SelectedTables, Selection
 def profile_of(trace, *windows):
     if not windows:
         return build_profile(trace.tables)
-    return build_profile(SelectedTables(trace.tables, Selection(windows=windows)), windows)
+    return build_profile(SelectedTables(trace.tables, Selection(windows=windows)))
 
 
 def rows_by(profile, *keys):

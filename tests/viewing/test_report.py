@@ -110,6 +110,17 @@ def test_a_selection_keeps_its_exchanges_whole(tmp_path):
     assert slowest_row("--start", f"{at - 0.001:.3f}s", "--end", f"{at + 0.002:.3f}s") == row
 
 
+def test_every_way_to_the_page_treats_a_selection_alike(tmp_path):
+    flags = ("--start", "0.5s", "--end", "1s")
+    page = run_tracekit("report", PCAP, "-o", "-", *flags).stdout
+    assert "Only 1 time window of the trace" in page
+    assert run_tracekit("convert", PCAP, "-o", "-", "--to", "html", *flags).stdout == page
+    assert report(tmp_path, PCAP, start="0.5s", end="1s").read_text() == page
+    archive = lay_out(tmp_path / "archive", {PCAP.name: PCAP.read_bytes()})
+    run_tracekit("batch", archive, "-o", tmp_path / "out", "--to", "html", *flags)
+    assert (tmp_path / f"out/{PCAP.name}.html").read_text() == page
+
+
 def test_a_store_gives_the_same_page(sample, tmp_path):
     for name in ("captures.html", "sample.tracekit"):
         tracekit.Trace(sample).write(tmp_path / name)
@@ -130,7 +141,7 @@ def test_lost_records_are_totalled(tmp_path):
 @pytest.mark.parametrize("options", [{}, {"slowest": 3}])
 def test_occupancy_adds_up_to_the_states(options):
     trace = load_trace([SAMPLES], options)
-    profile = build_profile(trace.tables, trace.selection.windows)
+    profile = build_profile(trace.tables)
     occupancy = vcpu_occupancy(profile)
     lengths = np.diff(occupancy.edges)
     for machine in profile.machines:

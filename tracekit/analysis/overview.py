@@ -33,6 +33,12 @@ class SourceSummary:
 _WORST_FIRST = ("unaligned", "ambiguous", "one_sided", "aligned", "reference")
 
 
+def start_of(tables: Tables) -> int:
+    """Return the time of the first record, from which `--start` counts."""
+    starts = (row["_first_ts"] for row in tables.rows("sources"))
+    return min((ts for ts in starts if ts is not None), default=0)
+
+
 def summarise_sources(tables: Tables) -> list[SourceSummary]:
     """A source with several clocks is described by the one that is placed worst."""
     pieces, stated = tables.rows("clocks"), {r["clock"]: r for r in tables.rows("_stated_clocks")}

@@ -1,7 +1,6 @@
 """One job, as a worker runs it."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 
 from tracekit._exporting import choose_destination, export
@@ -12,7 +11,7 @@ from tracekit.batch.loading import load_one_of_many
 from tracekit.batch.outputs import total_bytes
 from tracekit.batch.planning import LEFT_OUT, Job
 from tracekit.inputs.files import display_name
-from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
+from tracekit.model.diagnostics import DiagnosticLog, warnings_among
 from tracekit.model.errors import InputError, TracekitError
 from tracekit.model.writing import WriteOptions
 
@@ -39,7 +38,7 @@ def _converted(job: Job) -> Record:
     warnings = dict.fromkeys(job.damage)
 
     def review(unwritten: DiagnosticLog) -> None:
-        warnings.update(dict.fromkeys(_warnings([*trace.log, *unwritten])))
+        warnings.update(dict.fromkeys(map(_encodable, warnings_among([*trace.log, *unwritten]))))
         if job.strict and warnings:
             raise TracekitError(f"--strict is set, and it warned: {next(iter(warnings))}")
 
@@ -59,14 +58,6 @@ def _converted(job: Job) -> Record:
         records=sum(source["records"] or 0 for source in sources),
         warnings=list(warnings),
     )
-
-
-def _warnings(diagnostics: Iterable[Diagnostic]) -> list[str]:
-    return [
-        _encodable(f"{entry.source}: {entry.message}" if entry.source else entry.message)
-        for entry in diagnostics
-        if entry.problem.severity != "info"
-    ]
 
 
 def _explained(error: InputError, job: Job) -> str:

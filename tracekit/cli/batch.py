@@ -1,6 +1,5 @@
 """`tracekit batch`."""
 
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from tracekit.cli.flags import AllEventsFlag, FormatFlag, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import print_error, print_table, printable
+from tracekit.cli.terminal import print_error, print_note, print_table
 from tracekit.cli.workers import JobsFlag, SchedulerFlag, TimeoutFlag, execution
 
 if TYPE_CHECKING:
@@ -65,8 +64,8 @@ def command(
         _print_jobs(outcome)
     if not dry_run:
         _print_problems(outcome)
-    where_to_look = "" if dry_run else f"; see {printable(str(output / INDEX_NAME))}"
-    print(_summary(outcome) + where_to_look, file=sys.stderr)
+    where_to_look = "" if dry_run else f"; see {output / INDEX_NAME}"
+    print_note(_summary(outcome) + where_to_look)
     if any(record.status == Status.FAILED for record in outcome.records):
         raise Exit(1)
 
@@ -89,9 +88,9 @@ def _print_problems(outcome: "Outcome") -> None:
         for warning in record.warnings
     ]
     for warning in warnings[:_MOST_WARNINGS_SHOWN]:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        print_note(f"warning: {warning}")
     if unshown := warnings[_MOST_WARNINGS_SHOWN:]:
-        print(f"warning: the index holds {len(unshown):,} more warnings", file=sys.stderr)
+        print_note(f"warning: the index holds {len(unshown):,} more warnings")
     for record in outcome.records:
         if record.status == Status.FAILED:
             print_error(f"{record.job}: {record.error}")

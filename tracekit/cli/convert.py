@@ -1,15 +1,16 @@
 """`tracekit convert`."""
 
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from tracekit.cli.flags import AllEventsFlag, Inputs, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import printable
-from tracekit.model.diagnostics import DiagnosticLog
+from tracekit.cli.terminal import print_note
+
+if TYPE_CHECKING:
+    from tracekit._exporting import Destination
 
 NAME = "convert"
 EXAMPLE = "tracekit convert incident/ -o incident.pftrace"
@@ -33,24 +34,28 @@ def command(
         str | None,
         Option(
             metavar="FORMAT",
-            help="perfetto, chrome, folded, pprof, otlp, otlp-json, html or store, whatever the suffix.",
+            help="perfetto, chrome, folded, pprof, otlp, otlp-json, html or store, "
+            "whatever the suffix.",
         ),
     ] = None,
     all_events: AllEventsFlag = False,
 ) -> None:
     """Write captures as a Perfetto trace, a Chrome trace, a profile or a store."""
-    from tracekit._exporting import STDOUT, choose_destination, export, refuse_to_replace
-    from tracekit.model.writing import WriteOptions
+    from tracekit._exporting import choose_destination, refuse_to_replace
 
     refuse_to_replace(output, map(Path, inputs))
-    destination = choose_destination(output, to)
+    write_trace(flags, inputs, choose_destination(output, to), all_events)
+
+
+def write_trace(
+    flags: TraceFlags, inputs: list[str], destination: "Destination", all_events: bool = False
+) -> None:
+    from tracekit._exporting import STDOUT, export
+    from tracekit.model.writing import WriteOptions
+
     with progress_bar() as progress:
         trace = flags.load(inputs, progress)
-
-        def warn(unwritten: DiagnosticLog) -> None:
-            progress.end()
-            flags.warn([*trace.log, *unwritten])
-
-        export(trace, destination, WriteOptions(all_events=all_events), warn, progress)
-    if output != STDOUT:
-        print(f"Wrote {printable(str(output))}", file=sys.stderr)
+        options = WriteOptions(all_events=all_events)
+        export(trace, destination, options, flags.reviewer(trace, progress), progress)
+    if destination.path != STDOUT:
+        print_note(f"Wrote {destination.path}")

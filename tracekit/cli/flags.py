@@ -1,7 +1,7 @@
 """The flags that mean the same on every command."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import wraps
@@ -12,12 +12,10 @@ from typer import Argument, Option
 
 from tracekit._progress import Progress
 from tracekit.cli.terminal import print_warnings
-from tracekit.model.diagnostics import Diagnostic
+from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.errors import TracekitError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
     from tracekit._pipeline import LoadedTrace
 
 
@@ -92,10 +90,19 @@ class TraceFlags:
 
         return load_trace(inputs, self.options, progress)
 
-    def warn(self, diagnostics: "Iterable[Diagnostic]") -> None:
+    def warn(self, diagnostics: Iterable[Diagnostic]) -> None:
         """Print the warnings, and fail on them under `--strict`."""
         if (count := print_warnings(diagnostics)) and self.strict:
             raise TracekitError(f"--strict is set, and there were warnings ({count})")
+
+    def reviewer(self, trace: "LoadedTrace", progress: Progress) -> Callable[[DiagnosticLog], None]:
+        """Make the `review` for an export, so that `--strict` fails before any output appears."""
+
+        def review(unwritten: DiagnosticLog) -> None:
+            progress.end()
+            self.warn([*trace.log, *unwritten])
+
+        return review
 
 
 def with_trace_flags(command: Callable[..., None]) -> Callable[..., None]:

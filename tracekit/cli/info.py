@@ -14,9 +14,9 @@ from tracekit.cli.terminal import (
     format_duration,
     format_time,
     print_table,
-    printable,
     styled,
 )
+from tracekit.model.wording import printable
 
 if TYPE_CHECKING:
     from tracekit.analysis.overview import SourceSummary

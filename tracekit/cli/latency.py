@@ -13,6 +13,10 @@ EXAMPLE = 'tracekit latency incident/ --where "dst_port = 443"'
 
 _SLOWEST_LISTED = 3
 _MOST_SLOWEST_LISTED = 100
+_NOTHING_DERIVED = (
+    "with --no-correlate no packet is followed and no request is paired with its reply, so there "
+    "is no latency to explain; read the captures without it"
+)
 
 
 @with_trace_flags
@@ -41,6 +45,7 @@ def command(
     from tracekit.analysis.latency.breakdown import exchange_rows
     from tracekit.analysis.latency.story import tell_exchange
     from tracekit.analysis.latency.summary import summarise_latency
+    from tracekit.analysis.overview import start_of
     from tracekit.cli.latency_screen import print_latency, print_story
     from tracekit.cli.requests import endpoints_in_brief, request_view
     from tracekit.cli.rows import print_rows
@@ -58,8 +63,9 @@ def command(
             show()
             flags.warn(trace.log)
             return
-        starts = (row["_first_ts"] for row in trace.unselected.rows("sources"))
-        origin = min((ts for ts in starts if ts is not None), default=0)
+        if trace.options.get("no_correlate"):
+            raise UsageError(_NOTHING_DERIVED)
+        origin = start_of(trace.unselected)
         if exchange is not None:
             story = tell_exchange(trace.unselected, exchange)
         elif row_format is RowFormat.TABLE:

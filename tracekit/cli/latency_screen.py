@@ -11,8 +11,8 @@ from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.steps import Step
 from tracekit.analysis.latency.story import Story
 from tracekit.analysis.latency.summary import Latency, SlowExchange
-from tracekit.cli.terminal import Figure, format_count, format_time, print_table, printable, styled
-from tracekit.model.wording import counted, in_ms, percent
+from tracekit.cli.terminal import Figure, format_count, format_time, print_table, styled
+from tracekit.model.wording import counted, in_ms, percent, printable
 
 _WIDEST = 100
 _BAR_CELLS = 40

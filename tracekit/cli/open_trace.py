@@ -10,8 +10,7 @@ from typer import Option
 
 from tracekit.cli.flags import AllEventsFlag, Inputs, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import printable
-from tracekit.model.diagnostics import DiagnosticLog
+from tracekit.cli.terminal import print_note
 from tracekit.model.errors import UsageError
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def command(
         with view.file, server.offering(view.file, view.name) as path:
             _invite(view, ui, server.port, path)
             server.downloaded.wait()
-    _say("The browser has the trace.")
+    print_note("The browser has the trace.")
 
 
 def _converted_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "View | None":
@@ -60,7 +59,7 @@ def _converted_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "
             "to select or combine, pass its captures instead"
         )
     if path.stat().st_size > TAB_BYTES:
-        _say(f"warning: {too_large(str(path))}")
+        print_note(f"warning: {too_large(str(path))}")
     return View(path.open("rb"), path.name)
 
 
@@ -70,13 +69,10 @@ def _new_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "View":
 
     with progress_bar() as progress:
         trace = flags.load(inputs, progress)
-
-        def warn(unwritten: DiagnosticLog) -> None:
-            progress.end()
-            flags.warn([*trace.log, *unwritten])
-
         options = WriteOptions(all_events=all_events)
-        return convert_for_viewing(trace, inputs, options, warn, progress)
+        return convert_for_viewing(
+            trace, inputs, options, flags.reviewer(trace, progress), progress
+        )
 
 
 def _invite(view: "View", ui: str, port: int, path: str) -> None:
@@ -88,12 +84,12 @@ def _invite(view: "View", ui: str, port: int, path: str) -> None:
         link = view.link(ui, seen_port, path)
     else:
         link = view.link(ui, seen_port, path, rpc_port=seen_port)
-        _say(
+        print_note(
             f"note: for a port other than {_UI_PORT}, first turn on the UI's flag "
             '"Relax Content Security Policy for 127.0.0.1:*"'
         )
     print(link, flush=True)
-    _say("Waiting for the browser to fetch the trace; Ctrl-C stops.")
+    print_note("Waiting for the browser to fetch the trace; Ctrl-C stops.")
     if is_remote or not _has_browser():
         _explain_forwarding(seen_port, port)
     else:
@@ -117,9 +113,5 @@ def _browse(link: str, port: int) -> None:
 def _explain_forwarding(seen_port: int, port: int) -> None:
     import socket
 
-    _say("Open the link in a browser. If that runs on another machine, first run there:")
-    _say(f"  ssh -N -L {seen_port}:127.0.0.1:{port} {socket.gethostname()}")
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    print_note("Open the link in a browser. If that runs on another machine, first run there:")
+    print_note(f"  ssh -N -L {seen_port}:127.0.0.1:{port} {socket.gethostname()}")

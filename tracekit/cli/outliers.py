@@ -9,7 +9,8 @@ from typer import Argument
 
 from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import format_duration, print_table, printable, styled
+from tracekit.cli.terminal import format_duration, print_table, styled
+from tracekit.model.wording import printable
 
 if TYPE_CHECKING:
     from tracekit.analysis.outliers.aspects import Difference

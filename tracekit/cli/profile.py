@@ -3,7 +3,6 @@
 import sys
 from dataclasses import replace
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,12 +10,11 @@ from typer import Option
 from tracekit._progress import Progress
 from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import printable
+from tracekit.cli.terminal import print_note
 from tracekit.model.errors import UsageError
 
 if TYPE_CHECKING:
     from tracekit._pipeline import LoadedTrace
-    from tracekit.analysis.profile.accounting import Profile
     from tracekit.model.diagnostics import Diagnostic
 
 NAME = "profile"
@@ -67,6 +65,7 @@ def command(
     row_format: FormatFlag = RowFormat.TABLE,
 ) -> None:
     """Show where CPU time and hardware events went, across all machines."""
+    from tracekit.analysis.profile.accounting import build_profile
     from tracekit.analysis.profile.breakdown import parse_keys
     from tracekit.cli.profile_answers import Question, answer
 
@@ -81,7 +80,10 @@ def command(
         trace = flags.load(inputs, progress)
         other = None if baseline is None else _load_baseline(baseline, flags, progress)
         progress.begin("Profiling")
-        profile, before = _profile(trace), _profile(other) if other else None
+        profile, before = (
+            build_profile(trace.tables),
+            build_profile(other.tables) if other else None,
+        )
         print_answer = answer(question, profile, before, row_format)
     notes = [*profile.log, *_of_baseline(list(before.log) if before else [])]
     flags.warn([*trace.log, *_of_baseline(list(other.log) if other else []), *notes])
@@ -89,21 +91,13 @@ def command(
     sys.stdout.flush()
     for note in notes:
         if note.problem.severity == "info":
-            print(printable(f"note: {note.source}: {note.message}"), file=sys.stderr)
-
-
-def _profile(trace: "LoadedTrace") -> "Profile":
-    from tracekit.analysis.profile.accounting import build_profile
-
-    return build_profile(trace.tables, trace.selection.windows)
+            print_note(f"note: {note}")
 
 
 def _load_baseline(path: str, flags: TraceFlags, progress: Progress) -> "LoadedTrace":
-    """Flags about times, clocks and domain ids are true of one run only."""
-    is_store = Path(path, "manifest.json").is_file()
-    shared = ("only", "skip") if is_store else ("only", "skip", "machine", "symfs")
-    options = {name: value for name, value in flags.options.items() if name in shared}
-    return TraceFlags(options, flags.strict).load([path], progress)
+    from tracekit._pipeline import load_trace, options_for_another_run
+
+    return load_trace([path], options_for_another_run(path, flags.options), progress)
 
 
 def _of_baseline(diagnostics: list["Diagnostic"]) -> list["Diagnostic"]:

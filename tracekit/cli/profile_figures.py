@@ -3,14 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracekit.cli.terminal import (
-    Figure,
-    format_count,
-    format_duration,
-    print_table,
-    printable,
-    styled,
-)
+from tracekit.cli.terminal import Figure, format_count, format_duration, print_table, styled
+from tracekit.model.wording import printable
 
 _BAR_CELLS = 12
 

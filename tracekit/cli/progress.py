@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tracekit._progress import Progress
-from tracekit.cli.terminal import printable
+from tracekit.model.wording import printable
 
 _QUIET_SECONDS = 0.5
 _REFRESH_SECONDS = 0.1
@@ -32,7 +32,7 @@ class ProgressBar(Progress):
         self._done += byte_count
 
     def end(self) -> None:
-        """Clear the bar. Call it before printing results."""
+        """Clear the bar."""
         self._ended.set()
         if self._thread.is_alive():
             self._thread.join()

@@ -1,6 +1,5 @@
 """`tracekit query`."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ from typer import Argument, Exit, Option
 from tracekit._ready_queries import READY_QUERIES, resolve_query, sql_file
 from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import print_table, printable
+from tracekit.cli.terminal import print_note, print_table
 from tracekit.cli.workers import JobsFlag, SchedulerFlag, TimeoutFlag, execution
 from tracekit.model.errors import UsageError
 
@@ -100,7 +99,7 @@ def _save(rows: "pa.RecordBatchReader", output: Path, file_format: str, read: li
 
     refuse_to_replace(output, read)
     save_rows(rows, output, file_format)
-    print(f"Wrote {printable(str(output))}", file=sys.stderr)
+    print_note(f"Wrote {output}")
 
 
 def _file_format(output: Path, row_format: RowFormat) -> str:

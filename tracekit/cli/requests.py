@@ -17,12 +17,11 @@ from tracekit.cli.terminal import (
     format_duration,
     format_time,
     print_table,
-    printable,
     styled,
 )
 from tracekit.model.errors import TracekitError
 from tracekit.model.tables import Tables
-from tracekit.model.wording import counted
+from tracekit.model.wording import counted, printable
 
 _MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
 _LONGEST_NAME = 48

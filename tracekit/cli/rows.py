@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from tracekit.cli.flags import RowFormat
-from tracekit.cli.terminal import print_table, printable
+from tracekit.cli.terminal import print_table
+from tracekit.model.wording import printable
 
 # A longer result is laid out in pages, each with its own header, so that it can stream.
 _PAGE_ROWS = 10_000
@@ -48,6 +49,6 @@ def _cells(column: pa.Array) -> list[object]:
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError):
-        from tracekit._rows import as_text
+        from tracekit._rows import as_strings
 
-        return list(as_text(column).to_pylist())
+        return list(as_strings(column).to_pylist())

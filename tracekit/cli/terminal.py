@@ -6,21 +6,24 @@ from datetime import UTC, datetime, timedelta
 from numbers import Number
 from unicodedata import east_asian_width
 
-from tracekit.model.diagnostics import Diagnostic
-from tracekit.model.wording import EARLIEST_UNIX_NS
-from tracekit.model.wording import printable as printable
+from tracekit.model.diagnostics import Diagnostic, warnings_among
+from tracekit.model.wording import EARLIEST_UNIX_NS, printable
+
+
+def print_note(text: str) -> None:
+    """Print anything that is no result."""
+    print(printable(text), file=sys.stderr)
 
 
 def print_error(message: str) -> None:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print_note(f"error: {message}")
 
 
 def print_warnings(diagnostics: Iterable[Diagnostic]) -> int:
     """Print all but mere information to stderr, and return how many that were."""
-    warnings = [entry for entry in diagnostics if entry.problem.severity != "info"]
-    for entry in warnings:
-        subject = f"{entry.source}: " if entry.source else ""
-        print(f"warning: {printable(subject + entry.message)}", file=sys.stderr)
+    warnings = warnings_among(diagnostics)
+    for warning in warnings:
+        print_note(f"warning: {warning}")
     return len(warnings)
 
 
@@ -28,7 +31,7 @@ class Figure(str):
     """Text that lines up on the right, as a number does."""
 
 
-def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+def _table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     """Lay out columns without ever cutting a value. None is left blank."""
     cells = [[printable("" if v is None else str(v)) for v in row] for row in (header, *rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
@@ -44,7 +47,7 @@ def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], indent: str = "") -> None:
-    heading, *lines = table_lines(header, rows)
+    heading, *lines = _table_lines(header, rows)
     print(indent + styled(heading, "dim"), *(indent + line for line in lines), sep="\n")
 
 

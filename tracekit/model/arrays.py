@@ -74,6 +74,12 @@ def filtered(rows: pa.RecordBatch, wanted: Mask) -> pa.RecordBatch:
     return rows if wanted.all() else rows.filter(nullable(wanted))
 
 
+def ranges(starts: Int64s, counts: Int64s) -> tuple[Int64s, Int64s]:
+    """Spell out ranges of rows. Return the rows, and the range that each is from."""
+    owners = np.repeat(np.arange(len(starts)), counts)
+    return (starts - np.cumsum(counts) + counts)[owners] + np.arange(len(owners)), owners
+
+
 def as_text(array: pa.Array) -> pa.DictionaryArray:
     """Dictionary-encode any array as `TEXT`."""
     if array.type == TEXT:

@@ -1,6 +1,6 @@
 """Kinds of loss, damage and guess, and the log that counts them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,6 +31,14 @@ class Diagnostic:
     @property
     def message(self) -> str:
         return self.problem.template.format(count=self.count, **self.details)
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}" if self.source else self.message
+
+
+def warnings_among(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    """Word all but mere information."""
+    return [str(entry) for entry in diagnostics if entry.problem.severity != "info"]
 
 
 class DiagnosticLog:

@@ -6,34 +6,34 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import is_in, is_valid, nullable, numbers
+from tracekit.model.arrays import is_in, is_valid, nullable, numbers, ranges
 from tracekit.model.catalog import TABLES
+from tracekit.model.excerpt import Excerpt
 from tracekit.model.tables import BATCH_ROWS
+from tracekit.model.windows import Window
 from tracekit.store.layer import Layer, narrowed
-
-# From its start up to, but not including, its end.
-Window = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`windows` are sorted and disjoint. None keeps all the time, and rows without one."""
+    """`windows` are sorted and disjoint, and exclude their ends. None keeps untimed rows too."""
 
     hidden_sources: frozenset[str] = frozenset()
     hidden_tables: frozenset[str] = frozenset()
     windows: Sequence[Window] | None = None
 
 
-class SelectedTables(Layer):
+class SelectedTables(Layer, Excerpt):
     def __init__(self, base: Layer, selection: Selection) -> None:
-        self._base = base
+        self.whole: Layer = base
+        self.windows = selection.windows
         self._selection = selection
 
     def event_tables(self) -> list[str]:
-        return self._base.event_tables()
+        return self.whole.event_tables()
 
     def event_schema(self, name: str) -> pa.Schema:
-        return self._base.event_schema(name)
+        return self.whole.event_schema(name)
 
     def scan(self, name: str, schema: pa.Schema, source: str | None) -> Iterator[pa.RecordBatch]:
         if name in self._selection.hidden_tables:
@@ -42,18 +42,18 @@ class SelectedTables(Layer):
         deciding = []
         if self._selection.hidden_sources:
             deciding += ["source"]
-        if self._selection.windows is not None:
+        if self.windows is not None:
             deciding += ["ts", "dur", "_first_ts", "_last_ts"]
         wanted = narrowed(whole, schema.names + [c for c in deciding if c in whole.names])
         return (
             kept.slice(start, BATCH_ROWS).select(schema.names)
-            for batch in self._base.scan(name, wanted, source)
+            for batch in self.whole.scan(name, wanted, source)
             for kept in [self._keep(name, batch)]
             for start in range(0, kept.num_rows, BATCH_ROWS)
         )
 
     def _keep(self, name: str, batch: pa.RecordBatch) -> pa.RecordBatch:
-        hidden, windows = self._selection.hidden_sources, self._selection.windows
+        hidden, windows = self._selection.hidden_sources, self.windows
         if hidden and "source" in batch.schema.names:
             batch = batch.filter(~is_in(batch["source"], *hidden))
         if windows is None:
@@ -75,8 +75,7 @@ def _inside(batch: pa.RecordBatch, windows: Sequence[Window], clip: bool) -> pa.
     overlaps[~is_valid(batch["ts"])] = 0
     if not clip:
         return batch if overlaps.all() else batch.filter(overlaps > 0)
-    rows = np.repeat(np.arange(len(ts)), overlaps)
-    window = first[rows] + np.arange(len(rows)) - (np.cumsum(overlaps) - overlaps)[rows]
+    window, rows = ranges(first, overlaps)
     kept = batch.take(rows)
     cut_ts = np.maximum(ts[rows], starts[window])
     cut_dur = np.minimum(end[rows], ends[window]) - cut_ts

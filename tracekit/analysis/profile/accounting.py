@@ -16,13 +16,13 @@ from tracekit.analysis.profile.budgets import (
 )
 from tracekit.analysis.profile.hosts import Domain, Host, traced_domains
 from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
-from tracekit.analysis.profile.spans import Span, length
 from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
 from tracekit.model.arrays import codes_and_names, is_valid, nullable, numbers
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.errors import TracekitError
 from tracekit.model.tables import Tables
+from tracekit.model.windows import length
 
 # It stands in every key but `machine`, for CPU time that no sample accounts for.
 UNATTRIBUTED = "[unattributed]"
@@ -85,10 +85,9 @@ class Profile:
         return sum(machine.cpu_ns or 0 for machine in self.machines)
 
 
-def build_profile(tables: Tables, windows: Sequence[Span] | None = None) -> Profile:
-    """`windows` are the times that were selected from `tables`. Only durations depend on them."""
+def build_profile(tables: Tables) -> Profile:
     log, domains = DiagnosticLog(), traced_domains(tables)
-    events, budgets = plan_division(tables, sampled_events(tables, windows), domains, log)
+    events, budgets = plan_division(tables, sampled_events(tables), domains, log)
     sites = find_sites(tables, events, budgets, set(domains))
     rows = _with_rounding_returned(sites.rows, domains)
     keys = ["machine", "event", "is_idle"]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.events import CYCLES, label_of, time_events
 from tracekit.analysis.profile.hosts import Domain, running_within
-from tracekit.analysis.profile.spans import Span, intersection, length, union
 from tracekit.analysis.profile.tally import tally
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.diagnostics import DiagnosticLog
+from tracekit.model.excerpt import selected_windows
 from tracekit.model.tables import Tables
+from tracekit.model.windows import Window, intersection, length, union
 
 # Samples are matched to vCPU states only if the clocks agree to this share of a selected window.
 _TOLERATED_CLOCK_ERROR = 0.1
@@ -26,10 +27,10 @@ class SampledEvent:
     event: str
     kind: str
     label: str
-    spans: Sequence[Span]
+    spans: Sequence[Window]
     ns_per_period: float | None = None
     # The time of the xentrace, if the two are aligned. Samples outside it get no CPU time.
-    window: Span | None = None
+    window: Window | None = None
     # It sees every moment in which a vCPU runs and no other, so its samples divide all of them.
     is_exhaustive: bool = False
     # Its samples can be charged to one vCPU each.
@@ -45,7 +46,7 @@ class Budget:
     ran_ns: int
 
 
-def sampled_events(tables: Tables, windows: Sequence[Span] | None) -> list[SampledEvent]:
+def sampled_events(tables: Tables) -> list[SampledEvent]:
     """List the events that have samples, in the order in which they were declared."""
     if not (declared := tables.rows("_sampled_events")):
         return []
@@ -53,7 +54,7 @@ def sampled_events(tables: Tables, windows: Sequence[Span] | None) -> list[Sampl
     cpus = defaultdict(set)
     for source, event, cpu in tally(tables.batches("samples", keys), keys):
         cpus[source, event].add(cpu)
-    spans = {}
+    spans, windows = {}, selected_windows(tables)
     for row in tables.rows("sources"):
         own = [] if row["_first_ts"] is None else [(row["_first_ts"], row["_last_ts"])]
         spans[row["source"]] = own if windows is None else intersection(own, windows)
@@ -96,7 +97,7 @@ def plan_division(
     return list(planned.values()), budgets + _aligned_budgets(tables, aligned, domains, log)
 
 
-def sampled_spans(events: Sequence[SampledEvent]) -> list[Span]:
+def sampled_spans(events: Sequence[SampledEvent]) -> list[Window]:
     return union(span for each in events for span in each.spans)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.profile.domains import DomainNames
-from tracekit.analysis.profile.spans import Coverage, Span, length, union
 from tracekit.analysis.profile.tally import rows_by_vcpu, tally
 from tracekit.model.arrays import is_in, numbers
 from tracekit.model.tables import Tables
+from tracekit.model.windows import Coverage, Window, length, union
 
 STATE_TABLES = ("vcpu_states", "_vcpu_edge_states")
 
@@ -21,7 +21,7 @@ class Host:
     name: str
     sources: frozenset[str]
     cpus: int
-    spans: Sequence[Span]
+    spans: Sequence[Window]
 
     @property
     def dur(self) -> int:
@@ -67,7 +67,7 @@ def _hosts(tables: Tables) -> dict[str, Host]:
 
 
 def running_within(
-    tables: Tables, spans: Mapping[tuple[str, int], Sequence[Span]]
+    tables: Tables, spans: Mapping[tuple[str, int], Sequence[Window]]
 ) -> dict[tuple[str, int], Counter[int]]:
     """Given some times for each host and domain, return how long each vCPU ran in them."""
     coverages = {domain: Coverage.of(own) for domain, own in spans.items()}

@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
-from tracekit.analysis.profile.spans import Coverage
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
 from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
 from tracekit.model.tables import Tables
+from tracekit.model.windows import Coverage
 
 _VCPU = ["machine", "domain", "vcpu"]
 _STATES = ("running", "runnable", "blocked", "offline", "lost")

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import MachineTime, Profile
 from tracekit.analysis.profile.budgets import SampledEvent, sampled_spans
 from tracekit.analysis.profile.events import CYCLES
-from tracekit.analysis.profile.spans import length
 from tracekit.model.arrays import is_in
 from tracekit.model.errors import UsageError
+from tracekit.model.windows import length
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.profile.numbering import number_rows
-from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.model.arrays import Array, Int64s, numbers, ranges
 from tracekit.model.tables import Tables
 
 FUNCTION = ("module", "symbol")
@@ -65,11 +65,9 @@ class CallStacks:
         parts = np.cumsum(lengths + 1) // _FRAMES_AT_ONCE
         bounds = np.flatnonzero(np.diff(parts, prepend=-1, append=-1)).tolist()
         for part in map(slice, bounds, bounds[1:]):
-            own = lengths[part]
-            owners = np.repeat(np.arange(len(own)), own)
-            depths = np.arange(len(owners)) - (np.cumsum(own) - own)[owners]
-            places = self.starts[stacks[part]][owners] + depths
-            yield Frames(part, owners, depths, self.functions[places])
+            starts = self.starts[stacks[part]]
+            places, owners = ranges(starts, lengths[part])
+            yield Frames(part, owners, places - starts[owners], self.functions[places])
 
     def innermost(self, wanted: Array) -> Array:
         """Return each stack's first function that is `wanted`, or -1."""

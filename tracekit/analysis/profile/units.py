@@ -5,9 +5,9 @@ import pyarrow as pa
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.budgets import sampled_spans
-from tracekit.analysis.profile.spans import Span, union
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.errors import TracekitError
+from tracekit.model.windows import ALL_TIME, Window, union
 
 # A journey is one packet, however many points saw it and however offload cut it up.
 _UNITS = {
@@ -19,7 +19,6 @@ _UNITS = {
         ) using (journey) group by journey, journeys.ts""",
     "exchange": "select ts, 1 as amount from exchanges where dur is not null",
 }
-_ALWAYS = (-(1 << 63) + 1, (1 << 63) - 1)
 
 
 def count_units(profile: Profile, unit: str) -> int:
@@ -38,7 +37,7 @@ def count_units(profile: Profile, unit: str) -> int:
     return int(count)
 
 
-def _profiled_spans(profile: Profile) -> list[Span]:
+def _profiled_spans(profile: Profile) -> list[Window]:
     hosted = {machine.machine for machine in profile.machines if machine.host}
     others = [each for each in profile.events if each.machine not in hosted]
     spans = union([*sampled_spans(others), *(s for host in profile.hosts for s in host.spans)])
@@ -49,4 +48,4 @@ def _profiled_spans(profile: Profile) -> list[Span]:
     if spans and any(errors.tied(one, other) for one in profiled for other in captured or profiled):
         return spans
     profile.log.report(problems.UNITS_UNALIGNED)
-    return [_ALWAYS]
+    return [ALL_TIME]

@@ -1,4 +1,4 @@
-"""Sets of times, as sorted and disjoint intervals."""
+"""Sets of times, as sorted and disjoint windows."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,12 +6,15 @@ import numpy as np
 
 from tracekit.model.arrays import Int64s
 
-Span = tuple[int, int]
+# From its start up to its end.
+Window = tuple[int, int]
+
+ALL_TIME: Window = (-(1 << 63) + 1, (1 << 63) - 1)
 
 
-def union(spans: Iterable[Span]) -> list[Span]:
-    joined: list[Span] = []
-    for start, end in sorted(spans):
+def union(windows: Iterable[Window]) -> list[Window]:
+    joined: list[Window] = []
+    for start, end in sorted(windows):
         if joined and start <= joined[-1][1]:
             start, earlier_end = joined.pop()
             end = max(end, earlier_end)
@@ -19,13 +22,13 @@ def union(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def intersection(spans: Iterable[Span], others: Sequence[Span]) -> list[Span]:
-    cut = ((max(a, c), min(b, d)) for a, b in spans for c, d in others)
+def intersection(windows: Iterable[Window], others: Sequence[Window]) -> list[Window]:
+    cut = ((max(a, c), min(b, d)) for a, b in windows for c, d in others)
     return [(start, end) for start, end in cut if start <= end]
 
 
-def length(spans: Iterable[Span]) -> int:
-    return sum(end - start for start, end in spans)
+def length(windows: Iterable[Window]) -> int:
+    return sum(end - start for start, end in windows)
 
 
 class Coverage:
@@ -39,8 +42,8 @@ class Coverage:
         self._totals = np.concatenate([[0], np.cumsum((ends - starts)[order])])
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> "Coverage":
-        return cls(*np.array(spans, np.int64).reshape(-1, 2).T)
+    def of(cls, windows: Sequence[Window]) -> "Coverage":
+        return cls(*np.array(windows, np.int64).reshape(-1, 2).T)
 
     def within(self, starts: Int64s, ends: Int64s) -> Int64s:
         return self._until(ends) - self._until(starts)
