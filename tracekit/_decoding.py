@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from tracekit._progress import Progress
-from tracekit.inputs.files import unreadable
+from tracekit.inputs.files import display_name, unreadable, why_unread
 from tracekit.inputs.naming import NamedCapture
 from tracekit.inputs.walking import UNREADABLE
 from tracekit.model.arrays import numbers
@@ -42,9 +42,7 @@ def decode(
             _read(named, _CaptureSink(named.source, decoded, log, progress), options, progress)
         except InputError as error:
             failures.append(error)
-            place = "" if error.offset is None else f" at offset {error.offset}"
-            reason = f"{error.cause}{place}; {error.advice}"
-            log.report(UNREADABLE, source=named.source, reason=reason)
+            log.report(UNREADABLE, source=named.source, reason=why_unread(error))
     if not decoded.sources:
         raise failures[0]
     _name_loose_machines(decoded.sources)
@@ -57,7 +55,8 @@ def _read(named: NamedCapture, sink: "_CaptureSink", options: Options, progress:
     if found.file.is_compressed:
         progress.begin(f"Unpacking {named.source}")
     path, *parts = files = [file.unpacked() for file in (found.file, *found.parts)]
-    folders = [folder for folder in (options.symfs, named.folder) if folder is not None]
+    folders = {options.symfs: display_name(options.symfs)} if options.symfs else {}
+    folders |= named.folder
     capture = Capture(named.source, path, parts, named.side_files, folders, options.tsc_hz)
     try:
         progress.begin(f"Reading {named.source}", sum(file.stat().st_size for file in files))

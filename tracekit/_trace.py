@@ -1,5 +1,6 @@
 """The Python API."""
 
+import io
 import logging
 import os
 import threading
@@ -13,6 +14,7 @@ from tracekit._notebook import summary_html
 from tracekit._pipeline import Input, LoadedTrace, load_trace
 from tracekit.model.arrays import plain_schema
 from tracekit.model.diagnostics import Diagnostic, warnings_among
+from tracekit.model.errors import UsageError
 from tracekit.model.schema import is_public
 from tracekit.model.writing import WriteOptions
 
@@ -26,12 +28,23 @@ def load(*inputs: Input | Iterable[Input], **options: object) -> "Trace":
     `offset={"web/eth0.pcap": "-2ms"}`, `skip=["hog/*"]`. Warnings go to the `tracekit` logger,
     and everything that was noticed to the table `diagnostics`.
     """
-    paths = [
-        path
-        for item in inputs
-        for path in ([item] if isinstance(item, str | os.PathLike) else item)
-    ]
-    return Trace(load_trace(paths, options))
+    return Trace(load_trace([path for item in inputs for path in _paths_in(item)], options))
+
+
+def _paths_in(item: object) -> list[Input]:
+    # Text, bytes and open files can be iterated too.
+    if isinstance(item, str | bytes | bytearray | io.IOBase) or not isinstance(item, Iterable):
+        return [_path(item)]
+    return list(map(_path, item))
+
+
+def _path(item: object) -> Input:
+    if isinstance(item, str | os.PathLike):
+        return item
+    raise UsageError(
+        f"an input is a path or a list of paths, not {type(item).__name__}; "
+        "save data that is in memory to a file first"
+    )
 
 
 class Trace:

@@ -10,7 +10,7 @@ import numpy as np
 from tracekit.model.arrays import Array
 
 # Large enough to hide Python's cost per call, small enough to stay near the CPU's caches.
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 8 << 20
 
 
 class ByteFile:

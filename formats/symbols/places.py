@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracekit.formats.symbols.elf import ElfFile
@@ -51,14 +51,23 @@ class Places:
         """Look for each of `paths` in each symbol folder."""
         for path in paths:
             for folder in self._capture.symbol_folders:
-                yield from _under(folder, path)
+                yield from self._as_named(folder, path)
 
     def matching(self, patterns: Iterable[str], local: bool = False) -> Iterator[Candidate]:
         """Look for our own glob patterns in each symbol folder, or on this machine."""
         for pattern in patterns:
             for folder in [LOCAL_ROOT] if local else self._capture.symbol_folders:
                 for path in sorted(folder.glob(pattern)):
-                    yield from _under(folder, str(path.relative_to(folder)), not local)
+                    relative = str(path.relative_to(folder))
+                    if local:
+                        yield from _under(folder, relative, supplied=False)
+                    else:
+                        yield from self._as_named(folder, relative)
+
+    def _as_named(self, folder: Path, path: str) -> Iterator[Candidate]:
+        name = self._capture.symbol_folders[folder]
+        for found in _under(folder, path):
+            yield replace(found, label=str(name / Path(found.label).relative_to(folder)))
 
     def on_this_machine(self, paths: Iterable[str]) -> Iterator[Candidate]:
         for path in paths:

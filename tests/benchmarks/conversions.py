@@ -1,4 +1,4 @@
-"""Time tracekit beside its peers: `make bench`, or `make bench ARGS="--scaling"` for 2 GB inputs."""
+"""Time tracekit beside its peers: `make bench`, or `make bench ARGS=--scaling` for 2 GB."""
 
 import argparse
 import shutil

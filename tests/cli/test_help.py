@@ -35,6 +35,9 @@ def test_bash_completes_commands_and_flags(typed, offered):
     """
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     result = subprocess.run(
-        [peer("bash"), "-c", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
+        [peer("bash"), "-c", script],
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
     )
     assert result.stdout.split() == [offered], result.stderr

@@ -147,6 +147,24 @@ def test_xentrace_with_one_perf_data(name, machine):
     assert np.abs(alone - together).max() / Truth(name).tsc_hz < 100e-6
 
 
+def test_the_error_of_a_straying_guest_covers_its_events_outside_their_vcpu_s_time():
+    result = Solved.whole("tcp-http")
+    for source in ("web/perf.data", "hog/perf.data"):
+        distances = distances_from_running("tcp-http", result, source, source, XENTRACE)
+        assert max(some.max() for some in distances) <= result.relative.between(source, XENTRACE)
+
+
+def test_the_error_of_a_straying_guest_s_lone_pcap_holds_the_truth():
+    truth, captures = Truth("tcp-http"), recordings("tcp-http")
+    result, raw = (
+        Solved([captures[XENTRACE], captures[ETH0]], reference=XENTRACE),
+        captures[ETH0].times(),
+    )
+    cycles = cycles_at(result, ETH0, raw) + captures[XENTRACE].clock["raw_first"]
+    errors = np.abs(cycles - truth.to_tsc(ETH0, raw)) / truth.tsc_hz * 1e9
+    assert (errors <= result.error_at(ETH0, raw)).all()
+
+
 @pytest.mark.parametrize("name", ["sample", "contended-credit"])
 @pytest.mark.parametrize("pcap", PCAPS)
 def test_twins_find_the_stated_relation_without_it(name, pcap):

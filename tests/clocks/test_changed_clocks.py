@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
 from tests.support.simulation import simulate
-from tests.support.truth import Truth
 from tracekit.model.arrays import is_in, labels, numbers
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
@@ -42,8 +41,7 @@ def test_a_shift_and_skew_of_the_guests_is_undone(name, web_shift, web_ppm, hog_
     assert not after.warnings()
     for source, warp in warps.items():
         moved, _ = moved_by(before, after, captures[source].part(0.02, 0.98), warp)
-        # Where the clock strays, its pieces may be cut elsewhere.
-        assert moved.max() < 20_000 + Truth(name).wander_ns / 2
+        assert moved.max() < 20_000
 
 
 @examples(30)
@@ -88,6 +86,36 @@ def test_a_step_of_the_wall_clock_leaves_perf_alone(name):
     assert errors.max() < 250_000
     assert transit_times(after, captures[VIF], stepped).min() >= 0
     assert list(after.warnings()) == [(ETH0, "clock_stepped")]
+
+
+@pytest.mark.parametrize("share", [0.5, 0.9])
+def test_twins_follow_a_step_of_the_wall_clock(share):
+    eth0, perf = (recordings("sample")[source] for source in (ETH0, "web/perf.data"))
+    when = int(np.quantile(eth0.times(), share))
+
+    def warp(raw):
+        return raw + 10**9 * (raw > when)
+
+    before, after = (
+        Solved([pcap, perf], reference=perf.source) for pcap in (eth0, eth0.retimed(warp))
+    )
+    moved, errors = moved_by(before, after, eth0, warp)
+    assert (moved <= errors).all()
+    assert list(after.warnings()) == [(ETH0, "clock_stepped")]
+
+
+@pytest.mark.parametrize(("name", "amplitude"), [("quiet", 50e3), ("tcp-http", 200e3)])
+def test_a_guest_that_strays_more_than_recorded_is_still_placed(name, amplitude):
+    def warp(raw):
+        return raw + (amplitude * np.sin(raw / 4e8)).astype(np.int64)
+
+    captures = recordings(name)
+    guests = [captures[f"{guest}/perf.data"] for guest in ("web", "hog")]
+    dom0 = [captures[XENTRACE], captures["dom0/perf.data"]]
+    before, after = Solved(dom0 + guests), Solved(dom0 + [g.retimed(warp) for g in guests])
+    assert not after.warnings()
+    for guest in guests:
+        assert np.median(moved_by(before, after, guest, warp)[0]) < amplitude / 2
 
 
 @examples(10)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import Solved, recordings
+from tracekit.model.arrays import numbers
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 HOG, WEB = "hog/perf.data", "web/perf.data"
@@ -134,3 +135,47 @@ def test_runs_that_send_identical_packets_are_unaligned(one, other):
     )
     assert Solved([vif, eth0]).status(ETH0) == "aligned"
     assert Solved([vif, stranger]).status(ETH0) == "unaligned"
+
+
+def during(name, source, start, end):
+    """Cut a capture to the time between two shares of the xentrace's span."""
+    whole, recording = Solved.whole(name), recordings(name)[source]
+    first, last = whole.place(XENTRACE, recordings(name)[XENTRACE].times()[[0, -1]])
+
+    def is_inside(table):
+        shares = (whole.place(source, numbers(table["raw_ts"])) - first) / (last - first)
+        return (shares >= start) & (shares <= end)
+
+    return recording.where(is_inside)
+
+
+def test_a_short_overlap_is_not_traded_for_a_longer_one_some_periods_away():
+    name = "contended-credit"
+    result = Solved([during(name, XENTRACE, 0.4, 1), during(name, WEB, 0, 0.6)])
+    assert not result.relative.tied(XENTRACE, WEB)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "traced", "logged"),
+    [
+        ("sample", ETH0, (0.3, 0.5), (0, 1)),
+        ("contended-credit2", ETH0, (0, 1), (0.4, 0.5)),
+        ("sample", HOG, (0, 0.55), (0.45, 1)),
+    ],
+)
+def test_a_short_capture_of_a_guest_is_not_taken_for_dom0(name, source, traced, logged):
+    trace, guest = during(name, XENTRACE, *traced), during(name, source, *logged)
+    assert Solved([trace.unnamed(), guest.on("guest")]).machines["guest"].domain is None
+
+
+def test_a_loose_pcap_that_may_be_a_guest_s_is_given_no_domain():
+    result = Solved(recordings("quiet")[s].on("host", s, loose=True) for s in (XENTRACE, ETH0))
+    assert result.status(XENTRACE) == "ambiguous"
+    assert result.machines[result.alignment.machine_of_source[ETH0]].domain is None
+
+
+@pytest.mark.parametrize("sources", [(VIF, WEB), (ETH0, "dom0/perf.data")])
+def test_a_loose_pcap_does_not_share_the_clock_of_a_machine_that_never_saw_it(sources):
+    result = Solved(recordings("sample")[s].on("host", s, loose=True) for s in sources)
+    assert len(result.machines) == 2
+    assert not result.relative.tied(*sources)

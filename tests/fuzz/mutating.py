@@ -48,7 +48,7 @@ def originals():
 def mutated(original, chance):
     data = bytearray(original)
     for _ in range(chance.choice([1, 2, 5, 20, 200])):
-        # Headers and trailing sections steer everything else, so the ends get more than their share.
+        # Headers and trailing sections steer everything else, so the ends are hit more often.
         near = min(len(data), chance.choice([300, 4000, 40_000, len(data)]))
         at = chance.randrange(near) if chance.random() < 0.7 else -1 - chance.randrange(near)
         at %= len(data)

@@ -131,6 +131,36 @@ def test_a_cut_tar_keeps_the_start_of_its_last_member(tmp_path):
     assert "damaged_archive" in codes(trace)
 
 
+def test_concatenated_tars_are_all_read(tmp_path):
+    first, second = tar_of({"a/eth0.pcap": PCAP}), tar_of({"b/eth0.pcap": PCAP})
+    trace = load_bytes(tmp_path, gzip.compress(first) + gzip.compress(second))
+    assert trace.table("sources")["source"].to_pylist() == ["a/eth0.pcap", "b/eth0.pcap"]
+    assert "damaged_archive" not in codes(trace)
+    assert "damaged_archive" in codes(load_bytes(tmp_path, first + second[:100]))
+
+
+@pytest.mark.parametrize("pack", [tar_of, zip_of])
+def test_of_two_members_with_one_name_the_last_is_read_with_a_warning(tmp_path, pack):
+    trace = load_bytes(tmp_path, pack({"eth0.pcap": PCAP[:2000], "./eth0.pcap": PCAP}))
+    assert codes(trace) == ["repeated_member"]
+
+
+@pytest.mark.parametrize("top", ["", "incident/"])
+def test_a_refused_symbol_file_is_named_by_its_path_in_the_archive(tmp_path, top):
+    members = {f"{top}hog/perf.data": sample_bytes("hog/perf.data"), f"{top}hog/kallsyms": b"junk"}
+    trace = load_bytes(tmp_path, zip_of(members))
+    (row,) = trace.sql("select message from diagnostics where code = 'symbols_refused'").to_pylist()
+    assert f"could not be used: {top}hog/kallsyms: " in row["message"]
+
+
+@pytest.mark.parametrize(
+    "given", [None, 3, PCAP, io.BytesIO(PCAP), io.StringIO("a"), [None]], ids=type
+)
+def test_what_is_no_path_is_refused_clearly(given):
+    with pytest.raises(tracekit.TracekitError, match="an input is a path or a list of paths"):
+        tracekit.load(given)
+
+
 def test_a_cut_zip_keeps_the_members_before_the_cut(tmp_path, plain_packets):
     packed = zip_of({"eth0.pcap": PCAP, "rest": random.Random(1).randbytes(9000)})
     trace = load_bytes(tmp_path, packed[:-4000])

@@ -159,7 +159,7 @@ def test_lost_tracepoints_cost_only_their_own_sightings(monkeypatch):
     monkeypatch.setattr(tracepoints.EventReader, "read", lossy)
     trace = followed(Truth("tcp-http").captures, skip=["hog/*"])
     kept = set(rows(trace, query))
-    assert len(kept - whole) <= 0.005 * len(kept)
+    assert len(kept - whole) <= 0.002 * len(kept)
     assert len(kept) > 0.55 * len(whole)
     assert column(trace, "from journeys where outcome = 'dropped'") == []
 

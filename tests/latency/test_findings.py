@@ -8,9 +8,10 @@ real, and a request is placed by hand on one of its waits, which no recorded pac
 import pytest
 
 import tracekit
-from tests.latency.staging import DOMAINS, US, Stage, loaded
+from tests.latency.staging import DOMAINS, US, XENTRACE, Stage, loaded
 from tests.support.environment import CAPTURE_SETS
 from tests.support.namespaces import SERVER, lab_in
+from tracekit.analysis.latency.summary import summarise_latency
 
 
 def recorded(name):
@@ -163,6 +164,23 @@ def test_constructed_boost_by_migration(before, fires):
     hog = (*before, (-1010, "runnable", 1), (-1000, "running", 1))
     stage = woken_behind_hog((1, "boost", "web"), (-1010, "boost", "hog"), hog=hog)
     assert stage.findings().keys() == ({"boosted_by_migration"} if fires else set())
+
+
+@pytest.mark.parametrize(("answered", "fires"), [(80_100, True), (500_000, False)])
+def test_constructed_slices_of_many_neighbours_add_up(answered, fires):
+    stage = Stage()
+    stage.vcpu("web", (-50, "running", 1), (0, "runnable", 1), (80_000, "running", 1), 600_000)
+    for turn, domain in enumerate(range(2, 10)):
+        start, end = 10_000 * turn, 10_000 * (turn + 1)
+        vcpu = {"domain": domain, "vcpu": 0, "cpu": 1}
+        stage.add("vcpu_states", XENTRACE, start, end, state="running", **vcpu)
+        stage.add("vcpu_states", XENTRACE, end, 600_000, state="runnable", **vcpu)
+    stage.request_to_web(-10, answered)
+    assert stage.findings().keys() == ({"slice_wait"} if fires else set())
+    if fires:
+        _, _, share, why = summarise_latency(stage.derive()).diagnosis
+        assert "web's vCPU waited for pCPU 1, held by hog and 7 others" in share
+        assert why.endswith("waited out the 10 ms slices of hog and 7 others.")
 
 
 @pytest.mark.parametrize(("busy_until", "fires"), [(2000, True), (6000, False)])

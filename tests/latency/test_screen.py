@@ -76,6 +76,9 @@ def test_the_quiet_set_blames_nobody():
     summary = summarise_latency(loaded("quiet").tables)
     assert not re.search("hog|Why", " ".join(summary.diagnosis))
     assert summary.findings == []
+    main = summary.slowest[0].parts[0]
+    assert (main.kind, main.reason) == ("unexplained", "vcpu_running")
+    assert main.total > 3 * MS
 
 
 @pytest.mark.parametrize(
@@ -147,7 +150,12 @@ def test_one_capture_point_says_what_to_record_next():
 def test_no_traffic():
     assert "no packets" in latency(SAMPLES / "dom0/xentrace.bin.zst")
     assert json.loads(latency(SAMPLES / "hog", "--format", "json")) == []
-    assert "--no-correlate" in latency(SAMPLES / "web/eth0.pcap.zst", "--no-correlate")
+
+
+@pytest.mark.parametrize("flags", [[], ["--format", "csv"], ["--exchange", "1"]])
+def test_without_correlation_there_is_nothing_to_explain(flags):
+    with pytest.raises(UsageError, match="with --no-correlate no packet is followed"):
+        latency(SAMPLES / "web/eth0.pcap.zst", "--no-correlate", *flags)
 
 
 def test_other_services_are_listed_with_the_way_to_choose_one():

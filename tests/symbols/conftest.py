@@ -17,6 +17,7 @@ class Machine:
             SideFile(identify_side_file(f.name, f.read_bytes()[:HEAD_BYTES]), f.name, f.resolve)
             for f in files
         ]
+        folders = {folder: str(folder) for folder in folders}
         capture = Capture("perf.data", Path(), side_files=side_files, symbol_folders=folders)
         self._log = DiagnosticLog()
         self._resolver = SymbolResolver(capture, self._log)

@@ -10,7 +10,7 @@ from tracekit.batch.index import Record, Status
 from tracekit.batch.loading import load_one_of_many
 from tracekit.batch.outputs import total_bytes
 from tracekit.batch.planning import LEFT_OUT, Job
-from tracekit.inputs.files import display_name
+from tracekit.inputs.files import display_name, why_unread
 from tracekit.model.diagnostics import DiagnosticLog, warnings_among
 from tracekit.model.errors import InputError, TracekitError
 from tracekit.model.writing import WriteOptions
@@ -65,10 +65,8 @@ def _explained(error: InputError, job: Job) -> str:
     if error.cause == NO_CAPTURE and job.damage:
         return job.damage[0]
     first = job.inputs[0]
-    if error.file not in (display_name(first), display_name(first.name)):
-        return str(error)
-    place = "" if error.offset is None else f"at offset {error.offset}, "
-    return f"{place}{error.cause}; {error.advice}"
+    is_own = error.file in (display_name(first), display_name(first.name))
+    return why_unread(error) if is_own else str(error)
 
 
 def _encodable(text: str) -> str:

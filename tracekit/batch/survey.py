@@ -9,15 +9,16 @@ from pathlib import Path, PurePosixPath
 
 from tracekit._registry import readers
 from tracekit.batch.index import JOURNAL_NAME
-from tracekit.inputs.archives import is_archive
-from tracekit.inputs.files import InputFile, display_name, unreadable
+from tracekit.inputs.compression import COMPRESSION_SUFFIXES
+from tracekit.inputs.files import InputFile, display_name, unreadable, why_unread
+from tracekit.inputs.members import is_archive
 from tracekit.inputs.walking import Contents, Walker, why_useless
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.errors import InputError
 from tracekit.store.manifest import MANIFEST_NAME, is_store
 
-_COMPRESSION_SUFFIXES = re.compile(r"(\.(gz|xz|zst|bz2))+$")
+_PACKED_ENDING = re.compile(rf"(\.({COMPRESSION_SUFFIXES}))+$")
 _USUAL_NAME = re.compile(
     r".*\.(pcap|pcapng|cap|xentrace)\d*|perf.*\.data(\.old|\.\d+)?|xentrace[^.]*(\.bin|\.raw)?",
     re.IGNORECASE,
@@ -139,7 +140,7 @@ class _Survey:
         return entry
 
     def _add_damaged(self, path: Path, name: PurePosixPath, error: InputError) -> None:
-        entry = Entry(name, path, Kind.DAMAGED, f"{error.cause}; {error.advice}")
+        entry = Entry(name, path, Kind.DAMAGED, why_unread(error))
         with suppress(OSError):
             entry.stamps.append(_stamp(path))
         self._entries.append(entry)
@@ -154,7 +155,7 @@ def _mark_damaged(entries: list[Entry]) -> None:
     """A capture whose start is lost can be told only by its name: a usual one, or its peers'."""
 
     def plain_name(entry: Entry) -> PurePosixPath:
-        return PurePosixPath(_COMPRESSION_SUFFIXES.sub("", entry.name.name))
+        return PurePosixPath(_PACKED_ENDING.sub("", entry.name.name))
 
     others = [entry for entry in entries if entry.kind is Kind.OTHER and not entry.path.is_dir()]
     if not others:

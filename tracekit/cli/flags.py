@@ -1,7 +1,7 @@
 """The flags that mean the same on every command."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import wraps
@@ -14,6 +14,7 @@ from tracekit._progress import Progress
 from tracekit.cli.terminal import print_warnings
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.errors import TracekitError
+from tracekit.model.options import DECODING_OPTIONS
 
 if TYPE_CHECKING:
     from tracekit._pipeline import LoadedTrace
@@ -75,7 +76,7 @@ def _trace_flags(
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on any warning.")] = False,
 ) -> None:
-    """Only its signature is used, by `with_trace_flags`."""
+    """Only its signature is used, by `_with_flags`."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,17 @@ class TraceFlags:
 
 def with_trace_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the common flags, gathered in its first parameter as `TraceFlags`."""
-    common = inspect.signature(_trace_flags).parameters
+    return _with_flags(command, left_out=())
+
+
+def with_store_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The same for a command that reads only stores, which are decoded already."""
+    return _with_flags(command, left_out=DECODING_OPTIONS)
+
+
+def _with_flags(command: Callable[..., None], left_out: Collection[str]) -> Callable[..., None]:
+    every = inspect.signature(_trace_flags).parameters
+    common = {name: parameter for name, parameter in every.items() if name not in left_out}
     _, *own = inspect.signature(command).parameters.values()
     parameters = [*own, *common.values()]
 

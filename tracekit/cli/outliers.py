@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_trace_flags
+from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_store_flags
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import format_duration, print_table, styled
 from tracekit.model.wording import printable
@@ -23,7 +23,7 @@ _MOST_DIFFERENCES_SHOWN = 5
 _MOST_NAMES_SHOWN = 3
 
 
-@with_trace_flags
+@with_store_flags
 def command(
     flags: TraceFlags,
     folder: Annotated[Path, Argument(metavar="DIR", help="A folder of stores, as `batch` makes.")],

@@ -64,7 +64,7 @@ def _is_overview(question: Question) -> bool:
 
 def _sections(question: Question, profile: Profile, work: Work | None) -> list[Section]:
     if question.part == "machines":
-        return [screen.machines(profile, work)]
+        return [screen.machines(profile, work).cut(question.top, "--top N")]
     if question.part:
         return [_xen_section(question.part, profile, work, question.top)]
     top, is_overview = question.top or _SCREEN_ROWS, _is_overview(question)

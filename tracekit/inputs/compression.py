@@ -26,6 +26,9 @@ DAMAGED_COMPRESSION = Problem(
     "what came before was read. Copy the file again",
 )
 
+# A pattern, for tidying names only: compression is told by content.
+COMPRESSION_SUFFIXES = "gz|zst|lz4|xz|bz2"
+
 _BLOCK_BYTES = 64 << 10
 
 Opener = Callable[[Path], IO[bytes]]

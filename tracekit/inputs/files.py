@@ -24,6 +24,12 @@ def unreadable(name: str, error: OSError) -> InputError:
     return InputError(name, cause, "check the path" if missing else "check its permissions")
 
 
+def why_unread(error: InputError) -> str:
+    """Word the error for a place that names the file already."""
+    place = "" if error.offset is None else f"at offset {error.offset}, "
+    return f"{place}{error.cause}; {error.advice}"
+
+
 class InputFile:
     """`head` is the start of the plain content. `name` is what diagnostics call the file."""
 

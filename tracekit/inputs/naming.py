@@ -23,7 +23,8 @@ class NamedCapture:
     loose: bool
     found: FoundCapture
     side_files: Sequence[SideFile]
-    folder: Path | None
+    # As `Capture.symbol_folders`: the machine's folder, if it has one.
+    folder: Mapping[Path, str]
 
 
 @dataclass(frozen=True)
@@ -118,11 +119,13 @@ def _default(place: _Place) -> str:
     return (place.contents.folder and place.contents.location.name) or DEFAULT_MACHINE
 
 
-def _real_folder(place: _Place) -> Path | None:
+def _real_folder(place: _Place) -> dict[Path, str]:
+    """Name it as side files are, by its path in the input: an archive's is a temporary one."""
     contents = place.contents
-    if contents.folder is None or place.machine_folder is None:
-        return contents.folder
-    return contents.folder / place.machine_folder.relative_to(contents.location)
+    if contents.folder is None:
+        return {}
+    relative = (place.machine_folder or contents.location).relative_to(contents.location)
+    return {contents.folder / relative: str(relative)}
 
 
 def _side_files_for(

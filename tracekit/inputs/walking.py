@@ -10,8 +10,10 @@ from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
 from tracekit.formats.sidefiles.identify import identify_side_file
-from tracekit.inputs.archives import is_archive, unpack_archive
-from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable
+from tracekit.inputs.archives import unpack_archive
+from tracekit.inputs.compression import COMPRESSION_SUFFIXES
+from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable, why_unread
+from tracekit.inputs.members import is_archive
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import Problem
 from tracekit.model.errors import InputError, UsageError
@@ -39,7 +41,9 @@ PACKED_COPY = Problem(
 _MOST_IGNORED_LISTED = 50
 _PARQUET_MAGIC = b"PAR1"
 _TEXT = re.compile(rb"[\t\n\r -~]+")
-_ARCHIVE_SUFFIXES = re.compile(r"(\.(tar|tgz|txz|tzst|zip|gz|xz|zst|lz4|bz2))+$", re.IGNORECASE)
+_ARCHIVE_SUFFIXES = re.compile(
+    rf"(\.(tar|tgz|txz|tzst|zip|{COMPRESSION_SUFFIXES}))+$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -243,8 +247,7 @@ class Walker:
 
     def _fail(self, error: InputError) -> None:
         self.failures.append(error)
-        reason = f"{error.cause}; {error.advice}"
-        self._workspace.log.report(UNREADABLE, source=error.file, reason=reason)
+        self._workspace.log.report(UNREADABLE, source=error.file, reason=why_unread(error))
 
 
 def why_useless(file: InputFile) -> str:

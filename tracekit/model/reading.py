@@ -1,7 +1,7 @@
 """The contract between a reader and the rest: what it is given, and where its rows go."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -41,7 +41,8 @@ class Capture:
     # The side files of the capture's machine, nearest first.
     side_files: Sequence[SideFile] = ()
     # Folders that may mirror the machine's file system: `--symfs`, then the machine's own.
-    symbol_folders: Sequence[Path] = ()
+    # Each has the name to use in messages.
+    symbol_folders: Mapping[Path, str] = field(default_factory=dict)
     tsc_hz: float | None = None
 
     def side_files_of(self, kind: SideKind) -> list[SideFile]:

@@ -30,6 +30,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def and_others(name: str, others: int) -> str:
+    return f"{name} and {counted(others, 'other')}" if others else name
+
+
 def percent(part: float, whole: float) -> str:
     """A part that is not nothing never reads 0%, and one that is not all never reads 100%."""
     share = 100 * part / whole if whole else 0

@@ -1,8 +1,8 @@
 """What the time of some exchanges was spent on, and how to say it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,16 @@ import pyarrow as pa
 
 from tracekit.analysis.latency.grouping import number_groups
 from tracekit.model.arrays import numbers
+from tracekit.model.wording import and_others
 
 _LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
 WAIT_COLUMNS = (*_LABELS, "dur")
 _Identity = tuple[str, str | None, str | None, str | None]
 
+_NEARLY_ALL = 0.9
+
 _WHY_UNEXPLAINED = {
+    "vcpu_running": "the vCPU had a CPU",
     "in_transit": "in transit",
     "beyond_captures": "beyond the captures",
     "not_recorded": "no scheduling was recorded",
@@ -74,7 +78,7 @@ class Cause:
 
     @property
     def _subject(self) -> str:
-        if self.kind.startswith("vcpu") or (self.kind == "running" and not self.thread):
+        if self.kind.startswith("vcpu"):
             return f"{self.machine}'s vCPU"
         return f"{self.thread or 'a thread'} in {self.machine}"
 
@@ -101,6 +105,24 @@ def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
         for key, times in reasons.items()
     ]
     return sorted(causes, key=lambda cause: -cause.total)
+
+
+def with_holders_joined(causes: Sequence[Cause]) -> list[Cause]:
+    """Make one cause of a waiter's waits behind all others, named after the longest holder."""
+    alike: dict[object, list[Cause]] = defaultdict(list)
+    for cause in causes:
+        waiter = cause.kind, cause.machine, cause.thread
+        alike[waiter if cause.is_contention else cause].append(cause)
+    return sorted(map(_joined, alike.values()), key=lambda cause: -cause.total)
+
+
+def _joined(causes: Sequence[Cause]) -> Cause:
+    """A holder with nearly all of the time stands alone, with only its own."""
+    main, total = causes[0], sum(cause.total for cause in causes)
+    if main.holder is None or main.total >= _NEARLY_ALL * total:
+        return main
+    cpus = tuple(sorted({cpu for cause in causes for cpu in cause.cpus}))
+    return replace(main, holder=and_others(main.holder, len(causes) - 1), cpus=cpus, total=total)
 
 
 def _identity(kind: str, machine: str | None, thread: str | None, holder: str | None) -> _Identity:

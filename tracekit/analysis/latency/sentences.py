@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tracekit.analysis.latency.causes import Cause
+from tracekit.analysis.latency.causes import Cause, with_holders_joined
 from tracekit.analysis.latency.distribution import Percentiles
 from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.services import Service
@@ -22,6 +22,8 @@ _TO_EXPLAIN_MORE = {
     "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
     "`tracekit info` says why.",
     "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
+    "vcpu_running": "That time was not spent waiting for Xen's scheduler. To see what the vCPU "
+    "did, record its kernel with `perf record -a -g` and use `tracekit profile` on that time.",
     "in_transit": "It passed between two machines. If either is a Xen guest, add a xentrace of "
     "its host; otherwise capture at points in between.",
 }
@@ -57,7 +59,9 @@ def shares(causes: Sequence[Cause], time: str) -> list[str]:
     """Say what the largest causes were. If nothing at all is explained, say nothing."""
     whole = sum(cause.total for cause in causes)
     sentences: list[str] = []
-    for cause in causes if any(cause.kind != "unexplained" for cause in causes) else ():
+    if all(cause.kind == "unexplained" for cause in causes):
+        return sentences
+    for cause in with_holders_joined(causes):
         if sentences and cause.total < _NOTABLE_SHARE * whole:
             break
         share = percent(cause.total, whole) + ("" if sentences else f" of {time}")
@@ -112,7 +116,7 @@ def no_exchange_sentence(tables: Tables, whole: Tables, is_filtered: bool) -> st
             "captured in both directions."
         )
     if whole.has_rows("packets"):
-        return "No packet could be followed: none is IP, or --no-correlate is set."
+        return "No packet could be followed: none is IP with a time, or --no-correlate is set."
     return (
         "There are no packets here, so there is no latency to explain. Add a capture of the "
         "traffic: `tcpdump -i IFACE --time-stamp-precision=nano -w IFACE.pcap`."

@@ -73,6 +73,7 @@ def _steps(link: Link) -> tuple[Floats, Link]:
         return np.empty((0, 2)), link
     for earlies, lates in zip(np.split(early, cuts), np.split(late, cuts), strict=True):
         before, after = _edges_of_step(link, earlies, lates)
+        before, after = _past_repeated_times(link, before, after)
         is_kept[before + 1 : after] = False
         if before >= 0 and after < len(link) and link.y[before] < link.y[after]:
             steps.append(link.y[[before, after]])
@@ -97,6 +98,18 @@ def _edges_of_step(link: Link, early: Array, late: Array) -> tuple[int, int]:
     before = int(between[_contradict(link, between, after)].max(initial=before))
     between = np.arange(before + 1, after + 1)
     return before, int(between[_contradict(link, before, between)].min(initial=after))
+
+
+def _past_repeated_times(link: Link, before: int, after: int) -> tuple[int, int]:
+    """A clock that is set back shows times twice. Widen its step over those from the far side."""
+    if before < 0 or after >= len(link) or link.offsets[after] <= link.offsets[before]:
+        return before, after
+    offsets, jump = link.offsets, link.offsets[after] - link.offsets[before]
+    first, end = link.y.searchsorted([link.y[before] - jump, link.y[after] + jump])
+    rows = np.arange(first, end)
+    is_late = offsets[rows] > offsets[before] + jump / 2
+    before = int(rows[is_late].min(initial=before + 1)) - 1
+    return before, int(rows[~is_late].max(initial=after - 1)) + 1
 
 
 def _tightest_of_runs(link: Link) -> Array:

@@ -78,6 +78,10 @@ class Case:
     def machine_of(self, clock: Clock) -> str:
         return self.machines.of_source[clock.source]
 
+    def has_link(self, clock: Clock, method: str) -> bool:
+        """Tell whether `method` has tied `clock`, as a link's `other`."""
+        return any((link.method, link.other) == (method, clock.name) for link in self.links)
+
     def timebases(self) -> dict[str, tuple[str, float]]:
         """Map each clock to the first that ticks as one with it, and its start on that one."""
         leaders: dict[tuple[str, str], list[Clock]] = defaultdict(list)

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from tracekit.model.errors import UsageError
 from tracekit.model.tables import Tables
 
-_DOM0_NAMES = ("dom0", "domain-0")
+DOM0_NAMES = ("dom0", "domain-0")
 _FILE_SUFFIXES = (".gz", ".zst", ".xz", ".pcap", ".pcapng", ".cap", ".data", ".bin")
 
 
@@ -83,9 +83,15 @@ class Machines:
         """Record which domain a machine is. Only dom0 can have recorded the xentrace."""
         if trace in self.loose and domain == 0:
             self.move([trace], machine)
-        elif trace in self.loose and self.of_source[trace] == machine:
-            self.split_off([trace], self.hostnames[trace] or _DOM0_NAMES[0])
+        else:
+            self.part_from_trace(machine, trace)
         self._proven[machine] = Domain(trace, domain, "containment")
+
+    def part_from_trace(self, machine: str, trace: str) -> None:
+        """Stop taking a machine for dom0 just because a loose xentrace lay beside its files."""
+        is_proven = machine in self._proven and self._proven[machine].domain == 0
+        if trace in self.loose and self.of_source[trace] == machine and not is_proven:
+            self.split_off([trace], self.hostnames[trace] or DOM0_NAMES[0])
 
     def claims(self, machine: str) -> list[Domain]:
         """List the domains that flags or names say a machine is: at most one for each xentrace."""
@@ -148,7 +154,7 @@ class Machines:
         known = {name.lower(): domain for domain, name in self.traces[trace].items() if name}
         if self.sources_of(self.of_source[trace]) == [trace]:
             host = self.hostnames[trace]
-            known |= dict.fromkeys([*_DOM0_NAMES, *([host.lower()] if host else [])], 0)
+            known |= dict.fromkeys([*DOM0_NAMES, *([host.lower()] if host else [])], 0)
         else:
             known = {name: domain for name, domain in known.items() if domain}
         return next((known[name] for name in names if name in known), None)

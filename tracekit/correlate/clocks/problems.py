@@ -16,9 +16,15 @@ ONE_SIDED = Problem(
     "clock_one_sided",
     "warning",
     "the evidence bounds its clock from one side only, so it is placed as if the fastest packet "
-    "took no time{guess}. Next time, capture traffic in both directions: one ping is enough",
+    "took no time. Next time, capture traffic in both directions: one ping is enough",
 )
-GUESSED_WAY = ", and which way the packets went is a guess from their delays"
+GUESSED_WAY = Problem(
+    "clock_one_sided",
+    "warning",
+    "packets went one way only, and nothing says which. It is placed by a guess from their "
+    "delays, and may be early or late by as long as one took. Next time, capture traffic in both "
+    "directions: one ping is enough",
+)
 STEPPED = Problem(
     "clock_stepped",
     "warning",

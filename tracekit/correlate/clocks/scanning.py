@@ -1,6 +1,7 @@
 """Trying every offset at once, coarsely: a cross-correlation of events with gaps."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,11 +16,13 @@ _MOST_BINS = 1 << 20
 _ENOUGH_DEAD_SHARE = 0.1
 # Peaks that are closer together are one.
 _PEAK_BINS = 8
+# An offset with this share of the misses that chance would give separates two fits.
+_POOR_RATIO = 0.3
 
 
 @dataclass(frozen=True)
 class Scan:
-    """For each offset `origin + i * bin`: how many events fall in gaps, and would by chance."""
+    """For offset `line.offset + i * bin`: how many events fall in gaps, and would by chance."""
 
     line: Line
     bin: float
@@ -34,14 +37,29 @@ class Scan:
         """List the offsets with the smallest share of misses, however short the overlap."""
         return self._peaks(self.expected / (self.misses + 2), count)
 
+    def neighbours(self, line: Line) -> Iterator[Line]:
+        """Yield the nearest offset on each side of `line` that is a clean fit of its own."""
+        ratios = (self.misses + 1) / (self.expected + 1)
+        own = round((line.at(self.line.pivot) - self.line.at(self.line.pivot)) / self.bin)
+        own = int(np.clip(own, 0, len(ratios) - 1))
+        for way in (-1, 1):
+            side = ratios[own::way]
+            left = _first(side > _POOR_RATIO)
+            entered = left + _first(side[left:] < _POOR_RATIO / 2)
+            if entered < len(side):
+                valley = side[entered : entered + _first(side[entered:] > _POOR_RATIO)]
+                yield self._line_at(own + way * (entered + int(valley.argmin())))
+
+    def _line_at(self, index: int) -> Line:
+        return replace(self.line, offset=self.line.offset + index * self.bin)
+
     def _peaks(self, scores: Floats, count: int) -> list[tuple[float, Line]]:
         peaks = []
         for _ in range(count):
             top = int(scores.argmax())
             if scores[top] <= 0:
                 break
-            line = Line(self.line.pivot, self.line.offset + top * self.bin, self.line.drift)
-            peaks.append((float(scores[top]), line))
+            peaks.append((float(scores[top]), self._line_at(top)))
             # A broad peak would otherwise fill the list with its own slopes.
             low = scores < 0.75 * scores[top]
             before = _first(low[top::-1]) + _PEAK_BINS
@@ -50,8 +68,7 @@ class Scan:
 
 
 def _first(flags: Array) -> int:
-    index = int(flags.argmax())
-    return index if flags[index] else len(flags)
+    return int(flags.argmax()) if flags.any() else len(flags)
 
 
 class Scanner:

@@ -34,6 +34,8 @@ _PREDICTED_WEIGHT = 3
 # The edges of captures are idle, and all idle machines look alike.
 _SMALLEST_OVERLAP = 0.2
 _AMPLE_OVERLAP_NS = 3e9
+_WHOLE_OVERLAP = 0.85
+# A fit with only this many more misses than the best is as good.
 _CHANCE_MISSES = 4
 
 
@@ -58,9 +60,19 @@ class Verdict:
     # The share of the shorter capture that the fit covers.
     overlap: float = 1.0
 
+    @property
+    def is_partial(self) -> bool:
+        return self.overlap < _WHOLE_OVERLAP
+
 
 def confirm(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
     """Fit the events where other evidence says that they are."""
+    fit = _fit_near(events, gaps, hint, standard.worst_ratio)
+    is_good = fit and fit.miss_ratio <= standard.worst_ratio and fit.weight >= _PREDICTED_WEIGHT
+    return fit if is_good else None
+
+
+def _fit_near(events: Events, gaps: Gaps, hint: Hint, give_up: float) -> Fit | None:
     back = hint.line.inverse()
     events = events.between(back.at(gaps.first), back.at(gaps.last))
     if not len(events):
@@ -68,9 +80,7 @@ def confirm(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit |
     pivot = float(events.times[len(events) // 2])
     events = _stretch(events, pivot)
     box = Box(hint.line.about(pivot), 2 * hint.reach + _HINT_SLACK_NS, _HINT_TILT)
-    fit = refine(events, gaps, box, box.reach * 4 / _HINT_TILT, standard.worst_ratio)
-    is_good = fit.miss_ratio <= standard.worst_ratio and fit.weight >= _PREDICTED_WEIGHT
-    return fit if is_good else None
+    return refine(events, gaps, box, box.reach * 4 / _HINT_TILT, give_up)
 
 
 def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
@@ -91,7 +101,18 @@ def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
             verdict = _compare(fits, standard, stretch, gaps)
             if verdict.fit and not (verdict.rivals and verdict.fit.misses):
                 break
+    if verdict.fit and verdict.is_partial and not verdict.rivals:
+        # A periodic schedule fits again one period on, with too little overlap to have been tried.
+        stretch = _stretch(events, verdict.fit.line.pivot)
+        fits += _alike(verdict.fit, stretch, gaps, scanner, standard, nearest=True)
+        verdict = _compare(fits, standard, stretch, gaps)
     return verdict
+
+
+def allows(events: Events, gaps: Gaps, hint: Hint) -> bool:
+    """Tell whether the gaps leave room for the events near `hint`, however little that proves."""
+    fit = _fit_near(events, gaps, hint, give_up=1.0)
+    return fit is not None and not fit.misses
 
 
 def _stretch(events: Events, pivot: float) -> Events:
@@ -124,9 +145,14 @@ def _probes(events: Events, width: float, covered: float) -> list[Events]:
 
 
 def _alike(
-    rough: Fit, stretch: Events, gaps: Gaps, scanner: Scanner, standard: Standard
+    rough: Fit,
+    stretch: Events,
+    gaps: Gaps,
+    scanner: Scanner,
+    standard: Standard,
+    nearest: bool = False,
 ) -> Iterator[Fit]:
-    """Fit the other offsets that look best at the drift of `rough`."""
+    """Fit the other offsets that look best at the drift of `rough`, or else the `nearest`."""
     pivot, limit = rough.line.pivot, gaps.last - gaps.first
     start, end = max(stretch.times[0], pivot - limit), min(stretch.times[-1], pivot + limit)
     events = scanner.events.between(start, end)
@@ -136,7 +162,8 @@ def _alike(
     reach = _REACH_BINS * scanner.bin
     tilt = min(rough.box.tilt + 2 * scanner.bin / max(end - start, 1.0), _DRIFT_STEP)
     tried = [rough.line.at(pivot)]
-    for _, line in [*scan.most_telling(_RIVALS), *scan.cleanest(_RIVALS)]:
+    best = (line for _, line in [*scan.most_telling(_RIVALS), *scan.cleanest(_RIVALS)])
+    for line in scan.neighbours(rough.line) if nearest else best:
         if min(abs(line.at(pivot) - place) for place in tried) > reach:
             tried.append(line.at(pivot))
             yield refine(stretch, gaps, Box(line, reach, tilt), np.inf, standard.worst_ratio)

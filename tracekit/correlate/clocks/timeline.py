@@ -167,8 +167,8 @@ class Timeline:
         if "ambiguous" in statuses:
             log.report(problems.AMBIGUOUS, 1, source, how=how, doubt=self._doubt(number))
         if "one_sided" in statuses:
-            guess = problems.GUESSED_WAY if any(link.is_guess for link in group.links) else ""
-            log.report(problems.ONE_SIDED, 1, source, guess=guess)
+            is_guess = any(link.is_guess for link in group.links)
+            log.report(problems.GUESSED_WAY if is_guess else problems.ONE_SIDED, 1, source)
         if self._offset(clock) is None:
             steps, root = [span.step / 1e9 for span in spans if span.step], group.members[0]
             largest = max(steps, key=abs, default=0)

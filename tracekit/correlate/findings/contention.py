@@ -9,7 +9,7 @@ from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS, Delays
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.correlate.journeys.columns import grouped
 from tracekit.model.arrays import Int64s, Mask
-from tracekit.model.wording import lasting, percent
+from tracekit.model.wording import and_others, lasting, percent
 
 # For findings that differ only in their names: the cause and the advice.
 _PRIORITY_WORDING = {
@@ -45,7 +45,7 @@ class VcpuFindings:
         evidence, delays = self._evidence, self._delays
         by_priority = ~delays.is_rate_limit
         by_neighbour = by_priority & (delays.holder != delays.machine)
-        for rows in self._by_holder(by_neighbour & evidence.slice_used[0]):
+        for rows in self._split(by_neighbour & evidence.slice_used[0], delays.machine):
             yield self._slice_wait(rows)
         for code, chosen in {
             "woken_without_boost": by_priority & evidence.lacked_boost,
@@ -53,37 +53,43 @@ class VcpuFindings:
             "boosted_by_migration": by_priority & evidence.holder_was_migrated,
             "rate_limit": delays.is_rate_limit,
         }.items():
-            for rows in self._by_holder(chosen):
+            blames_holder = code == "boosted_by_migration"
+            for rows in self._split(chosen, delays.machine, delays.holder * blames_holder):
                 yield self._finding(code, delays[rows], *_PRIORITY_WORDING[code])
         yield from self._idle_cpus()
 
-    def _by_holder(self, chosen: Mask) -> Iterator[Int64s]:
-        rows = np.flatnonzero(chosen)
-        groups, firsts = grouped(self._delays.machine[rows], self._delays.holder[rows])
+    def _split(self, chosen: Mask, *columns: Int64s) -> Iterator[Int64s]:
+        rows = np.flatnonzero(self._delays.matter(chosen))
+        groups, firsts = grouped(*(column[rows] for column in columns))
         return (rows[groups == group] for group in range(len(firsts)))
 
     def _slice_wait(self, rows: Int64s) -> Finding:
         evidence, delays = self._evidence, self._delays[rows]
         slice_ns = np.median(evidence.slice_used[1][rows])
         length = f"{slice_ns / 1e6:.0f} ms" if slice_ns >= 5e6 else lasting(slice_ns)
+        are_many = (delays.holder != delays.holder[0]).any()
         advice = "Keep {holder} off {machine}'s CPUs (`xl vcpu-pin`), or "
         if evidence.logs_boosts[rows[0]]:
             advice += "shorten the slice (`xl sched-credit -s -t 5`)."
         else:
             advice += "raise {machine}'s weight in the scheduler."
         if np.average(evidence.was_woken[rows], weights=delays.dur) > 0.5:
-            cause = "{machine} was woken, but did not preempt {holder} and waited out its "
+            cause = "{machine} was woken, but did not preempt {holder} and waited out "
+            cause += f"their {length} slices." if are_many else f"its {length} slice."
         else:
             cause = "{machine} was preempted, not asleep, so packets brought no wake-up and waited "
-            cause += "out {holder}'s "
+            cause += (
+                f"out the {length} slices of {{holder}}."
+                if are_many
+                else f"out {{holder}}'s {length} slice."
+            )
             advice += " Less background work in {machine} would let packets wake it."
-        return self._finding("slice_wait", delays, f"{cause}{length} slice.", advice)
+        return self._finding("slice_wait", delays, cause, advice)
 
     def _idle_cpus(self) -> Iterator[Finding]:
         cpus, idle = self._evidence.idlest_cpu
-        rows = np.flatnonzero(idle >= np.maximum(self._delays.dur // 2, SHORTEST_DELAY_NS))
-        for machine in np.unique(self._delays.machine[rows]).tolist():
-            own = rows[self._delays.machine[rows] == machine]
+        was_idle = idle >= np.maximum(self._delays.dur // 2, SHORTEST_DELAY_NS)
+        for own in self._split(was_idle, self._delays.machine):
             share, cpu = percent(idle[own].sum(), self._delays.dur[own].sum()), commonest(cpus[own])
             others = " or another" if (cpus[own] != cpu).any() else ""
             yield self._finding(
@@ -95,10 +101,11 @@ class VcpuFindings:
             )
 
     def _finding(self, code: str, delays: Delays, cause: str, advice: str) -> Finding:
-        machine, holder = delays.machine[0], delays.holder[0]
+        machine, held = delays.machine[0], np.bincount(delays.holder, delays.dur)
+        holder = "its other vCPU" if held.argmax() == machine else self._names[held.argmax()]
         facts = {
             "machine": self._names[machine],
-            "holder": "its other vCPU" if holder == machine else self._names[holder],
+            "holder": and_others(holder, np.count_nonzero(held) - 1),
             "domain": self._domains[machine],
         }
         cause, advice = cause.format(**facts), advice.format(**facts)
@@ -114,12 +121,12 @@ def thread_findings(
         waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
         held = np.bincount(own.holder_comm, own.dur)
         holder = comms[int(held.argmax())]
-        others = " and others" if np.count_nonzero(held) > 1 else ""
+        holders = and_others(holder, np.count_nonzero(held) - 1)
         yield Finding(
             "thread_wait",
             machine,
             own,
-            f"{waiter} was ready to run in {machine}, but queued behind {holder}{others}.",
+            f"{waiter} was ready to run in {machine}, but queued behind {holders}.",
             own.toll(),
             f"Raise {waiter}'s priority (`chrt`, `renice`), or keep {holder} off its CPUs "
             "(`taskset`).",

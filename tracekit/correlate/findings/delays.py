@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.correlate.findings.cases import Cases
-from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE
+from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE, grouped
 from tracekit.correlate.waits.roster import Roster, translated
 from tracekit.model.arrays import Array, Int64s, Mask, is_in, is_valid, numbers
 from tracekit.model.tables import Tables
 
 SHORTEST_DELAY_NS = MILLISECOND
-# The rate limit is 1 ms by default, so it could never reach the bar above.
-_SHORTEST_RATE_LIMIT_NS = 250 * MICROSECOND
+# Of one holder's part in a delay. It is enough for the rate limit, which is 1 ms by default.
+_SHORTEST_PART_NS = 250 * MICROSECOND
 # Of its exchange's round trip.
 _SMALLEST_SHARE = 0.2
 # Beside exchanges, other packets are mostly acknowledgements, for which nobody waits.
@@ -37,6 +37,15 @@ class Delays(Cases):
     holder: Int64s
     comm: Int64s
     holder_comm: Int64s
+    # How much it takes to matter to its exchange, or to its packet outside any.
+    bar: Array
+
+    def matter(self, chosen: Mask) -> Mask:
+        """Mark the `chosen` that add up to their bar. Behind many neighbours, each is small."""
+        lone_journey = np.where(self.exchange == NONE, self.journey, NONE)
+        victims, _ = grouped(self.exchange, lone_journey, self.machine)
+        matter: Mask = chosen & (np.bincount(victims, self.dur * chosen)[victims] >= self.bar)
+        return matter
 
 
 def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
@@ -46,13 +55,18 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
     rows = pa.Table.from_batches(batches, schema)
     hosts, of_vcpu = translated(rows["_host"], roster.number), is_in(rows["kind"], "vcpu_runnable")
     names: dict[str, int] = {}
+    exchanges, is_rate_limit = numbers(rows["exchange"]), is_in(rows["reason"], "rate_limit")
+
+    def number_of_name(name: str) -> int:
+        return names.setdefault(name, len(names))
+
     delays = Delays(
         numbers(rows["ts"]),
         numbers(rows["dur"]),
-        numbers(rows["exchange"]),
+        exchanges,
         numbers(rows["journey"]),
         of_vcpu,
-        is_in(rows["reason"], "rate_limit"),
+        is_rate_limit,
         np.where(
             hosts == NONE,
             translated(rows["machine"], roster.number),
@@ -61,12 +75,11 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
         numbers(rows["vcpu"]).astype(np.int64),
         numbers(rows["cpu"]).astype(np.int64),
         roster.of_domains(hosts, numbers(rows["holder_domain"])),
-        *(
-            translated(rows[column], lambda name: names.setdefault(name, len(names)))
-            for column in ("_comm", "_holder")
-        ),
+        translated(rows["_comm"], number_of_name),
+        translated(rows["_holder"], number_of_name),
+        np.maximum(_bars(tables, exchanges), SHORTEST_DELAY_NS * ~is_rate_limit),
     )
-    return delays[delays.dur >= _bars(tables, delays.exchange)], list(names)
+    return delays[delays.matter(of_vcpu) | delays.matter(~of_vcpu)], list(names)
 
 
 def _bars(tables: Tables, exchanges: Int64s) -> Array:
@@ -80,6 +93,5 @@ def _bars(tables: Tables, exchanges: Int64s) -> Array:
 
 def _is_long(waits: pa.RecordBatch) -> Mask:
     dur = numbers(waits["dur"])
-    bar = np.where(is_in(waits["reason"], "rate_limit"), _SHORTEST_RATE_LIMIT_NS, SHORTEST_DELAY_NS)
-    is_long: Mask = (dur >= bar) & (dur > numbers(waits["_error_ns"]))
+    is_long: Mask = (dur >= _SHORTEST_PART_NS) & (dur > numbers(waits["_error_ns"]))
     return is_long & is_valid(waits["_holder"])

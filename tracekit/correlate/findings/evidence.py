@@ -8,7 +8,7 @@ from tracekit.correlate.findings.delays import Delays
 from tracekit.correlate.journeys.columns import MILLISECOND, NONE, SECOND
 from tracekit.correlate.waits.roster import Roster
 from tracekit.correlate.waits.states import DECISION_NS, Marks, Scheduling, State
-from tracekit.correlate.waits.timeline import ALWAYS, Stretches, Timeline, key_of
+from tracekit.correlate.waits.timeline import ALWAYS, FOREVER, Stretches, Timeline, key_of
 from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.tables import Tables
 
@@ -98,12 +98,10 @@ class Evidence:
         """Tell whether the holder owed its BOOST to changing CPU, and not to any wake-up."""
         scheduling, vcpus = self._scheduling, self._scheduling.vcpus
         boosted_at = self._boosts.ts[self._holder_priority]
-        wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
-        wake = wakes.latest(self._holders, boosted_at + DECISION_NS)
         before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
         has_moved: Mask = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
         is_recent: Mask = self.holder.start - boosted_at < _CPU_BOUND_NS
-        is_busy: Mask = (wake == NONE) | (vcpus.start[wake] < boosted_at - _CPU_BOUND_NS)
+        is_busy: Mask = self._holder_woke(boosted_at + DECISION_NS) < boosted_at - _CPU_BOUND_NS
         return is_busy & has_moved & is_recent & self._holder_was_boosted
 
     @cached_property
@@ -131,9 +129,16 @@ class Evidence:
 
     @cached_property
     def _was_boosted(self) -> Mask:
-        """Tell whether the waiter was boosted as it woke."""
-        mark = self._boosts[self._priorities.at(self._waiters, self.waiter.start + DECISION_NS)]
-        was_boosted: Mask = (mark.kind == _BOOST) & (mark.ts >= self.waiter.start - DECISION_NS)
+        """Tell whether the waiter had BOOST as it woke.
+
+        One that kept it from an earlier wake-up gets no mark. It shows if only the rate limit
+        saved the holder, since a wake-up without BOOST does not call the scheduler.
+        """
+        woke, (limits, by_holder) = self.waiter.start, self._grants[-1]
+        mark = self._boosts[self._priorities.at(self._waiters, woke + DECISION_NS)]
+        limit = limits[by_holder.at(self._holders, woke + DECISION_NS)]
+        outranked = (limit.is_credit > 0) & (limit.ts >= woke)
+        was_boosted: Mask = (mark.kind == _BOOST) & (outranked | (mark.ts >= woke - DECISION_NS))
         return was_boosted
 
     @cached_property
@@ -143,5 +148,16 @@ class Evidence:
 
     @cached_property
     def _holder_was_boosted(self) -> Mask:
-        was_boosted: Mask = self._boosts.kind[self._holder_priority] == _BOOST
+        """Accounting ends a busy vCPU's BOOST without a record, so an old mark proves nothing."""
+        mark = self._boosts[self._holder_priority]
+        chosen_at = np.maximum(self.waiter.start, self.holder.start)
+        is_recent = np.maximum(mark.ts, self._holder_woke(chosen_at)) >= chosen_at - _CPU_BOUND_NS
+        was_boosted: Mask = (mark.kind == _BOOST) & is_recent
         return was_boosted
+
+    def _holder_woke(self, times: Int64s) -> Int64s:
+        """Return when the holder last woke by each time, or long ago."""
+        vcpus = self._scheduling.vcpus
+        wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
+        wake = wakes.latest(self._holders, times)
+        return np.where(wake == NONE, -FOREVER, vcpus.start[wake])

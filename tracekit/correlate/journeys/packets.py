@@ -87,11 +87,12 @@ class PacketReader:
                 _column(batch, "len") - _column(batch, "_link_len"),
                 content,
             )
-            yield packets[(content.src != NONE) & is_valid(batch["ts"])]
+            yield packets[(content.src != NONE) & (packets.tap != NONE) & is_valid(batch["ts"])]
 
     def _tap_column(self, batch: pa.RecordBatch, source: int) -> Array:
         codes, names = tap_names(batch)
-        taps = np.zeros(max(names) + 1, np.int32)
+        # A packet without an interface finds the last value.
+        taps = np.full(max(names, default=NONE) + 2, NONE, np.int32)
         taps[list(names)] = [self._taps[source, *name] for name in names.values()]
         return taps.take(codes)
 

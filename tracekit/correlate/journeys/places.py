@@ -161,7 +161,8 @@ class Places:
         return self._codes[name]
 
     def _named(self, machine: str, label: str) -> str:
-        return label if machine == self._home else f"{machine}/{label}"
+        """A loose pcap gives its name to both its machine and its interface; once is enough."""
+        return label if machine == (self._home or label) else f"{machine}/{label}"
 
     def _home_machine(self) -> str | None:
         """Choose the machine whose points go without its name: the only one, or the only dom0."""

@@ -99,7 +99,7 @@ class Tracer:
         packet_of[twins.event], side_of[twins.event] = twins.packet, twins.side
         local = twins[twins.side == 0]
         twin_of[local.packet] = local.event
-        passages = _one_journey_each(passages, packet_of, captured.journey)
+        passages = _one_departure_each(_one_journey_each(passages, packet_of, captured.journey))
         anchors = _anchors(passages.passage, packet_of)
         used = np.flatnonzero(anchors != NONE)
         rows = used[passages.is_sighting[used] & ~marked(len(passages), local.event)[used]]
@@ -152,6 +152,14 @@ def _one_journey_each(passages: Passages, packet_of: Int64s, journeys: Int64s) -
     pauses = passages.events.ts[rows] - passages.events.ts[rows - 1]
     longest = rows[pauses == highest(owners, pauses, len(ends))[owners]]
     return replace(passages, passage=run_numbers(changes(passage) | marked(len(passage), longest)))
+
+
+def _one_departure_each(passages: Passages) -> Passages:
+    """A buffer that leaves by one device again holds another packet, whose twin may be lost."""
+    sent = np.flatnonzero(passages.events.kind == Kind.TRANSMIT)
+    departures, firsts = grouped(passages.passage[sent], passages.events.device[sent])
+    again = marked(len(passages), sent[sent != sent[firsts[departures]]])
+    return replace(passages, passage=run_numbers(changes(passages.passage) | again))
 
 
 def _anchors(passage: Int64s, packet_of: Int64s) -> Int64s:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.columns import NEVER
+from tracekit.correlate.journeys.columns import NEVER, NONE
 from tracekit.correlate.journeys.places import Source, Tap, placed_sources
 from tracekit.model.arrays import Array, Int64s, codes_and_names, numbers
 from tracekit.model.tables import Tables
@@ -50,13 +50,16 @@ def _is_cooked(batch: pa.RecordBatch) -> bool:
 
 
 def tap_names(batch: pa.RecordBatch) -> tuple[Array, dict[int, TapName]]:
-    """Return a small code for each packet's interface and direction, and what the codes mean."""
+    """Return a small code for each packet's interface and direction, and what the codes mean.
+
+    The code is `NONE` where the file's description of the interface is lost.
+    """
     codes, interfaces = codes_and_names(batch["interface"])
     directions: list[str | None] = [None]
     if batch["direction"].null_count < len(batch):
         ways, named = codes_and_names(batch["direction"])
         directions += named
-        codes = codes * len(directions) + ways + 1
+        codes = np.maximum(codes * len(directions) + ways + 1, NONE)
     names = [(interface, direction) for interface in interfaces for direction in directions]
     return codes, {code: names[code] for code in used_codes(codes, len(names)).tolist()}
 

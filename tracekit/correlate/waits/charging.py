@@ -148,7 +148,6 @@ class Charger:
             self._threads[parts.thread],
         )
         is_lost = (vcpu.state == State.LOST) | (thread.state == State.LOST)
-        is_sure = (legs.custody == Custody.SURE) & (parts.thread == NONE)
         kind = _first_true(
             KIND["unexplained"],
             (vcpu.state == State.RUNNABLE, KIND["vcpu_runnable"]),
@@ -157,10 +156,11 @@ class Charger:
             (thread.state == State.RUNNABLE, KIND["thread_runnable"]),
             (thread.state >= State.BLOCKED, KIND["thread_blocked"]),
             (thread.state == State.RUNNING, KIND["running"]),
-            ((vcpu.state == State.RUNNING) & is_sure, KIND["running"]),
         )
         of_vcpu, of_thread = kind == KIND["vcpu_runnable"], kind == KIND["thread_runnable"]
         is_unexplained = kind == KIND["unexplained"]
+        # That clears Xen's scheduler, but does not say that the vCPU worked on this packet.
+        had_cpu = (vcpu.state == State.RUNNING) & (legs.custody == Custody.SURE)
         reason = _first_true(
             NONE,
             (of_vcpu, self._why_vcpu_waited(parts)),
@@ -168,11 +168,13 @@ class Charger:
             (kind == KIND["thread_blocked"], self._why_thread_slept(parts)),
             (is_unexplained & is_lost, REASON["lost"]),
             (is_unexplained & (legs.custody != Custody.SURE), REASON["in_transit"]),
+            (is_unexplained & had_cpu, REASON["vcpu_running"]),
             (is_unexplained & (legs.machine == NONE), REASON["beyond_captures"]),
             (is_unexplained, self._unknown[legs.machine]),
         )
         by_vcpu = self._is_held_up(parts.vcpu)
         has_thread = ~is_unexplained & ~(by_vcpu & (vcpu.machine != legs.machine))
+        has_vcpu = (~is_unexplained | had_cpu) & (kind != KIND["thread_blocked"])
         is_located = ~is_unexplained | (legs.custody == Custody.SURE)
         rival = self._threads[np.where(of_thread, parts.thread_holder, NONE)]
         source = np.where(by_vcpu | (parts.thread == NONE), vcpu.source, thread.source)
@@ -184,7 +186,7 @@ class Charger:
             kind,
             reason,
             _first_true(NONE, (by_vcpu, vcpu.machine), (is_located, legs.machine)),
-            np.where(is_unexplained | (kind == KIND["thread_blocked"]), NONE, vcpu.vcpu),
+            np.where(has_vcpu, vcpu.vcpu, NONE),
             np.where(has_thread, thread.tid, NONE),
             np.where(has_thread, thread.comm, NONE),
             _first_true(NONE, (of_vcpu, vcpu.cpu), (of_thread, thread.cpu)),

@@ -4,7 +4,7 @@ Each set of rows ends in one that is all `NONE`, so that `NONE` can be used as a
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import TypeVar
@@ -209,8 +209,9 @@ class Scheduling:
         if (is_credit := limits.is_credit > 0).any():
             slices = self.marks("slice")
             holders = key_of(limits.machine, limits.vcpu)
-            found = slices[slices.by_vcpu().at(holders, limits.ts + DECISION_NS)]
-            is_logged = is_credit & (found.ts >= limits.ts) & (found.value >= 0)
+            # Time is reversed to find the first one: a short rest is soon followed by a full slice.
+            found = slices[replace(slices, ts=-slices.ts).by_vcpu().at(holders, -limits.ts)]
+            is_logged = is_credit & (found.ts <= limits.ts + DECISION_NS) & (found.value >= 0)
             granted = np.where(is_logged, found.value, granted)
         return Timeline(cpus, limits.ts - DECISION_NS, limits.ts + granted + DECISION_NS)
 

@@ -132,7 +132,7 @@ EXCHANGES = Table(
     (
         Column("exchange", INT64, "Its id, from 1, ascending with `ts`"),
         TS,
-        Column("dur", INT64, "To the reply's last byte, in ns; null if it was not seen to come back"),
+        Column("dur", INT64, "To the reply's last byte, in ns; null if none was seen"),
         Column("first_byte_dur", INT64, "To the reply's first byte, in ns"),
         Column(
             "protocol",

@@ -8,7 +8,7 @@ KINDS = {
     "vcpu_offline": "that vCPU was paused, or being moved",
     "thread_runnable": "the thread that had the packet waited for a CPU",
     "thread_blocked": "that thread was asleep",
-    "running": "that thread ran; or, where no thread is known, that vCPU",
+    "running": "that thread ran",
     "unexplained": "the captures do not say",
 }
 
@@ -21,6 +21,7 @@ REASONS = {
     "not_yet_woken": "blocked: the packet had not reached the thread",
     "sleeping": "blocked: the thread waited for something else, such as a lock or a backend",
     "uninterruptible": "blocked: the thread waited in the kernel, usually for a disk",
+    "vcpu_running": "unexplained: the vCPU had a CPU, but no known thread had the packet",
     "in_transit": "unexplained: between two machines, and neither is known to have waited",
     "beyond_captures": "unexplained: nothing shows that the sender is in a recorded machine",
     "not_recorded": "unexplained: no capture holds the machine's scheduling",

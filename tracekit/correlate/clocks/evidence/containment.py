@@ -1,41 +1,45 @@
 """A domain can log an event only while one of its vCPUs runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
-import numpy as np
-
-from tracekit.correlate.clocks.case import Case, Clock
+from tracekit.correlate.clocks.bends import unevenness
+from tracekit.correlate.clocks.case import Case, Clock, Hint
+from tracekit.correlate.clocks.evidence.running_bounds import link_of_fit
 from tracekit.correlate.clocks.evidence.schedules import Schedule, read_events, read_schedules
-from tracekit.correlate.clocks.fitting import Fit, follow
-from tracekit.correlate.clocks.gaps import Events, Gaps, depths
-from tracekit.correlate.clocks.links import Floats, Line, Link
-from tracekit.correlate.clocks.searching import Standard, Verdict, confirm, search
+from tracekit.correlate.clocks.fitting import follow
+from tracekit.correlate.clocks.gaps import Events
+from tracekit.correlate.clocks.links import Link
+from tracekit.correlate.clocks.machines import DOM0_NAMES
+from tracekit.correlate.clocks.searching import Standard, Verdict, allows, confirm, search
 from tracekit.model.diagnostics import Problem
 
 DOMAIN_AMBIGUOUS = Problem(
     "domain_ambiguous",
     "warning",
-    "the events of {name} fit Xen domains {domains} alike; say which with --domain {machine}=ID, "
-    "or put the output of `xl list` beside the xentrace",
+    "the events of {name} could be those of Xen domain {domains}; say which with "
+    "--domain {machine}=ID, or put the output of `xl list` beside the xentrace",
 )
 
 _FOLLOWED_RATIO = 0.1
 # Xen steers the time that it gives guests on each physical CPU, so that it strays from the TSC.
-# Events that fit nowhere exactly are tried again with slack at each edge of a gap, which calls
-# for a clearer win.
-_STRAY_NS = 250e3
-_FARTHEST_NS = _STRAY_NS * 0.6
-_STANDARDS = {0.0: Standard(0.02, lead=4), _STRAY_NS: Standard(0.02, lead=4, clearance=0.05)}
-_WHOLE_OVERLAP = 0.85
-_EVENTS_PER_BLOCK = 64
-_MOST_BLOCKS = 16
+# Events that fit nowhere exactly are tried again with ever more ns of slack at each edge of a
+# gap, which calls for a clearer win. The smallest must do whole, or it would hide a larger stray.
+_STANDARDS = {
+    0.0: Standard(0.02, lead=4),
+    100e3: Standard(0.001, lead=4, clearance=0.01),
+    250e3: Standard(0.02, lead=4, clearance=0.05),
+    500e3: Standard(0.02, lead=4, clearance=0.05),
+}
+# dom0 handles a guest's packet within this time of the guest.
+_RELAY_NS = 500e3
 
 
 def tie_to_vcpus(case: Case) -> None:
     traces = [c for c in case.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
     # Packets that have twins say nothing that their tracepoints do not.
-    captures = [c for c in case.clocks_with("packets") if not _has_link(case, c, "twins")]
+    captures = [c for c in case.clocks_with("packets") if not case.has_link(c, "twins")]
     loggers = [*case.clocks_with("samples"), *captures]
     if not (traces and loggers):
         return
@@ -48,6 +52,9 @@ def tie_to_vcpus(case: Case) -> None:
     waiting = [clock for clock in order if not _place(case, clock, events[clock], schedules, True)]
     for clock in waiting:
         _place(case, clock, events[clock], schedules, may_search=False)
+    for clock, trace in product(waiting, traces):
+        if _may_be_guest(case, clock, trace):
+            case.machines.part_from_trace(case.machine_of(clock), trace.source)
 
 
 def _place(
@@ -62,8 +69,8 @@ def _place(
         credible = {s: verdict for s, verdict in verdicts.items() if _is_credible(verdict, slack)}
         if not credible:
             continue
-        # A guest's events can fit dom0 better than its own domain, as dom0 wakes for them too.
         possible = [s for s, v in verdicts.items() if s in credible or (v.fit and not v.fit.misses)]
+        possible += _hidden_by_dom0(events, credible, loosened)
         if len({(case.machine_of(s.trace), s.domain) for s in possible}) > 1:
             _doubt_domain(case, clock, possible, is_final=not may_search)
             return False
@@ -71,6 +78,25 @@ def _place(
             _accept(case, clock, schedule.in_lanes(events), schedule, verdict, slack)
         return any(not verdict.rivals for verdict in credible.values())
     return not candidates
+
+
+def _hidden_by_dom0(
+    events: Events, credible: Mapping[Schedule, Verdict], schedules: Sequence[Schedule]
+) -> list[Schedule]:
+    """List the guests that a fit with dom0 does not rule out.
+
+    dom0 wakes for a guest's packets and ticks at the same rate, so a guest's events can fit it
+    more tellingly than they fit their own domain.
+    """
+    return [
+        guest
+        for dom0, verdict in credible.items()
+        if dom0.domain == 0 and verdict.fit
+        for guest in schedules
+        if guest.trace is dom0.trace and guest.domain != 0
+        if verdict.is_partial
+        or allows(guest.in_lanes(events), guest.gaps, Hint(verdict.fit.line, _RELAY_NS))
+    ]
 
 
 def _candidates(case: Case, clock: Clock, schedules: Sequence[Schedule]) -> list[Schedule]:
@@ -91,8 +117,12 @@ def _is_loose_stranger(case: Case, clock: Clock, trace: str) -> bool:
     return {clock.source, trace} <= machines.loose and (own is None or own != hosts)
 
 
-def _has_link(case: Case, clock: Clock, method: str) -> bool:
-    return any((link.method, link.other) == (method, clock.name) for link in case.links)
+def _may_be_guest(case: Case, clock: Clock, trace: Clock) -> bool:
+    """Tell whether a loose capture that was not placed gives reason to doubt that it is dom0's."""
+    if case.hint(clock, trace) or not _is_loose_stranger(case, clock, trace.source):
+        return False
+    name = case.machines.hostnames[clock.source]
+    return (clock.name, trace.name) in case.doubts or bool(name and name.lower() not in DOM0_NAMES)
 
 
 def _try(
@@ -101,14 +131,14 @@ def _try(
     if hint := case.hint(clock, schedule.trace):
         fit = confirm(events, schedule.gaps, hint, _STANDARDS[slack])
         # What a capture states is out of date if its wall clock has been stepped since.
-        if fit or not _has_link(case, clock, "stated"):
+        if fit or not case.has_link(clock, "stated"):
             return Verdict(fit)
     return search(events, schedule.gaps, _STANDARDS[slack]) if may_search else Verdict()
 
 
 def _is_credible(verdict: Verdict, slack: float) -> bool:
     """Many fits, all of them flawed or partial, are what two unrelated periodic schedules give."""
-    is_flawed = verdict.fit and (verdict.fit.misses or slack or verdict.overlap < _WHOLE_OVERLAP)
+    is_flawed = verdict.fit and (verdict.fit.misses or slack or verdict.is_partial)
     return not (verdict.rivals and is_flawed)
 
 
@@ -120,12 +150,16 @@ def _accept(
     elif verdict.fit:
         fits = follow(events, schedule.gaps, verdict.fit, _FOLLOWED_RATIO)
         names = schedule.trace.name, clock.name
-        case.links.append(Link.joined([_link(*names, schedule.gaps, fit, slack) for fit in fits]))
+        link = Link.joined([link_of_fit(*names, schedule.gaps, fit, slack) for fit in fits])
+        if not case.tables.has_rows("samples", clock.source):
+            # Packets keep clear of the gaps, so a clock can stray either way and still pass.
+            link = replace(link, noise=max(link.noise, 2 * unevenness(link.in_order())))
+        case.links.append(link)
         case.machines.prove(case.machine_of(clock), schedule.trace.source, schedule.domain)
 
 
 def _doubt_domain(case: Case, clock: Clock, schedules: list[Schedule], is_final: bool) -> None:
-    listed = " and ".join(dict.fromkeys(str(schedule.domain) for schedule in schedules))
+    listed = " or ".join(map(str, sorted({schedule.domain for schedule in schedules})))
     details = {"name": clock.source, "domains": listed, "machine": case.machine_of(clock)}
     if is_final:
         case.log.report(DOMAIN_AMBIGUOUS, 1, clock.source, **details)
@@ -145,45 +179,3 @@ def _doubt_offset(case: Case, clock: Clock, schedule: Schedule, verdict: Verdict
         f"places, {apart / 1e6:.3g} ms apart; --offset settles it, as would a longer recording, "
         "or packets captured both there and in dom0"
     )
-
-
-def _link(trace: str, clock: str, gaps: Gaps, fit: Fit, slack: float) -> Link:
-    """Hold each event between the gaps round it, which have been shrunk by `slack`."""
-    placed = fit.line(fit.events.times)
-    after, room = gaps.locate(placed, fit.events.lanes)
-    missed_by = depths(room)
-    # An event may really belong on the other side of a gap that is shorter than our doubt.
-    beside = np.array([after - 1, after]).clip(1, len(gaps))
-    is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.box.reach
-    is_firm &= gaps.covers(placed + room) & (missed_by <= slack / 2)
-    if slack:
-        outward = np.array([[-slack], [slack]])
-        room = np.where(is_firm, room - outward, 2 * outward).clip(-2 * slack, 2 * slack)
-        return _straying_link(trace, clock, fit.line, fit.events.times, room)
-    # The few events that miss by a little show how exact the rest are.
-    near = missed_by[(missed_by > 0) & (missed_by < _STRAY_NS)]
-    starts, ends = placed + room
-    link = Link.within("containment", trace, clock, starts, ends, fit.events.times)
-    return replace(link[is_firm.ravel()], noise=float(np.median(near)) if len(near) else 0.0)
-
-
-def _straying_link(trace: str, clock: str, line: Line, times: Floats, room: Floats) -> Link:
-    """Follow the shift that suits each block of events, given how far each may move either way.
-
-    Neighbours that ran on different physical CPUs disagree, and that is the link's noise.
-    """
-    count = int(np.clip(len(times) // _EVENTS_PER_BLOCK, 1, _MOST_BLOCKS))
-    blocks = np.array_split(np.arange(len(times)), count)
-    low = np.array([np.quantile(room[0, block], [0.9, 1]) for block in blocks])
-    high = np.array([np.quantile(room[1, block], [0.1, 0]) for block in blocks])
-    # Most events of a block decide, but none is left far from when its vCPU ran.
-    extremes = (low[:, 1] + high[:, 1]) / 2
-    leeway = (_FARTHEST_NS - (low[:, 1] - extremes)).clip(min=0)
-    shifts = ((low[:, 0] + high[:, 0]) / 2).clip(extremes - leeway, extremes + leeway)
-    noise = float(np.quantile(np.maximum(low[:, 1] - shifts, shifts - high[:, 1]), 0.9).clip(0))
-    reach = np.maximum((high[:, 0] - low[:, 0]) / 2, noise / 4)
-    # The first and last blocks also speak for the time out to their ends.
-    middles = np.r_[times[0], [times[block].mean() for block in blocks], times[-1]]
-    placed, reach = line(middles) + np.pad(shifts, 1, "edge"), np.pad(reach, 1, "edge")
-    link = Link.within("containment", trace, clock, placed - reach, placed + reach, middles)
-    return replace(link, noise=noise)

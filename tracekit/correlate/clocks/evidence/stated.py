@@ -54,8 +54,15 @@ def _untied_pairs(
     first = {case.machine_of(anchor): anchor for anchor in reversed(anchors)}
     for clock in clocks:
         anchor = first.get(case.machine_of(clock))
-        if anchor and anchor is not clock and not case.hint(clock, anchor):
+        if anchor and anchor is not clock and not _is_measured(case, clock, anchor):
             yield anchor, clock
+
+
+def _is_measured(case: Case, clock: Clock, anchor: Clock) -> bool:
+    """Twins across a step give no straight hint, but still know better than the files."""
+    pair = {clock.name, anchor.name}
+    has_twins = any({k.one, k.other} == pair for k in case.links if k.method == "twins")
+    return has_twins or case.hint(clock, anchor) is not None
 
 
 def _tie(case: Case, one: Clock, other: Clock, line: Line, error: float, span: float) -> None:

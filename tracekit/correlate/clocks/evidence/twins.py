@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracekit.correlate.clocks.case import Case, Clock, Hint
-from tracekit.correlate.clocks.fitting import Fit, follow
-from tracekit.correlate.clocks.gaps import ANY_LANE, Events, Gaps, complement
+from tracekit.correlate.clocks.evidence.twin_search import across_steps, find_twins
+from tracekit.correlate.clocks.fitting import Fit
+from tracekit.correlate.clocks.gaps import Events
 from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link
-from tracekit.correlate.clocks.searching import Standard, confirm, search
 from tracekit.model.arrays import Array, codes_and_names, is_in, is_valid, numbers
 
 # A twin's lag is looked for within the first; on a slow or busy machine, within the second.
 _WINDOWS_NS = (8e3, 100e3)
-_STANDARD = Standard(worst_ratio=0.45, lead=1.3)
 # The promptest of some twins lags by no more than this, plus their median lag.
 _PROMPT_NS = 10e3
 _TWINS_PER_ENVELOPE_POINT = 24
@@ -58,40 +57,59 @@ def tie_tracepoints(case: Case) -> None:
     if not (tracers and captures):
         return
     devices = [device for clock in tracers for device in _read_devices(case, clock)]
+    expected = []
     for capture in captures:
         interface = _read_interface(case, capture)
         for tracer in tracers:
             if _may_be_one_machine(case, capture, tracer) and not case.hint(capture, tracer):
                 _tie(case, interface, [device for device in devices if device.clock is tracer])
+        if _is_stray(case, capture) and _is_expected(case, interface, devices):
+            expected.append(capture)
+    for capture in expected:
+        # The machine traced such packets but not these, so lying beside its files was no sign.
+        if not (case.has_link(capture, "twins") or any(case.hint(capture, t) for t in tracers)):
+            case.machines.split_off(_loose_on_clock(case, capture))
 
 
 def _may_be_one_machine(case: Case, capture: Clock, tracer: Clock) -> bool:
-    machines = case.machines
-    is_stray = capture.source in machines.loose and not machines.hostnames[capture.source]
-    return is_stray or case.machine_of(capture) == case.machine_of(tracer)
+    return _is_stray(case, capture) or case.machine_of(capture) == case.machine_of(tracer)
+
+
+def _is_stray(case: Case, capture: Clock) -> bool:
+    return capture.source in case.machines.loose and not case.machines.hostnames[capture.source]
+
+
+def _is_expected(case: Case, interface: _Interface, devices: list[_Device]) -> bool:
+    """Tell whether the machine that a capture is taken to be from traced packets like its own."""
+    machine = case.machine_of(interface.clock)
+    own = (device for device in devices if case.machine_of(device.clock) == machine)
+    return any(_likeness(interface, device) >= _TWINS_PER_ENVELOPE_POINT for device in own)
 
 
 def _tie(case: Case, interface: _Interface, devices: list[_Device]) -> None:
     named = [device for device in devices if device.name == interface.name]
     alike = sorted(devices, key=lambda device: -_likeness(interface, device))[:_MOST_DEVICES]
     is_loose = interface.clock.source in case.machines.loose
-    matches = [match for device in named or alike if (match := _match(interface, device))]
+    # Where packets have shown the capture's steps, twins on one side of them are enough.
+    own = (link for link in case.links if interface.clock.name in (link.one, link.other))
+    seeks_steps = all(link.is_straight for link in own if link.method == "causality")
+    matches = [m for device in named or alike if (m := _match(interface, device, seeks_steps))]
     # The far end of a link sees the same packets, but later one way and earlier the other.
     matches = [m for m in matches if not is_loose or m.imbalance <= _PROMPT_NS + ROUNDING_NS]
     if matches:
         link = min(matches, key=lambda match: match.lag).link
         case.links.append(link)
         if is_loose:
-            _join_machine(case, interface.clock, case.clocks[link.one])
+            machine = case.machine_of(case.clocks[link.one])
+            case.machines.move(_loose_on_clock(case, interface.clock), machine)
 
 
-def _join_machine(case: Case, capture: Clock, tracer: Clock) -> None:
-    """Move a loose capture, and the others on its clock, to the machine that traced it."""
-    machines, timebases = case.machines, case.timebases()
+def _loose_on_clock(case: Case, capture: Clock) -> list[str]:
+    """List the loose captures that tick as one with `capture`, and so share its machine."""
+    timebases = case.timebases()
     home = timebases[capture.name][0]
     together = [name for name, (leader, _) in timebases.items() if leader == home]
-    moved = [name for name in together if name in machines.loose]
-    machines.move(moved, case.machine_of(tracer))
+    return [name for name in together if name in case.machines.loose]
 
 
 def _likeness(interface: _Interface, device: _Device) -> int:
@@ -101,38 +119,18 @@ def _likeness(interface: _Interface, device: _Device) -> int:
     return int(np.minimum(*counts).sum())
 
 
-def _match(interface: _Interface, device: _Device) -> _Match | None:
+def _match(interface: _Interface, device: _Device, seeks_steps: bool) -> _Match | None:
     packets = interface.events[np.isin(interface.events.lanes, device.events.lanes)]
+    captured, traced, stated = interface.clock.wall_start, device.clock.wall_start, None
+    if captured is not None and traced is not None:
+        stated = Hint(Line(0.0, captured - traced), _WINDOWS_NS[-1])
     for window in _WINDOWS_NS:
-        gaps = _gaps(device, window)
-        if fit := _find(packets, gaps, interface.clock, device.clock):
-            fits = follow(packets, gaps, fit, _STANDARD.worst_ratio)
-            if found := [m for fit in fits if (m := _envelope(interface, device, fit, window))]:
-                return replace(found[0], link=Link.joined([match.link for match in found]))
+        fits = find_twins(packets, device.events, window, stated)
+        if fits and seeks_steps:
+            fits = across_steps(fits, packets, device.events, window)
+        if found := [m for fit in fits if (m := _envelope(interface, device, fit, window))]:
+            return replace(found[0], link=Link.joined([match.link for match in found]))
     return None
-
-
-def _find(packets: Events, gaps: Gaps, capture: Clock, tracer: Clock) -> Fit | None:
-    if capture.wall_start is not None and tracer.wall_start is not None:
-        stated = Hint(Line(0.0, capture.wall_start - tracer.wall_start), _WINDOWS_NS[-1])
-        if fit := confirm(packets, gaps, stated, _STANDARD):
-            return fit
-    verdict = search(packets, gaps, _STANDARD)
-    return None if verdict.rivals else verdict.fit
-
-
-def _gaps(device: _Device, window: float) -> Gaps:
-    """A packet cannot lie anywhere but just before a tracepoint of its length."""
-    times, lanes = device.events.times, device.events.lanes
-    order = np.argsort(lanes, kind="stable")
-    names, firsts = np.unique(lanes[order], return_index=True)
-    by_lane = dict(zip(names.tolist(), np.split(times[order], firsts[1:]), strict=True))
-    first, last = -window, device.clock.span
-    gaps = {
-        lane: complement(some - window, some, first, last)
-        for lane, some in (by_lane | {ANY_LANE: times}).items()
-    }
-    return Gaps(gaps, first, last)
 
 
 def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -> _Match | None:
