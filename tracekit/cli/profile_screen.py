@@ -105,7 +105,8 @@ def ranked(ranking: Ranking, work: Work | None, top: int) -> Section:
         for key, entry in shown
     ]
     header = [first.name, "self" if has_total else "share", "total", per_unit_heading(work)]
-    header += ["samples", *(each.name for each in (*others, *ranking.ratios)), *ranking.keys]
+    header += ["samples", *(measure.name for measure in others)]
+    header += [*(ratio.name for ratio in ranking.ratios), *ranking.keys]
     footnotes = []
     if len(ranking.entries) > top:
         footnotes.append(f"{len(ranking.entries) - top:,} more: --top N")

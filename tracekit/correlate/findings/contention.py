@@ -102,10 +102,11 @@ class VcpuFindings:
 
     def _finding(self, code: str, delays: Delays, cause: str, advice: str) -> Finding:
         machine, held = delays.machine[0], np.bincount(delays.holder, delays.dur)
-        holder = "its other vCPU" if held.argmax() == machine else self._names[held.argmax()]
+        costliest = int(held.argmax())
+        holder = "its other vCPU" if costliest == machine else self._names[costliest]
         facts = {
             "machine": self._names[machine],
-            "holder": and_others(holder, np.count_nonzero(held) - 1),
+            "holder": and_others(holder, int(np.count_nonzero(held)) - 1),
             "domain": self._domains[machine],
         }
         cause, advice = cause.format(**facts), advice.format(**facts)
@@ -121,7 +122,7 @@ def thread_findings(
         waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
         held = np.bincount(own.holder_comm, own.dur)
         holder = comms[int(held.argmax())]
-        holders = and_others(holder, np.count_nonzero(held) - 1)
+        holders = and_others(holder, int(np.count_nonzero(held)) - 1)
         yield Finding(
             "thread_wait",
             machine,
