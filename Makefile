@@ -46,4 +46,4 @@ docs: install
 
 clean:
 	rm -rf .venv build dist *.egg-info sample.pftrace
-	rm -f $(KERNELS:.pyx=.c) $(KERNELS:.pyx=.*.so)
+	rm -f $(KERNELS:.pyx=.*.so)

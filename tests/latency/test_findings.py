@@ -173,6 +173,8 @@ def test_constructed_slices_of_many_neighbours_add_up(answered, fires):
     for turn, domain in enumerate(range(2, 10)):
         start, end = 10_000 * turn, 10_000 * (turn + 1)
         vcpu = {"domain": domain, "vcpu": 0, "cpu": 1}
+        if domain not in DOMAINS.values():
+            stage.add("_domains", XENTRACE, 0, domain=domain)
         stage.add("vcpu_states", XENTRACE, start, end, state="running", **vcpu)
         stage.add("vcpu_states", XENTRACE, end, 600_000, state="runnable", **vcpu)
     stage.request_to_web(-10, answered)

@@ -61,6 +61,9 @@ class DerivedTables(Layer):
         try:
             if any(map(self.has_rows, derivation.inputs)):
                 derivation.run(self, self)
+            # From here on, readers on any thread leave the buffers unchanged.
+            for output in self._buffers.keys() & derivation.outputs:
+                self._buffers[output].flush()
         except BaseException:
             # An interrupted run must not pass for a finished one.
             self._waiting.insert(position, derivation)

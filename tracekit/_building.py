@@ -1,0 +1,22 @@
+"""How setuptools builds the kernels. Only `pyproject.toml` refers to this."""
+
+import os
+
+from Cython.Build import cythonize
+from setuptools.command.build_ext import build_ext
+
+
+class BuildKernels(build_ext):
+    """Uses every core, as most of each kernel's C is Cython's support code and slow to compile."""
+
+    def build_extensions(self) -> None:
+        self.parallel = cores = os.cpu_count() or 1
+        # Cython is not thread-safe, so it runs first, in processes.
+        translated = cythonize(self.extensions, nthreads=cores, build_dir=self.build_temp)
+        sources = {kernel.name: kernel.sources for kernel in translated}
+        for kernel in self.extensions:
+            kernel.sources = sources[kernel.name]
+            if "CFLAGS" not in os.environ:
+                # Python's own flags ask for debug information, which costs a third of the time.
+                kernel.extra_compile_args = ["-g0"]
+        super().build_extensions()
