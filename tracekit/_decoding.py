@@ -14,8 +14,9 @@ from tracekit.model.arrays import numbers
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import InputError
-from tracekit.model.options import Options
+from tracekit.model.options import KeptEvents, Options
 from tracekit.model.reading import Capture, Columns, Values
+from tracekit.model.schema import is_event_table
 from tracekit.store.buffer import TableBuffer
 from tracekit.store.columns import to_arrow
 from tracekit.store.spool import Spool
@@ -25,6 +26,7 @@ from tracekit.store.spool import Spool
 class Decoded:
     """Every reader's rows, and the rows of `sources` and `_stated_clocks`."""
 
+    kept_events: KeptEvents
     spool: Spool = field(default_factory=Spool)
     buffers: dict[str, TableBuffer] = field(default_factory=dict)
     sources: list[dict[str, Any]] = field(default_factory=list)
@@ -33,10 +35,14 @@ class Decoded:
 
 
 def decode(
-    captures: Sequence[NamedCapture], options: Options, log: DiagnosticLog, progress: Progress
+    captures: Sequence[NamedCapture],
+    options: Options,
+    kept_events: KeptEvents,
+    log: DiagnosticLog,
+    progress: Progress,
 ) -> Decoded:
     """Read every capture. One that cannot be read is an error only if no other can."""
-    decoded, failures = Decoded(), []
+    decoded, failures = Decoded(kept_events), []
     for named in captures:
         try:
             _read(named, _CaptureSink(named.source, decoded, log, progress), options, progress)
@@ -57,7 +63,9 @@ def _read(named: NamedCapture, sink: "_CaptureSink", options: Options, progress:
     path, *parts = files = [file.unpacked() for file in (found.file, *found.parts)]
     folders = {options.symfs: display_name(options.symfs)} if options.symfs else {}
     folders |= named.folder
-    capture = Capture(named.source, path, parts, named.side_files, folders, options.tsc_hz)
+    capture = Capture(
+        named.source, path, parts, named.side_files, folders, options.tsc_hz, sink.kept_events
+    )
     try:
         progress.begin(f"Reading {named.source}", sum(file.stat().st_size for file in files))
         found.reader.read(capture, sink)
@@ -83,6 +91,7 @@ class _CaptureSink:
     ) -> None:
         self._source = source
         self._decoded = decoded
+        self.kept_events = decoded.kept_events
         self._log = log
         self._progress = progress
         self._description: dict[str, Any] = {"source": source, "_hostname": None}
@@ -91,9 +100,10 @@ class _CaptureSink:
 
     def emit(self, table: str, columns: Columns, clock: str | None = None) -> None:
         buffers, name = self._decoded.buffers, self._clock_name(clock)
-        if table not in buffers:
-            buffers[table] = TableBuffer(table, self._decoded.spool)
-        buffers[table].append({**columns, "source": self._source}, name)
+        if not is_event_table(table) or self.kept_events.includes(columns.get("_drawn") is True):
+            if table not in buffers:
+                buffers[table] = TableBuffer(table, self._decoded.spool)
+            buffers[table].append({**columns, "source": self._source}, name)
         for column in ("raw_ts", "_raw_end"):
             if extremes := _extremes(columns.get(column)):
                 first, last = self._raw_ranges.get(name, extremes)

@@ -24,7 +24,7 @@ from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import InputError, UsageError
 from tracekit.model.excerpt import unselected
-from tracekit.model.options import DECODING_OPTIONS, Options
+from tracekit.model.options import DECODING_OPTIONS, KeptEvents, Options
 from tracekit.model.tables import Tables
 from tracekit.store.decoded import DecodedTables
 from tracekit.store.derived import DerivedTables
@@ -55,7 +55,10 @@ class LoadedTrace:
 
 
 def load_trace(
-    inputs: Sequence[Input], given: Mapping[str, object], progress: Progress | None = None
+    inputs: Sequence[Input],
+    given: Mapping[str, object],
+    progress: Progress | None = None,
+    kept_events: KeptEvents = KeptEvents.ALL,
 ) -> LoadedTrace:
     """`given` holds the options as the user wrote them."""
     checked = check_options(given)
@@ -69,7 +72,7 @@ def load_trace(
         return _load_store(store, checked)
     workspace = Workspace(DiagnosticLog())
     try:
-        return _load_captures(inputs, checked, workspace, progress or Progress())
+        return _load_captures(inputs, checked, kept_events, workspace, progress or Progress())
     finally:
         workspace.remove()
 
@@ -97,7 +100,11 @@ def _load_store(store: Path, checked: dict[str, Any]) -> LoadedTrace:
 
 
 def _load_captures(
-    inputs: Sequence[Input], checked: dict[str, Any], workspace: Workspace, progress: Progress
+    inputs: Sequence[Input],
+    checked: dict[str, Any],
+    kept_events: KeptEvents,
+    workspace: Workspace,
+    progress: Progress,
 ) -> LoadedTrace:
     log, walker = workspace.log, Walker(readers(), workspace)
     progress.begin("Looking for captures")
@@ -108,7 +115,11 @@ def _load_captures(
     captures = name_captures(contents, options.machine)
     sources = [capture.source for capture in captures]
     hidden = hidden_sources(sources, options)
-    decoded = decode([c for c in captures if c.source not in hidden], options, log, progress)
+    if options.only or options.skip:
+        # A glob may name an event table, and must match something.
+        kept_events = KeptEvents.ALL
+    shown = [capture for capture in captures if capture.source not in hidden]
+    decoded = decode(shown, options, kept_events, log, progress)
     progress.begin("Aligning clocks")
     tables = DerivedTables(_placed(decoded, options, log), derivations(options), log, decoded.spool)
     paths = [*map(Path, inputs), *(path for found in contents for path in found.paths())]

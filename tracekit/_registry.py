@@ -8,8 +8,9 @@ from pathlib import Path
 
 from tracekit.converters import chrome, folded, html, otlp, perfetto, pprof
 from tracekit.formats import pcap, perf, spans, xentrace
+from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
-from tracekit.model.writing import Converter
+from tracekit.model.writing import Converter, WriteOptions
 from tracekit.plugin import Plugin
 from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX
 
@@ -39,6 +40,13 @@ def readers() -> list[Reader]:
 
 def converters() -> list[Converter]:
     return [*_CONVERTERS, *(each for plugin in plugins().values() for each in plugin.converters)]
+
+
+def events_written(converter: Converter | None, options: WriteOptions) -> KeptEvents:
+    """Say which raw records an output needs. A store, or a plug-in's converter, may need all."""
+    if converter is None or converter.format not in {each.format for each in _CONVERTERS}:
+        return KeptEvents.ALL
+    return KeptEvents.UNDRAWN if options.all_events else KeptEvents.NONE
 
 
 @cache

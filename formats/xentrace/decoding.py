@@ -1,5 +1,6 @@
 """From a chunk of records to the named fields of each event in it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.formats.binary.layout import Field, fields_of
+from tracekit.formats.binary.on_demand import OnDemand
 from tracekit.formats.binary.records import gather_field
 from tracekit.formats.xentrace._grouping import group_rows
 from tracekit.formats.xentrace.dialect import FORMS, Dialect
@@ -34,7 +36,7 @@ class Event:
     cpus: Array
     # Where each payload starts in the chunk.
     offsets: Int64s
-    fields: dict[str, Array] = field(default_factory=dict)
+    fields: Mapping[str, Array] = field(default_factory=dict)
     valid: dict[str, Mask] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -109,9 +111,13 @@ class Decoder:
     def _read_fields(self, event: Event, plan: _Plan) -> None:
         chunk, rows = event.chunk, event.rows
         if len(plan.forms) == 1:
-            for name, place in fields_of(plan.forms[0].layout).items():
-                values = gather_field(chunk.payloads, event.offsets, place)
-                event.fields[name] = values.astype(plan.types[name], copy=False)
+            places, offsets = fields_of(plan.forms[0].layout), event.offsets
+
+            def read(name: str) -> Array:
+                values = gather_field(chunk.payloads, offsets, places[name])
+                return values.astype(plan.types[name], copy=False)
+
+            event.fields = OnDemand(places, read)
             return
         event.fields = {name: np.zeros(len(rows), kind) for name, kind in plan.types.items()}
         event.valid = {name: np.zeros(len(rows), np.bool_) for name in plan.types}

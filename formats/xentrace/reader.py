@@ -20,6 +20,7 @@ from tracekit.formats.xentrace.survey import Survey, survey
 from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
 from tracekit.model.arrays import Array, known
 from tracekit.model.errors import InputError
+from tracekit.model.options import KeptEvents
 from tracekit.model.parallel import made_ahead, ordered_map
 from tracekit.model.reading import Capture, Columns, Sink, Values
 
@@ -50,7 +51,7 @@ def read(capture: Capture, sink: Sink) -> None:
         if not len(found.headers.keys()):
             cause = "this xentrace file holds no whole record"
             raise InputError(capture.source, cause, "copy or record it again", offset=0)
-        reading = _Reading(found, find_dialect(found, info, sink), sink)
+        reading = _Reading(found, find_dialect(found, info, sink), capture.kept_events, sink)
         for decoded in ordered_map(reading.decode, made_ahead(merged_chunks(file, found))):
             reading.emit(decoded)
     reading.finish(xl.domain_names(capture))
@@ -72,8 +73,8 @@ class _Decoded:
 class _Reading:
     """One file being read. `decode` runs on any thread, and `emit` takes its results in order."""
 
-    def __init__(self, found: Survey, dialect: Dialect, sink: Sink) -> None:
-        self._found, self._dialect, self._sink = found, dialect, sink
+    def __init__(self, found: Survey, dialect: Dialect, kept: KeptEvents, sink: Sink) -> None:
+        self._found, self._dialect, self._kept, self._sink = found, dialect, kept, sink
         gaps = find_gaps(found, bool(dialect.kinds_of(*_RUNSTATES)), sink)
         self._decoder = Decoder(dialect)
         self._tracking = Tracking(found, dialect, gaps, sink)
@@ -102,8 +103,10 @@ class _Reading:
         chunk = decoded.chunk
         owners = self._tracking.follow(chunk, decoded.steps)
         for event, columns in decoded.events:
-            if event.name in self._from_guests:
-                self._attribute(event, columns, owners.take(event.rows))
+            if event.name in self._from_guests and self._is_kept(event):
+                columns |= self._owner_columns(event, owners.take(event.rows))
+            if event.name in _HYPERCALLS and self._found.has_times:
+                self._emit_hypercalls(event, owners.take(event.rows))
             if event.name == "sched_switch_out":
                 self.rate.add(event)
             elif event.name == "unknown":
@@ -132,46 +135,52 @@ class _Reading:
         self._sink.emit("_physical_cpus", {"cpu": numbers, **spans})
         self._advance(self._found.size)
 
+    def _is_kept(self, event: Event) -> bool:
+        return self._kept.includes(event.name in _DRAWN)
+
     def _columns(self, event: Event) -> dict[str, Values]:
         columns: dict[str, Values] = {
             # Records without a time are merged ahead of all others.
             "raw_ts": known(event.times) if event.times[0] < 0 else event.times,
+            "_drawn": event.name in _DRAWN,
+        }
+        prefix = "next_" if event.name == "sched_switch" else ""
+        if prefix + "domain" in event.fields:
+            self._mentioned.put(domains := event.ids(prefix + "domain"), True)
+            columns["domain"] = known(domains)
+        if not self._is_kept(event):
+            return columns
+        if prefix + "vcpu" in event.fields:
+            columns["vcpu"] = known(event.ids(prefix + "vcpu"))
+        return {
+            **columns,
             "name": event.name,
             "code": event.only_code or event.codes,
             "cpu": event.cpus,
             "_order": np.add(event.rows, event.chunk.first, dtype=self._rank_type),
-            "_drawn": event.name in _DRAWN,
+            **public_fields(event, self._dialect),
         }
-        prefix = "next_" if event.name == "sched_switch" else ""
-        for column in ("domain", "vcpu"):
-            if prefix + column in event.fields:
-                ids = event.ids(prefix + column)
-                columns[column] = known(ids)
-                if column == "domain":
-                    self._mentioned.put(ids, True)
-        return columns | public_fields(event, self._dialect)
 
-    def _attribute(self, event: Event, columns: dict[str, Values], owners: Array) -> None:
-        """Give guests' records the vCPU that was running, and draw those that are hypercalls."""
+    def _owner_columns(self, event: Event, owners: Array) -> dict[str, Values]:
+        """Give guests' records the vCPU that was running."""
         if event.name == "unknown":
             owners[~np.isin(event.codes & framing.CLASS_BITS, _GUEST_CLASSES)] = -1
-        vcpus = self._tracking.vcpus
-        owner_columns = vcpus.columns(owners)
-        columns.update(owner_columns)
-        if event.name in _HYPERCALLS and self._found.has_times:
-            timed = slice(None) if event.times.min() >= 0 else event.times >= 0
-            owners, cpus = owners[timed], event.cpus[timed]
-            self._sink.emit(
-                "slices",
-                {
-                    "raw_ts": event.times[timed],
-                    "track": vcpus.tracks(owners, cpus, "hypercalls"),
-                    "category": "hypercall",
-                    "name": _HYPERCALLS[event.name].of(event.fields["op"][timed]),
-                    "cpu": cpus,
-                    **(owner_columns if len(owners) == len(event) else vcpus.columns(owners)),
-                },
-            )
+        return self._tracking.vcpus.columns(owners)
+
+    def _emit_hypercalls(self, event: Event, owners: Array) -> None:
+        timed = slice(None) if event.times[0] >= 0 else event.times >= 0
+        vcpus, owners, cpus = self._tracking.vcpus, owners[timed], event.cpus[timed]
+        self._sink.emit(
+            "slices",
+            {
+                "raw_ts": event.times[timed],
+                "track": vcpus.tracks(owners, cpus, "hypercalls"),
+                "category": "hypercall",
+                "name": _HYPERCALLS[event.name].of(event.fields["op"][timed]),
+                "cpu": cpus,
+                **vcpus.columns(owners),
+            },
+        )
 
     def _advance(self, byte_count: int) -> None:
         byte_count = min(byte_count, self._found.size - self._bytes_reported)

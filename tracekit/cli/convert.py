@@ -51,11 +51,12 @@ def write_trace(
     flags: TraceFlags, inputs: list[str], destination: "Destination", all_events: bool = False
 ) -> None:
     from tracekit._exporting import STDOUT, export
+    from tracekit._registry import events_written
     from tracekit.model.writing import WriteOptions
 
     with progress_bar() as progress:
-        trace = flags.load(inputs, progress)
         options = WriteOptions(all_events=all_events)
+        trace = flags.load(inputs, progress, events_written(destination.converter, options))
         export(trace, destination, options, flags.reviewer(trace, progress), progress)
     if destination.path != STDOUT:
         print_note(f"Wrote {destination.path}")

@@ -14,7 +14,7 @@ from tracekit._progress import Progress
 from tracekit.cli.terminal import print_warnings
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.errors import TracekitError
-from tracekit.model.options import DECODING_OPTIONS
+from tracekit.model.options import DECODING_OPTIONS, KeptEvents
 
 if TYPE_CHECKING:
     from tracekit._pipeline import LoadedTrace
@@ -86,10 +86,12 @@ class TraceFlags:
     options: dict[str, Any]
     strict: bool
 
-    def load(self, inputs: list[str], progress: Progress) -> "LoadedTrace":
+    def load(
+        self, inputs: list[str], progress: Progress, kept: KeptEvents = KeptEvents.ALL
+    ) -> "LoadedTrace":
         from tracekit._pipeline import load_trace
 
-        return load_trace(inputs, self.options, progress)
+        return load_trace(inputs, self.options, progress, kept)
 
     def warn(self, diagnostics: Iterable[Diagnostic]) -> None:
         """Print the warnings, and fail on them under `--strict`."""

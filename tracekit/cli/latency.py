@@ -7,6 +7,7 @@ from typer import Option
 from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
 from tracekit.model.errors import UsageError
+from tracekit.model.options import KeptEvents
 
 NAME = "latency"
 EXAMPLE = 'tracekit latency incident/ --where "dst_port = 443"'
@@ -55,7 +56,8 @@ def command(
     if sum((where is not None or exchange is not None, trace_id is not None, endpoints)) > 1:
         raise UsageError("--trace-id and --endpoints each go alone, without --where or --exchange")
     with progress_bar() as progress:
-        trace = flags.load(inputs, progress)
+        # A condition may hold a subquery over any table.
+        trace = flags.load(inputs, progress, KeptEvents.NONE if where is None else KeptEvents.ALL)
         progress.begin("Following packets")
         of_exchanges = where is not None or exchange is not None
         if not of_exchanges and (show := request_view(trace, trace_id, endpoints, row_format)):

@@ -12,6 +12,7 @@ from tracekit.cli.flags import AllEventsFlag, Inputs, TraceFlags, with_trace_fla
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import print_note
 from tracekit.model.errors import UsageError
+from tracekit.model.options import KeptEvents
 
 if TYPE_CHECKING:
     from tracekit._viewing import View
@@ -68,7 +69,7 @@ def _new_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "View":
     from tracekit.model.writing import WriteOptions
 
     with progress_bar() as progress:
-        trace = flags.load(inputs, progress)
+        trace = flags.load(inputs, progress, KeptEvents.UNDRAWN if all_events else KeptEvents.NONE)
         options = WriteOptions(all_events=all_events)
         return convert_for_viewing(
             trace, inputs, options, flags.reviewer(trace, progress), progress

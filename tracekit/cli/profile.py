@@ -12,6 +12,7 @@ from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_t
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import print_note
 from tracekit.model.errors import UsageError
+from tracekit.model.options import KeptEvents
 
 if TYPE_CHECKING:
     from tracekit._pipeline import LoadedTrace
@@ -77,7 +78,7 @@ def command(
         raise UsageError("--baseline compares what was sampled in each function; leave out --total")
     question = Question(parse_keys(by or ()), event or (), total, per, show, top)
     with progress_bar() as progress:
-        trace = flags.load(inputs, progress)
+        trace = flags.load(inputs, progress, KeptEvents.NONE)
         other = None if baseline is None else _load_baseline(baseline, flags, progress)
         progress.begin("Profiling")
         profile, before = (
@@ -97,7 +98,8 @@ def command(
 def _load_baseline(path: str, flags: TraceFlags, progress: Progress) -> "LoadedTrace":
     from tracekit._pipeline import load_trace, options_for_another_run
 
-    return load_trace([path], options_for_another_run(path, flags.options), progress)
+    options = options_for_another_run(path, flags.options)
+    return load_trace([path], options, progress, KeptEvents.NONE)
 
 
 def _of_baseline(diagnostics: list["Diagnostic"]) -> list["Diagnostic"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
 
@@ -31,3 +32,14 @@ class Options:
 
 # A store has these built in. The others only select from a trace.
 DECODING_OPTIONS = ("machine", "domain", "tsc_hz", "offset", "reference", "symfs", "no_correlate")
+
+
+class KeptEvents(Enum):
+    """Which raw records will be read. Of the others, only the times matter."""
+
+    ALL = auto()
+    UNDRAWN = auto()
+    NONE = auto()
+
+    def includes(self, drawn: bool) -> bool:
+        return self is KeptEvents.ALL or (self is KeptEvents.UNDRAWN and not drawn)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from tracekit.model.arrays import Array
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import Problem
+from tracekit.model.options import KeptEvents
 
 # A column of equal length to the others, or one value for every row. None is null.
 Values: TypeAlias = Array | pa.Array | str | int | float | bool | None
@@ -44,6 +45,8 @@ class Capture:
     # Each has the name to use in messages.
     symbol_folders: Mapping[Path, str] = field(default_factory=dict)
     tsc_hz: float | None = None
+    # A reader may give only `raw_ts` for the rows of event tables that are not kept.
+    kept_events: KeptEvents = KeptEvents.ALL
 
     def side_files_of(self, kind: SideKind) -> list[SideFile]:
         return [file for file in self.side_files if file.kind == kind]
