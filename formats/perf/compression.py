@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, cast
 
 import zstandard
 
@@ -16,6 +15,9 @@ from tracekit.formats.perf.metadata import Metadata
 from tracekit.model.errors import InputError
 from tracekit.model.reading import Sink
 
+# This much can unpack to 32 MB, which is held in memory before the expansion limit is checked.
+_FEED_BYTES = 1024
+
 
 class Unpacker:
     """Unpacks a segment's compressed records into a temporary file, which lasts as `files` does.
@@ -27,7 +29,8 @@ class Unpacker:
         self._packed, self._metadata, self._sink, self._files = packed, metadata, sink, files
         self._path = Path(files.enter_context(TemporaryDirectory(prefix="tracekit-"))) / "records"
         self._output = files.enter_context(self._path.open("wb"))
-        self._stream = zstandard.ZstdDecompressor().stream_writer(cast(IO[bytes], self))
+        # Not `stream_writer`: it holds back output until more input comes, and so loses the end.
+        self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         self._broken = False
 
     def add(self, kind: int, record: bytes, offset: int) -> None:
@@ -35,19 +38,20 @@ class Unpacker:
             return
         layout = layouts.COMPRESSED if kind == Record.COMPRESSED else layouts.COMPRESSED2
         try:
-            self._stream.write(self._metadata.parse(layout, record, "a record").content)
+            content = self._metadata.parse(layout, record, "a record").content
+            for start in range(0, len(content), _FEED_BYTES):
+                self._write(self._stream.decompress(content[start : start + _FEED_BYTES]))
         except (MalformedError, zstandard.ZstdError):
             self._broken = True
             self._sink.report(problems.BAD_COMPRESSION, offset=offset, file=self._packed.name)
-
-    def write(self, unpacked: bytes) -> int:
-        """Take a piece of output from the decompressor."""
-        if self._output.tell() + len(unpacked) > problems.MAX_EXPANSION * self._packed.file.size:
-            cause = f"its zstd records pass the expansion limit of {problems.MAX_EXPANSION} times"
-            raise InputError(self._metadata.source, cause, "record without `-z`")
-        return self._output.write(unpacked)
 
     def finish(self) -> Segment:
         self._output.flush()
         file = self._files.enter_context(ByteFile(self._path))
         return Segment(file, f"the zstd stream of {self._packed.name}", 0, file.size)
+
+    def _write(self, unpacked: bytes) -> None:
+        if self._output.tell() + len(unpacked) > problems.MAX_EXPANSION * self._packed.file.size:
+            cause = f"its zstd records pass the expansion limit of {problems.MAX_EXPANSION} times"
+            raise InputError(self._metadata.source, cause, "record without `-z`")
+        self._output.write(unpacked)

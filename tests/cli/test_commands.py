@@ -41,6 +41,14 @@ def test_info_names_every_source_and_table():
     assert [(row["format"], row["status"]) for row in rows] == [("pcap", "reference")]
 
 
+@pytest.mark.parametrize("flags", [(), ("--all-events",)])
+def test_a_store_converts_as_its_captures_do(flags, tmp_path):
+    run_tracekit("convert", SAMPLES, "-o", tmp_path / "a.tracekit")
+    run_tracekit("convert", SAMPLES, "-o", tmp_path / "direct.pftrace", *flags)
+    run_tracekit("convert", tmp_path / "a.tracekit", "-o", tmp_path / "stored.pftrace", *flags)
+    assert (tmp_path / "direct.pftrace").read_bytes() == (tmp_path / "stored.pftrace").read_bytes()
+
+
 def test_the_format_follows_the_suffix_or_the_flag(tmp_path):
     run_tracekit("convert", PCAP, "-o", tmp_path / "a.json.gz")
     piped = run_tracekit("convert", PCAP, "-o", "-", "--to", "chrome").stdout

@@ -116,6 +116,7 @@ def test_the_time_conversion_record_ties_perf_to_its_own_xentrace():
     [
         ({"offset": {"eth0": 1}}, "--offset: there is no source eth0; choose from dom0/"),
         ({"reference": "eth0"}, "--reference: there is no source eth0"),
+        ({"reference": "web/eth0.pcap", "skip": ["web/*"]}, "eth0.pcap among those selected"),
         ({"domain": {"db": 1}}, "--domain: there is no machine db; choose from dom0, web"),
         ({"domain": {"web": 7}}, "--domain web=7: the traced domains are 0, 1, 2"),
     ],

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from tests.latency.staging import loaded
+from tests.latency.staging import XENTRACE, Stage, loaded
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.wire import Flow, Wire, numbered
+from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.distribution import Percentiles, histogram
+from tracekit.analysis.latency.sentences import gap_sentence
 from tracekit.analysis.latency.summary import summarise_latency
 from tracekit.cli.app import app
 from tracekit.model.catalog.waits import KINDS
@@ -190,3 +192,10 @@ def test_traffic_in_one_direction_still_gets_its_steps(tmp_path):
     screen = latency(constructed(tmp_path, answers=False))
     assert re.search(r"near → far +1\.000 +1\.000 +1\.000 +100\.0%", screen)
     assert "2 packets never arrived" in prose(screen)
+
+
+def test_larger_buffers_are_advised_only_after_a_loss():
+    causes, stage = [Cause("unexplained", "web", None, None, "lost", (), MS)], Stage()
+    assert "perf record -a" in gap_sentence(causes, stage.derive())
+    stage.add("losses", XENTRACE, 1000, 8000, cpu=1)
+    assert "larger buffers" in gap_sentence(causes, stage.derive())

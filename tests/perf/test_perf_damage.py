@@ -106,6 +106,20 @@ def test_too_much_expansion_is_refused_by_name(tmp_path):
         tracekit.load(file.write(tmp_path / "perf.data"))
 
 
+@pytest.mark.parametrize("samples", [1, 1500, 2500, 9000])
+def test_the_end_of_an_open_zstd_stream_is_read(samples, tmp_path):
+    plain, packed = PerfFile(), PerfFile()
+    for time in range(1, samples + 1):
+        plain.sample(time)
+    stream = zstandard.ZstdCompressor().compressobj()
+    for part in (plain.records[:700], plain.records[700:]):
+        content = stream.compress(b"".join(part)) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+        packed.record(81, content)
+    trace = tracekit.load(packed.write(tmp_path / "perf.data"))
+    assert trace.table("samples").num_rows == samples
+    assert not problems_of(trace)
+
+
 def test_too_deep_a_stack_keeps_its_leaf(tmp_path):
     file = PerfFile()
     file.sample(1, chain=range(1, 5001))

@@ -98,6 +98,8 @@ def where_sentence(steps: Sequence[Step]) -> str | None:
 
 def gap_sentence(causes: Sequence[Cause], tables: Tables) -> str | None:
     """Say what to record next, if the largest cause is or may hide a gap in what was."""
+    if causes and causes[0].reason == "lost" and not tables.has_rows("losses"):
+        return "Some context switches were not recorded. Use `perf record -a` or --switch-events."
     if causes and causes[0].kind == "unexplained":
         return _TO_EXPLAIN_MORE.get(causes[0].reason or "")
     if causes and causes[0].kind == "running" and not tables.has_rows("vcpu_states"):

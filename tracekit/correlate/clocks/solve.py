@@ -51,7 +51,9 @@ def _check_sources(case: Case, options: Options) -> None:
             continue
         if name in case.machines.of_source:
             raise UsageError(f"{flag}: {name} has no record with a time")
-        raise UsageError(f"{flag}: there is no source {name}; choose from {', '.join(timed)}")
+        among = " among those selected" if options.only or options.skip else ""
+        choices = ", ".join(timed)
+        raise UsageError(f"{flag}: there is no source {name}{among}; choose from {choices}")
 
 
 def _by_authority(case: Case, options: Options) -> list[Clock]:
