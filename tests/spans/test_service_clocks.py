@@ -21,3 +21,11 @@ def test_a_message_bounds_its_consumer_from_one_side_only(tmp_path):
     sent_at, received_at = trace.sql("select ts from spans order by name")[0].to_pylist()
     assert 0 <= received_at - sent_at <= 2000
     assert trace.table("clocks")["status"].to_pylist() == ["reference", "one_sided"]
+
+
+def test_services_that_no_call_ties_are_counted_without_a_warning(tmp_path):
+    spans = [zipkin(number, service=name) for number, name in enumerate("abc", 1)]
+    notes = load(tmp_path, spans).sql(
+        "select severity, count from diagnostics where code = 'clock_unaligned'"
+    )
+    assert notes.to_pylist() == [{"severity": "info", "count": 2}]

@@ -66,6 +66,7 @@ class Case:
     links: list[Link] = field(default_factory=list)
     # Pairs of clocks that fit each other in more than one way, and what would settle it.
     doubts: dict[tuple[str, str], str] = field(default_factory=dict)
+    has_only_spans: bool = False
 
     def clocks_with(self, table: str) -> list[Clock]:
         """List the clocks of the sources that have one clock, and rows in `table`."""

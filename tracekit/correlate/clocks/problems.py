@@ -8,6 +8,11 @@ UNALIGNED = Problem(
     "nothing ties its clock to that of {reference}, so it is placed {how}. Next time, {advice}; "
     "for now, --offset {name}=DURATION moves it",
 )
+SERVICES_UNALIGNED = Problem(
+    UNALIGNED.code,
+    "info",
+    "no call ties some of its services to the rest, so their times are taken as stated",
+)
 UNCORRELATED = Problem(
     "clock_as_stated", "info", "with --no-correlate it is not aligned, but placed {how}"
 )

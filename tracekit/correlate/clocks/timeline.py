@@ -158,10 +158,12 @@ class Timeline:
         )
 
     def _report(self, clock: Clock, statuses: set[ClockStatus]) -> None:
-        log, source, number = self._case.log, clock.source, self._number[clock.name]
+        case, source, number = self._case, clock.source, self._number[clock.name]
+        log = case.log
         group, spans, how = self._groups[number], self._spans[clock.name], self._anchors[number].how
         if "unaligned" in statuses:
-            problem = problems.UNCORRELATED if self._options.no_correlate else problems.UNALIGNED
+            untied = problems.SERVICES_UNALIGNED if case.has_only_spans else problems.UNALIGNED
+            problem = problems.UNCORRELATED if self._options.no_correlate else untied
             details = {"reference": self._reference.source, "advice": self._advice(clock)}
             log.report(problem, 1, source, how=how, name=source, **details)
         if "ambiguous" in statuses:

@@ -10,7 +10,6 @@ from math import inf, isfinite
 
 import numpy as np
 
-from tracekit.correlate.clocks import problems
 from tracekit.correlate.clocks.case import Case
 from tracekit.correlate.clocks.links import ROUNDING_NS, Link
 from tracekit.correlate.spans.enclosures import Enclosures, find_enclosures
@@ -21,12 +20,6 @@ MOVED = Problem(
     "info",
     "{count} service clocks were moved so that spans lie inside their parents, such as {clock} by "
     "{ms:+.3f} ms; `raw_ts` and --no-correlate keep the stated times",
-)
-# It has the solver's code, so that it stands in for that warning where there are only span files.
-AS_STATED = Problem(
-    problems.UNALIGNED.code,
-    "info",
-    "no call ties some of its services to the rest, so their times are taken as stated",
 )
 
 # With fewer calls than this, a drift cannot be told from the spread of their delays.
@@ -75,19 +68,14 @@ def tie_spans(case: Case) -> None:
         edges[calls.outside].append(_Edge(calls, calls.inside))
     places = {n: _Place(n, 0) for n, clock in case.clocks.items() if clock.source not in with_spans}
     waiting = sorted((n for n in case.clocks if n not in places), key=lambda n: _doubt(edges[n]))
-    untied = []
     while waiting:
         near = (n for n in waiting if any(edge.neighbour in places for edge in edges[n]))
         waiting.remove(name := next(near, waiting[0]))
         known = [edge for edge in edges[name] if edge.neighbour in places]
-        links_before = len(case.links)
         places[name] = _tie(case, name, known, places) if known else _Place(name, 0)
-        untied += [name] * (len(case.links) == links_before)
     # Of equal clocks the first becomes the reference, and it should be one that was not moved.
     case.clocks = {name: case.clocks[name] for name in places}
-    if with_spans == sources and len(untied) > 1:
-        for source in with_spans:
-            case.log.report(AS_STATED, source=source)
+    case.has_only_spans = with_spans == sources
 
 
 def _doubt(edges: list[_Edge]) -> tuple[float, bool, int]:
