@@ -18,7 +18,7 @@ from tracekit.formats.xentrace.neutral import neutral_rows
 from tracekit.formats.xentrace.rate import RateEstimator, choose_clock
 from tracekit.formats.xentrace.survey import Survey, survey
 from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
-from tracekit.model.arrays import Array, known
+from tracekit.model.arrays import Array, known, labels
 from tracekit.model.errors import InputError
 from tracekit.model.options import KeptEvents
 from tracekit.model.parallel import made_ahead, ordered_map
@@ -33,6 +33,8 @@ _HYPERCALLS = {
     "pv_subcall": names.SUBCALLS,
 }
 _RUNSTATES = ("runstate_change", "runstate_continue")
+_SCHEDULERS = ("credit", "credit2", "rtds", "null")
+_DECISIONS = {f"{name}_schedule": number for number, name in enumerate(_SCHEDULERS)}
 _DRAWN = {
     *_HYPERCALLS,
     *_RUNSTATES,
@@ -85,6 +87,7 @@ class _Reading:
         }
         # By domain id. The last entry is idle's, and so can also take the id -1.
         self._mentioned = np.zeros(names.IDLE_DOMAIN + 1, np.bool_)
+        self._scheduler_of_cpu = np.full(len(found.cpus), -1, np.int8)
         self._rank_type = np.int32 if found.size < 1 << 32 else np.int64
         self._bytes_reported = 0
         self.rate = RateEstimator(np.ascontiguousarray(gaps["start"]))
@@ -109,6 +112,8 @@ class _Reading:
                 self._emit_hypercalls(event, owners.take(event.rows))
             if event.name == "sched_switch_out":
                 self.rate.add(event)
+            elif event.name in _DECISIONS:
+                self._scheduler_of_cpu.put(event.cpus, _DECISIONS[event.name])
             elif event.name == "unknown":
                 self._sink.report(problems.UNKNOWN_RECORDS, len(event), event=int(event.codes[0]))
             self._sink.emit(f"xen.{event.name}", columns)
@@ -132,7 +137,8 @@ class _Reading:
         numbers = np.flatnonzero(self._found.cpus["last"] > 0)
         cpus = self._found.cpus[numbers]
         spans = {"raw_ts": np.minimum(cpus["first"], cpus["last"]), "_raw_end": cpus["last"].copy()}
-        self._sink.emit("_physical_cpus", {"cpu": numbers, **spans})
+        schedulers = labels(self._scheduler_of_cpu[numbers], _SCHEDULERS)
+        self._sink.emit("_physical_cpus", {"cpu": numbers, "scheduler": schedulers, **spans})
         self._advance(self._found.size)
 
     def _is_kept(self, event: Event) -> bool:

@@ -23,7 +23,7 @@ def in_ms(ns: float) -> str:
 
 def lasting(ns: float) -> str:
     """Spell a time with its unit. Latencies are all in ms, so that they compare at a glance."""
-    return f"{ns / 1e9:,.2f} s" if abs(ns) >= 1e9 else f"{in_ms(ns)} ms"
+    return f"{ns / 1e9:,.2f} s" if abs(ns) >= 999.5e6 else f"{in_ms(ns)} ms"
 
 
 def counted(count: int, noun: str) -> str:

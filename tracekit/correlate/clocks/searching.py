@@ -109,6 +109,18 @@ def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
     return verdict
 
 
+def search_within(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
+    """Search where a hint is too loose to give the drift, as when every request had to wait."""
+    if hint.reach <= _HINT_TILT * np.ptp(events.times):
+        return None
+    verdict = search(events, gaps, standard)
+    if verdict.fit is None or verdict.rivals:
+        return None
+    middle = float(np.median(verdict.fit.events.times))
+    apart = abs(verdict.fit.line.at(middle) - hint.line.at(middle))
+    return verdict.fit if apart <= 2 * hint.reach + _HINT_SLACK_NS else None
+
+
 def allows(events: Events, gaps: Gaps, hint: Hint) -> bool:
     """Tell whether the gaps leave room for the events near `hint`, however little that proves."""
     fit = _fit_near(events, gaps, hint, give_up=1.0)

@@ -45,8 +45,13 @@ class Evidence:
     @cached_property
     def logs_boosts(self) -> Mask:
         """Only the credit scheduler has BOOST, and only Xen 4.7 and later log it."""
-        hosts = self._roster.host
-        return np.isin(hosts[self.delays.machine], hosts[self._boosts.machine[:-1]])
+        roster, delays = self._roster, self.delays
+        logs: Mask = np.isin(roster.host[delays.machine], roster.host[self._boosts.machine[:-1]])
+        for row in self._tables.rows("_physical_cpus"):
+            if row["scheduler"] not in ("credit", None):
+                is_on_host = roster.host[delays.machine] == roster.number(row["machine"])
+                logs &= ~(is_on_host & (delays.cpu == row["cpu"]))
+        return logs
 
     @cached_property
     def was_woken(self) -> Mask:

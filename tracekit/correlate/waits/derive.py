@@ -99,9 +99,10 @@ def _rounds(tables: Tables) -> Iterator[pa.RecordBatch]:
 
 
 def _reasons_for_no_state(tables: Tables, roster: Roster, sink: DerivedSink) -> Int64s:
-    """Say for each machine why it has no states, if so, and warn of those that cannot be used."""
+    """Say for each machine why it may lack states, and warn of those that cannot be used."""
     reasons = lookup([REASON["not_recorded"]] * len(roster.names))
     observers = {roster.number(row["machine"]) for row in tables.rows("points")}
+    unaligned = []
     for source, name in enumerate(roster.sources):
         owner = roster.machine_of_source[source]
         covered = []
@@ -114,8 +115,8 @@ def _reasons_for_no_state(tables: Tables, roster: Roster, sink: DerivedSink) -> 
                 reasons[machine] = NONE
             elif machine in observers:
                 sink.report(UNALIGNED, source=name, machine=roster.names[machine])
-                if reasons[machine] != NONE:
-                    reasons[machine] = REASON["unaligned"]
+                unaligned.append(machine)
+    reasons[unaligned] = REASON["unaligned"]
     return reasons
 
 

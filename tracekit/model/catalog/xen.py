@@ -48,7 +48,12 @@ DOMAINS = Table(
 PHYSICAL_CPUS = Table(
     "_physical_cpus",
     "the time from a physical CPU's first record to its last",
-    (*INTERVAL, Column("cpu", INT32, "The physical CPU"), *ORIGIN),
+    (
+        *INTERVAL,
+        Column("cpu", INT32, "The physical CPU"),
+        Column("scheduler", TEXT, "The last to log a decision on it; each CPU pool has its own"),
+        *ORIGIN,
+    ),
     clipped=True,
 )
 

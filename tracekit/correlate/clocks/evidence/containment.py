@@ -12,7 +12,14 @@ from tracekit.correlate.clocks.fitting import follow
 from tracekit.correlate.clocks.gaps import Events
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.machines import DOM0_NAMES
-from tracekit.correlate.clocks.searching import Standard, Verdict, allows, confirm, search
+from tracekit.correlate.clocks.searching import (
+    Standard,
+    Verdict,
+    allows,
+    confirm,
+    search,
+    search_within,
+)
 from tracekit.model.diagnostics import Problem
 
 DOMAIN_AMBIGUOUS = Problem(
@@ -130,6 +137,8 @@ def _try(
 ) -> Verdict:
     if hint := case.hint(clock, schedule.trace):
         fit = confirm(events, schedule.gaps, hint, _STANDARDS[slack])
+        if not fit and may_search:
+            fit = search_within(events, schedule.gaps, hint, _STANDARDS[slack])
         # What a capture states is out of date if its wall clock has been stepped since.
         if fit or not case.has_link(clock, "stated"):
             return Verdict(fit)
