@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tracekit
-from tests.support.environment import CAPTURE_SETS
+from tests.support.environment import CAPTURE_SETS, RECORDINGS
 from tests.support.scenes import Solved, recordings, transit_times
 from tests.support.truth import Truth
 from tracekit.model.arrays import is_in, numbers
@@ -93,6 +93,16 @@ def test_drift_is_recovered(name):
     assert (1 / piece.ns_per_tick - 1) * 1e6 == pytest.approx(
         Truth(name).facts["web_drift_ppm"], abs=5
     )
+
+
+def test_a_guest_whose_every_request_waits_is_placed_by_its_schedule():
+    """Its packets bound its clock to no better than 4 ms."""
+    captures = recordings(RECORDINGS / "credit2-pool.tar.xz")
+    result, raw = Solved(captures.values()), captures[ETH0].times()
+    errors = np.abs(result.place(ETH0, raw) - (raw - 2_400))
+    assert errors.max() <= 50_000
+    assert (errors <= result.error_at(ETH0, raw)).all()
+    assert result.error_at(ETH0, raw).max() <= 250_000
 
 
 @pytest.mark.parametrize("name", CAPTURE_SETS)

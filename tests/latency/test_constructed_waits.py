@@ -111,6 +111,13 @@ def test_nothing_is_laid_from_an_unaligned_clock():
     assert not tables.has_rows("findings")
 
 
+def test_an_unaligned_xentrace_is_named_although_the_guests_threads_are_known():
+    stage = preempted_web(Stage(unaligned=[XENTRACE]))
+    stage.thread("web", 7, "nginx", (0, "running", 0), 99_000)
+    stage.exchange(("web/socket", 1000, 0), ("web/socket", 10_050, 0))
+    assert time_by(stage.derive(), "kind", "reason") == {("unexplained", "unaligned"): 9050}
+
+
 def busy_server(stage):
     states = (0, "sleeping", None), (120, "runnable", 0), (3000, "running", 0)
     then = (3500, "uninterruptible", None), (5000, "running", 0), 9000

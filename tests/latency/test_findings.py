@@ -1,7 +1,7 @@
 """Each finding where it fires, and a near miss where it must not.
 
 A test's name says what is real. `recorded`: everything. `placed`: the scheduler's records are
-real, and a request is placed by hand on one of its waits, which no recorded packet met.
+real, and a request is placed on one of its waits, which no recorded packet met.
 `constructed`: nothing.
 """
 
@@ -9,13 +9,18 @@ import pytest
 
 import tracekit
 from tests.latency.staging import DOMAINS, US, XENTRACE, Stage, loaded
-from tests.support.environment import CAPTURE_SETS
+from tests.support.environment import CAPTURE_SETS, RECORDINGS
 from tests.support.namespaces import SERVER, lab_in
 from tracekit.analysis.latency.summary import summarise_latency
 
 
 def recorded(name):
     return {row["code"]: row for row in loaded(name).tables.rows("findings")}
+
+
+def mistuned(name):
+    findings = tracekit.load(RECORDINGS / f"{name}.tar.xz").table("findings")
+    return {row["code"]: row for row in findings.to_pylist()}
 
 
 def placed(name, machine, wait_us):
@@ -56,6 +61,38 @@ def test_recorded_sets_show_no_drop_and_no_bug_of_priority(name):
 def test_recorded_idle_cpu():
     """web is pinned to pCPU 1, and dom0 hardly uses pCPU 0."""
     assert recorded("contended-credit")["idle_cpu"]["message"].startswith("pCPU 0 was idle for 9")
+
+
+def test_recorded_cpus_that_are_all_busy():
+    assert mistuned("no-idle-cpu").keys() == {"slice_wait"}
+
+
+def test_recorded_rate_limit():
+    found = mistuned("rate-limit")
+    assert found.keys() == {"rate_limit", "idle_cpu"}
+    assert found["rate_limit"]["count"] == 184
+    assert 4500 * US < found["rate_limit"]["dur"] <= 5000 * US
+    assert mistuned("no-rate-limit") == {}
+
+
+def test_recorded_wake_without_boost():
+    found = mistuned("no-credit")
+    assert found.keys() == {"woken_without_boost", "slice_wait", "idle_cpu"}
+    assert found["woken_without_boost"]["count"] == 3
+    assert "xl sched-credit -d 1 -w" in found["woken_without_boost"]["advice"]
+
+
+def test_recorded_boost_lost():
+    """Xen takes the boost back while the rate limit holds web off, so hog gets a whole slice."""
+    found = mistuned("demoted")
+    assert found["boost_lost"]["count"] == 1
+    assert found["boost_lost"]["dur"] == pytest.approx(30_000 * US, rel=0.01)
+    assert 19_000 * US < found["rate_limit"]["dur"] <= 20_000 * US
+
+
+def test_recorded_credit2_pool_has_no_boost_to_miss():
+    """dom0's pool runs credit, so the xentrace does log boosts."""
+    assert mistuned("credit2-pool").keys() == {"slice_wait", "idle_cpu"}
 
 
 def test_recorded_thread_wait():

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLES = ROOT / "samples"
+RECORDINGS = ROOT / "tests/support/recordings"
 SHARED = ROOT.parent / "shared"
 
 CAPTURE_SETS = ("sample", "quiet", "contended-credit", "contended-credit2", "tcp-http")
