@@ -52,7 +52,11 @@ def test_a_file_named_twice_is_read_once(tmp_path):
 
 def test_a_machine_never_gets_the_symbols_of_another(tmp_path):
     lay_out(tmp_path, {"a/perf.data": PERF, "a/symbols": KALLSYMS, "b/perf.data": PERF})
-    query = "select machine, count(symbol) > 0 as named from samples group by all order by 1"
+    # A user frame can be named in both, by a local library with the same build id.
+    query = (
+        "select machine, count(symbol) > 0 as named from samples where mode = 'kernel' "
+        "group by all order by 1"
+    )
     assert tracekit.load(tmp_path).sql(query)["named"].to_pylist() == [True, False]
 
 
