@@ -18,7 +18,7 @@ demo: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml $(KERNELS)
+$(INSTALLED): pyproject.toml tracekit/_building.py $(KERNELS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tracekit needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
@@ -46,4 +46,4 @@ docs: install
 
 clean:
 	rm -rf .venv build dist *.egg-info sample.pftrace
-	rm -f $(KERNELS:.pyx=.*.so)
+	rm -f $(KERNELS:.pyx=.*.so) tracekit/_kernel_support.*.so

@@ -7,12 +7,17 @@ from setuptools.command.build_ext import build_ext
 
 
 class BuildKernels(build_ext):
-    """Uses every core, as most of each kernel's C is Cython's support code and slow to compile."""
+    """Uses every core, and compiles Cython's support code, which dwarfs a kernel, only once."""
 
     def build_extensions(self) -> None:
         self.parallel = cores = os.cpu_count() or 1
         # Cython is not thread-safe, so it runs first, in processes.
-        translated = cythonize(self.extensions, nthreads=cores, build_dir=self.build_temp)
+        translated = cythonize(
+            self.extensions,
+            nthreads=cores,
+            build_dir=self.build_temp,
+            shared_utility_qualified_name="tracekit._kernel_support",
+        )
         sources = {kernel.name: kernel.sources for kernel in translated}
         for kernel in self.extensions:
             kernel.sources = sources[kernel.name]
