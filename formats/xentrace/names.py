@@ -15,6 +15,7 @@ FIRST_RESERVED_DOMAIN = 0x7FF0
 
 # Xen's four, in the order of their numbers, and ours.
 STATES = ("running", "runnable", "blocked", "offline", "lost")
+SCHEDULERS = ("credit", "credit2", "rtds", "null")
 
 # Numbers below this are named by indexing, which is quicker than finding the distinct ones.
 _TABLE_SIZE = 2048

@@ -11,8 +11,6 @@ from tracekit.formats.xentrace.layouts.scheduler import NO_SLICE_LIMIT
 from tracekit.model.arrays import Array, known, labels
 from tracekit.model.reading import Columns
 
-_SCHEDULERS = ("credit", "credit2", "null")
-
 
 @dataclass(frozen=True)
 class _Mark:
@@ -83,7 +81,7 @@ def _marks(event: Event) -> dict[str, Array]:
     elif mark.value:
         values[:] = event.fields[mark.value]
         values[values == NO_SLICE_LIMIT] = -1
-    scheduler = _SCHEDULERS.index(mark.scheduler) if mark.scheduler else -1
+    scheduler = names.SCHEDULERS.index(mark.scheduler) if mark.scheduler else -1
     return {
         "row": event.rows,
         "raw_ts": event.times,
@@ -100,5 +98,5 @@ def _in_order(parts: Sequence[dict[str, Array]]) -> Columns:
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     order = np.argsort(joined.pop("row"), kind="stable")
     order = order[((joined["domain"] != names.IDLE_DOMAIN) & (joined["raw_ts"] >= 0))[order]]
-    schedulers = labels(joined.pop("scheduler")[order], _SCHEDULERS)
+    schedulers = labels(joined.pop("scheduler")[order], names.SCHEDULERS)
     return {"scheduler": schedulers} | {name: known(v[order]) for name, v in joined.items()}

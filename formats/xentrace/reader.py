@@ -33,8 +33,7 @@ _HYPERCALLS = {
     "pv_subcall": names.SUBCALLS,
 }
 _RUNSTATES = ("runstate_change", "runstate_continue")
-_SCHEDULERS = ("credit", "credit2", "rtds", "null")
-_DECISIONS = {f"{name}_schedule": number for number, name in enumerate(_SCHEDULERS)}
+_DECISIONS = {f"{name}_schedule": number for number, name in enumerate(names.SCHEDULERS)}
 _DRAWN = {
     *_HYPERCALLS,
     *_RUNSTATES,
@@ -137,7 +136,7 @@ class _Reading:
         numbers = np.flatnonzero(self._found.cpus["last"] > 0)
         cpus = self._found.cpus[numbers]
         spans = {"raw_ts": np.minimum(cpus["first"], cpus["last"]), "_raw_end": cpus["last"].copy()}
-        schedulers = labels(self._scheduler_of_cpu[numbers], _SCHEDULERS)
+        schedulers = labels(self._scheduler_of_cpu[numbers], names.SCHEDULERS)
         self._sink.emit("_physical_cpus", {"cpu": numbers, "scheduler": schedulers, **spans})
         self._advance(self._found.size)
 

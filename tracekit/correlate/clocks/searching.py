@@ -64,12 +64,22 @@ class Verdict:
     def is_partial(self) -> bool:
         return self.overlap < _WHOLE_OVERLAP
 
+    def agrees_with(self, hint: Hint) -> bool:
+        if self.fit is None or self.rivals:
+            return False
+        middle = float(np.median(self.fit.events.times))
+        return bool(abs(self.fit.line.at(middle) - hint.line.at(middle)) <= _reach_of(hint))
+
 
 def confirm(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
     """Fit the events where other evidence says that they are."""
     fit = _fit_near(events, gaps, hint, standard.worst_ratio)
     is_good = fit and fit.miss_ratio <= standard.worst_ratio and fit.weight >= _PREDICTED_WEIGHT
     return fit if is_good else None
+
+
+def _reach_of(hint: Hint) -> float:
+    return 2 * hint.reach + _HINT_SLACK_NS
 
 
 def _fit_near(events: Events, gaps: Gaps, hint: Hint, give_up: float) -> Fit | None:
@@ -79,7 +89,7 @@ def _fit_near(events: Events, gaps: Gaps, hint: Hint, give_up: float) -> Fit | N
         return None
     pivot = float(events.times[len(events) // 2])
     events = _stretch(events, pivot)
-    box = Box(hint.line.about(pivot), 2 * hint.reach + _HINT_SLACK_NS, _HINT_TILT)
+    box = Box(hint.line.about(pivot), _reach_of(hint), _HINT_TILT)
     return refine(events, gaps, box, box.reach * 4 / _HINT_TILT, give_up)
 
 
@@ -109,16 +119,9 @@ def search(events: Events, gaps: Gaps, standard: Standard) -> Verdict:
     return verdict
 
 
-def search_within(events: Events, gaps: Gaps, hint: Hint, standard: Standard) -> Fit | None:
-    """Search where a hint is too loose to give the drift, as when every request had to wait."""
-    if hint.reach <= _HINT_TILT * np.ptp(events.times):
-        return None
-    verdict = search(events, gaps, standard)
-    if verdict.fit is None or verdict.rivals:
-        return None
-    middle = float(np.median(verdict.fit.events.times))
-    apart = abs(verdict.fit.line.at(middle) - hint.line.at(middle))
-    return verdict.fit if apart <= 2 * hint.reach + _HINT_SLACK_NS else None
+def is_loose(hint: Hint, events: Events) -> bool:
+    """Tell whether a hint is too loose to give the drift, as when every request had to wait."""
+    return bool(hint.reach > _HINT_TILT * np.ptp(events.times))
 
 
 def allows(events: Events, gaps: Gaps, hint: Hint) -> bool:

@@ -34,8 +34,8 @@ class Evidence:
         )
         self._waiters = key_of(delays.machine, delays.vcpu)
         self.waiter = scheduling.vcpus[scheduling.by_vcpu.at(self._waiters, middles)]
-        cpus = scheduling.physical_cpu(delays.machine, delays.cpu)
-        self.holder = scheduling.vcpus[scheduling.by_physical_cpu.at(cpus, middles)]
+        self._cpus = scheduling.physical_cpu(delays.machine, delays.cpu)
+        self.holder = scheduling.vcpus[scheduling.by_physical_cpu.at(self._cpus, middles)]
         self._holders = key_of(self.holder.machine, self.holder.vcpu)
 
         # A priority can last for any time, and its marks are few.
@@ -45,13 +45,14 @@ class Evidence:
     @cached_property
     def logs_boosts(self) -> Mask:
         """Only the credit scheduler has BOOST, and only Xen 4.7 and later log it."""
-        roster, delays = self._roster, self.delays
-        logs: Mask = np.isin(roster.host[delays.machine], roster.host[self._boosts.machine[:-1]])
-        for row in self._tables.rows("_physical_cpus"):
-            if row["scheduler"] not in ("credit", None):
-                is_on_host = roster.host[delays.machine] == roster.number(row["machine"])
-                logs &= ~(is_on_host & (delays.cpu == row["cpu"]))
-        return logs
+        hosts, number = self._roster.host, self._roster.number
+        other_pools = [
+            key_of(np.array([number(row["machine"])]), row["cpu"])
+            for row in self._tables.rows("_physical_cpus")
+            if row["scheduler"] not in ("credit", None)
+        ]
+        host_logs = np.isin(hosts[self.delays.machine], hosts[self._boosts.machine[:-1]])
+        return host_logs & ~np.isin(self._cpus, other_pools)
 
     @cached_property
     def was_woken(self) -> Mask:

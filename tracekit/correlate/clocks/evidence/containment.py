@@ -17,8 +17,8 @@ from tracekit.correlate.clocks.searching import (
     Verdict,
     allows,
     confirm,
+    is_loose,
     search,
-    search_within,
 )
 from tracekit.model.diagnostics import Problem
 
@@ -135,14 +135,18 @@ def _may_be_guest(case: Case, clock: Clock, trace: Clock) -> bool:
 def _try(
     case: Case, clock: Clock, events: Events, schedule: Schedule, slack: float, may_search: bool
 ) -> Verdict:
-    if hint := case.hint(clock, schedule.trace):
-        fit = confirm(events, schedule.gaps, hint, _STANDARDS[slack])
-        if not fit and may_search:
-            fit = search_within(events, schedule.gaps, hint, _STANDARDS[slack])
-        # What a capture states is out of date if its wall clock has been stepped since.
-        if fit or not case.has_link(clock, "stated"):
-            return Verdict(fit)
-    return search(events, schedule.gaps, _STANDARDS[slack]) if may_search else Verdict()
+    hint = case.hint(clock, schedule.trace)
+    if hint and (fit := confirm(events, schedule.gaps, hint, _STANDARDS[slack])):
+        return Verdict(fit)
+    # What a capture states is out of date if its wall clock has been stepped since.
+    may_be_anywhere = not hint or case.has_link(clock, "stated")
+    loose_hint = hint if hint and is_loose(hint, events) else None
+    if not (may_search and (may_be_anywhere or loose_hint)):
+        return Verdict()
+    verdict = search(events, schedule.gaps, _STANDARDS[slack])
+    if loose_hint and verdict.agrees_with(loose_hint):
+        return Verdict(verdict.fit)
+    return verdict if may_be_anywhere else Verdict()
 
 
 def _is_credible(verdict: Verdict, slack: float) -> bool:
