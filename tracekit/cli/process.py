@@ -19,7 +19,6 @@ def prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make most of our objects, and at the default rate are scanned many times over.
     gc.set_threshold(200_000)
-    sys.meta_path.insert(0, _WithoutPandas())
     _reuse_freed_memory()
     _make_streams_writable()
     logging.basicConfig(format="warning: %(message)s")
@@ -49,20 +48,6 @@ def _reuse_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_ARENA_MAX, 1)
-
-
-class _WithoutPandas:
-    """Arrow imports pandas wherever it is installed, which takes longer than most conversions."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name != "pandas":
-            return
-        importer = sys._getframe(1)
-        while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
-            importer = importer.f_back
-        # A plug-in that imports pandas itself still gets it.
-        if importer.f_globals.get("__name__", "").startswith(("tracekit.", "pyarrow")):
-            raise ModuleNotFoundError("tracekit does not use pandas", name=name)
 
 
 def _exit_in_order(number: int, frame: FrameType | None) -> NoReturn:

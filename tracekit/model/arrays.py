@@ -41,7 +41,9 @@ def numbers(column: pa.Array | pa.ChunkedArray, null: int | float = -1) -> Array
     """Return a numeric column as a read-only NumPy array, with `null` in place of nulls."""
     array = contiguous(column)
     if array.null_count:
-        array = array.fill_null(nullable(np.array([null]).astype(array.type.to_pandas_dtype()))[0])
+        # `to_pandas_dtype` would need pandas before pyarrow 26.
+        kind = array[:0].to_numpy(zero_copy_only=False).dtype
+        array = array.fill_null(nullable(np.array([null]).astype(kind))[0])
     values: Array = array.to_numpy(zero_copy_only=False)
     return values
 
