@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from tracekit._progress import Progress
+from tracekit.inputs.changes import watching
 from tracekit.inputs.files import display_name, unreadable, why_unread
 from tracekit.inputs.naming import NamedCapture
 from tracekit.inputs.walking import UNREADABLE
@@ -68,7 +69,8 @@ def _read(named: NamedCapture, sink: "_CaptureSink", options: Options, progress:
     )
     try:
         progress.begin(f"Reading {named.source}", sum(file.stat().st_size for file in files))
-        found.reader.read(capture, sink)
+        with watching(named.source, files, sink.report):
+            found.reader.read(capture, sink)
     except OSError as error:
         raise unreadable(named.source, error) from error
     sink.finish({"machine": named.machine, "format": found.reader.format, "_loose": named.loose})

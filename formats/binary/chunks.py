@@ -11,14 +11,20 @@ from tracekit.model.arrays import Array
 
 # Large enough to hide Python's cost per call, small enough to stay near the CPU's caches.
 CHUNK_BYTES = 8 << 20
+# Many records' worth, so that a file that was overwritten no longer ends the same.
+TAIL_BYTES = 4096
 
 
 class ByteFile:
-    """A file read by offset, from any thread. Reads stop at its end, whatever size is asked."""
+    """A file read by offset, from any thread. Reads stop at its end, whatever size is asked.
+
+    Once its last bytes are overwritten, reads give nothing: they would be of another recording.
+    """
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         self.size = os.fstat(self._descriptor).st_size
+        self._tail = self._read_tail()
 
     def read(self, offset: int, size: int) -> bytes:
         return self.chunk(offset, size).tobytes()
@@ -35,7 +41,12 @@ class ByteFile:
             got := os.preadv(self._descriptor, [view[done:]], offset + done)
         ):
             done += got
-        return done
+        tail = self._read_tail()
+        return done if self._tail.startswith(tail) else 0
+
+    def _read_tail(self) -> bytes:
+        size = min(self.size, TAIL_BYTES)
+        return os.pread(self._descriptor, size, self.size - size)
 
     def __enter__(self) -> Self:
         return self

@@ -124,14 +124,16 @@ class BlockIndex:
         return self._parts[0]
 
     def _bytes(self, blocks: Rows) -> Array:
-        """Read blocks end to end, neighbours in one go."""
+        """Read blocks end to end, neighbours in one go. Stop short if the file has shrunk."""
         starts, sizes, segments = blocks["start"], blocks["size"], blocks["segment"]
         begins = np.ones(len(starts), np.bool_)
         begins[1:] = (starts[1:] != (starts + sizes)[:-1]) | (segments[1:] != segments[:-1])
         data = np.empty(sizes.sum(), np.uint8)
         places = [*(np.cumsum(sizes) - sizes)[begins].tolist(), len(data)]
         for block, (at, end) in zip(np.flatnonzero(begins), pairwise(places), strict=True):
-            self._segments[segments[block]].file.read_into(int(starts[block]), data[at:end])
+            got = self._segments[segments[block]].file.read_into(int(starts[block]), data[at:end])
+            if at + got < end:
+                return data[: at + got]
         return data
 
     def _frame(self, data: Array) -> Chunk:
@@ -140,7 +142,7 @@ class BlockIndex:
 
     def _read(self, events: EventSet, blocks: Rows) -> Window:
         chunk = self._frame(self._bytes(blocks))
-        numbers = ranges(blocks["number"], blocks["count"])
+        numbers = ranges(blocks["number"], blocks["count"])[: len(chunk)]
         return Window(chunk, sort_times(events, chunk, numbers), numbers)
 
     def _pack(self, parts: Iterator[Window]) -> Window:

@@ -88,6 +88,7 @@ def _read_text(path: Path) -> bytearray:
     if path.stat().st_size > MAX_LISTING_BYTES:
         raise UnusableError(f"it is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
     data = path.read_bytes()
-    if encoding_of(data[:8]) != "utf-8-sig" or not data[:1].isascii() or b"\n" not in data:
+    is_plain_utf8 = encoding_of(data[:8]) == "utf-8-sig" and data[:1].isascii()
+    if not is_plain_utf8 or b"\n" not in data or b"\x1b" in data:
         data = decode_text(data).encode()
     return bytearray().join((data, b"\n"))

@@ -85,10 +85,13 @@ def survey(file: ByteFile, sink: Sink) -> Survey:
     findings, offset = [], 0
     for start, piece in made_ahead(pieces):
         data = piece[offset - start :]
-        used, windows, losses, strays = scanner.scan(data, offset, start == starts[-1])
+        final = len(piece) < CHUNK_BYTES + LOOKAHEAD
+        used, windows, losses, strays = scanner.scan(data, offset, final)
         payloads = data[(losses["payload_at"] - offset)[:, None] + np.arange(lost_size)].ravel()
         findings.append((windows, losses, payloads, strays))
         offset += used
+        if final:
+            break
     windows, losses, payloads, strays = map(np.concatenate, zip(*findings, strict=True))
     found = Survey(
         file.size,

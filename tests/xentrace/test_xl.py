@@ -1,5 +1,7 @@
 """The saved output of `xl`."""
 
+import re
+
 import pytest
 
 import tracekit
@@ -40,6 +42,28 @@ def test_the_rate_is_as_precise_as_its_digits(printed, hz, step):
 @pytest.mark.parametrize("printed", ["0", "0.000", "", "nan", "-5", "1e99"])
 def test_a_senseless_rate_is_unknown(printed):
     assert xl.parse_info(f"cpu_mhz : {printed}").tsc_hz is None
+
+
+@pytest.mark.parametrize(
+    ("on", "off"),
+    [
+        ("\x1b[1;32m", "\x1b[0m"),
+        ("\x1b[01;31m\x1b[K", "\x1b[m\x1b[K"),
+        ("\x1b[38:5:208m", "\x1b(B\x1b[m"),
+        ("\x1b]0;root@host: ~\a\x1b[?2004l", "\x1b[m\x0f"),
+        ("\x1b]8;;file:///etc\x1b\\", "\x1b]8;;\x1b\\"),
+    ],
+    ids=["colour", "grep", "tput", "prompt", "link"],
+)
+def test_files_with_a_terminals_escapes(tmp_path, on, off):
+    (tmp_path / "capture").write_bytes(window(0, record(0x28004, 10, 5, 0)))
+    for name, text in {"a": LIST, "b": VCPU_LIST, "c": INFO}.items():
+        (tmp_path / name).write_text(re.sub(r"\S+", lambda word: on + word[0] + off, text))
+    trace = tracekit.load(tmp_path)
+    names = dict(rows(trace, "_domains", "domain", "name"))
+    assert (names[0], names[3], names[14]) == ("Domain-0", "my guest 7", "café")
+    assert rows(trace, "sources", "machine") == [("xen 1",)]
+    assert rows(trace, "_stated_clocks", "ns_per_tick") == [(1e9 / 2593906000,)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -1,12 +1,11 @@
 """The `tracekit` process: its start, and how failures end it."""
 
-import gc
 import signal
 import sys
 from typing import NoReturn
 
 from tracekit.cli.process import prepare_process
-from tracekit.model.errors import TracekitError, UsageError
+from tracekit.model.errors import TracekitError, UsageError, check_temporary_folder
 
 
 def main() -> None:
@@ -14,6 +13,7 @@ def main() -> None:
     try:
         from tracekit.cli.app import app
 
+        check_temporary_folder()
         app()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -25,9 +25,6 @@ def main() -> None:
         _fail("out of memory; select less with --only, --skip, --start or --end", 1)
     except OSError as error:
         _fail(f"{error.filename or 'output'}: {error.strerror or error}", 1)
-    finally:
-        # Spares the interpreter a last scan of every object on its way out.
-        gc.freeze()
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import InputError
+from tracekit.model.errors import InputError, check_temporary_folder
 
 # Real captures shrink 3 to 50 times. Only a small file may expand further than this.
 MAX_EXPANSION = 1000
@@ -17,6 +17,7 @@ class Workspace:
     """Created on first use. `log` takes the damage that unpacking finds."""
 
     def __init__(self, log: DiagnosticLog) -> None:
+        check_temporary_folder()
         self.log = log
         self._folder: Path | None = None
         self._numbers = count()

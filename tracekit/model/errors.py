@@ -1,8 +1,11 @@
 """The errors that reach a user. Each reads as one line."""
 
+import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 class TracekitError(Exception):
@@ -32,6 +35,19 @@ def describe_fault(error: BaseException) -> str:
     """Put any exception on one line."""
     text = " ".join(str(error).split())
     return text if isinstance(error, TracekitError) else f"{type(error).__name__}: {text}"
+
+
+@cache
+def check_temporary_folder() -> None:
+    """Warn once of an unusable `TMPDIR`. Python silently takes another, which may be too small."""
+    if wanted := os.environ.get("TMPDIR"):
+        try:
+            tempfile.TemporaryFile(dir=wanted).close()
+        except OSError as error:
+            message = "cannot write to TMPDIR, %s (%s); temporary files go to %s instead"
+            logging.getLogger("tracekit").warning(
+                message, wanted, error.strerror, tempfile.gettempdir()
+            )
 
 
 @contextmanager

@@ -1,0 +1,121 @@
+"""Captures that change while they are read, and a temporary folder that cannot be used."""
+
+import json
+import os
+from itertools import count
+
+import pytest
+
+import tracekit
+from tests.support.command import run_tracekit
+from tests.support.environment import SAMPLES
+from tests.support.samples import sample_bytes
+from tracekit._progress import Progress
+from tracekit.formats.binary import chunks
+from tracekit.formats.perf import framing, ordering
+from tracekit.formats.spans import json_items
+from tracekit.formats.xentrace import merging, survey
+
+CHANGED = "it shrank or was overwritten while it was read"
+SPAN = {"traceId": "1" * 32, "name": "work", "timestamp": 10**15, "duration": 5}
+SPANS = json.dumps([SPAN | {"id": f"{n:016x}"} for n in range(1, 2001)]).encode()
+CAPTURES = {
+    "web/perf.data": "select raw_ts, tid from samples",
+    "web/eth0.pcap": "select raw_ts, len from packets",
+    "dom0/xentrace.bin": "select raw_ts, cpu, name from events",
+    "spans": "select span_id from spans",
+}
+
+
+def shrink(path):
+    os.truncate(path, path.stat().st_size // 2 + 1)
+
+
+def empty(path):
+    os.truncate(path, 24)
+
+
+def write_on_after_truncation(path):
+    size = path.stat().st_size
+    empty(path)
+    os.truncate(path, size + 100)
+
+
+def replace(path):
+    path.rename(path.with_suffix(".old"))
+    path.write_bytes(b"a new recording")
+
+
+def grow(path):
+    with path.open("ab") as file:
+        file.write(b" ")
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    """Read a capture in small steps, changing it at one. Give its rows, its codes and the steps."""
+    for module in (chunks, framing, survey):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 16 << 10)
+    monkeypatch.setattr(ordering, "WINDOW_BYTES", 256 << 10)
+    monkeypatch.setattr(merging, "BUFFER_BYTES", 16 << 10)
+    monkeypatch.setattr(json_items, "_READ_BYTES", 16 << 10)
+    path, preadv = tmp_path / "capture", os.preadv
+
+    def read(name, change=None, at=None):
+        path.write_bytes(SPANS if name == "spans" else sample_bytes(name))
+        steps = count()
+
+        def step(*_):
+            if next(steps) == at:
+                change(path)
+
+        monkeypatch.setattr(os, "preadv", lambda *arguments: step() or preadv(*arguments))
+        if name == "spans":
+            monkeypatch.setattr(Progress, "advance", step)
+        trace = tracekit.load(path)
+        rows = {tuple(row.values()) for row in trace.sql(CAPTURES[name]).to_pylist()}
+        return rows, trace.table("diagnostics")["code"].to_pylist(), next(steps)
+
+    return read
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_capture_that_shrinks_gives_true_records_and_a_warning(read, name):
+    whole, _, steps = read(name)
+    for at in (steps // 3, steps * 2 // 3):
+        rows, codes, _ = read(name, shrink, at)
+        assert "input_changed" in codes
+        assert rows < whole
+        assert len(rows) > len(whole) / 4
+
+
+@pytest.mark.parametrize("change", [empty, write_on_after_truncation])
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_capture_that_is_emptied_is_blamed_whenever_that_happens(read, name, change):
+    whole, _, steps = read(name)
+    for at in range(0, steps, -(-steps // 6)):
+        try:
+            rows, codes, _ = read(name, change, at)
+        except tracekit.TracekitError as error:
+            said = CHANGED in str(error)
+        else:
+            said = "input_changed" in codes
+            assert rows <= whole
+        assert said
+
+
+@pytest.mark.parametrize("change", [grow, replace])
+def test_growing_or_being_renamed_costs_nothing(read, change):
+    assert read("web/eth0.pcap", change, 3)[:2] == read("web/eth0.pcap")[:2]
+
+
+@pytest.mark.parametrize("folder", ["missing", "file"])
+def test_an_unusable_tmpdir_is_named_once(tmp_path, folder):
+    (tmp_path / "file").touch()
+    environment = os.environ | {"TMPDIR": str(tmp_path / folder), "TEMP": str(tmp_path)}
+    query = ("query", "select count(*) from packets", SAMPLES / "web/eth0.pcap.zst")
+    result = run_tracekit(*query, env=environment)
+    (notice,) = result.stderr.splitlines()
+    assert notice.startswith(f"warning: cannot write to TMPDIR, {tmp_path / folder} (")
+    assert notice.endswith(f"go to {tmp_path} instead")
+    assert "411" in result.stdout
