@@ -1,14 +1,18 @@
 """Solving the clocks that are tied together, relative to one of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from heapq import heappop, heappush
+from itertools import count
 
 import numpy as np
 
-from tracekit.correlate.clocks.bends import Bends, ends, find_bends
+from tracekit.correlate.clocks.bends import Bends, ends, find_bends, local_bands
 from tracekit.correlate.clocks.case import Case
-from tracekit.correlate.clocks.links import Floats, Link
+from tracekit.correlate.clocks.errors import Errors
+from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Link
 from tracekit.correlate.clocks.program import Program, Shape
 from tracekit.model.diagnostics import Problem
 
@@ -22,6 +26,7 @@ CONFLICT = Problem(
 # Links that disagree by less only widen the errors.
 _CONFLICT_NS = 1e6
 _MUTUAL_PROBES = 8
+_SCATTER_BLOCKS = 6
 _METHODS = ("stated", "causality", "twins", "containment")
 
 
@@ -34,8 +39,26 @@ class Group:
     program: Program | None = None
     wandering: frozenset[str] = frozenset()
 
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {member: number for number, member in enumerate(self.members)}
+
+    @cached_property
+    def errors(self) -> Errors:
+        assert self.program
+        return Errors(self.program)
+
+    @cached_property
+    def drift_errors(self) -> dict[str, float]:
+        """Add up the doubt about each drift along the surest chain of links from the root."""
+        errors = {self.members[0]: 0.0}
+        for member in self.members[1:]:
+            inward = (link for link in self._links_of[member] if link.other == member)
+            errors[member] = min(errors[link.one] + self._scatter(link) for link in inward)
+        return errors
+
     def methods(self, member: str) -> str:
-        used = {link.method for link in self.links if member in (link.one, link.other)}
+        used = {link.method for link in self._links_of.get(member, ())}
         ordered = [name for name in _METHODS if name in used] + sorted(used.difference(_METHODS))
         return "+".join(ordered) or "stated"
 
@@ -43,33 +66,52 @@ class Group:
         """Bound the error between each two members, by the shortest chain of known bounds."""
         errors: Floats = np.full((len(self.members),) * 2, np.inf)
         errors[0] = to_root
-        for link in self.links if self.program else ():
-            one, other = self.members.index(link.one), self.members.index(link.other)
+        for link in self.links:
+            one, other = self.numbers[link.one], self.numbers[link.other]
             errors[one, other] = min(errors[one, other], self._error_across(link))
         errors = np.minimum(errors, errors.T)
         np.fill_diagonal(errors, 0)
-        for via in range(len(errors)):
-            errors = np.minimum(errors, errors[:, via, None] + errors[via])
+        for via, member in enumerate(self.members):
+            if via == 0 or len(self._links_of[member]) > 1:
+                np.minimum(errors, errors[:, via, None] + errors[via], out=errors)
         return errors
+
+    @cached_property
+    def _links_of(self) -> dict[str, list[Link]]:
+        return by_timebase(self.links)
 
     def _error_across(self, link: Link) -> float:
         assert self.program
         knots = self.program.shapes[link.other].knots
         probes = np.linspace(link.y.min(), link.y.max(), min(len(knots), _MUTUAL_PROBES))
         rows = {int(np.abs(link.y - probe).argmin()) for probe in probes}
-        return max(self.program.mutual_error(link, row) for row in sorted(rows))
+        return max(self.errors.across(link, row) for row in sorted(rows))
+
+    def _scatter(self, link: Link) -> float:
+        """The least delays are steady, so the middle of a link's band shows any drift left over."""
+        assert self.program
+        link, place = link.in_order(), self.program.place
+        residuals = place(link.one, link.x) - place(link.other, link.y)
+        low, high = local_bands(link, residuals, _SCATTER_BLOCKS)
+        if len(low) < _SCATTER_BLOCKS // 2:
+            return np.inf
+        return float((np.ptp(low + high) + 2 * ROUNDING_NS) / max(np.ptp(link.y), 1.0))
 
 
-def solve_groups(case: Case, roots: Iterable[str]) -> list[Group]:
+def solve_groups(case: Case, links: Sequence[Link], roots: Iterable[str]) -> list[Group]:
     """`roots` lists every timebase, in order of preference as the root of its group."""
-    links, groups, placed = between_timebases(case), [], set()
+    links_of, groups, placed = by_timebase(links), [], set()
+    order = {link: number for number, link in enumerate(links)}
     for root in roots:
         while root not in placed:
-            group = _solve_group(root, links)
+            reached = reachable(root, links_of)
+            own = {link for member in reached for link in links_of.get(member, ())}
+            group = _solve_group(reached, sorted(own, key=order.__getitem__))
             if conflict := _worst_conflict(group):
                 link = conflict[0]
                 _report_conflict(case, *conflict)
-                links = [kept for kept in links if _identity(kept) != _identity(link)]
+                for end in (link.one, link.other):
+                    links_of[end] = [k for k in links_of[end] if _identity(k) != _identity(link)]
             else:
                 groups.append(group)
                 placed.update(group.members)
@@ -90,21 +132,29 @@ def between_timebases(case: Case) -> list[Link]:
     ]
 
 
-def reachable(root: str, links: Sequence[Link]) -> dict[str, Link | None]:
+def by_timebase(links: Iterable[Link]) -> dict[str, list[Link]]:
+    links_of: dict[str, list[Link]] = {}
+    for link in links:
+        for end in (link.one, link.other):
+            links_of.setdefault(end, []).append(link)
+    return links_of
+
+
+def reachable(root: str, links_of: Mapping[str, Sequence[Link]]) -> dict[str, Link | None]:
     """Map each timebase that is tied to `root` to the link that first reaches it.
 
     The tightest links are taken first, and a one-sided one only where no other will do.
     """
-    neighbours = defaultdict(list)
-    for link in links:
-        neighbours[link.one].append((link.other, link))
-        neighbours[link.other].append((link.one, link))
-    reached: dict[str, Link | None] = {root: None}
-    frontier = list(neighbours[root])
-    while frontier := [entry for entry in frontier if entry[0] not in reached]:
-        name, link = min(frontier, key=lambda entry: _looseness(entry[1]))
-        reached[name] = link
-        frontier += neighbours[name]
+    reached: dict[str, Link | None] = {}
+    frontier: list[tuple[tuple[bool, float], int, str, Link | None]] = [((False, 0), 0, root, None)]
+    turns = count(1)
+    while frontier:
+        _, _, name, via = heappop(frontier)
+        if name not in reached:
+            reached[name] = via
+            for link in links_of.get(name, ()):
+                far = link.other if link.one == name else link.one
+                heappush(frontier, (_looseness(link), next(turns), far, link))
     return reached
 
 
@@ -116,30 +166,31 @@ def _identity(link: Link) -> tuple[str, ...]:
     return link.method, *sorted((link.one, link.other))
 
 
-def _solve_group(root: str, links: Sequence[Link]) -> Group:
-    reached = reachable(root, links)
+def _solve_group(reached: Mapping[str, Link | None], links: Sequence[Link]) -> Group:
     members = list(reached)
     if len(members) == 1:
         return Group(members, [])
+    numbers = {member: number for number, member in enumerate(members)}
     # Of two clocks that disagree, the one farther from the root is taken to bend.
     bends = [
-        find_bends(link if members.index(link.one) < members.index(link.other) else link.reversed())
+        find_bends(link if numbers[link.one] < numbers[link.other] else link.reversed())
         for link in links
-        if link.one in reached and (link in reached.values() or not link.is_guess)
+        if link in (reached[link.one], reached[link.other]) or not link.is_guess
     ]
-    outward = [bent.link for bent in bends]
+    outward = {bent.link: bent for bent in bends}
+    links_of = by_timebase(outward)
     shapes: dict[str, Shape] = {}
     wandering: set[str] = set()
     for member in members:
-        inward = [bent for bent in bends if bent.link.other == member]
-        times = [link.x for link in outward if link.one == member]
+        inward = [outward[link] for link in links_of[member] if link.other == member]
+        times = [link.x for link in links_of[member] if link.one == member]
         shapes[member] = _shape(inward, times, shapes)
         if any(bent.wanders or bent.link.one in wandering for bent in inward):
             wandering.add(member)
-    outward = [_kept_straight(link, shapes) for link in outward]
+    held = [_kept_straight(link, shapes) for link in outward]
     first = {_identity(link) for link in reached.values() if link and not link.is_two_sided}
-    hugged = [link for link in outward if _identity(link) in first]
-    return Group(members, outward, Program(shapes, outward, hugged), frozenset(wandering))
+    hugged = [link for link in held if _identity(link) in first]
+    return Group(members, held, Program(shapes, held, hugged), frozenset(wandering))
 
 
 def _shape(inward: Sequence[Bends], times: list[Floats], shapes: dict[str, Shape]) -> Shape:
@@ -206,11 +257,8 @@ def _kept_straight(link: Link, shapes: dict[str, Shape]) -> Link:
 def _worst_conflict(group: Group) -> tuple[Link, float] | None:
     """Find the link that is most at odds with the others. One that stands alone cannot be."""
     breaches = group.program.breaches() if group.program else ()
-    conflicts = [
-        (link, breach)
-        for link, _, breach in breaches
-        if breach > _CONFLICT_NS + 2 * max(other.noise for other in group.links)
-    ]
+    limit = _CONFLICT_NS + 2 * max((link.noise for link in group.links), default=0)
+    conflicts = [(link, breach) for link, _, breach in breaches if breach > limit]
     return max(conflicts, key=lambda conflict: conflict[1], default=None)
 
 

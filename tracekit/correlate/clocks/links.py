@@ -79,6 +79,8 @@ class Link:
 
     @classmethod
     def joined(cls, links: Sequence["Link"]) -> "Link":
+        if len(links) == 1:
+            return links[0]
         return replace(
             links[0],
             x=np.concatenate([link.x for link in links]),

@@ -6,10 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracekit.correlate.clocks.bends import local_bands
 from tracekit.correlate.clocks.case import Clock
 from tracekit.correlate.clocks.groups import Group
-from tracekit.correlate.clocks.links import ROUNDING_NS, Link
 from tracekit.correlate.clocks.program import Program
 
 # Beyond its evidence a clock gets a piece of its own if the error there is this much larger.
@@ -17,7 +15,6 @@ _TAIL_ERROR_RATIO = 2.0
 _TAIL_ERROR_NS = 250e3
 # A bound that grows less than this beyond the evidence is not worth narrowing.
 _TIGHT_RATIO = 1.3
-_SCATTER_BLOCKS = 6
 
 
 @dataclass(frozen=True)
@@ -93,14 +90,14 @@ class _Course:
     def error(self, time: float) -> float:
         known = self._nearest(time)
         if known == time:
-            return self._program.error(self._name, time)
-        at_edge, distance = self._program.error(self._name, known), abs(time - known)
+            return self._group.errors.at(self._name, time)
+        at_edge, distance = self._group.errors.at(self._name, known), abs(time - known)
         if self._wanders:
             return at_edge + self._trend[1] * (1 + 2 * distance / (self._last - self._first))
-        bound = self._program.error(self._name, time)
+        bound = self._group.errors.at(self._name, time)
         if bound <= _TIGHT_RATIO * at_edge:
             return bound
-        return min(bound, at_edge + distance * self._drift_error)
+        return min(bound, at_edge + distance * self._group.drift_errors[self._name])
 
     def _nearest(self, time: float) -> float:
         return min(max(time, self._first), self._last)
@@ -113,21 +110,3 @@ class _Course:
         runs = ~np.isin(knots[:-1], list(self._shape.steps))
         rate = float(taken[runs].sum() / lengths[runs].sum()) if runs.any() else 1.0
         return rate, float(np.ptp(np.r_[0, np.cumsum((taken - rate * lengths)[runs])]))
-
-    @cached_property
-    def _drift_error(self) -> float:
-        """Add up the doubt about the drift along the surest chain of links from the root."""
-        errors = {self._group.members[0]: 0.0}
-        for member in self._group.members[1 : self._group.members.index(self._name) + 1]:
-            inward = (link for link in self._group.links if link.other == member)
-            errors[member] = min(errors[link.one] + self._scatter(link) for link in inward)
-        return errors[self._name]
-
-    def _scatter(self, link: Link) -> float:
-        """The least delays are steady, so the middle of a link's band shows any drift left over."""
-        link, place = link.in_order(), self._program.place
-        residuals = place(link.one, link.x) - place(link.other, link.y)
-        low, high = local_bands(link, residuals, _SCATTER_BLOCKS)
-        if len(low) < _SCATTER_BLOCKS // 2:
-            return np.inf
-        return float((np.ptp(low + high) + 2 * ROUNDING_NS) / max(np.ptp(link.y), 1.0))

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tracekit.correlate.clocks.case import Case, Clock
-from tracekit.correlate.clocks.groups import between_timebases, reachable, solve_groups
+from tracekit.correlate.clocks.groups import between_timebases, by_timebase, reachable, solve_groups
+from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.machines import Machine, Machines
 from tracekit.correlate.clocks.timeline import Timeline
 from tracekit.model.clocks import ClockPiece
@@ -37,8 +38,9 @@ def solve_clocks(tables: Tables, options: Options, log: DiagnosticLog) -> Alignm
     machines = case.machines.rows()
     pieces: list[ClockPiece] = []
     if clocks:
-        ranked, timebases = _by_authority(case, options), case.timebases()
-        groups = solve_groups(case, [timebases[clock.name][0] for clock in ranked])
+        timebases, links = case.timebases(), between_timebases(case)
+        ranked = _by_authority(case, links, options)
+        groups = solve_groups(case, links, [timebases[clock.name][0] for clock in ranked])
         pieces = Timeline(case, options, ranked, groups).pieces()
     return Alignment(pieces, machines, case.machines.of_source)
 
@@ -56,13 +58,13 @@ def _check_sources(case: Case, options: Options) -> None:
         raise UsageError(f"{flag}: there is no source {name}{among}; choose from {choices}")
 
 
-def _by_authority(case: Case, options: Options) -> list[Clock]:
+def _by_authority(case: Case, links: Sequence[Link], options: Options) -> list[Clock]:
     """Rank the clocks as references. The first defines the timeline."""
-    timebases, links = case.timebases(), between_timebases(case)
+    timebases, links_of = case.timebases(), by_timebase(links)
     group_of: dict[str, str] = {}
     for leader, _ in timebases.values():
         if leader not in group_of:
-            group_of |= dict.fromkeys(reachable(leader, links), leader)
+            group_of |= dict.fromkeys(reachable(leader, links_of), leader)
     groups = {name: group_of[leader] for name, (leader, _) in timebases.items()}
     sizes = Counter(groups.values())
     moved = [c.name for c in case.clocks.values() if {c.name, c.source} & options.offset.keys()]

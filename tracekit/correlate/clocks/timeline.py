@@ -110,7 +110,7 @@ class Timeline:
     def _pieces_of(self, clock: Clock, mutual: list[list[int | None]]) -> list[ClockPiece]:
         number, (leader, _) = self._number[clock.name], self._timebases[clock.name]
         group, anchor, spans = self._groups[number], self._anchors[number], self._spans[clock.name]
-        timebase = group.members.index(leader)
+        timebase = group.numbers[leader]
         origin, method = anchor.origin, group.methods(leader) if timebase or number else "stated"
         if (offset := self._offset(clock)) is not None:
             method, spans = "flag", [replace(span, error=0.0) for span in spans]
@@ -120,7 +120,7 @@ class Timeline:
             elif clock is not anchor.moved:
                 origin += offset
         elif number and anchor.moved:
-            error = mutual[timebase][group.members.index(self._timebases[anchor.moved.name][0])]
+            error = mutual[timebase][group.numbers[self._timebases[anchor.moved.name][0]]]
             method = "flag" if method == "stated" else f"flag+{method}"
             spans = [replace(s, error=float("inf") if error is None else error) for s in spans]
         return [

@@ -1,18 +1,16 @@
 """A packet is seen upstream before it is seen downstream."""
 
 from dataclasses import replace
-from itertools import combinations
 
 import numpy as np
 
 from tracekit.correlate.clocks.bends import find_bends, unevenness
 from tracekit.correlate.clocks.case import Case
+from tracekit.correlate.clocks.evidence.neighbours import tie_neighbours
 from tracekit.correlate.clocks.evidence.packet_keys import Pairs, Sample, pairings, read_samples
 from tracekit.correlate.clocks.links import Link
 from tracekit.model.arrays import Array
 
-_SAMPLED_PER_CAPTURE = 1 << 18
-_SAMPLED_IN_ALL = 1 << 21
 _FEWEST_FIRM_PAIRS = 2
 _FEWEST_OTHER_PAIRS = 16
 # Of the packets that either capture has in the same conversations at the same time.
@@ -27,16 +25,21 @@ _TRUST = 100.0
 
 def tie_packets(case: Case) -> None:
     clocks, loose = case.clocks_with("packets"), case.machines.loose
-    wanted = [
-        (one, other)
-        for one, other in combinations(clocks, 2)
-        if case.machine_of(one) != case.machine_of(other) or {one.source, other.source} <= loose
-    ]
-    if not wanted:
+    if len(set(map(case.machine_of, clocks))) < 2 and sum(c.source in loose for c in clocks) < 2:
         return
-    most = min(_SAMPLED_PER_CAPTURE, _SAMPLED_IN_ALL // len(clocks))
-    samples = {sample.clock: sample for sample in read_samples(case, clocks, most)}
-    links = [link for one, other in wanted if (link := _link(samples[one], samples[other]))]
+    samples = read_samples(case, clocks)
+    found: dict[tuple[int, int], Link] = {}
+
+    def tie(first: int, second: int) -> bool:
+        one, other = clocks[first], clocks[second]
+        if case.machine_of(one) == case.machine_of(other) and {one.source, other.source} - loose:
+            return True
+        if link := _link(samples[first], samples[second]):
+            found[first, second] = link
+        return bool(link)
+
+    tie_neighbours(samples, tie)
+    links = [found[pair] for pair in sorted(found)]
     case.links += links
     case.machines.regroup({(link.one, link.other): _is_one_clock(case, link) for link in links})
 

@@ -20,6 +20,8 @@ _COLUMNS = [
     *_TUNNELLED,
     *(f"inner_{name}" for name in _TUNNELLED),
 ]
+_SAMPLED_PER_CAPTURE = 1 << 18
+_SAMPLED_IN_ALL = 1 << 21
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 # Copies this close together are one packet on several interfaces of an `any` capture.
 _COPIES_NS = 10e6
@@ -82,10 +84,22 @@ class Pairs:
     is_firm: bool
 
 
-def read_samples(case: Case, clocks: list[Clock], most: int) -> list[Sample]:
-    """Sampling goes by the key, so every capture keeps the same packets."""
+def read_samples(case: Case, clocks: list[Clock]) -> list[Sample]:
+    """Sampling goes by the key, so every capture keeps the same packets.
+
+    A capture gets an even share of the whole sample, or its share of all packets if that is more:
+    a server must keep enough for each of its clients.
+    """
     with_payload = all(_has_payloads(case, clock) for clock in clocks)
-    return [Sample(clock, _read_sample(case, clock, with_payload, most)) for clock in clocks]
+    sizes = np.array(
+        [sum(map(len, case.tables.batches("packets", ["len"], c.source))) for c in clocks]
+    )
+    shares = np.maximum(sizes / sizes.sum(), 1 / len(clocks))
+    limits = np.minimum(shares * _SAMPLED_IN_ALL, _SAMPLED_PER_CAPTURE).astype(int).tolist()
+    return [
+        Sample(clock, _read_sample(case, clock, with_payload, most))
+        for clock, most in zip(clocks, limits, strict=True)
+    ]
 
 
 def pairings(one: Sample, other: Sample) -> Iterator[Pairs]:
