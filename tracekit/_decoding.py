@@ -18,9 +18,9 @@ from tracekit.model.errors import InputError
 from tracekit.model.options import KeptEvents, Options
 from tracekit.model.reading import Capture, Columns, Values
 from tracekit.model.schema import is_event_table
+from tracekit.model.spool import Spool
 from tracekit.store.buffer import TableBuffer
 from tracekit.store.columns import to_arrow
-from tracekit.store.spool import Spool
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Checking options, whether they come from flags, keywords or `tracekit.toml`."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from tracekit.model.budget import MB, SMALLEST_BUDGET, parse_size, set_budget
 from tracekit.model.errors import InputError, UsageError
 from tracekit.model.options import Moment, Options
 
@@ -170,6 +172,22 @@ def check_options(given: Mapping[str, object]) -> dict[str, Any]:
                 shown = " ".join(_strings(value))
                 raise UsageError(f"{flag(name)} {shown}: {error}") from error
     return checked
+
+
+def limit_memory(value: object) -> None:
+    """Apply `--memory`. It is no field of `Options`: it belongs to a process, not to a trace."""
+    if value is None:
+        return
+    try:
+        if (memory := parse_size(value)) < MB:
+            raise ValueError("that is under a megabyte; give a size with its unit, such as 2GB")
+    except ValueError as error:
+        raise UsageError(f"--memory {value}: {error}") from error
+    if memory < SMALLEST_BUDGET:
+        logging.getLogger("tracekit").warning(
+            "--memory %s: a large capture may still take up to %d MB", value, SMALLEST_BUDGET // MB
+        )
+    set_budget(memory)
 
 
 def read_config(text: str, name: str, folder: Path) -> dict[str, Any]:

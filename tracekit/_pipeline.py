@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tracekit._decoding import Decoded, decode
 from tracekit._options import check_options, combine, flag, read_config
@@ -25,13 +26,13 @@ from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.errors import InputError, UsageError
 from tracekit.model.excerpt import unselected
 from tracekit.model.options import DECODING_OPTIONS, KeptEvents, Options
+from tracekit.model.spool import Spool
 from tracekit.model.tables import Tables
 from tracekit.store.decoded import DecodedTables
 from tracekit.store.derived import DerivedTables
 from tracekit.store.layer import Layer
 from tracekit.store.manifest import is_store
 from tracekit.store.selected import SelectedTables, Selection
-from tracekit.store.spool import Spool
 
 Input = str | os.PathLike[str]
 
@@ -52,6 +53,12 @@ class LoadedTrace:
     @property
     def unselected(self) -> Tables:
         return unselected(self.tables)
+
+    def query(self, sql: str) -> pa.RecordBatchReader:
+        """Run a user's SQL, which may take the machine's memory."""
+        from tracekit.store.sql import run_query
+
+        return run_query(self.tables, sql, {}, budgeted=False)
 
 
 def load_trace(

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tracekit._exporting import choose_destination, export
 from tracekit._notebook import summary_html
+from tracekit._options import limit_memory
 from tracekit._pipeline import Input, LoadedTrace, load_trace
 from tracekit.model.arrays import plain_schema
 from tracekit.model.diagnostics import Diagnostic, warnings_among
@@ -26,8 +27,10 @@ def load(*inputs: Input | Iterable[Input], **options: object) -> "Trace":
 
     The options are the command line's flags, with underscores: `tsc_hz=2.6e9`, `start="1.5s"`,
     `offset={"web/eth0.pcap": "-2ms"}`, `skip=["hog/*"]`. Warnings go to the `tracekit` logger,
-    and everything that was noticed to the table `diagnostics`.
+    and everything that was noticed to the table `diagnostics`. `memory="2GB"` sets the budget of
+    the whole process, until another call sets it.
     """
+    limit_memory(options.pop("memory", None))
     return Trace(load_trace([path for item in inputs for path in _paths_in(item)], options))
 
 
@@ -71,7 +74,7 @@ class Trace:
     def sql(self, query: str) -> pa.Table:
         """Run DuckDB SQL over the tables."""
         with self._deriving():
-            rows = self._tables.sql_batches(query)
+            rows = self._loaded.query(query)
         return _with_plain_integers(rows.read_all())
 
     def write(

@@ -18,7 +18,6 @@ from tracekit.converters.html import plots, thinning
 from tracekit.converters.html.flames import flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model import wording
-from tracekit.model.arrays import numbers
 from tracekit.model.excerpt import selected_windows, unselected
 from tracekit.model.tables import Tables
 from tracekit.model.wording import EARLIEST_UNIX_NS, printable
@@ -77,10 +76,10 @@ def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, An
 def _round_trips(latency: Latency, origin: int) -> dict[str, Any] | None:
     if latency.round_trips is None:
         return None
-    ts, dur = (numbers(latency.round_trips[name]) for name in ("ts", "dur"))
-    rows = thinning.rows_to_draw(ts, dur)
-    plot = plots.round_trip_plot((ts[rows] - origin) / 1e9, dur[rows], dur, latency.services[0])
-    return {"plot": plot, "drawn": len(rows), "slowest_kept": thinning.SLOWEST_KEPT}
+    service = latency.services[0]
+    ts, dur = thinning.points_to_draw(latency.round_trips, service)
+    plot = plots.round_trip_plot((ts - origin) / 1e9, dur, service)
+    return {"plot": plot, "drawn": len(ts), "slowest_kept": thinning.SLOWEST_KEPT}
 
 
 def _losses(tables: Tables) -> list[dict[str, Any]]:

@@ -53,11 +53,12 @@ _LANE_INCHES = _AXIS_INCHES = 0.5
 _LANE_FILL = 0.85
 
 
-def round_trip_plot(seconds: Array, drawn: Int64s, every: Int64s, service: Service) -> Markup:
-    """Plot the round trips `drawn` at `seconds`, beside the distribution of `every` one."""
+def round_trip_plot(seconds: Array, drawn: Int64s, service: Service) -> Markup:
+    """Plot the round trips `drawn` at `seconds`, beside the distribution of all."""
     assert service.round_trip is not None
     assert service.slow_ns is not None
-    low, high = max(every.min(), _SHORTEST_NS) / 1.25, max(every.max(), _SHORTEST_NS) * 1.25
+    every = service.times
+    low, high = max(every.min, _SHORTEST_NS) / 1.25, max(every.max, _SHORTEST_NS) * 1.25
     with _figure(10, 3.6) as figure:
         over_time, spread = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
         figure.subplots_adjust(left=0.075, right=0.96, top=0.97, bottom=0.14, wspace=0.04)
@@ -67,8 +68,9 @@ def round_trip_plot(seconds: Array, drawn: Int64s, every: Int64s, service: Servi
             dots = drawn[own].clip(min=_SHORTEST_NS)
             size = 4 if len(drawn) < 1000 else 3
             over_time.plot(seconds[own], dots, "o", ms=size, mew=0, alpha=0.75, c=COLOURS[kind])
-        counts = np.histogram(every.clip(min=_SHORTEST_NS), edges)[0]
-        slow = np.histogram(every[every > service.slow_ns], edges)[0]
+        times, is_late = every.values.clip(min=_SHORTEST_NS), every.values > service.slow_ns
+        counts = np.histogram(times, edges, weights=every.counts)[0]
+        slow = np.histogram(times, edges, weights=every.counts * is_late)[0]
         for kind, values, base in (("usual", counts - slow, 0), ("slow", counts, counts - slow)):
             style = {"fill": True, "color": COLOURS[kind], "lw": 0}
             spread.stairs(values, edges, baseline=base, orientation="horizontal", **style)

@@ -1,31 +1,43 @@
 """Choosing the few round trips that a plot of millions needs."""
 
 import numpy as np
+import pyarrow as pa
 
-from tracekit.model.arrays import Array, Int64s
+from tracekit.analysis.latency.services import Service
+from tracekit.analysis.latency.summary import slowest_of
+from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.model.spool import SpooledRows
 
 MOST_POINTS = 4000
 SLOWEST_KEPT = 400
 
 # Time by the logarithm of the round trip. With the slowest, its cells are `MOST_POINTS`.
 _COLUMNS, _ROWS = 100, 36
-_AT_ONCE = 1 << 18
 
 
-def rows_to_draw(ts: Int64s, dur: Int64s) -> Int64s:
-    """Keep the slowest, and one in each cell of a grid, so that no stray point is lost."""
-    if len(ts) <= MOST_POINTS:
-        return np.arange(len(ts))
-    first, span = ts.min(), float(np.ptp(ts))
-    low, high = _logarithm(np.array([dur.min(), dur.max()]))
-    cells = np.full((_COLUMNS, _ROWS), -1)
-    # Writing rows out of time order scatters each cell's survivor, which hides the grid.
-    for offset in range(stride := -(-len(ts) // _AT_ONCE)):
-        rows = np.random.default_rng(offset).permutation(np.arange(offset, len(ts), stride))
-        across = _cell(ts[rows] - first, span, _COLUMNS)
-        cells[across, _cell(_logarithm(dur[rows]) - low, high - low, _ROWS)] = rows
-    slowest = np.argpartition(dur, -SLOWEST_KEPT)[-SLOWEST_KEPT:]
-    return np.union1d(cells[cells >= 0], slowest)
+def points_to_draw(round_trips: SpooledRows, service: Service) -> tuple[Int64s, Int64s]:
+    """Return the `ts` and `dur` of the slowest, and of one in each cell of a grid.
+
+    The grid ensures that no stray point is lost.
+    """
+    if service.answered <= MOST_POINTS:
+        whole = pa.Table.from_batches(round_trips)
+        return numbers(whole["ts"]), numbers(whole["dur"])
+    low, high = _logarithm(np.array([service.times.min, service.times.max]))
+    span, shuffler = float(service.last_ts - service.first_ts), np.random.default_rng(0)
+    cells = np.full((_COLUMNS, _ROWS, 3), -1)
+    for batch in round_trips:
+        # Writing rows out of time order scatters each cell's survivor, which hides the grid.
+        rows = _rows(batch)[shuffler.permutation(len(batch))]
+        across = _cell(rows[:, 1] - service.first_ts, span, _COLUMNS)
+        cells[across, _cell(_logarithm(rows[:, 2]) - low, high - low, _ROWS)] = rows
+    slowest = _rows(slowest_of(round_trips, SLOWEST_KEPT))
+    _, ts, dur = np.unique(np.vstack([cells[cells[..., 0] >= 0], slowest]), axis=0).T
+    return ts, dur
+
+
+def _rows(round_trips: pa.Table | pa.RecordBatch) -> Int64s:
+    return np.column_stack([numbers(round_trips[name]) for name in ("exchange", "ts", "dur")])
 
 
 def _logarithm(dur: Int64s) -> Array:

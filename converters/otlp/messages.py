@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
-from tracekit.converters.otlp.rows import ROWS
+from tracekit.converters.otlp.rows import span_rows
 from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
 from tracekit.model.diagnostics import Problem
 from tracekit.model.errors import TracekitError
@@ -38,7 +38,7 @@ def documents(tables: Tables, output: Output) -> Iterator[Any]:
             "there are no spans to write as OTLP; they come from span files, and from captures of "
             "HTTP, DNS or TLS"
         )
-    for batch in tables.sql_batches(ROWS):
+    for batch in span_rows(tables):
         for start in range(0, len(batch), _SPANS_PER_DOCUMENT):
             rows = batch.slice(start, _SPANS_PER_DOCUMENT).to_pylist()
             output.report(BEFORE_1970, sum((row["ts"] or 0) < 0 for row in rows))

@@ -1,5 +1,11 @@
 """The spans to write: those of the trace, and a child span for each wait in their exchanges."""
 
+import pyarrow as pa
+
+from tracekit.model.partitioning import by_partition
+from tracekit.model.spool import SpooledRows
+from tracekit.model.tables import Tables
+
 _SPANS = """
 select ts, dur, trace_id, span_id, parent_id, service, name, kind, status, status_message,
        attributes, events, links, resource, _scope, _trace_state
@@ -19,9 +25,8 @@ select w.ts, w.dur, s.trace_id, s.span_id as parent_id, s.service, s.resource,
            'tracekit.wait.cpu', w.cpu, 'tracekit.wait.holder_machine', w.holder_machine,
            'tracekit.wait.holder_domain', w.holder_domain, 'tracekit.wait.holder_tid', w.holder_tid
        ))::varchar as attributes
-from waits w join spans s
+from explained w join carried s
   on s.exchange = w.exchange and w.ts < s.ts + s.dur and s.ts < w.ts + w.dur
-where w.kind not in ('running', 'unexplained')
 qualify row_number() over (
     partition by w.exchange, w.ts
     order by least(w.ts + w.dur, s.ts + s.dur) - greatest(w.ts, s.ts) desc, s.dur, s.kind desc,
@@ -29,7 +34,20 @@ qualify row_number() over (
 ) = 1
 """
 
-ROWS = f"""
-from (({_SPANS}) union all by name ({_WAITS}))
-order by service, resource, _scope, ts, trace_id, span_id, kind, dur, name, attributes
+_EXPLAINED = "from waits where kind not in ('running', 'unexplained')"
+_CARRIED = """
+select ts, dur, trace_id, span_id, service, resource, kind, exchange from spans
+where exchange is not null
 """
+
+_ORDER = "service, resource, _scope, ts, trace_id, span_id, kind, dur, name, attributes"
+
+
+def span_rows(tables: Tables) -> pa.RecordBatchReader:
+    """Stream the spans in the order of OTLP's nesting."""
+    explained, carried = map(tables.sql_batches, (_EXPLAINED, _CARRIED))
+    waits = by_partition(tables, _WAITS, "exchange", explained=explained, carried=carried)
+    return tables.sql_batches(
+        f"from (({_SPANS}) union all by name (from wait_spans)) order by {_ORDER}",
+        wait_spans=SpooledRows(waits.schema, waits),
+    )

@@ -15,6 +15,7 @@ from tracekit.converters.timeline.tracks import TOP, Section
 from tracekit.model.arrays import Array, Int64s, as_text, is_in, is_valid, nullable, numbers
 from tracekit.model.diagnostics import Problem
 from tracekit.model.grouped import whole_groups
+from tracekit.model.partitioning import by_partition
 
 UNTIMED = Problem(
     "untimed_spans_not_drawn",
@@ -27,12 +28,12 @@ _ARGUMENTS = (
     *("trace_id", "span_id", "parent_id", "service", "kind", "status", "status_message"),
     *("attributes", "events", "links", "resource", "exchange", "source"),
 )
+_SPANS = f"select ts, dur, coalesce(name, 'span') as name, {', '.join(_ARGUMENTS)} from spans"
 # Traces come in order of their start, which needs the fewest lanes. A tie puts parents first.
-_SPANS = f"""
-select ts, dur, coalesce(name, 'span') as name, {", ".join(_ARGUMENTS)}
-from spans join (select trace_id, min(ts) as first from spans group by all) using (trace_id)
-order by first, trace_id, ts, dur desc, kind is distinct from 'client', span_id, name, attributes
-"""
+_WITH_START = (
+    "from drawn join (select trace_id, min(ts) as first from drawn group by all) using (trace_id)"
+)
+_ORDER = "first, trace_id, ts, dur desc, kind is distinct from 'client', span_id, name, attributes"
 # Far above the ids of other arrows, yet exact as a number in JSON.
 _FIRST_ARROW = 1 << 52
 
@@ -42,7 +43,9 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         return
     services = _Services(canvas)
     first_arrow = _FIRST_ARROW
-    for spans in whole_groups(canvas.tables.sql_batches(_SPANS), "trace_id"):
+    drawn = canvas.tables.sql_batches(_SPANS)
+    ordered = by_partition(canvas.tables, _WITH_START, "trace_id", _ORDER, drawn=drawn)
+    for spans in whole_groups(ordered, "trace_id"):
         canvas.report(UNTIMED, spans["ts"].null_count)
         if len(spans := spans.filter(is_valid(spans["ts"]))):
             yield _slices(spans, services, first_arrow)

@@ -12,9 +12,9 @@ from tracekit._pipeline import load_trace
 from tracekit.correlate.derivations import derivations
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.options import Options
+from tracekit.model.spool import Spool
 from tracekit.store.derived import DerivedTables
 from tracekit.store.layer import Layer, literal_batches
-from tracekit.store.spool import Spool
 
 US = 1000
 DOMAINS = {"dom0": 0, "web": 1, "hog": 2}

@@ -14,7 +14,7 @@ from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.wire import Flow, Wire, numbered
 from tracekit.analysis.latency.causes import Cause
-from tracekit.analysis.latency.distribution import Percentiles, histogram
+from tracekit.analysis.latency.distribution import Distribution, Percentiles, histogram
 from tracekit.analysis.latency.sentences import gap_sentence
 from tracekit.analysis.latency.summary import summarise_latency
 from tracekit.cli.app import app
@@ -63,7 +63,7 @@ def test_the_diagnosis_of_the_contended_set():
         "Why: web was preempted, not asleep, so packets brought no wake-up and waited out hog's "
         "30 ms slice.",
     ]
-    times = summary.round_trips["dur"].to_numpy()
+    times = np.concatenate([batch["dur"].to_numpy() for batch in summary.round_trips])
     assert sum(step.total for step in summary.steps) == times.sum()
     assert sum(step.slow_mean for step in summary.steps) == pytest.approx(
         times[times > 5 * MS].mean()
@@ -89,13 +89,25 @@ def test_the_quiet_set_blames_nobody():
 def test_percentiles_and_histogram(times):
     times = np.array(times)
     expected = np.percentile(times, [10, 50, 90, 99, 100], method="inverted_cdf")
-    assert Percentiles.of(times) == Percentiles(*expected)
-    bins = histogram(times)
+    assert Distribution(times).percentiles() == Percentiles(*expected)
+    bins = histogram(Distribution(times))
     assert len(bins) <= 9
     assert [each.count for each in bins] == [
         np.count_nonzero((times > (each.low or -1)) & (times <= each.high)) for each in bins
     ]
     assert sum(each.count for each in bins) == len(times)
+
+
+def test_many_times_are_counted_to_four_digits_in_little_memory():
+    times = np.random.default_rng(0).lognormal(15, 1, 1_000_000).astype(np.int64)
+    counted = Distribution()
+    for part in np.array_split(times, 20):
+        counted.add(part)
+    expected = np.percentile(times, [10, 50, 90, 99, 100], method="inverted_cdf")
+    assert list(vars(counted.percentiles()).values()) == pytest.approx(expected, rel=1e-3)
+    assert (counted.count, counted.total, counted.max) == (len(times), times.sum(), times.max())
+    assert counted.count_above(5 * MS) == np.count_nonzero(times > 5 * MS)
+    assert len(counted.values) < 40_000
 
 
 def test_rows_add_up_in_both_formats(store):

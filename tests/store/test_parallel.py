@@ -8,7 +8,7 @@ from tracekit.model.parallel import consume_behind, made_ahead, ordered_map
 
 @pytest.fixture(params=[1, 3], autouse=True)
 def cores(request, monkeypatch):
-    monkeypatch.setattr(parallel, "usable_cores", lambda: request.param)
+    monkeypatch.setattr(parallel, "chunk_threads", lambda: request.param)
 
 
 def failing_after(count):

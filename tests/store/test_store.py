@@ -9,9 +9,9 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
+from tracekit.model import spool
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import is_public
-from tracekit.store import spool
 
 PUBLIC_TABLES = list(filter(is_public, TABLES))
 
@@ -73,7 +73,7 @@ def test_pyarrow_alone_reads_it(captures, store):
 
 
 def test_spilling_changes_nothing(captures, monkeypatch):
-    monkeypatch.setattr(spool, "MEMORY_BUDGET_BYTES", 0)
+    monkeypatch.setattr(spool, "_has_room", lambda size: False)
     spilled = tracekit.load(SAMPLES)
     for name in PUBLIC_TABLES:
         assert spilled.table(name) == captures.table(name), name

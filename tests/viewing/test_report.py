@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from contextlib import contextmanager
 from html import unescape
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tracekit
@@ -13,9 +15,11 @@ from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.samples import lay_out, sample_bytes
 from tracekit._pipeline import load_trace
+from tracekit.analysis.latency.distribution import Distribution
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.converters.html import flames, thinning
 from tracekit.converters.html.occupancy import vcpu_occupancy
+from tracekit.model.spool import SpooledRows
 
 PCAP = SAMPLES / "dom0/veth-client.pcap.zst"
 HOST_SECTIONS = ["diagnosis", "latency", "hops", "occupancy", "flames", "clocks", "losses"]
@@ -178,9 +182,13 @@ def test_thinning_keeps_the_slowest_and_strays():
     ts = np.arange(2_000_000) * 1000
     dur = np.random.default_rng(0).lognormal(13, 0.3, len(ts)).astype(np.int64)
     dur[12_345] = 2000
-    rows = thinning.rows_to_draw(ts, dur)
-    assert len(rows) <= thinning.MOST_POINTS
-    assert {12_345, *np.argsort(dur)[-thinning.SLOWEST_KEPT :]} <= set(rows)
+    table = pa.table({"exchange": np.arange(len(ts)), "ts": ts, "dur": dur})
+    service = SimpleNamespace(answered=len(ts), times=Distribution(dur), first_ts=0, last_ts=ts[-1])
+    drawn, _ = thinning.points_to_draw(
+        SpooledRows(table.schema, table.to_batches(100_000)), service
+    )
+    assert len(drawn) <= thinning.MOST_POINTS
+    assert {12_345, *np.argsort(dur)[-thinning.SLOWEST_KEPT :]} <= set(drawn // 1000)
 
 
 def test_the_page_says_when_it_thins(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from functools import partial
 from importlib import import_module
 
 from tracekit.batch.workers import Failure, Item, LocalWorkers, Result
+from tracekit.model.budget import chosen_budget
 from tracekit.model.errors import TracekitError, describe_fault
 from tracekit.version import VERSION
 
@@ -47,7 +48,8 @@ class ClusterWorkers:
         if not self._client.nthreads():
             _logger.warning("the scheduler has no workers yet; waiting for `dask worker`")
         # Bound in a partial, an item is opaque to Dask, which would look inside an argument.
-        tasks = [partial(_run_isolated, VERSION, function, item, timeout) for item in items]
+        run = partial(_run_isolated, VERSION, chosen_budget(), function, timeout)
+        tasks = [partial(run, item) for item in items]
         futures = [self._client.submit(task, pure=False) for task in tasks]
         item_of = dict(zip(futures, items, strict=True))
         finished = self._dask.as_completed(
@@ -65,16 +67,22 @@ class ClusterWorkers:
 
 
 def _run_isolated(
-    version: str, function: Callable[[Item], Result], item: Item, timeout: float | None
+    version: str,
+    memory: int | None,
+    function: Callable[[Item], Result],
+    timeout: float | None,
+    item: Item,
 ) -> Result | Failure:
     """Run on a Dask thread, which can be neither stopped nor crashed: so it keeps a process."""
     if version != VERSION:
         return Failure(f"a worker has tracekit {VERSION}, not {version}; install the same on all")
-    if not hasattr(_of_this_thread, "workers"):
+    pools: dict[int | None, LocalWorkers] = vars(_of_this_thread).setdefault("pools", {})
+    if memory not in pools:
+        while pools:
+            pools.popitem()[1].close()
         # Python forbids a daemon to have children lest they outlive it, which ours do not.
         multiprocessing.current_process().daemon = False
         threads = import_module("distributed").get_worker().state.nthreads
-        _of_this_thread.workers = LocalWorkers(1, threads, "spawn")
-    workers: LocalWorkers = _of_this_thread.workers
-    ((_, outcome),) = workers.run(function, [item], timeout)
+        pools[memory] = LocalWorkers(1, threads, memory, "spawn")
+    ((_, outcome),) = pools[memory].run(function, [item], timeout)
     return outcome

@@ -15,14 +15,9 @@ from tracekit.batch.workers import Execution, Failure
 from tracekit.model.catalog import TABLES
 from tracekit.model.diagnostics import Diagnostic, Problem
 from tracekit.model.errors import TracekitError, UsageError
-from tracekit.model.parallel import usable_cores
 from tracekit.model.tables import Tables
 from tracekit.store.archive import TRACE, ArchiveTables, EventSchemas
-from tracekit.store.database import connect
 from tracekit.store.finding import Store, find_stores
-
-# Each of DuckDB's threads holds a row group and its own part of an aggregate.
-_SQL_MB_PER_CORE = 400
 
 
 class _Part(NamedTuple):
@@ -48,7 +43,6 @@ class Archive:
         return [self._folder / INDEX_NAME, *(store.path for store in self._stores)]
 
     def tables(self) -> Tables:
-        connect().execute(f"set memory_limit = '{_SQL_MB_PER_CORE * usable_cores()}MB'")
         return _tables(self._parts, self._event_schemas)
 
     def each(self, query: str, execution: Execution, progress: Progress) -> pa.Table:

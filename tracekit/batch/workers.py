@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from tracekit.model.budget import chosen_budget, default_workers, set_budget
 from tracekit.model.errors import TracekitError, describe_fault
-from tracekit.model.parallel import share_cores, usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ class Workers(Protocol):
 
 @dataclass(frozen=True)
 class Execution:
-    """Where work runs: on a Dask `scheduler`, or else in `jobs` processes, one a core if None."""
+    """Where work runs: on a Dask `scheduler`, or else in `jobs` processes, or as many as fit."""
 
     jobs: int | None = None
     scheduler: str | None = None
@@ -64,17 +64,17 @@ class Execution:
 
     def _start(self, item_count: int) -> Workers:
         if self.scheduler is None:
-            processes = min(self.jobs or usable_cores(), item_count)
-            return LocalWorkers(processes, processes, _QUICKEST_START)
+            processes = min(self.jobs or default_workers(), item_count)
+            return LocalWorkers(processes, processes, chosen_budget(), _QUICKEST_START)
         from tracekit.batch.cluster import ClusterWorkers
 
         return ClusterWorkers(self.scheduler)
 
 
 class LocalWorkers:
-    """`sharing` is how many workers, these included, share the machine's cores."""
+    """`sharing` is how many workers, these included, share the machine and `memory`."""
 
-    def __init__(self, processes: int, sharing: int, start_method: str) -> None:
+    def __init__(self, processes: int, sharing: int, memory: int | None, start_method: str) -> None:
         from pebble import ProcessPool
 
         self._processes = processes
@@ -83,7 +83,7 @@ class LocalWorkers:
             ProcessPool,
             processes,
             initializer=_prepare_worker,
-            initargs=(self._scratch, sharing),
+            initargs=(self._scratch, sharing, memory),
             context=multiprocessing.get_context(start_method),
         )
         self._pool: Any = self._new_pool()
@@ -148,10 +148,10 @@ def _outcome(future: Future[Any], timeout: float | None) -> Any:
     return Failure(f"its worker died ({cause}); if memory ran out, run fewer --jobs")
 
 
-def _prepare_worker(scratch: Path, sharing: int) -> None:
+def _prepare_worker(scratch: Path, sharing: int, memory: int | None) -> None:
     # Stdout is for results, and a forked stream may be locked by a thread that is gone.
     sys.stdout = sys.stderr = open(2, "w", buffering=1, closefd=False)  # noqa: SIM115
-    share_cores(sharing)
+    set_budget(memory, sharing)
     gc.freeze()
     for folder in scratch.iterdir():
         if not _is_running(int(folder.name)):

@@ -74,6 +74,10 @@ def _trace_flags(
     symfs: Annotated[
         Path | None, Option(metavar="DIR", help="A folder that mirrors the recorded binaries.")
     ] = None,
+    memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The memory budget, such as 2GB. The rest spills to TMPDIR."),
+    ] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on any warning.")] = False,
 ) -> None:
     """Only its signature is used, by `_with_flags`."""
@@ -126,7 +130,10 @@ def _with_flags(command: Callable[..., None], left_out: Collection[str]) -> Call
 
     @wraps(command)
     def run(**arguments: Any) -> None:
+        from tracekit._options import limit_memory
+
         given = {name: arguments.pop(name) for name in common}
+        limit_memory(given.pop("memory"))
         strict = given.pop("strict")
         options = {name: value for name, value in given.items() if value is not False}
         command(TraceFlags(options, strict), **arguments)

@@ -43,7 +43,7 @@ def command(
     As CSV or JSON, it prints a row for each exchange, or with --exchange for each of its waits;
     with --endpoints for each endpoint, and with --trace-id for each step of the critical path.
     """
-    from tracekit.analysis.latency.breakdown import exchange_rows
+    from tracekit.analysis.latency.exchanges import exchange_rows
     from tracekit.analysis.latency.story import tell_exchange
     from tracekit.analysis.latency.summary import summarise_latency
     from tracekit.analysis.overview import start_of

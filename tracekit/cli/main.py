@@ -22,7 +22,9 @@ def main() -> None:
     except TracekitError as error:
         _fail(str(error), 1)
     except MemoryError:
-        _fail("out of memory; select less with --only, --skip, --start or --end", 1)
+        _fail(
+            "out of memory; lower --memory, or select less with --only, --skip, --start or --end", 1
+        )
     except OSError as error:
         _fail(f"{error.filename or 'output'}: {error.strerror or error}", 1)
 

@@ -120,7 +120,7 @@ def _ask_trace(flags: TraceFlags, query: str, inputs: list[str]) -> _Answer:
     with progress_bar() as progress:
         trace = flags.load(inputs, progress)
         progress.begin("Running the query")
-        rows = trace.tables.sql_batches(query)
+        rows = trace.query(query)
     flags.warn(trace.log)
     return rows, trace.input_paths
 

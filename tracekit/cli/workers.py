@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 JobsFlag = Annotated[
     int | None,
-    Option("--jobs", "-j", metavar="N", min=1, help="Processes to use. By default, one a core."),
+    Option(
+        "--jobs", "-j", metavar="N", min=1, help="Processes to use. By default, as many as fit."
+    ),
 ]
 SchedulerFlag = Annotated[
     str | None,

@@ -1,11 +1,12 @@
 """Using several cores on a stream of chunks. NumPy, Arrow and our kernels release the GIL."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TypeVar
+
+from tracekit.model.budget import threads_within, visible_cores, working_bytes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -13,18 +14,11 @@ Result = TypeVar("Result")
 # Each thread holds a chunk in memory, and beyond a few they only queue for the GIL.
 MAX_THREADS = 4
 
-_sharing_processes = 1
 
-
-def share_cores(processes: int) -> None:
-    """Keep to this process's share of the cores, as one of that many workers."""
-    global _sharing_processes
-    _sharing_processes = processes
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // _sharing_processes)
+def chunk_threads() -> int:
+    """Return how many chunks to work on at once. Two fit any limits, so those are not looked up."""
+    visible = visible_cores()
+    return visible if visible <= 2 else min(threads_within(working_bytes()), MAX_THREADS)
 
 
 def ordered_map(
@@ -36,10 +30,10 @@ def ordered_map(
     """
     rest = iter(items)
     head = list(islice(rest, 2))
-    if len(head) < 2 or usable_cores() == 1:
+    if len(head) < 2 or chunk_threads() == 1:
         yield from map(function, chain(head, rest))
         return
-    threads = min(most_threads, usable_cores())
+    threads = min(most_threads, chunk_threads())
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque(pool.submit(function, item) for item in head)
         head.clear()
@@ -53,7 +47,7 @@ def ordered_map(
 
 def made_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """Advance `items`, none of which is None, on a thread of its own and one item ahead."""
-    if usable_cores() == 1:
+    if chunk_threads() == 1:
         yield from items
         return
     with ThreadPoolExecutor(1) as pool:

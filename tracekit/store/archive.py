@@ -90,7 +90,8 @@ class ArchiveTables(Tables):
         )
 
     def sql_batches(self, query: str, **relations: pa.Table) -> pa.RecordBatchReader:
-        return run_query(self, query, relations, None if self._select else self._bind_files)
+        binder = None if self._select else self._bind_files
+        return run_query(self, query, relations, binder, budgeted=False)
 
     def _bind_files(
         self, connection: duckdb.DuckDBPyConnection, name: str, schema: pa.Schema

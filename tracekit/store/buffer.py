@@ -7,9 +7,9 @@ import pyarrow as pa
 from tracekit.model.catalog import TABLES
 from tracekit.model.reading import Columns
 from tracekit.model.schema import is_event_table
+from tracekit.model.spool import Spilled, Spool
 from tracekit.model.tables import BATCH_ROWS
 from tracekit.store.columns import Constant, common_type, conform, natural_type, to_arrow
-from tracekit.store.spool import Spilled, Spool
 
 # Shorter batches are joined, since every reader of a part pays a fixed price for it.
 _SMALLEST_PART_ROWS = BATCH_ROWS // 4

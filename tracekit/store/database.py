@@ -1,4 +1,4 @@
-"""The process's one DuckDB database. Opening one costs far more than a connection to it."""
+"""The process's DuckDB databases. Opening one costs far more than a connection to it."""
 
 import os
 import secrets
@@ -11,17 +11,24 @@ from typing import TypeVar
 
 import duckdb
 
+from tracekit.model.budget import MB, own_limits, threads_within, working_bytes
 from tracekit.model.errors import TracekitError
-from tracekit.model.parallel import usable_cores
 
-SQL_MEMORY_LIMIT = "400MB"
+# A query outside the budget leaves the rest of the machine to our tables and to other programs.
+_MACHINE_SHARE = 0.7
 
 _T = TypeVar("_T")
 
 
-def connect() -> duckdb.DuckDBPyConnection:
-    """Return a new connection, with its own temporary views."""
-    return _database(os.getpid()).cursor()
+def connect(budgeted: bool = True) -> duckdb.DuckDBPyConnection:
+    """Return a new connection, with its own temporary views.
+
+    It works within the memory budget, or else with what the machine has.
+    """
+    memory = working_bytes()
+    if not budgeted:
+        memory = max(memory, int(own_limits().memory * _MACHINE_SHARE))
+    return _database(os.getpid(), memory, threads_within(memory)).cursor()
 
 
 def interruptibly(connection: duckdb.DuckDBPyConnection, work: Callable[[], _T]) -> _T:
@@ -50,13 +57,13 @@ def query_failed(error: Exception) -> TracekitError:
 
 
 @cache
-def _database(pid: int) -> duckdb.DuckDBPyConnection:
+def _database(pid: int, memory: int, threads: int) -> duckdb.DuckDBPyConnection:
     """A forked process must not use its parent's database, hence `pid`."""
     spill_folder = Path(tempfile.gettempdir(), f"tracekit-{pid}-{secrets.token_hex(8)}")
     return duckdb.connect(
         config={
-            "memory_limit": SQL_MEMORY_LIMIT,
-            "threads": usable_cores(),
+            "memory_limit": f"{memory // MB}MB",
+            "threads": threads,
             "temp_directory": str(spill_folder),
             "autoinstall_known_extensions": False,
             "python_enable_replacements": False,

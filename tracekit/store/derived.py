@@ -7,10 +7,10 @@ import pyarrow as pa
 from tracekit.model.arrays import is_in
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.reading import Columns
+from tracekit.model.spool import Spool
 from tracekit.model.tables import Derivation
 from tracekit.store.buffer import TableBuffer
 from tracekit.store.layer import Layer, literal_batches
-from tracekit.store.spool import Spool
 
 
 class DerivedTables(Layer):
@@ -64,6 +64,8 @@ class DerivedTables(Layer):
             # From here on, readers on any thread leave the buffers unchanged.
             for output in self._buffers.keys() & derivation.outputs:
                 self._buffers[output].flush()
+            # The next stage may be DuckDB's, which has a heap of its own.
+            pa.default_memory_pool().release_unused()
         except BaseException:
             # An interrupted run must not pass for a finished one.
             self._waiting.insert(position, derivation)

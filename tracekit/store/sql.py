@@ -19,6 +19,11 @@ from tracekit.store.layer import narrowed, unknown_table
 from tracekit.store.query_needs import QueryNeeds, needs_of
 
 _MISSING_TABLE = re.compile(r'Table with name "?([^\s"]+)"? does not exist')
+# Once rows stream, DuckDB's errors arrive as Arrow's, and only their text tells them apart.
+_FAILURES = (duckdb.Error, pa.ArrowException, OSError)
+_OUT_OF_MEMORY = "Out of Memory Error"
+# A result's text is not dictionary-encoded, so its batches are shorter than a table's.
+_RESULT_ROWS = BATCH_ROWS // 4
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,16 @@ Binder = Callable[[duckdb.DuckDBPyConnection, str, pa.Schema], None]
 
 
 def run_query(
-    tables: Tables, query: str, relations: Mapping[str, pa.Table], binder: Binder | None = None
+    tables: Tables,
+    query: str,
+    relations: Mapping[str, pa.Table],
+    binder: Binder | None = None,
+    budgeted: bool = True,
 ) -> pa.RecordBatchReader:
-    """Without a `binder`, DuckDB streams the tables' batches."""
+    """Start a query. Without a `binder`, DuckDB streams the tables' batches.
+
+    A `budgeted` query that can neither stream nor spill runs again with the machine's memory.
+    """
     faults: list[TracekitError] = []
 
     def stream(connection: duckdb.DuckDBPyConnection, name: str, schema: pa.Schema) -> None:
@@ -62,7 +74,7 @@ def run_query(
         tables.batches(name, schema.names)
         connection.register(name, _Scannable(tables, name, schema, faults))
 
-    connection = connect()
+    connection = connect(budgeted)
     execute = partial(_execute, connection, query, tables, binder or stream)
     known = [name for name in (*TABLES, *tables.event_tables()) if name not in relations]
     try:
@@ -74,11 +86,17 @@ def run_query(
         except duckdb.BinderException:
             # With every column in sight, DuckDB suggests the right ones for a misspelt name.
             result = execute(known, replace(needs, every_column=True))
-    except duckdb.Error as error:
+        # Sorts, joins and aggregates have done their work by the time of the first row.
+        first = _next_batch(connection, result)
+    except _FAILURES as error:
+        connection.close()
+        if budgeted and _OUT_OF_MEMORY in str(error):
+            return run_query(tables, query, relations, binder, budgeted=False)
         if missing := _MISSING_TABLE.search(str(error)):
             raise unknown_table(missing[1], known) from error
         raise faults[0] if faults else query_failed(error) from error
-    return pa.RecordBatchReader.from_batches(result.schema, _streamed(result, connection, faults))
+    rest = _streamed(first, result, connection, faults)
+    return pa.RecordBatchReader.from_batches(result.schema, rest)
 
 
 def _execute(
@@ -108,11 +126,12 @@ def _execute(
 def _own_catalog(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """Keep what the block creates from every other query. One that has started can finish."""
     name = f"query_{secrets.token_hex(8)}"
+    other = connection.cursor()
     connection.execute(f"attach ':memory:' as {name}; use {name}")
     try:
         yield
     finally:
-        with connect() as other:
+        with other:
             other.execute(f"detach {name}")
 
 
@@ -120,15 +139,25 @@ def _start(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchR
     relation: duckdb.DuckDBPyRelation | None = connection.sql(query)
     if relation is None:
         raise TracekitError("the SQL gives no rows; end it with a query, such as a SELECT")
-    return relation.to_arrow_reader(BATCH_ROWS)
+    return relation.to_arrow_reader(_RESULT_ROWS)
+
+
+def _next_batch(
+    connection: duckdb.DuckDBPyConnection, result: pa.RecordBatchReader
+) -> pa.RecordBatch | None:
+    return interruptibly(connection, lambda: next(result, None))
 
 
 def _streamed(
-    result: pa.RecordBatchReader, connection: duckdb.DuckDBPyConnection, faults: list[TracekitError]
+    batch: pa.RecordBatch | None,
+    rest: pa.RecordBatchReader,
+    connection: duckdb.DuckDBPyConnection,
+    faults: list[TracekitError],
 ) -> Iterator[pa.RecordBatch]:
     with connection:
         try:
-            while (batch := interruptibly(connection, lambda: next(result, None))) is not None:
+            while batch is not None:
                 yield batch
-        except (duckdb.Error, pa.ArrowException, OSError) as error:
+                batch = _next_batch(connection, rest)
+        except _FAILURES as error:
             raise faults[0] if faults else query_failed(error) from error

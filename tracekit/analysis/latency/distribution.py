@@ -11,11 +11,13 @@ from tracekit.model.arrays import Int64s
 _MOST_BINS = 9
 # A tail is worth explaining by itself if it holds this much of all the time.
 _WEIGHTY_TAIL = 0.05
+# Screens show three digits. Four leave at most 9,000 values for each power of ten.
+_MOST_EXACT, _DIGITS = 1 << 16, 4
 
 
 @dataclass(frozen=True)
 class Percentiles:
-    """In ns. Each is a time that really occurred, by nearest rank."""
+    """In ns, by nearest rank."""
 
     p10: int
     p50: int
@@ -23,10 +25,44 @@ class Percentiles:
     p99: int
     max: int
 
-    @classmethod
-    def of(cls, times: Int64s) -> "Percentiles":
-        ranks = [-(-len(times) * percent // 100) - 1 for percent in (10, 50, 90, 99, 100)]
-        return cls(*np.sort(times)[ranks].tolist())
+
+class Distribution:
+    """Times in ns, counted in bounded memory: the sorted `values`, and the `counts` of each.
+
+    Once there are many, values are rounded up to four digits. That moves none past a round time.
+    """
+
+    def __init__(self, times: Int64s | None = None) -> None:
+        self.values = self.counts = np.zeros(0, np.int64)
+        self.count = self.total = self.min = self.max = 0
+        if times is not None:
+            self.add(times)
+
+    def add(self, times: Int64s) -> None:
+        if not len(times):
+            return
+        low, high = int(times.min()), int(times.max())
+        self.min, self.max = min(self.min if self.count else low, low), max(self.max, high)
+        self.count += len(times)
+        self.total += int(times.sum())
+        values = np.append(self.values, times)
+        if self.count > _MOST_EXACT:
+            step = 10 ** (np.log10(values.clip(min=1)).astype(np.int64) + 1 - _DIGITS).clip(min=0)
+            values = -(-values // step) * step
+        self.values, places = np.unique(values, return_inverse=True)
+        weights = np.append(self.counts, np.ones(len(times), np.int64))
+        self.counts = np.bincount(places, weights).astype(np.int64)
+
+    def percentiles(self) -> Percentiles:
+        ranks = [-(-self.count * percent // 100) for percent in (10, 50, 90, 99, 100)]
+        found = self.values[np.searchsorted(np.cumsum(self.counts), ranks)]
+        return Percentiles(*found.clip(max=self.max).tolist())
+
+    def count_above(self, ns: int) -> int:
+        return int(self.counts[self.values > ns].sum())
+
+    def total_above(self, ns: int) -> int:
+        return int((self.values * self.counts)[self.values > ns].sum())
 
 
 @dataclass(frozen=True)
@@ -38,20 +74,21 @@ class Bin:
     count: int
 
 
-def slow_threshold(times: Int64s, spread: Percentiles) -> int:
+def slow_threshold(times: Distribution) -> int:
     """Choose a round time above which an exchange is slow.
 
     That is ten times the usual round trip, or twice if that would leave next to nothing. The
     usual one is the median, unless so many are slow that the median is too.
     """
+    spread = times.percentiles()
     usual = min(spread.p50, spread.p10 * 3 // 2)
     far, near = _round_up(10 * usual), _round_up(2 * usual)
-    return far if times[times > far].sum() > _WEIGHTY_TAIL * times.sum() else near
+    return far if times.total_above(far) > _WEIGHTY_TAIL * times.total else near
 
 
-def histogram(times: Int64s) -> list[Bin]:
+def histogram(times: Distribution) -> list[Bin]:
     """Count in a few bins whose edges are round and grow geometrically."""
-    low, high = int(times.min()), int(times.max())
+    low, high = times.min, times.max
     for digits in ((1, 2, 5), (1, 3), (1,)):
         edges = [0]
         for edge in _round_times(digits):
@@ -60,7 +97,7 @@ def histogram(times: Int64s) -> list[Bin]:
                 break
         if len(edges) <= _MOST_BINS + 1:
             break
-    counts = np.bincount(np.searchsorted(edges[1:], times), minlength=len(edges) - 1)
+    counts = np.bincount(np.searchsorted(edges[1:], times.values), times.counts, len(edges) - 1)
     return [Bin(*ends, int(n)) for ends, n in zip(pairwise(edges), counts, strict=True)]
 
 

@@ -1,37 +1,44 @@
-"""The exchanges that a question is about, and the parts of their time."""
+"""The exchanges that a question is about, as a stream or as a row each with its waits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import Array, Int64s, contiguous, numbers
+from tracekit.model.arrays import numbers
+from tracekit.model.catalog.journeys import EXCHANGES
+from tracekit.model.catalog.waits import KINDS
+from tracekit.model.ids import IdSet, rows_of
+from tracekit.model.partitioning import by_partition
+from tracekit.model.schema import is_public
+from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
+_TOTALS = ", ".join(f"sum(dur) filter (kind = '{kind}')::bigint as {kind}" for kind in KINDS)
+_OF_ANSWERED = ", ".join(f"if(dur is null, null, coalesce({k}, 0)) as {k}" for k in KINDS)
+_WITH_WAITS = f"""
+select chosen.*, {_OF_ANSWERED}, holder from chosen left join (
+    select exchange, {_TOTALS}, arg_max(_holder, (dur, ts)) as holder from waited group by all
+) using (exchange)
+"""
 
-def read_exchanges(tables: Tables, columns: Sequence[str], where: str | None) -> pa.RecordBatch:
+
+def read_exchanges(tables: Tables, columns: Sequence[str], where: str | None) -> SpooledRows:
     """Read `exchange` and `columns` of those that meet an SQL condition."""
-    table = tables.table("exchanges", ["exchange", *columns])
-    if where is not None:
-        # The line breaks keep a comment in the condition from reaching further.
-        chosen = tables.sql(f"select exchange from exchanges where (\n{where}\n)")
-        table = table.filter(np.isin(numbers(table["exchange"]), numbers(chosen["exchange"])))
-    return pa.RecordBatch.from_arrays(list(map(contiguous, table.columns)), schema=table.schema)
+    schema = pa.schema(map(EXCHANGES.schema.field, ["exchange", *columns]))
+    if where is None:
+        return SpooledRows(schema, tables.batches("exchanges", schema.names))
+    # The line breaks keep a comment in the condition from reaching further.
+    chosen = tables.sql_batches(f"select exchange from exchanges where (\n{where}\n)")
+    return SpooledRows(schema, rows_of(ids_of(chosen), tables, "exchanges", columns))
 
 
-def parts_of(
-    exchanges: Int64s, tables: Tables, table: str, columns: Sequence[str]
-) -> Iterator[tuple[Array, pa.RecordBatch]]:
-    """Stream the rows of a table that belong to some exchanges, with each one's place in that list.
+def ids_of(batches: Iterable[pa.RecordBatch]) -> IdSet:
+    return IdSet(numbers(batch["exchange"]) for batch in batches)
 
-    Give it the trace from before any time was selected, or parts may be missing.
-    """
-    # Null and every id beyond the last find the -1 at the end.
-    places = np.full(exchanges.max(initial=0) + 2, -1, np.int32)
-    places[exchanges] = np.arange(len(exchanges))
-    for batch in tables.batches(table, ["exchange", *columns]):
-        found = places[np.minimum(numbers(batch["exchange"]), len(places) - 1)]
-        if (wanted := found >= 0).all():
-            yield found, batch
-        elif wanted.any():
-            yield found[wanted], batch.filter(wanted)
+
+def exchange_rows(tables: Tables, whole: Tables, where: str | None) -> pa.RecordBatchReader:
+    """Add a column of ns for each kind, and `holder`: who held the CPU in the longest wait."""
+    columns = [name for name in EXCHANGES.schema.names[1:] if is_public(name)]
+    chosen = read_exchanges(tables, columns, where)
+    waited = whole.sql_batches("select exchange, ts, dur, kind, _holder from waits")
+    return by_partition(whole, _WITH_WAITS, "exchange", "exchange", chosen=chosen, waited=waited)

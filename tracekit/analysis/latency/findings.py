@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.analysis.latency.exchanges import parts_of
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.arrays import numbers
+from tracekit.model.ids import IdSet, rows_of
 from tracekit.model.tables import Tables
 
 
@@ -28,10 +28,10 @@ def all_findings(tables: Tables) -> list[Finding]:
     return [Finding(*(row[name] for name in columns)) for row in tables.rows("findings")]
 
 
-def delay_by_finding(tables: Tables, exchanges: Int64s) -> Counter[int]:
+def delay_by_finding(tables: Tables, exchanges: IdSet) -> Counter[int]:
     """Add up the ns by which each finding delayed some exchanges. A drop is listed, with 0."""
     delays: Counter[int] = Counter()
-    for _, cases in parts_of(exchanges, tables, "_finding_cases", ["finding", "dur"]):
+    for cases in rows_of(exchanges, tables, "_finding_cases", ["finding", "dur"]):
         findings, rows = np.unique(numbers(cases["finding"]), return_inverse=True)
         totals = np.bincount(rows, numbers(cases["dur"], 0)).astype(np.int64)
         delays.update(dict(zip(findings.tolist(), totals.tolist(), strict=True)))

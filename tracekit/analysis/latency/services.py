@@ -1,13 +1,17 @@
 """Exchanges by the service that they were sent to. Percentiles across services mean little."""
 
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.distribution import Percentiles, slow_threshold
+from tracekit.analysis.latency.distribution import Distribution, Percentiles, slow_threshold
 from tracekit.analysis.latency.grouping import number_groups
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.model.arrays import filtered, is_in, numbers
+from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 from tracekit.model.wording import endpoint
 
@@ -17,11 +21,22 @@ _MOST_SERVICES = 100
 # Points in the machine that answers. Behind any other, the server can be anywhere.
 SERVER_LAYERS = ("frontend", "socket")
 
+Key = tuple[Any, ...]
+_KEY = ("protocol", "dst", "dst_port")
+_BUSIEST = f"""
+select protocol, dst, dst_port, count(*) as count, count(*) over () as services,
+       count(distinct src) as clients, min(src) as client,
+       min(ts) as first_ts, max(ts + coalesce(dur, 0)) as last_ts
+from chosen group by protocol, dst, dst_port order by count desc, min(exchange)
+limit {_MOST_SERVICES}
+"""
+
 
 @dataclass(frozen=True)
 class Service:
     """`name` is like `web:9000`, `where` is the SQL that picks it, and `point` times it."""
 
+    key: Key
     name: str
     where: str
     protocol: str
@@ -31,55 +46,67 @@ class Service:
     answered: int
     first_ts: int
     last_ts: int
+    times: Distribution
     # None if no request was answered.
     round_trip: Percentiles | None
     slow_ns: int | None
     slow: int
 
 
-def find_services(
-    exchanges: pa.RecordBatch, tables: Tables
-) -> tuple[list[tuple[Service, Int64s]], int]:
-    """Return services with their rows, the one with most slow exchanges first; and their number."""
-    groups, keys = number_groups(exchanges, ("protocol", "dst", "dst_port"))
-    busiest = np.argsort(-np.bincount(groups), kind="stable")[:_MOST_SERVICES]
+def find_services(exchanges: SpooledRows, tables: Tables) -> tuple[list[Service], int]:
+    """Return the busiest services, those with most slow exchanges first; and the number of all."""
+    busiest = tables.sql(_BUSIEST, chosen=exchanges).to_pylist()
+    times = {tuple(row[name] for name in _KEY): Distribution() for row in busiest}
+    routes: dict[Key, Counter[Key]] = defaultdict(Counter)
+    for batch in exchanges:
+        groups, keys = number_groups(batch, _KEY)
+        for group, key in enumerate(keys):
+            if key in times:
+                own = filtered(batch, groups == group)
+                times[key].add(numbers(own["dur"].drop_null()))
+                taken, points = number_groups(own, ["_point", "_server_point"])
+                routes[key].update(dict(zip(points, np.bincount(taken).tolist(), strict=True)))
     machines = {
         row["point"]: row["machine"]
         for row in tables.rows("points")
         if row["layer"] in SERVER_LAYERS
     }
-    found = []
-    for group in busiest.tolist():
-        rows = np.flatnonzero(groups == group)
-        own = exchanges if len(keys) == 1 else exchanges.take(rows)
-        found.append((_describe(own, machines, *keys[group]), rows))
-    found.sort(key=lambda pair: (not pair[0].answered, -pair[0].slow, -pair[0].count))
-    return found, len(keys)
+    found = [
+        _describe(key, row, own, routes[key].most_common(1)[0][0], machines)
+        for row, (key, own) in zip(busiest, times.items(), strict=True)
+    ]
+    found.sort(key=lambda service: (not service.answered, -service.slow, -service.count))
+    return found, busiest[0]["services"] if busiest else 0
+
+
+def exchanges_of(service: Service, exchanges: SpooledRows) -> Iterator[pa.RecordBatch]:
+    protocol, dst, port = service.key
+    for batch in exchanges:
+        own = is_in(batch["protocol"], protocol) & is_in(batch["dst"], dst)
+        yield filtered(batch, own & (numbers(batch["dst_port"]) == (-1 if port is None else port)))
 
 
 def _describe(
-    exchanges: pa.RecordBatch, machines: dict[str, str], protocol: str, dst: str, port: int | None
+    key: Key, row: dict[str, Any], times: Distribution, route: Key, machines: dict[str, str]
 ) -> Service:
-    starts, times = numbers(exchanges["ts"]), numbers(exchanges["dur"].drop_null())
-    spread = Percentiles.of(times) if len(times) else None
-    slow_ns = slow_threshold(times, spread) if spread else None
-    _, clients = number_groups(exchanges, ["src"])
-    routes, points = number_groups(exchanges, ["_point", "_server_point"])
-    point, server_point = points[np.bincount(routes).argmax()]
+    (protocol, dst, port), (point, server_point) = key, route
+    slow_ns = slow_threshold(times) if times.count else None
     # Seen in one machine only, the requests may as well be leaving it.
     is_inside = server_point in machines and machines.get(point) != machines[server_point]
     return Service(
+        key,
         endpoint(machines[server_point] if is_inside else dst, port),
         f"protocol = '{protocol}' and dst = '{dst}'"
         + ("" if port is None else f" and dst_port = {port}"),
         protocol,
-        clients[0][0] if len(clients) == 1 else f"{len(clients):,} clients",
+        row["client"] if row["clients"] == 1 else f"{row['clients']:,} clients",
         point,
-        len(exchanges),
-        len(times),
-        int(starts.min()),
-        int((starts + numbers(exchanges["dur"], 0)).max()),
-        spread,
+        row["count"],
+        times.count,
+        row["first_ts"],
+        row["last_ts"],
+        times,
+        times.percentiles() if times.count else None,
         slow_ns,
-        0 if slow_ns is None else int(np.count_nonzero(times > slow_ns)),
+        0 if slow_ns is None else times.count_above(slow_ns),
     )

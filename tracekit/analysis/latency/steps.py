@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.distribution import Percentiles
-from tracekit.analysis.latency.exchanges import parts_of
+from tracekit.analysis.latency.distribution import Distribution, Percentiles
 from tracekit.analysis.latency.grouping import rows_by_group
-from tracekit.analysis.latency.services import SERVER_LAYERS
-from tracekit.model.arrays import Int64s, Mask, is_valid, numbers
+from tracekit.analysis.latency.services import SERVER_LAYERS, Service
+from tracekit.model.arrays import Mask, is_valid, numbers
+from tracekit.model.ids import IdSet, rows_of
 from tracekit.model.tables import Tables
 
 STEP_KEY = ("kind", "from_point", "to_point")
@@ -38,7 +38,7 @@ class Step:
 
 @dataclass
 class _Tally:
-    times: list[Int64s] = field(default_factory=list)
+    times: Distribution = field(default_factory=Distribution)
     slow_total: int = 0
     hop_total: int = 0
     errors: list[int] = field(default_factory=list)
@@ -67,10 +67,12 @@ class StepNames:
         return f"server's turn at {origin}"
 
 
-def exchange_steps(tables: Tables, exchanges: Int64s, is_slow: Mask) -> list[Step]:
-    hops = ((rows, is_slow[at]) for at, rows in parts_of(exchanges, tables, "hops", _COLUMNS))
-    slow = int(is_slow.sum())
-    return _steps(hops, StepNames(tables), slow, len(exchanges) - slow)
+def exchange_steps(tables: Tables, service: Service, answered: IdSet, slow: IdSet) -> list[Step]:
+    hops = (
+        (rows, slow.contains(numbers(rows["exchange"])))
+        for rows in rows_of(answered, tables, "hops", _COLUMNS)
+    )
+    return _steps(hops, StepNames(tables), service.slow, service.answered - service.slow)
 
 
 def one_way_steps(tables: Tables) -> list[Step]:
@@ -93,22 +95,21 @@ def _steps(
         times, errors, places = (numbers(batch[name]) for name in ("dur", "error_ns", "hop"))
         for key, rows in rows_by_group(batch, STEP_KEY):
             tally, own = tallies[key], times[rows]
-            tally.times.append(own)
+            tally.times.add(own)
             tally.slow_total += int(own[is_slow[rows]].sum())
             tally.hop_total += int(places[rows].sum())
             tally.errors += [int(errors[rows].min()), int(errors[rows].max())]
     placed = []
     for key, tally in tallies.items():
-        times = np.concatenate(tally.times)
-        total = int(times.sum())
+        count, total = tally.times.count, tally.times.total
         step = Step(
             names.name(*key),
-            len(times),
-            Percentiles.of(times),
+            count,
+            tally.times.percentiles(),
             total,
             tally.slow_total / slow if slow else 0,
             (total - tally.slow_total) / usual if usual else 0,
             None if min(tally.errors) < 0 else max(tally.errors),
         )
-        placed.append((_KINDS_IN_ORDER.index(key[0]), tally.hop_total / len(times), step))
+        placed.append((_KINDS_IN_ORDER.index(key[0]), tally.hop_total / count, step))
     return [step for *_, step in sorted(placed, key=lambda entry: entry[:2])]

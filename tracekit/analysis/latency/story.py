@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from tracekit.analysis.latency import sentences
 from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, cause_of, total_causes
-from tracekit.analysis.latency.exchanges import parts_of
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.model.arrays import numbers, plain_schema
 from tracekit.model.errors import UsageError
+from tracekit.model.ids import IdSet, rows_of
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
 from tracekit.model.wording import endpoint, lasting
@@ -52,7 +52,7 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
         for row in waits.to_pylist()
     ]
     causes = total_causes(waits.select(WAIT_COLUMNS).to_batches())
-    delays = delay_by_finding(tables, ids)
+    delays = delay_by_finding(tables, IdSet([ids]))
     findings = [finding for finding in all_findings(tables) if finding.id in delays]
     why = sentences.why_sentence(findings, delays, causes)
     lines = [
@@ -88,8 +88,8 @@ def _find(tables: Tables, exchange: int) -> dict[str, Any]:
 def _rows(tables: Tables, table: str, exchange: int) -> pa.Table:
     columns = [name for name in tables.schema(table).names if name != "exchange"]
     schema = pa.schema(map(tables.schema(table).field, ["exchange", *columns]))
-    parts = parts_of(np.array([exchange]), tables, table, columns)
-    return pa.Table.from_batches((rows for _, rows in parts), schema)
+    parts = rows_of(IdSet([np.array([exchange])]), tables, table, columns)
+    return pa.Table.from_batches(parts, schema)
 
 
 def _of_journeys(tables: Tables, table: str, journey: int | None) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """The whole answer to "why was it slow?", for the screen and for the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,15 +10,18 @@ from tracekit.analysis.latency import sentences
 from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, total_causes
 from tracekit.analysis.latency.caveats import caveats
 from tracekit.analysis.latency.distribution import Bin, histogram
-from tracekit.analysis.latency.exchanges import parts_of, read_exchanges
+from tracekit.analysis.latency.exchanges import ids_of, read_exchanges
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
-from tracekit.analysis.latency.services import COLUMNS, Service, find_services
+from tracekit.analysis.latency.services import COLUMNS, Service, exchanges_of, find_services
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
-from tracekit.model.arrays import Int64s, is_valid, numbers
+from tracekit.model.arrays import filtered, is_valid, numbers
+from tracekit.model.ids import IdSet, rows_of
+from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
 # Steady round trips below this are no reason to record more.
 _QUICK_NS = 1_000_000
+_TIMES = pa.schema(dict.fromkeys(("exchange", "ts", "dur"), pa.int64()))
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Latency:
     # The one with most slow exchanges comes first. Of very many, only the busiest are listed.
     services: list[Service] = field(default_factory=list)
     service_count: int = 0
-    # `exchange`, `ts` and `dur`, in time order.
-    round_trips: pa.Table | None = None
+    # `exchange`, `ts` and `dur` of the answered exchanges.
+    round_trips: SpooledRows | None = None
     histogram: list[Bin] = field(default_factory=list)
     # Of the slow exchanges, or of all if none is slow; largest first.
     causes: list[Cause] = field(default_factory=list)
@@ -63,9 +66,8 @@ def summarise_latency(
     """
     whole = whole or tables
     exchanges = read_exchanges(tables, COLUMNS, where)
-    found, service_count = find_services(exchanges, whole)
-    services = [service for service, _ in found]
-    findings = _findings(tables, whole, None if where is None else numbers(exchanges["exchange"]))
+    services, service_count = find_services(exchanges, whole)
+    findings = _findings(tables, whole, None if where is None else ids_of(exchanges))
     if not services or services[0].round_trip is None:
         steps = one_way_steps(tables) if where is None else []
         diagnosis = [sentences.traffic_sentence(service) for service in services[:1]]
@@ -74,15 +76,15 @@ def summarise_latency(
         notes = caveats(whole, steps) if services or steps else []
         return Latency(diagnosis, findings, notes, steps, services, service_count)
 
-    service, rows = found[0]
+    service = services[0]
     assert service.round_trip is not None
-    own = exchanges.select(["exchange", "ts", "dur"]).take(rows)
-    round_trips = own.drop_null()
-    ids, times = numbers(round_trips["exchange"]), numbers(round_trips["dur"])
-    is_slow = times > service.slow_ns
-    steps = exchange_steps(whole, ids, is_slow)
-    explained = ids[is_slow] if service.slow else ids
-    causes = total_causes(_waits(whole, explained))
+    own = exchanges_of(service, exchanges)
+    round_trips = SpooledRows(_TIMES, (batch.select(_TIMES.names).drop_null() for batch in own))
+    answered = ids_of(round_trips)
+    slow = ids_of(filtered(rows, numbers(rows["dur"]) > service.slow_ns) for rows in round_trips)
+    steps = exchange_steps(whole, service, answered, slow)
+    explained = slow if service.slow else answered
+    causes = total_causes(rows_of(explained, whole, "waits", WAIT_COLUMNS))
     delays = delay_by_finding(whole, explained)
     findings.sort(key=lambda finding: finding.code != "drops" and finding.id not in delays)
     why = sentences.why_sentence(findings, delays, causes)
@@ -92,7 +94,7 @@ def summarise_latency(
         sentences.round_trip_sentence(service.point, service.round_trip),
         sentences.tail_sentence(service, causes),
         why or sentences.where_sentence(steps),
-        *_losses(whole, own, findings),
+        *_losses(whole, exchanges_of(service, exchanges), findings),
         sentences.gap_sentence(causes, whole) if is_worth_more and not why else None,
     ]
     return Latency(
@@ -102,14 +104,14 @@ def summarise_latency(
         steps,
         services,
         service_count,
-        pa.table(round_trips),
-        histogram(times),
+        round_trips,
+        histogram(service.times),
         causes,
         _slowest(whole, round_trips, slowest),
     )
 
 
-def _findings(tables: Tables, whole: Tables, exchanges: Int64s | None) -> list[Finding]:
+def _findings(tables: Tables, whole: Tables, exchanges: IdSet | None) -> list[Finding]:
     """List those with a case in the selected time, and in `exchanges` if any are given."""
     findings = all_findings(whole)
     if exchanges is not None:
@@ -125,23 +127,27 @@ def _findings(tables: Tables, whole: Tables, exchanges: Int64s | None) -> list[F
     ]
 
 
-def _losses(tables: Tables, exchanges: pa.RecordBatch, findings: Sequence[Finding]) -> list[str]:
+def _losses(
+    tables: Tables, exchanges: Iterable[pa.RecordBatch], findings: Sequence[Finding]
+) -> list[str]:
     """Name the largest drop that left some of these exchanges unanswered."""
-    unanswered = numbers(exchanges["exchange"])[~is_valid(exchanges["dur"])]
+    unanswered = ids_of(filtered(batch, ~is_valid(batch["dur"])) for batch in exchanges)
     touched = delay_by_finding(tables, unanswered)
     return [f"Unanswered: {f.cause}" for f in findings if f.code == "drops" and f.id in touched][:1]
 
 
-def _waits(tables: Tables, exchanges: Int64s) -> Iterator[pa.RecordBatch]:
-    return (rows for _, rows in parts_of(exchanges, tables, "waits", WAIT_COLUMNS))
+def slowest_of(round_trips: SpooledRows, count: int) -> pa.Table:
+    """Return the `count` slowest, slowest first. Of equals, the earlier row comes first."""
+    kept = round_trips.schema.empty_table()
+    for batch in round_trips:
+        kept = pa.concat_tables([kept, pa.table(batch)])
+        kept = kept.take(np.argsort(-numbers(kept["dur"]), kind="stable")[:count])
+    return kept
 
 
-def _slowest(tables: Tables, round_trips: pa.RecordBatch, count: int) -> list[SlowExchange]:
-    times = numbers(round_trips["dur"])
-    rank = max(len(times) - count, 0)
-    candidates = np.flatnonzero(times >= np.partition(times, rank)[rank])
-    chosen = round_trips.take(candidates[np.argsort(-times[candidates], kind="stable")][:count])
-    waits = list(_waits(tables, numbers(chosen["exchange"])))
+def _slowest(tables: Tables, round_trips: SpooledRows, count: int) -> list[SlowExchange]:
+    chosen = slowest_of(round_trips, count)
+    waits = list(rows_of(ids_of(chosen.to_batches()), tables, "waits", WAIT_COLUMNS))
     return [
         SlowExchange(**row, parts=total_causes(_own(waits, row["exchange"])))
         for row in chosen.to_pylist()

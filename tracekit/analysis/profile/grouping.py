@@ -11,6 +11,7 @@ from tracekit.analysis.profile.stacks import FUNCTION, Functions
 from tracekit.model.arrays import Int64s, nullable, numbers, plain_schema
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
+from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
 _COPIED = ("source", "event", "pid", "comm", "mode", "cpu")
@@ -37,8 +38,7 @@ def group_samples(
     )
     batches = _grouped_batches(tables, events, functions, models)
     query = f"select {', '.join(_KEYS)}, {sums} from parts group by all"
-    parts = pa.RecordBatchReader.from_batches(_GROUPS, batches)
-    return compact(tables.sql_batches(query, parts=parts))
+    return compact(tables.sql_batches(query, parts=SpooledRows(_GROUPS, batches)))
 
 
 def compact(rows: pa.RecordBatchReader) -> pa.Table:

@@ -1,7 +1,8 @@
 """A hypervisor's view of each vCPU: its states, wake-ups, VM exits and hypercalls."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
 from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
-from tracekit.model.tables import Tables
+from tracekit.model.budget import working_bytes
+from tracekit.model.tables import BATCH_ROWS, Tables
 from tracekit.model.windows import Coverage
 
 _VCPU = ["machine", "domain", "vcpu"]
@@ -22,6 +24,11 @@ _PERCENTILES = {"wake_p50_ns": 0.5, "wake_p90_ns": 0.9, "wake_p99_ns": 0.99}
 _LATENCY_DIGITS = 4
 _BATCHED = "multicall: "
 _NEVER = np.iinfo(np.int64).max
+# An exit's row, its share of the states, and the indexes over both.
+_BYTES_PER_EXIT = 200
+
+# When a vCPU ran, and the sorted times at which it became runnable.
+_Schedule = tuple[Coverage, Int64s]
 
 
 def vcpu_summary(tables: Tables) -> pa.Table:
@@ -95,46 +102,62 @@ def exit_summary(tables: Tables) -> pa.Table:
 
 
 def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
-    schedules = None
-    for batch in _slices(tables, "vmexit", [*_VCPU, "name", "ts", "dur"]):
-        schedules = _schedules(tables) if schedules is None else schedules
-        batch = batch.filter(is_valid(batch["dur"]))
-        starts, elapsed = numbers(batch["ts"]), numbers(batch["dur"]).copy()
-        costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
-        for vcpu, rows in rows_by_vcpu(batch):
-            if vcpu in schedules:
-                running, ready_at = schedules[vcpu]
-                start, end = starts[rows], starts[rows] + elapsed[rows]
-                costs[rows], has_states[rows] = running.within(start, end), 1
-                elapsed[rows] = np.minimum(end, ready_at[np.searchsorted(ready_at, start)]) - start
-        batch = batch.drop_columns(["ts", "dur"])
-        for name, values in (
-            ("cpu_ns", costs),
-            ("elapsed_ns", elapsed),
-            ("has_states", has_states),
-        ):
-            batch = batch.append_column(name, nullable(values))
-        yield batch
+    """Each round of exits reads the states again, and keeps only those that touch it."""
+    exits = _slices(tables, "vmexit", [*_VCPU, "name", "ts", "dur"])
+    ended = (batch.filter(is_valid(batch["dur"])) for batch in exits)
+    while batches := list(islice(ended, working_bytes() // _BYTES_PER_EXIT // BATCH_ROWS + 1)):
+        schedules = _schedules(tables, batches)
+        for batch in batches:
+            yield _timed(batch, schedules)
 
 
-def _schedules(tables: Tables) -> dict[Key, tuple[Coverage, Int64s]]:
-    """Return when each vCPU ran, and the sorted times at which it became runnable."""
-    runs, waits = _intervals(tables, "running"), _intervals(tables, "runnable")
+def _timed(exits: pa.RecordBatch, schedules: Mapping[Key, _Schedule]) -> pa.RecordBatch:
+    starts, elapsed = numbers(exits["ts"]), numbers(exits["dur"]).copy()
+    costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
+    for vcpu, rows in rows_by_vcpu(exits):
+        if vcpu in schedules:
+            running, ready_at = schedules[vcpu]
+            start, end = starts[rows], starts[rows] + elapsed[rows]
+            costs[rows], has_states[rows] = running.within(start, end), 1
+            elapsed[rows] = np.minimum(end, ready_at[np.searchsorted(ready_at, start)]) - start
+    exits = exits.drop_columns(["ts", "dur"])
+    for name, values in ("cpu_ns", costs), ("elapsed_ns", elapsed), ("has_states", has_states):
+        exits = exits.append_column(name, nullable(values))
+    return exits
+
+
+def _schedules(tables: Tables, exits: Sequence[pa.RecordBatch]) -> dict[Key, _Schedule]:
+    """Return the schedule, during these exits, of each vCPU that ever ran."""
+    during = {vcpu: Coverage(*own) for vcpu, own in _joined(_intervals(exits)).items()}
+
+    def touching(state: str) -> dict[Key, Int64s]:
+        return _joined(
+            (vcpu, bounds[:, during[vcpu].within(bounds[0], bounds[1] + 1) > 0])
+            for vcpu, bounds in _intervals(batches_in_state(tables, state))
+            if vcpu in during
+        )
+
+    waits = {vcpu: starts for vcpu, (starts, _) in touching("runnable").items()}
     return {
-        vcpu: (Coverage(*own), np.sort(np.append(waits[vcpu][0], _NEVER)))
-        for vcpu, own in list(runs.items())
+        vcpu: (Coverage(*runs), np.sort(np.append(waits.get(vcpu, _NEVER), _NEVER)))
+        for vcpu, runs in touching("running").items()
     }
 
 
-def _intervals(tables: Tables, state: str) -> dict[Key, Int64s]:
-    parts = defaultdict(list)
-    for batch in batches_in_state(tables, state):
+def _intervals(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Key, Int64s]]:
+    """Yield the starts and ends of each vCPU's rows in each batch."""
+    for batch in batches:
         starts = numbers(batch["ts"])
         bounds = np.stack([starts, starts + numbers(batch["dur"], 0)])
         for vcpu, rows in rows_by_vcpu(batch):
-            parts[vcpu].append(bounds[:, rows])
-    joined = {vcpu: np.hstack(own) for vcpu, own in parts.items()}
-    return defaultdict(lambda: np.zeros((2, 0), np.int64), joined)
+            yield vcpu, bounds[:, rows]
+
+
+def _joined(intervals: Iterable[tuple[Key, Int64s]]) -> dict[Key, Int64s]:
+    parts = defaultdict(list)
+    for vcpu, bounds in intervals:
+        parts[vcpu].append(bounds)
+    return {vcpu: np.hstack(own) for vcpu, own in parts.items()}
 
 
 def _slices(tables: Tables, category: str, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:

@@ -9,6 +9,7 @@ from tracekit.correlate.findings.cases import Cases
 from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE, grouped
 from tracekit.correlate.waits.roster import Roster, translated
 from tracekit.model.arrays import Array, Int64s, Mask, is_in, is_valid, numbers
+from tracekit.model.ids import exchanges_by_id
 from tracekit.model.tables import Tables
 
 SHORTEST_DELAY_NS = MILLISECOND
@@ -84,11 +85,10 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
 
 def _bars(tables: Tables, exchanges: Int64s) -> Array:
     """Return how long a wait must be to matter in each exchange, or outside any."""
-    round_trips = numbers(tables.table("exchanges", ["dur"])["dur"])
-    aside = _SHORTEST_ASIDE_NS if (round_trips != NONE).any() else 0
-    # Exchanges are numbered from 1, and `NONE` finds the last value.
-    bars: Array = np.concatenate([[0], _SMALLEST_SHARE * round_trips, [aside]])[exchanges]
-    return bars
+    round_trips = numbers(exchanges_by_id(tables, exchanges, ["dur"])["dur"])
+    any_answered = any(is_valid(batch[0]).any() for batch in tables.batches("exchanges", ["dur"]))
+    aside = _SHORTEST_ASIDE_NS if any_answered else 0
+    return np.where(exchanges == NONE, aside, _SMALLEST_SHARE * round_trips)
 
 
 def _is_long(waits: pa.RecordBatch) -> Mask:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from tracekit.correlate.findings.cases import Cases, Finding, commonest, split_by
 from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS
 from tracekit.correlate.journeys.columns import NONE, changes
-from tracekit.model.arrays import Int64s, codes_and_names, is_in, numbers
+from tracekit.model.arrays import Int64s, Mask, codes_and_names, filtered, is_in, numbers
+from tracekit.model.ids import exchanges_by_id
 from tracekit.model.tables import Tables
 from tracekit.model.wording import counted, endpoint, lasting
 
@@ -67,8 +68,8 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
     if not len(repeats):
         return
     repeats = repeats[np.lexsort((repeats.ts, repeats.exchange))]
-    exchanges = tables.table("exchanges", ["ts", "dur", "dst", "dst_port"])
-    starts, durations = (numbers(exchanges[name])[repeats.exchange - 1] for name in ("ts", "dur"))
+    exchanges = exchanges_by_id(tables, repeats.exchange, ["ts", "dur", "dst", "dst_port"])
+    starts, durations = numbers(exchanges["ts"]), numbers(exchanges["dur"])
     since = np.where(changes(repeats.exchange), starts, np.roll(repeats.ts, 1))
     is_pending = (durations == NONE) | (repeats.ts <= starts + durations)
     delays = _Packets(since, repeats.ts - since, repeats.exchange, repeats.journey, repeats.row)
@@ -77,7 +78,8 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
     machines = _machines_of_points(tables)
     for cases in split_by(delays, points[delays.row]):
         point = names[points[cases.row[0]]]
-        (server,) = exchanges.slice(commonest(cases.exchange) - 1, 1).to_pylist()
+        worst = np.searchsorted(repeats.exchange, commonest(cases.exchange))
+        (server,) = exchanges.slice(worst, 1).to_pylist()
         yield Finding(
             "retransmissions",
             machines.get(point),
@@ -93,15 +95,15 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
 
 def _journeys(tables: Tables, flag: str, columns: Sequence[str]) -> pa.Table:
     """Read the journeys that were dropped, or are retransmissions. Most traces have none."""
-    masks = [
-        is_in(batch[flag], "dropped") if flag == "outcome" else numbers(batch[flag], 0)
-        for batch in tables.batches("journeys", [flag])
-    ]
-    schema = pa.schema(map(tables.schema("journeys").field, columns))
-    if not any(mask.any() for mask in masks):
+
+    def chosen(batch: pa.RecordBatch) -> Mask:
+        return is_in(batch[flag], "dropped") if flag == "outcome" else numbers(batch[flag], 0)
+
+    schema = pa.schema(map(tables.schema("journeys").field, [*columns, flag]))
+    if not any(chosen(batch).any() for batch in tables.batches("journeys", [flag])):
         return schema.empty_table()
-    batches = zip(tables.batches("journeys", columns), masks, strict=True)
-    return pa.Table.from_batches((batch.filter(mask) for batch, mask in batches), schema)
+    batches = tables.batches("journeys", schema.names)
+    return pa.Table.from_batches((filtered(batch, chosen(batch)) for batch in batches), schema)
 
 
 def _cases(rows: pa.Table) -> _Packets:

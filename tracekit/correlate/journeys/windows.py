@@ -7,10 +7,14 @@ import numpy as np
 
 from tracekit.correlate.journeys.columns import NEVER, NO_ROWS, in_time_order
 from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.model.budget import working_bytes
 from tracekit.model.tables import Tables
 
 # Windows are laid out from the time of one row in this many.
 _SAMPLING = 64
+# Measured on a busy server's capture, with the windows that are read and paired meanwhile.
+_BYTES_PER_ROW = 1500
+_ALWAYS_FITTING_ROWS = 1 << 16
 
 
 class Timed(Protocol):
@@ -54,8 +58,13 @@ class Stream(Generic[Part]):
 
 
 def window_ends(samples: Sequence[Int64s], rows: int) -> list[int]:
-    """Divide time so that each window holds about `rows` rows. The last one ends `NEVER`."""
+    """Divide time so that each window holds about `rows` rows, or as many as the budget allows.
+
+    The last one ends `NEVER`.
+    """
     times = np.sort(np.concatenate(samples))
+    if len(times) * _SAMPLING > _ALWAYS_FITTING_ROWS:
+        rows = min(rows, working_bytes() // _BYTES_PER_ROW)
     step = max(rows // _SAMPLING, 1)
     return sorted({*times[step : len(times) - step // 4 : step].tolist(), NEVER})
 

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 
+from tracekit.model.arrays import filtered, known, numbers
 from tracekit.model.grouped import whole_groups
+from tracekit.model.ids import IdSet
+from tracekit.model.partitioning import by_partition
+from tracekit.model.schema import INT64, TEXT
 from tracekit.model.tables import Tables
 
-_WITH_EXCHANGES = """
-select r.*, j._exchange as exchange from _requests r
-left join sightings s on s.source = r.source and s.frame = r.frame
-left join journeys j on j.journey = s.journey
-"""
+_WITH_EXCHANGES = "select r.*, c.exchange from requests r left join carried c using (source, frame)"
 _WITHOUT_EXCHANGES = "select *, null::bigint as exchange from _requests"
+_CARRIED = pa.schema({"source": TEXT, "frame": INT64, "exchange": INT64})
 
-_ANY_SEEN_TWICE = "select count(distinct identity) < count(*) from _requests"
+_ANY_SEEN_TWICE = "select 1 from _requests group by identity having count(*) > 1 limit 1"
 _EACH_ALONE = """
 select *, {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as client, client as server
 from seen
@@ -56,10 +58,10 @@ with by_id as (
            min(service) filter (kind = 'server') as server_service,
            bool_or(not _shared or kind is distinct from 'server') as has_client,
            bool_or(kind = 'server') and bool_or(_shared or kind = 'client') as has_server
-    from spans group by all
+    from reported group by all
 ), by_parent as (
     select trace_id, parent_id, min(span_id) as span_id, min(service) as service
-    from spans where kind = 'server' and not _shared group by all
+    from reported where kind = 'server' and not _shared group by all
 )
 select n.* replace (
     coalesce(if(i.has_server, i.span_id, p.span_id), n.server_id) as server_id,
@@ -72,6 +74,8 @@ from named n
 left join by_id i on i.trace_id = n.trace_id and i.span_id = n.span_id
 left join by_parent p on p.trace_id = n.trace_id and p.parent_id = n.span_id
 """
+
+_REPORTED = "select trace_id, span_id, parent_id, service, kind, _shared from spans"
 
 # Ids that no header gave come from a hash, so that the same captures always give the same ones.
 _NAMED = """
@@ -94,13 +98,40 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
 
     Every table is read to its end before the first batch comes.
     """
-    seen = _WITH_EXCHANGES if correlate else _WITHOUT_EXCHANGES
-    merged = (
-        _ACROSS_CAPTURES if correlate and tables.sql(_ANY_SEEN_TWICE)[0][0].as_py() else _EACH_ALONE
-    )
-    calls = _WITH_REPORTED if correlate and has_files else "from named"
-    query = (
-        f"with seen as ({seen}), merged as ({merged}), named as ({_NAMED}) from ({calls}) "
-        "order by trace_id, client_ts, client_dur desc, src_port, client_source"
-    )
-    return whole_groups(tables.sql_batches(query), "trace_id")
+    if correlate:
+        requests = tables.sql_batches("from _requests")
+        carried = pa.RecordBatchReader.from_batches(_CARRIED, _carried_requests(tables))
+        seen = by_partition(tables, _WITH_EXCHANGES, "frame", requests=requests, carried=carried)
+    else:
+        seen = tables.sql_batches(_WITHOUT_EXCHANGES)
+    merged = _ACROSS_CAPTURES if correlate and len(tables.sql(_ANY_SEEN_TWICE)) else _EACH_ALONE
+    named = f"with merged as ({merged}) {_NAMED}"
+    order = "trace_id, client_ts, client_dur desc, src_port, client_source"
+    if correlate and has_files:
+        calls = by_partition(tables, named, "identity", seen=seen)
+        reported = tables.sql_batches(_REPORTED)
+        calls = by_partition(
+            tables, _WITH_REPORTED, "trace_id", order, named=calls, reported=reported
+        )
+    else:
+        calls = by_partition(tables, named, "identity", order, seen=seen)
+    return whole_groups(calls, "trace_id")
+
+
+def _carried_requests(tables: Tables) -> Iterator[pa.RecordBatch]:
+    """Stream the exchange of each sighting whose frame number starts a request in some capture.
+
+    Journeys are numbered from 1 in the order of their rows, and sightings come in that order too.
+    """
+    starts = IdSet(numbers(batch["frame"]) for batch in tables.batches("_requests", ["frame"]))
+    journeys = tables.batches("journeys", ["_exchange"])
+    first, exchanges = 1, np.zeros(0, np.int64)
+    for batch in tables.batches("sightings", ["source", "frame", "journey"]):
+        ids = numbers(batch["journey"])
+        while first + len(exchanges) <= ids[-1]:
+            exchanges = np.append(exchanges, numbers(next(journeys)["_exchange"]))
+        first, exchanges = ids[0], exchanges[ids[0] - first :]
+        rows = batch.drop_columns("journey").append_column(
+            "exchange", known(exchanges[ids - first])
+        )
+        yield filtered(rows, starts.contains(numbers(batch["frame"])))

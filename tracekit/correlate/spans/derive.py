@@ -6,6 +6,7 @@ from tracekit.correlate.spans.callers import with_callers
 from tracekit.correlate.spans.calls import calls_by_trace
 from tracekit.correlate.spans.rebuilt import rebuilt_spans
 from tracekit.model.diagnostics import Problem
+from tracekit.model.partitioning import by_partition
 from tracekit.model.tables import DerivedSink, Tables
 
 INFERRED = Problem(
@@ -17,10 +18,10 @@ INFERRED = Problem(
 
 _WITH_EXCHANGES = """
 select * from reported left join (
-    select trace_id, span_id, min(exchange) as exchange from _reported_exchanges group by all
+    select trace_id, span_id, min(exchange) as exchange from carried group by all
 ) using (trace_id, span_id)
-order by ts, trace_id, kind, span_id, source, dur, name, attributes
 """
+_ORDER = "ts, trace_id, kind, span_id, source, dur, name, attributes"
 
 
 def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
@@ -42,5 +43,8 @@ def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
                 "_reported_exchanges", {k: calls[c].filter(matched) for k, c in columns.items()}
             )
     if has_files:
-        for batch in tables.sql_batches(_WITH_EXCHANGES, reported=reported):
+        carried = tables.sql_batches("from _reported_exchanges")
+        for batch in by_partition(
+            tables, _WITH_EXCHANGES, "trace_id", _ORDER, reported=reported, carried=carried
+        ):
             sink.emit("spans", dict(zip(batch.schema.names, batch.columns, strict=True)))

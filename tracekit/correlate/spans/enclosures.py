@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from tracekit.model.arrays import Int64s, Mask, numbers
+from tracekit.model.partitioning import by_partition
+from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
 # More calls between two clocks than this are sampled.
@@ -14,29 +16,36 @@ _US, _MS = 10**3, 10**6
 # A server often closes its span a little after its client has the reply.
 _LINGERING_NS = _MS
 
-_ENCLOSURES = f"""
-with timed as (
-    select trace_id, span_id, parent_id, kind, status, _shared, source || '#' || _clock as clock,
-           coalesce(service, '') as service, raw_ts as first, _raw_end as last
-    from spans where raw_ts is not null
-), callers as (
-    select distinct service from timed where kind = 'client'
-), parents as (
+_TIMED = """
+select trace_id, span_id, parent_id, kind, status, _shared, source || '#' || _clock as clock,
+       coalesce(service, '') as service, raw_ts as first, _raw_end as last,
+       coalesce(service, '') in (
+           select coalesce(service, '') from spans where kind = 'client' and raw_ts is not null
+           group by all
+       ) as has_calls
+from spans where raw_ts is not null
+"""
+_TRACED = """
+select trace_id, span_id, source, raw_ts, _raw_end from _requests where trace_id is not null
+"""
+
+_PAIRS = """
+with parents as (
     -- Parts of a span are joined. An id that several clocks claim ties nothing.
     select trace_id, span_id, _shared as is_shared, min(clock) as clock, min(kind) as kind,
            bool_or(status = 'error') as failed, min(first) as first, max(last) as last,
-           min(service) as service,
+           arg_min(has_calls, service) as has_calls,
            count(*) over (partition by trace_id, span_id) > 1 as has_two_sides
     from timed group by trace_id, span_id, _shared having min(clock) = max(clock)
 ), captured as (
     select trace_id, span_id, source as clock, min(raw_ts) as first, min(_raw_end) as last
-    from _requests where trace_id is not null group by all having count(*) = 1
+    from traced group by all having count(*) = 1
 ), pairs as (
     select p.clock as outside, c.clock as inside, p.first, p.last, c.first as start, c.last as stop,
            -- Where calls have spans of their own, any other child may be a task that runs later.
            (not p.failed and p.kind is distinct from 'producer'
             and c.kind is distinct from 'consumer'
-            and (p.kind = 'client' or p.service not in (from callers))) is true as is_awaited,
+            and (p.kind = 'client' or not p.has_calls)) is true as is_awaited,
            p.kind is not distinct from 'client' as is_call
     from timed c join parents p
       on p.trace_id = c.trace_id and p.span_id = if(c._shared, c.span_id, c.parent_id)
@@ -53,6 +62,9 @@ with timed as (
 )
 select outside, inside, first, last, start, is_call, is_awaited and last is not null as is_awaited,
        if(stop - start <= last - first, stop, start) as stop
+from pairs
+"""
+_SAMPLED = f"""
 from pairs
 qualify row_number() over (partition by outside, inside order by hash(start)) <= {_MOST_CALLS}
 order by outside, inside, start, first, last, stop
@@ -104,7 +116,9 @@ class Enclosures:
 
 def find_enclosures(tables: Tables) -> list[Enclosures]:
     """Return those of each two clocks. `tables` are the decoded ones."""
-    found = tables.sql(_ENCLOSURES)
+    timed, traced = map(tables.sql_batches, (_TIMED, _TRACED))
+    paired = by_partition(tables, _PAIRS, "trace_id", timed=timed, traced=traced)
+    found = tables.sql(_SAMPLED, pairs=SpooledRows(paired.schema, paired))
     found = found.append_column("row", [np.arange(len(found))])
     pairs = found.group_by(["outside", "inside"], use_threads=False).aggregate([("row", "min_max")])
     columns = [numbers(found[n], 0) for n in ("first", "last", "start", "stop")]

@@ -15,6 +15,7 @@ from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling, has_schedul
 from tracekit.correlate.waits.timeline import Stretches
 from tracekit.model.arrays import Int64s, is_valid, known, labels, numbers
 from tracekit.model.diagnostics import Problem
+from tracekit.model.ids import IdSet
 from tracekit.model.reading import Columns
 from tracekit.model.tables import DerivedSink, Tables
 
@@ -73,14 +74,12 @@ def _hops(tables: Tables, columns: Sequence[str] | None = None) -> Iterator[pa.R
 
     They are part of neither an exchange nor a journey outside any.
     """
-    in_exchange = np.zeros(1, np.bool_)
-    for batch in tables.batches("hops", ["exchange", "journey"]):
-        journeys = numbers(batch["journey"], 0)
-        if (count := journeys.max() + 1) > len(in_exchange):
-            in_exchange = np.append(in_exchange, np.zeros(count, np.bool_))
-        in_exchange[journeys[is_valid(batch["exchange"])]] = True
+    in_exchange = IdSet(
+        numbers(batch["journey"])[is_valid(batch["exchange"])]
+        for batch in tables.batches("hops", ["exchange", "journey"])
+    )
     for batch in tables.batches("hops", columns):
-        kept = is_valid(batch["exchange"]) | ~in_exchange[numbers(batch["journey"], 0)]
+        kept = is_valid(batch["exchange"]) | ~in_exchange.contains(numbers(batch["journey"]))
         yield batch if kept.all() else batch.filter(kept)
 
 

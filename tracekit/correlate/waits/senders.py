@@ -14,6 +14,7 @@ from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
 from tracekit.correlate.waits.timeline import Timeline, key_of
 from tracekit.model.arrays import Int64s, Mask, codes_and_names
+from tracekit.model.ids import exchanges_by_id
 from tracekit.model.tables import Tables
 
 # An effect within this time of a possible cause counts as prompt.
@@ -99,8 +100,8 @@ def _guest_answers(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduli
 
 def _by_majority(hops: Hops, rows: Int64s, votes: Int64s, tables: Tables) -> Mask:
     """One exchange can mislead, so give a single verdict to all with the same server and step."""
-    servers, _ = codes_and_names(tables.table("exchanges", ["dst"])["dst"])
-    groups, _ = grouped(hops.step[rows], hops.is_turn[rows], servers[hops.exchange[rows] - 1])
+    servers, _ = codes_and_names(exchanges_by_id(tables, hops.exchange[rows], ["dst"])["dst"])
+    groups, _ = grouped(hops.step[rows], hops.is_turn[rows], servers)
     return marked(len(hops), rows[np.bincount(groups, votes)[groups] > 0])
 
 
