@@ -1,85 +1,134 @@
-"""Time tracekit beside its peers: `make bench`, or `make bench ARGS=--scaling` for 2 GB."""
+"""Time tracekit beside its peers: `make bench`, or `make bench ARGS=--scaling` for 4 GB."""
 
 import argparse
 import shutil
 import sys
 import tempfile
-from pathlib import Path
+from dataclasses import dataclass
 
-from tests.benchmarks.measuring import TRACEKIT, enlarged, hardware, measure
+from tests.benchmarks.measuring import TRACEKIT, hardware, made_input, measure
 from tests.support.environment import SAMPLES
 
-PCAP, PERF, XENTRACE = "veth-client.pcap", "perf.data", "xentrace.bin"
-FLAGS = {PCAP: [], PERF: [], XENTRACE: ["--all-events"]}
+PCAP, PERF, XENTRACE = "mixed.pcap", "perf.data", "xentrace.bin"
+# In a command, this stands for the job's input.
+INPUT = "INPUT"
+SCALE = 4
 
 
-def convert(path, *flags):
-    return [TRACEKIT, "convert", path, "-o", "out.pftrace", *flags]
+@dataclass(frozen=True)
+class Job:
+    title: str
+    input_name: str
+    arguments: str
+    peer: str
+    # The highest ratio of our time to the peer's that is on target.
+    target: float | None = None
 
 
-def jobs(folder):
-    """Yield a title, our command, what it is compared with, and the highest ratio on target."""
-    pcap, perf, xentrace = paths = [enlarged(name, 200, folder) for name in FLAGS]
-    alone = [convert(p, *f, "--no-correlate") for p, f in zip(paths, FLAGS.values(), strict=True)]
-    yield "pcap → Perfetto", alone[0], "tcpdump -ttnr", ["tcpdump", "-ttnr", pcap], 1 / 2
-    yield "perf.data → Perfetto", alone[1], "perf script", ["perf", "script", "-fi", perf], 1 / 5
-    dump, summary = (["xenalyze", flag, xentrace] for flag in ("--dump-all", "--summary"))
-    yield "xentrace → Perfetto, all events", alone[2], "xenalyze --dump-all", dump, 1 / 5
-    yield "xentrace → profile", [TRACEKIT, "profile", xentrace], "xenalyze --summary", summary, 2
-    report = ["perf", "report", "--stdio", "-fi", perf]
-    yield "perf.data → profile", [TRACEKIT, "profile", perf], "perf report --stdio", report, 1 / 5
-    for name, command in zip(("pcap", "perf.data", "xentrace"), alone, strict=True):
-        yield f"{name} → Perfetto, correlated", command[:-1], "--no-correlate", command, 3
-    imports = [sys.executable, "-c", "import pyarrow.compute, duckdb"]
-    yield "the sample → Perfetto", convert(str(SAMPLES)), "importing pyarrow and duckdb", imports, 4
+TO_PERFETTO = "convert INPUT -o out.pftrace"
+TCPDUMP, PERF_SCRIPT = "tcpdump -ttnSr INPUT", "perf script -fi INPUT"
+XENALYZE = "xenalyze --dump-all INPUT"
+JOBS = (
+    Job("pcap → store", PCAP, "convert INPUT -o out.tracekit", TCPDUMP),
+    Job("pcap → Perfetto", PCAP, TO_PERFETTO, TCPDUMP),
+    Job("pcap → Perfetto, --no-correlate", PCAP, f"{TO_PERFETTO} --no-correlate", TCPDUMP, 1 / 2),
+    Job("pcap → latency", PCAP, "latency INPUT", TCPDUMP),
+    Job("pcap → report", PCAP, "report INPUT -o out.html", TCPDUMP),
+    Job("perf.data → Perfetto", PERF, TO_PERFETTO, PERF_SCRIPT, 1 / 5),
+    Job("perf.data → profile", PERF, "profile INPUT", "perf report --stdio -fi INPUT", 1 / 5),
+    Job("xentrace → Perfetto", XENTRACE, TO_PERFETTO, XENALYZE),
+    Job(
+        "xentrace → Perfetto, --all-events",
+        XENTRACE,
+        f"{TO_PERFETTO} --all-events",
+        XENALYZE,
+        1 / 5,
+    ),
+    Job("xentrace → profile", XENTRACE, "profile INPUT", "xenalyze --summary INPUT", 2),
+)
 
 
-def compare_with_peers(folder, runs, wanted):
+def command(words, path):
+    return [path if word == INPUT else word for word in words.split()]
+
+
+def ours(job, path):
+    return [TRACEKIT, *command(job.arguments, path)]
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_comparison(title, own, peer_title, peer, target):
+    ratio = own.wall_s / peer.wall_s
+    verdict = f"{target:g}, {'met' if ratio <= target else 'missed'}" if target else ""
+    costs = f"{own.wall_s:.2f} s", f"{own.peak_mb:.0f} MB"
+    print_row(title, *costs, peer_title, f"{peer.wall_s:.2f} s", f"{ratio:.2f}", verdict)
+
+
+def compare_with_peers(jobs, megabytes, folder, runs):
+    """Jobs with one peer run in turn with it, and so share its time."""
     print("| Job | Time | Peak memory | Beside | Its time | Ratio | Target |")
     print("|---|--:|--:|---|--:|--:|---|")
-    for title, ours, peer_title, peer, target in jobs(folder):
-        if wanted not in title:
+    for peer in dict.fromkeys(job.peer for job in jobs):
+        group = [job for job in jobs if job.peer == peer]
+        program = peer.split()[0]
+        if not shutil.which(program):
+            for job in group:
+                print_row(job.title, "", "", f"{program} is not on PATH", "", "", "")
             continue
-        if not shutil.which(peer[0]):
-            print(f"| {title} | | | {peer[0]} is not on PATH | | | |")
-            continue
-        own, other = measure([ours, peer], folder, runs)
-        ratio = own.wall_s / other.wall_s
-        print(
-            f"| {title} | {own.wall_s:.2f} s | {own.peak_mb:.0f} MB | {peer_title} "
-            f"| {other.wall_s:.2f} s | {ratio:.2f} "
-            f"| {target:g}, {'met' if ratio <= target else 'missed'} |",
-            flush=True,
-        )
-    (helping,) = measure([[TRACEKIT, "--help"]], folder, 5)
+        path = made_input(group[0].input_name, megabytes, folder)
+        commands = [*(ours(job, path) for job in group), command(peer, path)]
+        *costs, peer_cost = measure(commands, folder, runs)
+        for job, cost in zip(group, costs, strict=True):
+            print_comparison(job.title, cost, peer.removesuffix(f" {INPUT}"), peer_cost, job.target)
+
+
+def time_the_start(folder, runs):
+    sample = [TRACEKIT, *command(TO_PERFETTO, str(SAMPLES))]
+    imports = [sys.executable, "-c", "import pyarrow.compute, duckdb"]
+    own, peer, helping = measure([sample, imports, [TRACEKIT, "--help"]], folder, runs)
+    print_comparison("the sample → Perfetto", own, "importing pyarrow and duckdb", peer, 4)
     print(f"\n`tracekit --help` answers in {helping.wall_s:.2f} s.")
 
 
-def compare_sizes(folder, runs, wanted):
-    print("| Input | 200 MB | 2 GB | Ratio | Peak memory at 2 GB |")
-    print("|---|--:|--:|--:|--:|")
-    for name, flags in FLAGS.items():
-        if wanted in name:
-            paths = [enlarged(name, megabytes, folder) for megabytes in (200, 2000)]
-            small, large = measure([convert(path, *flags) for path in paths], folder, runs)
-            Path(paths[1]).unlink()
-            print(
-                f"| {name} | {small.wall_s:.2f} s | {large.wall_s:.1f} s "
-                f"| {large.wall_s / small.wall_s:.1f} | {large.peak_mb:.0f} MB |",
-                flush=True,
-            )
+def compare_sizes(jobs, megabytes, folder, runs):
+    sizes = megabytes, SCALE * megabytes
+    times, peaks = ([f"{what} at {size:,} MB" for size in sizes] for what in ("Time", "Memory"))
+    print_row("Job", *times, "Ratio", *peaks, "Ratio")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for job in jobs:
+        paths = [made_input(job.input_name, size, folder) for size in sizes]
+        small, large = costs = measure([ours(job, path) for path in paths], folder, runs)
+        print_row(
+            job.title,
+            *(f"{cost.wall_s:.1f} s" for cost in costs),
+            f"{large.wall_s / small.wall_s:.1f}",
+            *(f"{cost.peak_mb:.0f} MB" for cost in costs),
+            f"{large.peak_mb / small.peak_mb:.2f}",
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=1000, help="megabytes of each input")
     parser.add_argument("--runs", type=int, default=3, help="runs of each command")
     parser.add_argument("--only", default="", help="only jobs whose title holds this")
-    parser.add_argument("--scaling", action="store_true", help="compare 2 GB with 200 MB")
+    parser.add_argument(
+        "--scaling", action="store_true", help=f"compare with {SCALE} times the size"
+    )
     arguments = parser.parse_args()
-    print(f"Wall time, the median of {arguments.runs} runs, on {hardware()}.\n")
+    jobs = [job for job in JOBS if arguments.only in job.title]
+    if not jobs:
+        parser.error(f"no job's title holds {arguments.only!r}")
+    print(f"Wall time, the median of {arguments.runs} runs, on {hardware()}.")
+    print(f"Each input is of {arguments.size:,} MB. Memory is the highest peak.\n")
     with tempfile.TemporaryDirectory(prefix="tracekit-bench-") as folder:
         compare = compare_sizes if arguments.scaling else compare_with_peers
-        compare(folder, arguments.runs, arguments.only)
+        compare(jobs, arguments.size, folder, arguments.runs)
+        if not (arguments.scaling or arguments.only):
+            time_the_start(folder, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -45,7 +46,7 @@ def measure(commands, folder, runs):
         for command, own in zip(commands, costs, strict=True):
             own.append(run_once(command, folder))
             for output in Path(folder).glob("out.*"):
-                output.unlink()
+                shutil.rmtree(output) if output.is_dir() else output.unlink()
     return [
         Cost(
             statistics.median(cost.wall_s for cost in own),
@@ -56,14 +57,16 @@ def measure(commands, folder, runs):
     ]
 
 
-def enlarged(name, megabytes, folder):
-    """Repeat one of the real captures until it has this size."""
+def made_input(name, megabytes, folder):
+    """Generate `mixed.pcap`, a busy server's traffic, or repeat a real capture, to this size."""
     if not ORIGINALS.is_dir():
         sys.exit("the benchmarks need the captures in ../shared")
     path = Path(folder, f"{megabytes}-{name}")
     if not path.exists():
-        tool = SHARED / "tools/enlarge.py"
-        subprocess.run([sys.executable, tool, ORIGINALS / name, path, str(megabytes)], check=True)
+        tool = [SHARED / "tools/enlarge.py", ORIGINALS / name]
+        if name == "mixed.pcap":
+            tool = [SHARED / "tools/mixed_pcap.py"]
+        subprocess.run([sys.executable, *tool, path, str(megabytes)], check=True, stdout=sys.stderr)
     return str(path)
 
 
