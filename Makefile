@@ -7,7 +7,7 @@ KERNELS := $(shell find tracekit formats converters -name '*.pyx')
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo install test lint bench fuzz docs clean
+.PHONY: demo install test lint lowest bench fuzz docs clean
 
 demo: install
 	$(BIN)/tracekit convert samples/ -o sample.pftrace
@@ -34,6 +34,9 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lowest: install
+	.ci/lowest
 
 bench: install
 	$(BIN)/python -m tests.benchmarks.conversions $(ARGS)
