@@ -154,7 +154,7 @@ def _placed(decoded: Decoded, options: Options, log: DiagnosticLog) -> Layer:
     alignment = solve_clocks(DecodedTables(decoded.buffers, literals), options, log)
     machine_of = alignment.machine_of_source
     literals["machines"] = [asdict(machine) for machine in alignment.machines]
-    literals["clocks"] = [asdict(p) | {"machine": machine_of[p.source]} for p in alignment.pieces]
+    literals["clocks"] = [vars(p) | {"machine": machine_of[p.source]} for p in alignment.pieces]
     literals["sources"] = [
         row | {"machine": machine_of[row["source"]]} | _time_range(row["source"], alignment.pieces)
         for row in decoded.sources

@@ -5,8 +5,8 @@ from tracekit.model.diagnostics import Problem
 # Files are streamed, but one item is held whole: an OTLP resource with its spans, a Jaeger trace,
 # or a Zipkin span or trace.
 MAX_ITEM_BYTES = 64 << 20
-# Services and hosts beyond these share one clock.
-MAX_CLOCKS = 256
+# Services and hosts beyond these share one clock. `clocks` holds the error between each two.
+MAX_CLOCKS = 1024
 
 # What any part of a document raises if it lacks a member, or holds one of the wrong type.
 MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
@@ -33,7 +33,7 @@ ENDS_EARLY = Problem(
 )
 TOO_MANY_CLOCKS = Problem(
     "spans_too_many_clocks",
-    "info",
+    "warning",
     f"{{count}} spans are from services and hosts past the limit of {MAX_CLOCKS} clocks, and share "
-    "one clock",
+    "one clock; export fewer services at a time to have each aligned",
 )

@@ -82,9 +82,12 @@ def write_fleet(folder, paths, requests=100, replies=True, loss=0.0):
         times = (np.arange(requests) + random.uniform(0, 0.2, requests)) * PERIOD_NS
         for is_reply, way in enumerate([machines, machines[::-1]][: 1 + replies]):
             frames = [_frame(way, number, is_reply, request) for request in range(requests)]
-            for machine in way:
+            for hop, machine in enumerate(way):
                 times = times + random.uniform(20e3, 60e3) + random.exponential(5e3, requests)
-                stamped = zip(fleet.shown(machine, times).tolist(), frames, strict=True)
+                routed = [
+                    frame[:22] + bytes([255 - min(hop, 254)]) + frame[23:] for frame in frames
+                ]
+                stamped = zip(fleet.shown(machine, times).tolist(), routed, strict=True)
                 seen[machine] += [packet for packet in stamped if random.random() >= loss]
     for machine, packets in enumerate(seen):
         records = (

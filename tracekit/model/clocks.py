@@ -75,6 +75,19 @@ class RelativeErrors:
         error: int | None = self._rows[one]["_errors_to"][self._rows[other]["_timebase"]]
         return error
 
+    def among(self, clocks: Sequence[str]) -> Int64s:
+        """Give `between` for each two of `clocks`, with -1 for no bound."""
+        rows = [self._rows[clock] for clock in clocks]
+        groups, timebases = (
+            np.array([row[key] for row in rows]) for key in ("_group", "_timebase")
+        )
+        errors = np.full((len(rows), len(rows)), -1, np.int64)
+        for own, row in zip(errors, rows, strict=True):
+            tied = groups == row["_group"]
+            bounds = np.array([-1 if bound is None else bound for bound in row["_errors_to"]])
+            own[tied] = bounds[timebases[tied]]
+        return errors
+
 
 def place(raw: Int64s, pieces: Sequence[ClockPiece]) -> Int64s:
     """Put the raw times of one clock on the timeline, given its pieces in order of `raw_from`.

@@ -31,6 +31,13 @@ class DecodedTables(Layer):
         self._pieces: dict[object, list[ClockPiece]] = defaultdict(list)
         for piece in sorted(pieces, key=lambda piece: piece.raw_from):
             self._pieces[piece.clock].append(piece)
+        # The parts of each table by source, and all of them under None.
+        self._parts: dict[tuple[str, object], list[Part]] = defaultdict(list)
+        for name, buffer in buffers.items():
+            for part in buffer.parts():
+                if (origin := part.constants["source"]) in self._machines:
+                    self._parts[name, origin].append(part)
+                    self._parts[name, None].append(part)
         self._event_tables = sorted(
             name for name, buffer in buffers.items() if is_event_table(name) and buffer.parts()
         )
@@ -44,19 +51,16 @@ class DecodedTables(Layer):
     def scan(self, name: str, schema: pa.Schema, source: str | None) -> Iterator[pa.RecordBatch]:
         if name in self._literals:
             yield from literal_batches(self._literals[name], schema, source)
-        elif name in self._buffers:
-            buffer = self._buffers[name]
-            for part in buffer.parts():
-                origin = part.constants["source"]
-                if origin in self._machines and source in (None, origin):
-                    placed = _PlacedPart(buffer, part, self._pieces.get(part.clock))
-                    columns = [
-                        conform(self._machines[origin], TEXT, part.rows)
-                        if column == "machine"
-                        else placed.column(column)
-                        for column in schema.names
-                    ]
-                    yield pa.RecordBatch.from_arrays(columns, schema=schema)
+            return
+        for part in self._parts.get((name, source), ()):
+            placed = _PlacedPart(self._buffers[name], part, self._pieces.get(part.clock))
+            columns = [
+                conform(self._machines[part.constants["source"]], TEXT, part.rows)
+                if column == "machine"
+                else placed.column(column)
+                for column in schema.names
+            ]
+            yield pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 class _PlacedPart:

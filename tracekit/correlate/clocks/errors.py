@@ -17,6 +17,8 @@ from tracekit.correlate.clocks.program import UNIT_NS, Margin, Model, Program, S
 
 # A host with a few guests is one patch. The time for each question grows with the patch.
 _PATCH_CLOCKS = 12
+# Only the costs change between questions, so the last answer is still feasible.
+_PRIMAL_SIMPLEX = {"simplex_strategy": 4}
 
 _Range = tuple[float, float]
 # For each clock, its neighbours and how far the solution is from the constraints between them.
@@ -37,7 +39,7 @@ class Errors:
         self._patches: list[tuple[Model, Solver]] = []
         for number, names in enumerate(patches):
             model = self._model(names, margins[number])
-            self._patches.append((model, Solver(model)))
+            self._patches.append((model, Solver(model, _PRIMAL_SIMPLEX)))
 
     def at(self, name: str, time: float) -> float:
         return _farthest(self._range(name, time), self._correction(name, time))

@@ -23,6 +23,8 @@ _BREACH_COST = 1000.0
 _DRIFT_COST = 1e-4
 _DRIFT_COST_SPAN_NS = 30e9
 _DELAY_COST = 1e-2
+# The rows' weights are at most 1 already. Scaling them doubles the iterations.
+_UNSCALED = {"simplex_scale_strategy": 0}
 
 Terms = list[tuple[int, float]]
 
@@ -126,7 +128,7 @@ class Program:
             for column, weight in model.difference(link, link.x.mean(), link.y.mean()):
                 costs[column] += sign * weight
         self._firsts = model.firsts
-        self._solution = Solver(model).minimise(costs)
+        self._solution = Solver(model, _UNSCALED).minimise(costs)
 
     def place(self, name: str, times: Floats) -> Floats:
         """Map a clock's times onto the root's."""
@@ -177,13 +179,14 @@ def _grouped(labels: Array) -> Iterator[tuple[int, Array]]:
 class Solver:
     """One HiGHS model, solved again and again from its last basis."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, options: Mapping[str, int]) -> None:
         import highspy
 
         columns, rows = model.columns, model.rows
-        self._optimal = highspy.HighsModelStatus.kOptimal
+        self._statuses = highspy.HighsModelStatus
         self._highs = highs = highspy.Highs()  # type: ignore[no-untyped-call]
-        for option, value in (("output_flag", False), ("presolve", "off"), ("solver", "simplex")):
+        common = {"output_flag": False, "presolve": "off", "solver": "simplex"}
+        for option, value in {**common, **options}.items():
             highs.setOptionValue(option, value)
         _, low, high = np.array(columns).T.copy()
         highs.addVars(len(columns), low, high)
@@ -196,7 +199,11 @@ class Solver:
     def least(self, costs: Floats) -> float:
         self._highs.changeColsCost(len(costs), self._all, costs)
         self._highs.run()
-        is_bounded = self._highs.getModelStatus() == self._optimal
+        if self._highs.getModelStatus() == self._statuses.kUnknown:
+            # The last basis led to numerical trouble.
+            self._highs.clearSolver()
+            self._highs.run()
+        is_bounded = self._highs.getModelStatus() == self._statuses.kOptimal
         return float(self._highs.getObjectiveValue()) if is_bounded else -np.inf
 
     def minimise(self, costs: Floats) -> Floats:

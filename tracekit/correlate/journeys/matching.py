@@ -24,6 +24,8 @@ from tracekit.model.arrays import Array, Int64s, Mask
 
 # Packets that are merely alike hint at the order of two taps. One true match outweighs many hints.
 _HINT_WEIGHT = 1e-3
+# A sighting votes on its order with this many after it. Their own votes imply the rest.
+_VOTING_REACH = 8
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,10 @@ class _Links:
             self._link_alike(found.where(~found.plain))
 
     def _link_plain(self, found: Clusters) -> None:
-        distance = 1
-        while len(positions := found.neighbours(distance)):
+        for distance in range(1, _VOTING_REACH + 1):
+            if not len(positions := found.neighbours(distance)):
+                break
             self._routes.vote(found.rows[positions], found.rows[positions + distance])
-            distance += 1
         positions = found.neighbours()
         first, then = found.rows[positions], found.rows[positions + 1]
         possible = ~self._runs_backwards(first, then)

@@ -87,13 +87,12 @@ class Places:
         self.source_of_tap = _integers(tap.source for tap in taps)
         self.island_of_tap = _integers(sources[tap.source].island for tap in taps)
         self.is_undivided = np.array([tap.undivided for tap in taps], np.bool_)
+        self._taps_of_machine: dict[str | None, list[int]] = {}
+        for code, tap in enumerate(taps):
+            self._taps_of_machine.setdefault(sources[tap.source].machine, []).append(code)
         self.point_of_tap = _integers(map(self._tap_point, taps))
-        errors = RelativeErrors(tables.rows("clocks"))
-        bounds = (errors.between(a.clock, b.clock) for a in sources for b in sources)
         # The bound on the error between the clocks of two sources, or `NONE`.
-        self.errors = _integers(NONE if bound is None else bound for bound in bounds).reshape(
-            len(sources), len(sources)
-        )
+        self.errors = RelativeErrors(tables.rows("clocks")).among([s.clock for s in sources])
         np.fill_diagonal(self.errors, 0)
         self._losses = _losses(tables, sources)
 
@@ -126,10 +125,8 @@ class Places:
         return [tap for tap in on_host if self.taps[tap].interface.startswith(prefix)]
 
     def _taps_on(self, machine: str | None, island: int) -> list[int]:
-        sources = (self.sources[tap.source] for tap in self.taps)
-        return [
-            tap for tap, at in enumerate(sources) if (at.machine, at.island) == (machine, island)
-        ]
+        taps = self._taps_of_machine.get(machine, ())
+        return [tap for tap in taps if self.island_of_tap[tap] == island]
 
     def point(self, machine: str, interface: str | None) -> int:
         """Return the point of an interface, or with None, that of the machine's sockets."""
@@ -138,7 +135,8 @@ class Places:
     def _tap_point(self, tap: Tap) -> int:
         source = self.sources[tap.source]
         name = self._named(source.machine, tap.interface)
-        if any(self._are_namesakes(tap, other) for other in self.taps):
+        beside = self._taps_of_machine[source.machine]
+        if any(self._are_namesakes(tap, self.taps[other]) for other in beside):
             name = f"{source.name}:{tap.interface}"
         if tap.undivided:
             name += f":{tap.direction}"
@@ -149,7 +147,7 @@ class Places:
         mine, theirs = self.sources[tap.source], self.sources[other.source]
         return (
             mine is not theirs
-            and (mine.machine, tap.interface) == (theirs.machine, other.interface)
+            and tap.interface == other.interface
             and max(mine.first_ts, theirs.first_ts) < min(mine.last_ts, theirs.last_ts)
         )
 
