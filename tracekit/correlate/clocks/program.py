@@ -185,7 +185,11 @@ class Solver:
         columns, rows = model.columns, model.rows
         self._statuses = highspy.HighsModelStatus
         self._highs = highs = highspy.Highs()  # type: ignore[no-untyped-call]
-        common = {"output_flag": False, "presolve": "off", "solver": "simplex"}
+        common: dict[str, int | str] = {
+            "output_flag": False,
+            "presolve": "off",
+            "solver": "simplex",
+        }
         for option, value in {**common, **options}.items():
             highs.setOptionValue(option, value)
         _, low, high = np.array(columns).T.copy()

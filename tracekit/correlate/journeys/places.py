@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import NEVER, NONE
+from tracekit.correlate.journeys.columns import NEVER
 from tracekit.model.arrays import Int64s, Mask, numbers
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.tables import Tables
@@ -91,7 +91,7 @@ class Places:
         for code, tap in enumerate(taps):
             self._taps_of_machine.setdefault(sources[tap.source].machine, []).append(code)
         self.point_of_tap = _integers(map(self._tap_point, taps))
-        # The bound on the error between the clocks of two sources, or `NONE`.
+        # The bound on the error between the clocks of two sources, or -1.
         self.errors = RelativeErrors(tables.rows("clocks")).among([s.clock for s in sources])
         np.fill_diagonal(self.errors, 0)
         self._losses = _losses(tables, sources)

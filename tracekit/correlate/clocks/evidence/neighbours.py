@@ -21,8 +21,9 @@ _SHORT_ROUTE = 6
 _NEIGHBOURS = 3
 # Each pattern of loss makes a route of its own, so only a capture's busiest long ones count.
 _ROUTES_PER_CAPTURE = 16
-# Runs of one program can send the same packets. After this many misses, a capture seeks no more.
-_MOST_MISSES = 16
+# Runs of one program can send the same packets, but a capture's own run is the nearest to it.
+# After this many comparisons that tie nothing, it seeks no more.
+_MOST_MISSES = 4
 # Enough packets for their delays to stand out from their jitter.
 _TIMED_PACKETS = 64
 
