@@ -10,7 +10,9 @@ from tests.support.environment import run_peer, shared
 from tests.support.profiles import profile_of
 from tests.support.xentrace import BLOCKED, IDLE, RUNNABLE, RUNNING, change, record, window
 from tracekit._pipeline import load_trace
+from tracekit.analysis.profile import hypervisor
 from tracekit.analysis.profile.hypervisor import exit_summary, hypercall_summary, vcpu_summary
+from tracekit.store import buffer
 
 HVM = "captures/extras/xentrace-hvm/xentrace.bin"
 LOST = "captures/extras/xentrace-lost/xentrace.bin"
@@ -80,6 +82,14 @@ def test_wake_percentiles_are_those_of_the_records(name):
         found = [ours[vcpu][f"wake_p{rank}_ns"] for rank in (50, 90, 99)]
         assert found == pytest.approx(expected, rel=1e-3)
         assert ours[vcpu]["wake_max_ns"] == max(own)
+
+
+def test_exits_in_many_rounds_add_up_to_the_same(monkeypatch):
+    whole = exit_summary(tables_of(shared(HVM)))
+    monkeypatch.setattr(buffer, "BATCH_ROWS", 200)
+    monkeypatch.setattr(hypervisor, "working_bytes", lambda: 0)
+    assert sum(whole["count"].to_pylist()) > 5 * 200
+    assert exit_summary(tables_of(shared(HVM))) == whole
 
 
 @pytest.mark.parametrize("name", [HVM, CORPUS])

@@ -78,8 +78,8 @@ def _find(tables: Tables, exchange: int) -> dict[str, Any]:
     last = 0
     for batch in tables.batches("exchanges"):
         ids = numbers(batch["exchange"])
-        last = int(ids[-1])
-        if ids[0] <= exchange <= last and (found := batch.filter(ids == exchange).to_pylist()):
+        last = max(last, int(ids.max()))
+        if found := batch.filter(ids == exchange).to_pylist():
             return dict(found[0])
     known = f"they run from 1 to {last}" if last else "this trace has none"
     raise UsageError(f"there is no exchange {exchange}; {known}")

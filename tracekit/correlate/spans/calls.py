@@ -16,27 +16,27 @@ _WITH_EXCHANGES = "select r.*, c.exchange from requests r left join carried c us
 _WITHOUT_EXCHANGES = "select *, null::bigint as exchange from _requests"
 _CARRIED = pa.schema({"source": TEXT, "frame": INT64, "exchange": INT64})
 
-_ANY_SEEN_TWICE = "select 1 from _requests group by identity having count(*) > 1 limit 1"
-_EACH_ALONE = """
-select *, {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as client, client as server
-from seen
-"""
+_SIGHTING = "{'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source}"
+_EACH_ALONE = f"select *, {_SIGHTING} as client, client as server from seen"
 
 # An identity can recur, as a DNS id does. Then its sightings belong together only if they are
 # much nearer in time than any two in one capture, other than the two sides of a NAT.
 # The request takes longest where it is seen nearest the client, which holds on any clock.
-_ACROSS_CAPTURES = """
-with repeats as (
+_ACROSS_CAPTURES = f"""
+with recurring as (
+    select identity from seen group by all having count(*) > 1
+), repeats as (
     select *, if(exchange = lag(exchange) over here and (src, dst) != lag((src, dst)) over here,
                  null, ts - lag(ts) over here) as gap
-    from seen window here as (partition by protocol, identity, source order by ts, frame)
+    from seen semi join recurring using (identity)
+    window here as (partition by protocol, identity, source order by ts, frame)
 ), marked as (
     select *, ts - lag(ts) over in_order >= min(gap) over (partition by protocol, identity) // 2
               as is_new
     from repeats window in_order as (partition by protocol, identity order by ts, source, frame)
 ), numbered as (
     select *, count_if(is_new is true) over in_order as occurrence,
-           {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as sighting,
+           {_SIGHTING} as sighting,
            (coalesce(dur, -1), -ts, source) as outward,
            (dur is not null, -coalesce(dur, 0), ts, source) as inward
     from marked window in_order as (partition by protocol, identity order by ts, source, frame)
@@ -48,6 +48,8 @@ select protocol, identity, min(exchange) as exchange,
        -- A snap length can cut these short in some captures.
        max(columns(['target', 'host', 'trace_id', 'span_id', 'parent_id']))
 from numbered group by protocol, identity, occurrence
+union all by name
+{_EACH_ALONE} anti join recurring using (identity)
 """
 
 # A server's span is a child of its client's, or in Zipkin may share its id.
@@ -104,7 +106,7 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
         seen = by_partition(tables, _WITH_EXCHANGES, "frame", requests=requests, carried=carried)
     else:
         seen = tables.sql_batches(_WITHOUT_EXCHANGES)
-    merged = _ACROSS_CAPTURES if correlate and len(tables.sql(_ANY_SEEN_TWICE)) else _EACH_ALONE
+    merged = _ACROSS_CAPTURES if correlate else _EACH_ALONE
     named = f"with merged as ({merged}) {_NAMED}"
     order = "trace_id, client_ts, client_dur desc, src_port, client_source"
     if correlate and has_files:
