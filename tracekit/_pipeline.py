@@ -19,6 +19,7 @@ from tracekit.correlate.derivations import derivations
 from tracekit.formats.binary.text import decode_text
 from tracekit.inputs.files import InputFile, display_name
 from tracekit.inputs.naming import name_captures
+from tracekit.inputs.streams import for_streams, join_pieces
 from tracekit.inputs.walking import STDIN, Contents, Walker
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
@@ -32,6 +33,7 @@ from tracekit.store.decoded import DecodedTables
 from tracekit.store.derived import DerivedTables
 from tracekit.store.layer import Layer
 from tracekit.store.manifest import is_store
+from tracekit.store.pieces import as_files, as_streams
 from tracekit.store.selected import SelectedTables, Selection
 
 Input = str | os.PathLike[str]
@@ -126,9 +128,12 @@ def _load_captures(
         # A glob may name an event table, and must match something.
         kept_events = KeptEvents.ALL
     shown = [capture for capture in captures if capture.source not in hidden]
-    decoded = decode(shown, options, kept_events, log, progress)
+    streams = join_pieces(shown, options, log)
+    decoded = decode(streams, options, kept_events, log, progress)
     progress.begin("Aligning clocks")
-    tables = DerivedTables(_placed(decoded, options, log), derivations(options), log, decoded.spool)
+    files = _placed(decoded, for_streams(options, streams), log)
+    derived = DerivedTables(as_streams(files), derivations(options), log, decoded.spool)
+    tables = as_files(derived, files)
     paths = [*map(Path, inputs), *(path for found in contents for path in found.paths())]
     return _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)
 
@@ -151,12 +156,15 @@ def _read_config(file: InputFile) -> dict[str, Any]:
 
 def _placed(decoded: Decoded, options: Options, log: DiagnosticLog) -> Layer:
     literals = {"sources": decoded.sources, "_stated_clocks": decoded.stated_clocks}
-    alignment = solve_clocks(DecodedTables(decoded.buffers, literals), options, log)
+    alignment = solve_clocks(as_streams(DecodedTables(decoded.buffers, literals)), options, log)
     machine_of = alignment.machine_of_source
     literals["machines"] = [asdict(machine) for machine in alignment.machines]
     literals["clocks"] = [vars(p) | {"machine": machine_of[p.source]} for p in alignment.pieces]
     literals["sources"] = [
-        row | {"machine": machine_of[row["source"]]} | _time_range(row["source"], alignment.pieces)
+        row
+        | {"machine": machine_of[row["stream"] or row["source"]]}
+        | _time_range(row["source"], alignment.pieces)
+        | _piece_range(row, decoded.piece_times.get(row["source"]), alignment.pieces)
         for row in decoded.sources
     ]
     return DecodedTables(decoded.buffers, literals, alignment.pieces)
@@ -170,6 +178,18 @@ def _time_range(source: str, pieces: Sequence[ClockPiece]) -> dict[str, int | No
         for ts in place(np.array([piece.raw_from, piece.raw_to]), [piece])
     ]
     return {"_first_ts": min(times, default=None), "_last_ts": max(times, default=None)}
+
+
+def _piece_range(
+    row: Mapping[str, Any], raw: tuple[int, int] | None, clocks: Sequence[ClockPiece]
+) -> dict[str, int]:
+    """The first piece of a rotated capture stands for its stream, so keeps that range."""
+    own = raw and [piece for piece in clocks if piece.source == row["stream"]]
+    if not own:
+        return {}
+    first, last = place(np.array(raw), sorted(own, key=lambda piece: piece.raw_from)).tolist()
+    times = {} if row["stream"] == row["source"] else {"_first_ts": first, "_last_ts": last}
+    return times | {"_piece_last_ts": last}
 
 
 def _selected(

@@ -54,11 +54,13 @@ def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Sele
         hidden.add("_vcpu_edge_states")
     if "findings" in hidden:
         hidden.add("_finding_cases")
-    present = {row["source"] for row in tables.rows("sources")}
+    streams = {row["source"]: row["stream"] for row in tables.rows("sources")}
+    unwanted = hidden_sources(all_sources, options) & streams.keys()
     return Selection(
-        hidden_sources(all_sources, options) & present,
+        frozenset(unwanted),
         frozenset(hidden - _OVERVIEW_TABLES),
         _windows(tables, options),
+        frozenset(unwanted & {streams[source] for source in streams.keys() - unwanted}),
     )
 
 

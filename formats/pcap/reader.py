@@ -1,6 +1,8 @@
 """Reading a capture: frame it in order, decode its chunks in parallel, and emit their rows."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from tracekit.formats.binary.chunks import ByteFile
@@ -10,36 +12,59 @@ from tracekit.formats.pcap.decoding import Decoded, decode
 from tracekit.formats.pcap.frames import within
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.ng import sections
+from tracekit.formats.pcap.ng.drops import DropLedger
+from tracekit.formats.pcap.ng.interfaces import Interfaces
 from tracekit.formats.pcap.requests.rebuilding import Rebuilder
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.errors import InputError
 from tracekit.model.parallel import ordered_map
-from tracekit.model.reading import HEAD_BYTES, Capture, Sink
+from tracekit.model.reading import HEAD_BYTES, Capture, Piece, Sink
 
 # `tcpdump -C` numbers its files after the suffix.
 _SUFFIXES = re.compile(r"(?<=.)(\.(pcapng|pcap\d*|cap|dmp|ntar|gz|zst|zstd|xz))+$", re.IGNORECASE)
 
 
 def read(capture: Capture, sink: Sink) -> None:
-    """Emit the `packets`, `counters`, `losses` and `_requests` of a pcap or pcapng file."""
+    """Emit the `packets`, `counters`, `losses` and `_requests` of a pcap or pcapng capture."""
     sink.state_clock(WALL_CLOCK)
-    name = _SUFFIXES.sub("", PurePosixPath(capture.source).name)
+    name = _SUFFIXES.sub("", capture.series or PurePosixPath(capture.source).name)
     throughput, requests = Throughput(), Rebuilder(sink)
-    count = 0
-    with ByteFile(capture.path) as file:
-        container = classic if is_pcap(file.read(0, HEAD_BYTES)) else sections
-        try:
-            for decoded in ordered_map(decode, container.read_frames(file, name, sink)):
-                _emit(decoded, throughput, sink)
-                requests.add(decoded)
-                count += len(decoded.frames)
-        except MalformedError as error:
-            advice = "copy or record the file again"
-            raise InputError(capture.source, error.cause, advice, error.offset) from error
+    ledgers: dict[str, DropLedger] = {}
+    before = 0
+    for piece in capture.pieces or [Piece(capture.source, capture.path, sink)]:
+        if piece.gap:
+            # A reply after the gap need not answer a request from before it.
+            requests.finish()
+            requests = Rebuilder(sink)
+        count = 0
+        for decoded in _decoded(piece, name, ledgers):
+            _emit(decoded, throughput, piece.sink)
+            requests.add(_numbered_on(decoded, before))
+            count += len(decoded.frames)
+        piece.sink.describe(count)
+        before += count
     throughput.emit(sink)
     requests.finish()
-    sink.describe(count)
+
+
+def _decoded(piece: Piece, name: str, ledgers: dict[str, DropLedger]) -> Iterator[Decoded]:
+    with ByteFile(piece.path) as file:
+        if is_pcap(file.read(0, HEAD_BYTES)):
+            frames = classic.read_frames(file, name, piece.sink)
+        else:
+            frames = sections.read_frames(file, Interfaces(name, piece.sink, ledgers), piece.sink)
+        try:
+            yield from ordered_map(decode, frames)
+        except MalformedError as error:
+            advice = "copy or record the file again"
+            raise InputError(piece.source, error.cause, advice, error.offset) from error
+
+
+def _numbered_on(decoded: Decoded, before: int) -> Decoded:
+    """Number the frames through the whole stream, as the correlators see them."""
+    first = decoded.frames.first_frame + before
+    return replace(decoded, frames=replace(decoded.frames, first_frame=first))
 
 
 def _emit(decoded: Decoded, throughput: Throughput, sink: Sink) -> None:

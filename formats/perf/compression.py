@@ -33,6 +33,10 @@ class Unpacker:
         self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         self._broken = False
 
+    def carry_on(self, earlier: "Unpacker | None") -> None:
+        if earlier and not earlier._broken:
+            self._stream = earlier._stream
+
     def add(self, kind: int, record: bytes, offset: int) -> None:
         if self._broken:
             return

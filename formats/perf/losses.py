@@ -32,8 +32,9 @@ class Gaps:
         return covered
 
     def interrupt(self, cpus: Array, starts: Int64s, ends: Int64s) -> Mask:
-        """Tell which intervals have a gap of their CPU begin in them."""
-        interrupted: Mask = self._latest_start.at(cpus, ends - 1) >= starts
+        """Tell which intervals have a gap of their CPU, or of an unknown one, begin in them."""
+        own, unknown = (self._latest_start.at(c, ends - 1) for c in (cpus, np.full(len(cpus), -1)))
+        interrupted: Mask = np.maximum(own, unknown) >= starts
         return interrupted
 
 
@@ -42,6 +43,7 @@ class LossRecords:
 
     def __init__(self) -> None:
         self._parts: list[Rows] = []
+        self.missing_pieces: list[tuple[int, int]] = []
 
     def add(self, records: Window, events: EventSet) -> None:
         records = records.take(records.chunk.is_a(*_LOSS_RECORDS))
@@ -63,9 +65,17 @@ class LossRecords:
 
     def emit(self, index: BlockIndex, events: EventSet, sink: Sink) -> Gaps:
         """Fill `losses`, and return the gaps that may hide any kind of record."""
+        starts, ends, cpus = self._emit_records(index, events, sink)
+        last, first = np.array(self.missing_pieces, np.int64).reshape(-1, 2).T
+        no_cpus = np.full(len(last), -1)
+        return Gaps(np.append(starts, last + 1), np.append(ends, first), np.append(cpus, no_cpus))
+
+    def _emit_records(
+        self, index: BlockIndex, events: EventSet, sink: Sink
+    ) -> tuple[Int64s, Int64s, Array]:
         nothing = np.zeros(0, np.int64)
         if not self._parts:
-            return Gaps(nothing, nothing, nothing)
+            return nothing, nothing, nothing
         rows = join(self._parts)
         lost = take(rows, rows["type"] == Record.LOST)
         starts = _last_times_before(lost, index, events) if len(lost["time"]) else nothing
@@ -82,7 +92,7 @@ class LossRecords:
             _emit(sink, "lost records", lost, starts, lost["time"])
             _emit(sink, "lost samples", dropped, dropped["time"], dropped["time"])
             _emit(sink, "throttled", pauses, pauses["time"], resumed)
-        return Gaps(starts, lost["time"], lost["cpu"])
+        return starts, lost["time"], lost["cpu"]
 
 
 def _last_times_before(lost: Rows, index: BlockIndex, events: EventSet) -> Int64s:

@@ -8,38 +8,49 @@ from tracekit.formats.perf.clock import stated_clock
 from tracekit.formats.perf.decoder import Decoder
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.header import read_header
+from tracekit.formats.perf.metadata import Metadata
 from tracekit.formats.perf.survey import Survey
 from tracekit.formats.symbols.resolver import SymbolResolver
 from tracekit.model.errors import InputError
 from tracekit.model.parallel import ordered_map
-from tracekit.model.reading import Capture, Sink
+from tracekit.model.reading import Capture, Piece, Sink
 
 
 def read(capture: Capture, sink: Sink) -> None:
     with ExitStack() as files:
-        main = files.enter_context(ByteFile(capture.path))
-        metadata, segment = read_header(main, capture.source, sink)
-        segments = [segment]
-        for number, path in enumerate(capture.parts):
-            part = files.enter_context(ByteFile(path))
-            segments.append(Segment(part, f"part {number} of {capture.source}", 0, part.size))
+        pieces = capture.pieces or [Piece(capture.source, capture.path, sink)]
+        opened = [files.enter_context(ByteFile(piece.path)) for piece in pieces]
+        headers = [read_header(f, p.source, p.sink) for f, p in zip(opened, pieces, strict=True)]
+        metadata = _merged([metadata for metadata, _ in headers])
+        parts = [files.enter_context(ByteFile(path)) for path in capture.parts]
         survey = Survey(metadata, sink, files)
-        for segment in segments:
-            survey.add(segment)
+        for piece, (_, segment) in zip(pieces, headers, strict=True):
+            before = survey.record_count
+            survey.add_piece(segment, piece)
+            for number, part in enumerate(parts):
+                survey.add(Segment(part, f"part {number} of {capture.source}", 0, part.size))
+            piece.sink.describe(survey.record_count - before, metadata.hostname)
         if survey.events is None:
             raise InputError(capture.source, "it declares no events", "record the file again")
         metadata.describe_events()
-        sink.describe(survey.record_count, metadata.hostname)
         sink.state_clock(stated_clock(metadata))
 
         resolver = SymbolResolver(capture, sink)
         resolve = partial(metadata.embedded_symbols.resolve, otherwise=resolver)
         decoder = Decoder(metadata, survey, survey.events, resolve, sink)
         windows = survey.index.windows()
-        share, rest = divmod(sum(each.file.size for each in segments), len(windows) + 1)
+        share, rest = divmod(sum(file.size for file in (*opened, *parts)), len(windows) + 1)
         sink.advance(share + rest)
         for decoded in ordered_map(decoder.decode, windows):
             decoder.emit(decoded)
             sink.advance(share)
         decoder.finish()
         resolver.finish()
+
+
+def _merged(pieces: list[Metadata]) -> Metadata:
+    """Each piece lists the build ids that it needs. One that is cut short lacks all features."""
+    whole = next((metadata for metadata in pieces if metadata.hostname), pieces[0])
+    for metadata in pieces:
+        whole.build_ids |= metadata.build_ids
+    return whole

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +19,7 @@ from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
 from tracekit.formats.perf.tasks import TaskRecords
 from tracekit.model.arrays import Mask
 from tracekit.model.parallel import made_ahead
-from tracekit.model.reading import Sink
+from tracekit.model.reading import Piece, Sink
 
 if TYPE_CHECKING:
     from tracekit.formats.perf.compression import Unpacker
@@ -53,7 +54,9 @@ class Survey:
         self._metadata, self._sink, self._files = metadata, sink, files
         self._event_set: EventSet | None = None
         self._unpacker: Unpacker | None = None
-        self._latest_time = 0
+        self._latest_time = self._piece_start = 0
+        # The unpacker whose zstd stream the next one carries on.
+        self._earlier: Unpacker | None = None
 
     @property
     def events(self) -> EventSet | None:
@@ -63,11 +66,25 @@ class Survey:
             self._event_set = EventSet(declared, self._metadata.big_endian)
         return self._event_set
 
+    def add_piece(self, segment: Segment, piece: Piece) -> None:
+        """Take the next file of `--switch-output`, which does not restart its zstd stream."""
+        self._sink = piece.sink
+        self._piece_start = self._latest_time and self._latest_time + 1
+        if piece.gap:
+            self.losses.missing_pieces.append(piece.gap)
+            self._earlier = None
+        self._add(segment)
+
     def add(self, segment: Segment) -> None:
+        """Take a file of `--threads`, which has a zstd stream of its own."""
+        self._earlier = None
+        self._add(segment)
+
+    def _add(self, segment: Segment) -> None:
         self._scan(segment)
         if self._unpacker:
             self._scan(self._unpacker.finish(), unpacked=True)
-            self._unpacker = None
+            self._earlier, self._unpacker = self._unpacker, None
 
     def _scan(self, segment: Segment, unpacked: bool = False) -> None:
         for found in made_ahead(read_chunks(segment, self._metadata.big_endian)):
@@ -109,6 +126,7 @@ class Survey:
                 from tracekit.formats.perf.compression import Unpacker
 
                 self._unpacker = Unpacker(segment, self._metadata, self._sink, self._files)
+                self._unpacker.carry_on(self._earlier)
             self._unpacker.add(*packed)
 
     def _index(self, segment: Segment, position: int, records: Window, events: EventSet) -> None:
@@ -122,7 +140,9 @@ class Survey:
         self.index.add(segment, position, records, from_kernel)
         others = self._with_times(records, from_kernel)
         if len(others.chunk):
-            self.tasks.add(others)
+            # Each piece lists threads and mappings anew, at time 0. They hold from its start.
+            times = np.where(others.times > 0, others.times, self._piece_start)
+            self.tasks.add(replace(others, times=times))
             self.losses.add(others, events)
 
     def _with_times(self, records: Window, usable: Mask) -> Window:

@@ -44,7 +44,7 @@ def summarise_sources(tables: Tables) -> list[SourceSummary]:
     pieces, stated = tables.rows("clocks"), {r["clock"]: r for r in tables.rows("_stated_clocks")}
     summaries = []
     for row in tables.rows("sources"):
-        own = [piece for piece in pieces if piece["source"] == row["source"]]
+        own = [piece for piece in pieces if piece["source"] == (row["stream"] or row["source"])]
         placement = {}
         if own:
             worst = min(own, key=lambda piece: _WORST_FIRST.index(piece["status"]))
@@ -53,6 +53,8 @@ def summarise_sources(tables: Tables) -> list[SourceSummary]:
             placement |= {"status": worst["status"], "method": worst["method"]}
         facts = {name: row[name] for name in ("source", "machine", "format", "records")}
         times = {"first_ts": row["_first_ts"], "last_ts": row["_last_ts"]}
+        if None not in (row["_last_ts"], row["_piece_last_ts"]):
+            times["last_ts"] = max(row["_first_ts"], min(row["_last_ts"], row["_piece_last_ts"]))
         summaries.append(SourceSummary(**facts, **times, **placement))
     return summaries
 

@@ -16,15 +16,25 @@ DEFAULT_MACHINE = "host"
 
 @dataclass(frozen=True)
 class NamedCapture:
-    """A `loose` capture's machine is only a default, which its host name overrides."""
+    """`home` is the machine that its place among the inputs gives it."""
 
     source: str
-    machine: str
-    loose: bool
+    home: str
+    in_machine_folder: bool
     found: FoundCapture
     side_files: Sequence[SideFile]
     # As `Capture.symbol_folders`: the machine's folder, if it has one.
     folder: Mapping[Path, str]
+    given_machine: str | None = None
+
+    @property
+    def machine(self) -> str:
+        return self.given_machine or self.home
+
+    @property
+    def loose(self) -> bool:
+        """Tell whether its machine is only a default, which its host name overrides."""
+        return not (self.given_machine or self.in_machine_folder)
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,8 @@ def name_captures(inputs: Sequence[Contents], machines: Mapping[str, str]) -> li
     named = [
         NamedCapture(
             source=sources[path],
-            machine=folders[place.machine_folder] if place.machine_folder else _default(place),
-            loose=place.machine_folder is None,
+            home=folders[place.machine_folder] if place.machine_folder else _default(place),
+            in_machine_folder=place.machine_folder is not None,
             found=capture,
             side_files=_side_files_for(place, side_files, set(folders)),
             folder=_real_folder(place),
@@ -158,7 +168,7 @@ def _with_given_machines(
             sources = ", ".join(capture.source for capture in captures)
             raise UsageError(f"--machine {glob} matches no source; the sources are {sources}")
         captures = [
-            replace(capture, machine=machine, loose=False)
+            replace(capture, given_machine=machine)
             if matches_source(glob, capture.source)
             else capture
             for capture in captures

@@ -31,12 +31,6 @@ PART_OF_FOLDER = Problem(
     "warning",
     "this is only the first file of a recording; name its folder to read the rest",
 )
-PACKED_COPY = Problem(
-    "packed_copy",
-    "warning",
-    "it starts as {other} does. If it is a compressed copy, its rows count twice: "
-    "remove it, or leave it out with --skip",
-)
 
 _MOST_IGNORED_LISTED = 50
 _PARQUET_MAGIC = b"PAR1"
@@ -164,7 +158,6 @@ class Walker:
             except InputError as error:
                 self._fail(error)
         contents.captures = sorted(self._distinct(contents.captures), key=attrgetter("relative"))
-        self._report_packed_copies(contents.captures)
         return contents
 
     def _distinct(self, captures: Sequence[FoundCapture]) -> list[FoundCapture]:
@@ -175,14 +168,6 @@ class Walker:
             if first is not capture:
                 self._ignore(capture.relative, f"it is the same file as {first.relative}")
         return list(distinct.values())
-
-    def _report_packed_copies(self, captures: Sequence[FoundCapture]) -> None:
-        """Notice what `gunzip -k` and `zstd` leave: a file beside its compressed self."""
-        plain = {c.relative: c.file.head for c in captures if not c.file.is_compressed}
-        for capture in captures:
-            other = capture.relative.parent / capture.relative.stem
-            if capture.file.is_compressed and plain.get(other) == capture.file.head:
-                self._workspace.log.report(PACKED_COPY, source=str(capture.relative), other=other)
 
     def _visit_folder(self, contents: Contents, path: Path, relative: PurePosixPath) -> list[Path]:
         """Return the entries that are still to be visited."""

@@ -11,6 +11,7 @@ from tracekit.model.arrays import Array
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import Problem
 from tracekit.model.options import KeptEvents
+from tracekit.model.rotation import Ends
 
 # A column of equal length to the others, or one value for every row. None is null.
 Values: TypeAlias = Array | pa.Array | str | int | float | bool | None
@@ -32,6 +33,17 @@ class SideFile:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """A file of a rotated capture. Its `sink` takes its packets, record count and problems."""
+
+    source: str
+    path: Path
+    sink: "Sink"
+    # The raw times between which pieces are missing, just before this one.
+    gap: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
 class Capture:
     """One capture to read. Paths are of plain, seekable files, whatever the user's were."""
 
@@ -47,6 +59,10 @@ class Capture:
     tsc_hz: float | None = None
     # A reader may give only `raw_ts` for the rows of event tables that are not kept.
     kept_events: KeptEvents = KeptEvents.ALL
+    # All the files of a rotated capture, in order, and what their names have in common. Only a
+    # reader that has `ends` is given any.
+    pieces: Sequence[Piece] = ()
+    series: str | None = None
 
     def side_files_of(self, kind: SideKind) -> list[SideFile]:
         return [file for file in self.side_files if file.kind == kind]
@@ -92,3 +108,5 @@ class Reader:
     # A folder that holds a recognised file of this name, and others named NAME.0, NAME.1 and so
     # on, is one capture.
     folder_entry: str | None = None
+    # For a format that recorders rotate. It returns None for a file that cannot be a piece.
+    ends: Callable[[Path], Ends | None] | None = None

@@ -13,7 +13,7 @@ STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
 MANIFEST_NAME = "manifest.json"
 
 # A new minor version only adds tables or columns. A new major one needs a migration.
-FORMAT_MAJOR, FORMAT_MINOR = 1, 0
+FORMAT_MAJOR, FORMAT_MINOR = 1, 1
 FORMAT_VERSION = f"{FORMAT_MAJOR}.{FORMAT_MINOR}"
 
 _LONGEST_FILE_STEM = 200

@@ -9,6 +9,7 @@ import pyarrow as pa
 from tracekit.model.arrays import is_in, is_valid, nullable, numbers, ranges
 from tracekit.model.catalog import TABLES
 from tracekit.model.excerpt import Excerpt
+from tracekit.model.rotation import TABLES_BY_PIECE
 from tracekit.model.tables import BATCH_ROWS
 from tracekit.model.windows import Window
 from tracekit.store.layer import Layer, narrowed
@@ -21,6 +22,8 @@ class Selection:
     hidden_sources: frozenset[str] = frozenset()
     hidden_tables: frozenset[str] = frozenset()
     windows: Sequence[Window] | None = None
+    # Hidden first pieces whose name stays, as that of a stream with other pieces that are kept.
+    kept_streams: frozenset[str] = frozenset()
 
 
 class SelectedTables(Layer, Excerpt):
@@ -54,6 +57,8 @@ class SelectedTables(Layer, Excerpt):
 
     def _keep(self, name: str, batch: pa.RecordBatch) -> pa.RecordBatch:
         hidden, windows = self._selection.hidden_sources, self.windows
+        if name not in TABLES_BY_PIECE:
+            hidden -= self._selection.kept_streams
         if hidden and "source" in batch.schema.names:
             batch = batch.filter(~is_in(batch["source"], *hidden))
         if windows is None:

@@ -26,6 +26,7 @@ class DropLedger:
         self._interface = interface
         self._sink = sink
         self._counted = 0
+        self.has_statistics = False
         self._last_packet: int | None = None
         self._last_statistics: int | None = None
 
@@ -48,6 +49,7 @@ class DropLedger:
 
     def add_statistics(self, total: int) -> None:
         """Take the count missed since the capture began."""
+        self.has_statistics = True
         if total > self._counted:
             times = [
                 time for time in (self._last_statistics, self._last_packet) if time is not None

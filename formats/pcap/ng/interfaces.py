@@ -1,6 +1,6 @@
 """The interfaces of a pcapng file: their names, link types and units of time."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,9 +65,14 @@ class Interface:
 
 
 class Interfaces:
-    """The interfaces of the current section, which packets refer to by their order."""
+    """The interfaces of the current section, which packets refer to by their order.
 
-    def __init__(self, default_name: str, sink: Sink) -> None:
+    One that the file does not name is called `default_name`. `ledgers` pass from piece to piece of
+    a rotated capture, as dumpcap states the drops of its whole run at the end of the last.
+    """
+
+    def __init__(self, default_name: str, sink: Sink, ledgers: dict[str, DropLedger]) -> None:
+        self._inherited, self._ledgers = dict(ledgers), ledgers
         self._default_name = default_name
         self._sink = sink
         self._in_file = 0
@@ -89,6 +94,9 @@ class Interfaces:
     def get(self, number: int) -> Interface | None:
         return self._known[number] if number < len(self._known) else None
 
+    def settings(self) -> Hashable:
+        return tuple((i.name, i.link_type, i.snap_len, i.time_base) for i in self._known)
+
     def describe(self, blocks: Blocks) -> None:
         """Add the interfaces of whole description blocks."""
         if self._closed:
@@ -96,7 +104,9 @@ class Interfaces:
         allowed = blocks[: MAX_INTERFACES - self._in_file]
         for stated, link_type, snap_len, time_base in self._parse(allowed):
             name = self._distinct_name(None if stated == PLACEHOLDER_NAME else stated)
-            drops = DropLedger(name, self._sink)
+            drops = self._inherited.pop(name, None)
+            if drops is None or drops.has_statistics:
+                drops = self._ledgers[name] = DropLedger(name, self._sink)
             self._known.append(Interface(name, link_type, snap_len, time_base, drops))
             self._in_file += 1
 

@@ -29,9 +29,9 @@ OTHER_LAYOUTS = {
 }
 
 
-def read_frames(file: ByteFile, default_name: str, sink: Sink) -> Iterator[Frames]:
-    """Yield the file's packets. Interfaces that it does not name are called `default_name`."""
-    sections = _Sections(default_name, sink)
+def read_frames(file: ByteFile, interfaces: Interfaces, sink: Sink) -> Iterator[Frames]:
+    """Yield the file's packets, and add the interfaces that it describes to `interfaces`."""
+    sections = _Sections(interfaces, sink)
     for chunk in whole_records(file, 0, _framer(), sink):
         yield from sections.read(chunk)
     if not sections.any_known:
@@ -56,11 +56,11 @@ def _framer() -> BlockFramer:
 class _Sections:
     """What carries over from one chunk to the next."""
 
-    def __init__(self, default_name: str, sink: Sink) -> None:
+    def __init__(self, interfaces: Interfaces, sink: Sink) -> None:
         self.any_known = False
         self._big_endian = False
         self._known = False
-        self._interfaces = Interfaces(default_name, sink)
+        self._interfaces = interfaces
         self._next_frame = 1
         self._sink = sink
 

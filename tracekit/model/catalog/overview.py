@@ -11,8 +11,15 @@ SOURCES = Table(
         *ORIGIN,
         Column("format", TEXT, "The file's format, such as `xentrace`, `perf`, `pcap` or `pcapng`"),
         Column("records", INT64, "How many records or packets it holds"),
+        Column(
+            "stream",
+            TEXT,
+            "For a piece of a rotated capture, the first piece. It is the `source` of all their "
+            "rows, other than in `packets`, `sightings` and `diagnostics`",
+        ),
         Column("_first_ts", INT64, "The time of its first record"),
-        Column("_last_ts", INT64, "The time of its last record"),
+        Column("_last_ts", INT64, "The time of its last record, or in a first piece its stream's"),
+        Column("_piece_last_ts", INT64, "The time of a piece's own last record"),
         Column("_hostname", TEXT, "The host name that the capture or its side files state"),
         Column("_loose", BOOL, "No folder or flag said which machine it is from"),
     ),

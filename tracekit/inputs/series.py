@@ -1,0 +1,64 @@
+"""The names that recorders give to the pieces of a capture. They only support what content says."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+
+from tracekit.inputs.compression import COMPRESSION_SUFFIXES
+
+_PACKED = re.compile(rf"(\.({COMPRESSION_SUFFIXES}))+$", re.IGNORECASE)
+# dumpcap and editcap write x_00002_20240131235959.pcapng. Newer ones can put the time first.
+_RING = re.compile(r"_(?P<count>\d{5})_\d{14}|_\d{14}_(?P<late_count>\d{5})")
+# A date, a time of day or Unix time, from `tcpdump -G` or perf.
+_STAMP = re.compile(
+    r"[-_.]?(?<!\d)(\d{4}([-_.:T]?\d\d){3,}(?!\d)|\d{4}(-\d\d){2}|\d{6,}|\d\d([-_:]\d\d){2,})"
+)
+# `tcpdump -C` counts after the whole name, from nothing or, with `-W`, from 0.
+_COUNT = re.compile(r"\d{1,5}$")
+_PCAP_SUFFIX = re.compile(r"\.(p?cap|dmp)$", re.IGNORECASE)
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+
+
+@dataclass(frozen=True)
+class SeriesName:
+    """A file's name, taken apart. `series` is its path without any count, time or compression."""
+
+    series: PurePosixPath
+    plain: PurePosixPath
+    count: int
+    # Only a recorder counts in this way, whereas `eth0` and `eth1` may be anything.
+    is_rotated: bool
+    # The time in the name, if it has a date and seconds.
+    seconds: float | None
+
+    @classmethod
+    def of(cls, path: PurePosixPath) -> "SeriesName":
+        plain = _PACKED.sub("", path.name) or path.name
+        if ring := _RING.search(plain):
+            series, count = _RING.sub("", plain), int(ring["count"] or ring["late_count"])
+            return cls(path.parent / series, path.parent / plain, count, True, None)
+        stamp, unstamped = _STAMP.search(plain), _STAMP.sub("", plain)
+        counted, series = _COUNT.search(unstamped), _COUNT.sub("", unstamped)
+        return cls(
+            path.parent / series,
+            path.parent / plain,
+            int(counted[0]) if counted else 0,
+            bool(counted and _PCAP_SUFFIX.search(series)),
+            _seconds(stamp[0]) if stamp else None,
+        )
+
+    @property
+    def without_last_number(self) -> str:
+        """Return what `part1.pcap` and `part2.pcap` have in common."""
+        return _LAST_NUMBER.sub("", self.plain.name)
+
+
+def _seconds(stamp: str) -> float | None:
+    digits = re.sub(r"\D", "", stamp)
+    with suppress(ValueError):
+        if len(digits) >= 14:
+            whole = datetime.strptime(digits[:14], "%Y%m%d%H%M%S").replace(tzinfo=UTC)
+            return whole.timestamp() + float(f"0.{digits[14:]}0")
+    return int(digits) if len(digits) == 10 else None
