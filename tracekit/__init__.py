@@ -9,11 +9,11 @@ Only the names in `__all__` are public.
 
 from typing import TYPE_CHECKING
 
-from tracekit.model.errors import TracekitError
+from tracekit.errors import TracekitError
 from tracekit.version import VERSION
 
 if TYPE_CHECKING:
-    from tracekit._trace import Trace, load
+    from tracekit.api import Trace, load
 
 __all__ = ["Trace", "TracekitError", "__version__", "load"]
 __version__ = VERSION
@@ -22,7 +22,7 @@ __version__ = VERSION
 def __getattr__(name: str) -> object:
     # Deferred, so that `tracekit --help` does not wait for Arrow.
     if name in ("Trace", "load"):
-        from tracekit import _trace
+        from tracekit import api
 
-        return getattr(_trace, name)
+        return getattr(api, name)
     raise AttributeError(f"module 'tracekit' has no attribute {name!r}")

@@ -6,9 +6,9 @@ The package names a `Plugin` in the entry point group `tracekit.plugins`.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracekit.errors import InputError
 from tracekit.model.clocks import WALL_CLOCK, StatedClock
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import InputError
 from tracekit.model.reading import Capture, Reader, Sink
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Converter, Output, WriteOptions

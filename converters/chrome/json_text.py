@@ -6,10 +6,9 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracekit.columns.arrow import Array, Int64s, as_text, is_valid, nullable, to_numpy
+from tracekit.columns.strings import byte_ranges, in_hex, joined, map_to_text
 from tracekit.converters.timeline.arguments import Kind, classify, list_items
-from tracekit.converters.timeline.grouping import map_to_text
-from tracekit.converters.timeline.text import byte_ranges, in_hex, joined
-from tracekit.model.arrays import Array, Int64s, as_text, is_valid, nullable, numbers
 
 _TEXT = pa.large_string()
 _FINAL_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\"')
@@ -73,7 +72,7 @@ def only(wanted: Array, text: pa.Array) -> pa.Array:
 
 def _addresses(column: pa.Array) -> pa.Array:
     """Write hex strings, because readers of JSON round a number this large."""
-    big_endian = pa.py_buffer(numbers(column, 0).astype(">u8"))
+    big_endian = pa.py_buffer(to_numpy(column, 0).astype(">u8"))
     digits = in_hex(pa.Array.from_buffers(pa.binary(8), len(column), [None, big_endian]))
     return joined('"0x', pc.ascii_lpad(pc.ascii_ltrim(digits, "0"), 1, "0").cast(_TEXT), '"')
 

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracekit.columns.arrow import Array, is_in, is_valid, labels, nullable, to_numpy
+from tracekit.columns.strings import map_to_ids
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids
 from tracekit.converters.timeline.shapes import Samples, Shape, Slices, Threads, ThreadStates
 from tracekit.converters.timeline.threads import runs
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Array, is_in, is_valid, labels, nullable, numbers
 
 # As in Perfetto's own thread tracks, a thread that waits for work is a gap.
 _NOT_DRAWN = ("sleeping", "idle")
@@ -62,8 +62,8 @@ def _states(threads: _ThreadTracks, states: ThreadStates) -> Iterator[Slices]:
         yield Slices(
             "thread_state",
             threads.of(states.machine, rows["tid"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             rows["state"],
             {"cpu": rows["cpu"], "waker_tid": rows["waker_tid"]},
         )
@@ -78,7 +78,7 @@ def _samples(threads: _ThreadTracks, samples: Samples) -> Slices:
     return Slices(
         "sample",
         threads.of(samples.machine, rows["tid"], samples.event),
-        numbers(rows["ts"]),
+        to_numpy(rows["ts"]),
         None,
         labels(samples.stack, leaves.fill_null(samples.event)),
         {"cpu": rows["cpu"], "period": rows["period"], "stack": labels(samples.stack, folded)},

@@ -7,13 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, nullable
+from tracekit.columns.strings import joined, map_to_text
 from tracekit.converters.chrome import json_text
 from tracekit.converters.chrome.json_text import dumps, integers, microseconds, only
-from tracekit.converters.timeline.grouping import map_to_text
 from tracekit.converters.timeline.shapes import Counters, Slices
-from tracekit.converters.timeline.text import joined
 from tracekit.converters.timeline.tracks import TOP, Track, Tracks
-from tracekit.model.arrays import Array, nullable
 
 
 def slice_events(slices: Slices, tracks: Tracks, origin: int) -> pa.Array:

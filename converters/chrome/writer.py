@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.parallel import ordered_map
 from tracekit.converters.chrome.json_text import concatenated
 from tracekit.converters.chrome.threads import as_slices
 from tracekit.converters.chrome.trace_events import counter_events, metadata_events, slice_events
@@ -14,7 +15,6 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
 from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
 from tracekit.converters.timeline.tracks import Track
-from tracekit.model.parallel import ordered_map
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 

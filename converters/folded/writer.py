@@ -7,7 +7,7 @@ from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import build_profile, require_content
 from tracekit.analysis.profile.measures import choose_measures
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.model.arrays import contiguous
+from tracekit.columns.arrow import contiguous
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.model.arrays import Array, Int64s, numbers
+from tracekit.columns.arrow import Array, Int64s, to_numpy
 
 _MOST_BOXES = 2500
 _NARROWEST_SHARE = 0.0002
@@ -44,16 +44,18 @@ def flame_graph(profile: Profile) -> FlameGraph | None:
         return None
     measure = choose_measures(profile)[0]
     sites = measure.sites(profile)
-    if not numbers(sites["samples"], 0).any():
+    if not to_numpy(sites["samples"], 0).any():
         return None
     found = CallPaths(profile, sites)
     weights = found.totals(measure.column)
     total = int(weights.sum())
     # Siblings stand in order of their names, however the frames were numbered.
-    order = numbers(pc.sort_indices(found.frames, [("name", "ascending"), ("module", "ascending")]))
+    order = to_numpy(
+        pc.sort_indices(found.frames, [("name", "ascending"), ("module", "ascending")])
+    )
     paths = pa.concat_arrays([part for _, part in found.parts()])
-    ranks = np.argsort(order).astype(np.int32)[numbers(paths.values)]
-    nodes, is_pruned = _merged(numbers(paths.offsets), ranks, weights, total * _NARROWEST_SHARE)
+    ranks = np.argsort(order).astype(np.int32)[to_numpy(paths.values)]
+    nodes, is_pruned = _merged(to_numpy(paths.offsets), ranks, weights, total * _NARROWEST_SHARE)
     # Callers come first and weigh no less, so a stable sort never keeps a box without its caller.
     nodes = nodes[np.argsort(-nodes[:, -1], kind="stable")]
     frames = found.frames.take(order[nodes[:_MOST_BOXES, 0]]).to_pylist()

@@ -9,8 +9,8 @@ from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu
-from tracekit.model.arrays import Array, Int64s, numbers
-from tracekit.model.windows import Coverage
+from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.intervals import Coverage
 
 _STATES = ("running", "runnable", "lost")
 _STRETCHES = 150
@@ -51,7 +51,7 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
     )
     for row, state in enumerate(_STATES):
         for batch in batches_in_state(profile.tables, state):
-            starts, durations = numbers(batch["ts"]), numbers(batch["dur"], 0)
+            starts, durations = to_numpy(batch["ts"]), to_numpy(batch["dur"], 0)
             for vcpu, rows in rows_by_vcpu(batch):
                 coverage = Coverage(starts[rows], starts[rows] + durations[rows])
                 times[vcpu][row] += coverage.within(edges[:-1], edges[1:])

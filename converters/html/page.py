@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from tracekit import text as wording
 from tracekit.analysis.latency.summary import Latency, summarise_latency
 from tracekit.analysis.overview import start_of, summarise_sources
 from tracekit.analysis.profile.accounting import build_profile
@@ -17,11 +18,9 @@ from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.converters.html import plots, thinning
 from tracekit.converters.html.flames import flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
-from tracekit.model import wording
-from tracekit.model.excerpt import selected_windows, unselected
-from tracekit.model.tables import Tables
-from tracekit.model.wording import EARLIEST_UNIX_NS, printable
+from tracekit.model.tables import Tables, selected_windows, unselected
 from tracekit.model.writing import Output
+from tracekit.text import EARLIEST_UNIX_NS, printable
 from tracekit.version import VERSION
 
 _SLOWEST_LISTED = 8

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tracekit.analysis.latency.services import Service
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.converters.html.occupancy import Occupancy
-from tracekit.model.arrays import Array, Int64s
 
 # The page's style sheet gets these too, for its legends and bars.
 COLOURS = {

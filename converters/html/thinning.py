@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from tracekit.analysis.latency.services import Service
 from tracekit.analysis.latency.summary import slowest_of
-from tracekit.model.arrays import Array, Int64s, numbers
-from tracekit.model.spool import SpooledRows
+from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.spool import SpooledRows
 
 MOST_POINTS = 4000
 SLOWEST_KEPT = 400
@@ -22,7 +22,7 @@ def points_to_draw(round_trips: SpooledRows, service: Service) -> tuple[Int64s, 
     """
     if service.answered <= MOST_POINTS:
         whole = pa.Table.from_batches(round_trips)
-        return numbers(whole["ts"]), numbers(whole["dur"])
+        return to_numpy(whole["ts"]), to_numpy(whole["dur"])
     low, high = _logarithm(np.array([service.times.min, service.times.max]))
     span, shuffler = float(service.last_ts - service.first_ts), np.random.default_rng(0)
     cells = np.full((_COLUMNS, _ROWS, 3), -1)
@@ -37,7 +37,7 @@ def points_to_draw(round_trips: SpooledRows, service: Service) -> tuple[Int64s, 
 
 
 def _rows(round_trips: pa.Table | pa.RecordBatch) -> Int64s:
-    return np.column_stack([numbers(round_trips[name]) for name in ("exchange", "ts", "dur")])
+    return np.column_stack([to_numpy(round_trips[name]) for name in ("exchange", "ts", "dur")])
 
 
 def _logarithm(dur: Int64s) -> Array:

@@ -9,9 +9,9 @@ from typing import Any
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from tracekit.converters.otlp.rows import span_rows
+from tracekit.errors import TracekitError
 from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import TracekitError
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output
 

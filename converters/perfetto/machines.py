@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
+from tracekit.columns.arrow import filtered, nullable, to_numpy
+from tracekit.columns.strings import map_to_text
 from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.perfetto.profiles import Profile
 from tracekit.converters.perfetto.scheduling import Scheduler
 from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_text
 from tracekit.converters.timeline.shapes import Samples, Threads, ThreadStates
-from tracekit.model.arrays import filtered, nullable, numbers
 
 
 class Machine:
@@ -53,8 +53,8 @@ class Machine:
 
     def _process_tree(self, shape: Threads) -> list[memoryview]:
         """Name each process after its machine too: older UIs only number the machines."""
-        rows = filtered(shape.rows, numbers(shape.rows["tid"]) > 0)
-        pid, tid = numbers(rows["pid"]), numbers(rows["tid"])
+        rows = filtered(shape.rows, to_numpy(shape.rows["tid"]) > 0)
+        pid, tid = to_numpy(rows["pid"]), to_numpy(rows["tid"])
         pid = np.where(pid > 0, pid, tid)
         # A process takes its main thread's name, or failing that its first thread's.
         order = np.lexsort((pid != tid, pid))

@@ -5,6 +5,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, is_in, to_numpy
+from tracekit.columns.groups import distinct
+from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import (
     STATE_CLEARED,
     Job,
@@ -13,9 +16,7 @@ from tracekit.converters.perfetto.packets import (
     packets,
 )
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
-from tracekit.converters.timeline.grouping import distinct, used_text
 from tracekit.converters.timeline.shapes import Samples
-from tracekit.model.arrays import Array, Int64s, is_in, numbers
 
 _MODES = {
     "kernel": "MODE_KERNEL",
@@ -37,13 +38,13 @@ class Profile:
         self._totals: dict[int, int] = {}
 
     def add(self, samples: Samples) -> Job:
-        cpu = numbers(samples.rows["cpu"], 0)
+        cpu = to_numpy(samples.rows["cpu"], 0)
         return partial(self._encode, samples, cpu, self._counts(cpu, samples.rows["period"]))
 
     def _counts(self, cpu: Array, period: pa.Array) -> Int64s:
         """Return the reading of each sample's counter: the sum of periods so far on its CPU."""
         groups, firsts = distinct(cpu)
-        periods, counts = numbers(period, 1), np.empty(len(cpu), np.int64)
+        periods, counts = to_numpy(period, 1), np.empty(len(cpu), np.int64)
         order = np.argsort(groups, kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(groups))[:-1])
         for number, rows in zip(cpu[firsts].tolist(), parts, strict=True):
@@ -61,8 +62,8 @@ class Profile:
             },
             "interned_data": _interned_stacks(samples),
         }
-        tid = np.maximum(numbers(rows["tid"]), 0)
-        pid = numbers(rows["pid"])
+        tid = np.maximum(to_numpy(rows["tid"]), 0)
+        pid = to_numpy(rows["pid"])
         sample = {
             "cpu": cpu,
             "pid": np.where(pid < 0, tid, pid),
@@ -71,7 +72,7 @@ class Profile:
             "timebase_count": counts,
             "cpu_mode": [When(is_in(rows["mode"], ours), mode) for ours, mode in _MODES.items()],
         }
-        ts = numbers(rows["ts"]) - self._origin
+        ts = to_numpy(rows["ts"]) - self._origin
         packet = {"timestamp": ts, **self._header, "perf_sample": sample}
         return [packets(state), packets(packet, len(rows))]
 

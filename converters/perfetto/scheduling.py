@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, filtered, is_in, is_valid, nullable, to_numpy
+from tracekit.columns.strings import map_to_ids, used_text
 from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, used_text
-from tracekit.model.arrays import Array, filtered, is_in, is_valid, nullable, numbers
 from tracekit.model.diagnostics import Problem
 
 OVERLAPPING_RUNS = Problem(
@@ -60,7 +60,7 @@ class Scheduler:
         woken = is_in(states["state"], "runnable") & is_valid(states["waker_tid"])
         if woken.any():
             yield partial(self._wakings, filtered(states, woken))
-        cpu, ts, dur = numbers(states["cpu"]), numbers(states["ts"]), numbers(states["dur"], 0)
+        cpu, ts, dur = to_numpy(states["cpu"]), to_numpy(states["ts"]), to_numpy(states["dur"], 0)
         rows = np.flatnonzero(is_in(states["state"], "running") & (cpu >= 0))
         rows = rows[np.lexsort((dur[rows], ts[rows], cpu[rows]))]
         for of_cpu in np.split(rows, np.flatnonzero(np.diff(cpu[rows])) + 1):
@@ -71,8 +71,8 @@ class Scheduler:
         return [self._switch_to_idle(cpu, end) for cpu, end in self._ends.items()]
 
     def _add_runs(self, cpu: int, runs: pa.RecordBatch) -> Iterator[Job]:
-        starts = numbers(runs["ts"]) - self._origin
-        ends = starts + numbers(runs["dur"], 0)
+        starts = to_numpy(runs["ts"]) - self._origin
+        ends = starts + to_numpy(runs["dur"], 0)
         if cpu not in self._ends:
             # A compact switch names no previous thread, so the importer would skip the first.
             first = self._ends[cpu] = _RunEnd(int(starts[0]), _TASK_STATES["runnable"])
@@ -92,7 +92,7 @@ class Scheduler:
         self, cpu: int, runs: pa.RecordBatch, ends_before: Array, states_before: Array
     ) -> list[memoryview]:
         """Switch to each run, by way of the idle task if the run before it ended earlier."""
-        starts = numbers(runs["ts"]) - self._origin
+        starts = to_numpy(runs["ts"]) - self._origin
         after_gap = starts > ends_before
         wanted = np.column_stack([after_gap, np.ones_like(after_gap)])
 
@@ -100,11 +100,11 @@ class Scheduler:
             return np.column_stack(np.broadcast_arrays(to_idle, to_run))[wanted]
 
         name_codes, names = used_text(runs["comm"])
-        priorities = numbers(runs["_priority"], _NORMAL_PRIORITY)
+        priorities = to_numpy(runs["_priority"], _NORMAL_PRIORITY)
         columns = {
             "switch_timestamp": np.diff(interleaved(ends_before, starts), prepend=0),
             "switch_prev_state": interleaved(states_before, np.where(after_gap, 0, states_before)),
-            "switch_next_pid": interleaved(_IDLE_TID, numbers(runs["tid"])),
+            "switch_next_pid": interleaved(_IDLE_TID, to_numpy(runs["tid"])),
             "switch_next_prio": interleaved(_NORMAL_PRIORITY, priorities),
             "switch_next_comm_index": interleaved(0, name_codes + 1),
         }
@@ -144,9 +144,9 @@ class Scheduler:
             "prio": rows["_priority"],
             "target_cpu": rows["cpu"],
         }
-        ts = numbers(rows["ts"]) - self._origin
+        ts = to_numpy(rows["ts"]) - self._origin
         event = {"timestamp": ts, "pid": rows["waker_tid"], "sched_waking": waking}
-        return [self._bundles({"cpu": numbers(rows["_waker_cpu"], 0), "event": event}, len(rows))]
+        return [self._bundles({"cpu": to_numpy(rows["_waker_cpu"], 0), "event": event}, len(rows))]
 
     def _bundles(self, bundle: Fields, rows: int = 1) -> memoryview:
         return packets({**self._header, "ftrace_events": bundle}, rows)

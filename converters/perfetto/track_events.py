@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, is_valid
+from tracekit.columns.groups import unmasked
+from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
 from tracekit.converters.timeline.arguments import Kind, classify, list_items
-from tracekit.converters.timeline.grouping import unmasked, used_text
 from tracekit.converters.timeline.shapes import Colour, Counters, NewTracks, Slices
 from tracekit.converters.timeline.tracks import TOP
-from tracekit.model.arrays import Array, Int64s, is_valid
 
 SEQUENCE = 1
 

@@ -9,13 +9,13 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     BUILTIN_CLOCK_REALTIME,
 )
 
+from tracekit.columns.parallel import consume_behind, ordered_map
 from tracekit.converters.perfetto import track_events
 from tracekit.converters.perfetto.machines import Machine
 from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
 from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
-from tracekit.model.parallel import consume_behind, ordered_map
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import Profile, build_profile, require_content
 from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
+from tracekit.columns.arrow import Array, contiguous, to_numpy
 from tracekit.converters.pprof.schema import ProfileMessage
 from tracekit.converters.protobuf.columns import Fields, Repeated, encode
-from tracekit.model.arrays import Array, contiguous, numbers
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output
 
@@ -90,7 +90,7 @@ def _write_frames(writer: _Writer, frames: pa.Table, build_ids: dict[str, str]) 
     }
     writer.write({"mapping": mapping}, len(modules))
     ids = np.arange(len(frames)) + 1
-    mapping_ids = numbers(pc.index_in(frames["module"], modules)) + 1
+    mapping_ids = to_numpy(pc.index_in(frames["module"], modules)) + 1
     writer.write({"function": {"id": ids, "name": writer.strings(frames["name"])}}, len(ids))
     location = {"id": ids, "mapping_id": mapping_ids, "line": {"function_id": ids}}
     writer.write({"location": location}, len(ids))
@@ -100,7 +100,7 @@ def _write_samples(writer: _Writer, found: CallPaths, types: list[_SampleType]) 
     totals = [found.totals(each.column, each.label) for each in types]
     for part, paths in found.parts():
         # pprof lists a stack from its leaf. Reversing everything does that, and reverses the paths.
-        bounds = numbers(paths.offsets)
-        locations = Repeated(bounds[-1] - bounds[::-1], numbers(paths.values)[::-1] + 1)
+        bounds = to_numpy(paths.offsets)
+        locations = Repeated(bounds[-1] - bounds[::-1], to_numpy(paths.values)[::-1] + 1)
         values = [own[part][::-1] for own in totals]
         writer.write({"sample": {"location_id": locations, "value": values}}, len(paths))

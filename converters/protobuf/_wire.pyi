@@ -1,7 +1,7 @@
 from enum import IntEnum
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.converters.protobuf.steps import Step
-from tracekit.model.arrays import Array, Int64s
 
 MAX_PREFIX: int
 

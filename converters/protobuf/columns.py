@@ -17,10 +17,10 @@ import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
+from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.converters.protobuf import steps
 from tracekit.converters.protobuf._wire import Action, run
 from tracekit.converters.protobuf.steps import Step
-from tracekit.model.arrays import Array, Int64s, Mask, is_valid, numbers
 
 # A NumPy or Arrow column (nulls are left out); a constant; `Fields` for a nested message; a list
 # of values for a field repeated that many times; `When`; `Repeated`; or None to leave it out.
@@ -98,7 +98,7 @@ def _arrow_column(field: Any, column: pa.Array, present: Mask | None) -> list[St
         valid = is_valid(column)
         present = valid if present is None else present & valid
     if field.type not in (Field.TYPE_STRING, Field.TYPE_BYTES):
-        return [_number(field, numbers(column, 0), present)]
+        return [_number(field, to_numpy(column, 0), present)]
     column = column.cast(pa.large_binary())
     _, offsets, data = column.buffers()
     bounds = np.frombuffer(offsets, np.int64)[column.offset :]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.converters.protobuf._wire import MAX_PREFIX, Action
-from tracekit.model.arrays import Array, Int64s, Mask
 
 _NUMBERS = (Action.VARINT32, Action.VARINT64, Action.FIXED32, Action.FIXED64)
 

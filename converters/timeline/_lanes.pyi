@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 def unused(count: int) -> Int64s:
     """Return the state of `count` empty lanes. A track's id is also that of its first lane."""

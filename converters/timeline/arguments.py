@@ -5,8 +5,8 @@ from enum import Enum, auto
 import numpy as np
 import pyarrow as pa
 
-from tracekit.converters.timeline.text import in_hex
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.columns.arrow import Int64s, to_numpy
+from tracekit.columns.strings import in_hex
 
 
 class Kind(Enum):
@@ -36,5 +36,5 @@ def classify(column: pa.Array) -> tuple[Kind, pa.Array]:
 
 def list_items(column: pa.Array) -> tuple[Int64s, pa.Array]:
     """Return bounds and items: row `i` holds `items[bounds[i]:bounds[i + 1]]`."""
-    lengths = numbers(column.value_lengths(), 0)
+    lengths = to_numpy(column.value_lengths(), 0)
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), column.flatten()

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from tracekit.columns.arrow import filtered, is_valid
 from tracekit.converters.timeline.tracks import TOP, Section, Tracks
-from tracekit.model.arrays import filtered, is_valid
 from tracekit.model.diagnostics import Problem
 from tracekit.model.tables import Tables
-from tracekit.model.wording import EARLIEST_UNIX_NS
 from tracekit.model.writing import Output, WriteOptions
+from tracekit.text import EARLIEST_UNIX_NS
 
 UNTIMED = Problem(
     "untimed_rows_not_drawn",

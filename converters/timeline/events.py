@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
+from tracekit.columns.arrow import filtered, to_numpy
+from tracekit.columns.strings import map_to_ids
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids
 from tracekit.converters.timeline.shapes import Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import filtered, numbers
 from tracekit.model.schema import is_public
 
 # The event's time, name and track already say these.
@@ -25,10 +25,10 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
             if drawn == len(rows):
                 continue
             if drawn:
-                rows = filtered(rows, ~numbers(rows["_drawn"], False))
+                rows = filtered(rows, ~to_numpy(rows["_drawn"], False))
             track = map_to_ids(partial(_track, canvas, source), rows["cpu"])
             arguments = {name: rows[name] for name in fields}
-            yield Slices("event", track, numbers(rows["ts"]), None, rows["name"], arguments)
+            yield Slices("event", track, to_numpy(rows["ts"]), None, rows["name"], arguments)
 
 
 def _track(canvas: Canvas, source: str, cpu: int | None) -> int:

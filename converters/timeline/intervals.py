@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, filtered, to_numpy
+from tracekit.columns.strings import map_to_ids, map_to_text, used_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text, used_text
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.converters.timeline.vcpus import PLACES_PER_VCPU
-from tracekit.model.arrays import Array, filtered, numbers
 
 _IDLE_DOMAIN = 32767
 # The order of the tracks of one CPU or vCPU, under its states. Other categories follow.
@@ -27,8 +27,8 @@ def draw_slices(canvas: Canvas) -> Iterator[Shape]:
             yield Slices(
                 category,
                 _tracks(canvas, source, category, rows),
-                numbers(rows["ts"]),
-                None if rows["dur"].null_count == len(rows) else numbers(rows["dur"]),
+                to_numpy(rows["ts"]),
+                None if rows["dur"].null_count == len(rows) else to_numpy(rows["dur"]),
                 rows["name"],
             )
 
@@ -62,8 +62,8 @@ def draw_losses(canvas: Canvas) -> Iterator[Shape]:
         yield Slices(
             "loss",
             map_to_ids(partial(_loss_track, canvas, source), rows["cpu"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             map_to_text(lambda cause: cause or "lost", rows["_cause"]),
             {"count": rows["count"]},
             colour=np.full(len(rows), Colour.RED),

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Int64s, is_in, is_valid, to_numpy
+from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Int64s, is_in, is_valid, numbers
-from tracekit.model.wording import endpoint
+from tracekit.text import endpoint
 
 _STAYS = {
     "turn": "server's turn",
@@ -49,8 +49,8 @@ def draw_exchanges(canvas: Canvas) -> Iterator[Shape]:
         yield Slices(
             "exchange",
             map_to_ids(track, rows["_point"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             map_to_text(_exchange_name, rows["protocol"], rows["dst"], rows["dst_port"]),
             {"exchange": rows["exchange"]},
             colour=np.where(is_valid(rows["dur"]), Colour.BLUE, Colour.RED),
@@ -65,7 +65,7 @@ def draw_hops(canvas: Canvas) -> Iterator[Shape]:
     drawn, previous = 0, (-1, -1)
     columns = ["dur", "hop", "kind", "from_point", "to_point", "_to_machine", *_HOP_ARGUMENTS]
     for rows in canvas.batches("hops", columns):
-        owners, hops = _owners(rows), numbers(rows["hop"])
+        owners, hops = _owners(rows), to_numpy(rows["hop"])
         follows = np.diff(owners, prepend=previous[0]) == 0
         follows &= np.diff(hops, prepend=previous[1]) == 1
         # Each arrow has the number of the row that it leaves. The next batch may take up the last.
@@ -73,8 +73,8 @@ def draw_hops(canvas: Canvas) -> Iterator[Shape]:
         yield Slices(
             "hop",
             map_to_ids(track, rows["_to_machine"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             map_to_text(_hop_name, rows["kind"], rows["from_point"], rows["to_point"]),
             {name: rows[name] for name in _HOP_ARGUMENTS},
             colour=np.where(is_in(rows["kind"], *_STAYS), Colour.OLIVE, Colour.BLUE),
@@ -87,7 +87,7 @@ def draw_hops(canvas: Canvas) -> Iterator[Shape]:
 def _owners(hops: pa.RecordBatch) -> Int64s:
     """Number each hop's exchange, or else its journey, so that the two cannot be confused."""
     return np.where(
-        is_valid(hops["exchange"]), numbers(hops["exchange"]), -numbers(hops["journey"])
+        is_valid(hops["exchange"]), to_numpy(hops["exchange"]), -to_numpy(hops["journey"])
     )
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracekit.columns.arrow import filtered, is_valid, labels, nullable, to_numpy
+from tracekit.columns.groups import distinct
+from tracekit.columns.strings import joined, map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import distinct, map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import Counters, Shape, Slices
-from tracekit.converters.timeline.text import joined
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import filtered, is_valid, labels, nullable, numbers
 from tracekit.model.diagnostics import Problem
 
 NOT_A_NUMBER = Problem(
@@ -35,16 +35,18 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     columns = ["interface", "protocol", "cap_len", *_ARGUMENTS]
     for source, rows in canvas.by_source("packets", columns):
         track = map_to_ids(partial(_packet_track, canvas, places, source), rows["interface"])
-        cap_len = numbers(rows["cap_len"])
+        cap_len = to_numpy(rows["cap_len"])
         arguments = {name: rows[name] for name in _ARGUMENTS}
-        arguments["cap_len"] = nullable(cap_len, (cap_len != numbers(rows["len"])) & (cap_len >= 0))
-        yield Slices("packet", track, numbers(rows["ts"]), None, _names(rows), arguments)
+        arguments["cap_len"] = nullable(
+            cap_len, (cap_len != to_numpy(rows["len"])) & (cap_len >= 0)
+        )
+        yield Slices("packet", track, to_numpy(rows["ts"]), None, _names(rows), arguments)
     for source, rows in canvas.by_source("counters", ["track", "value"]):
-        finite = is_valid(rows["value"]) & np.isfinite(numbers(rows["value"]))
+        finite = is_valid(rows["value"]) & np.isfinite(to_numpy(rows["value"]))
         canvas.report(NOT_A_NUMBER, len(rows) - int(finite.sum()))
         if len(rows := filtered(rows, finite)):
             track = map_to_ids(partial(_counter_track, canvas, places, source), rows["track"])
-            yield Counters(track, numbers(rows["ts"]), numbers(rows["value"]))
+            yield Counters(track, to_numpy(rows["ts"]), to_numpy(rows["value"]))
 
 
 def _packet_track(canvas: Canvas, places: _Places, source: str, interface: str | None) -> int:

@@ -6,10 +6,11 @@ from pathlib import PurePosixPath
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Int64s, contiguous, filtered, is_in, nullable, to_numpy
+from tracekit.columns.groups import distinct
+from tracekit.columns.strings import map_to_text, used_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import distinct, map_to_text, used_text
 from tracekit.converters.timeline.shapes import CallStacks, Samples, Shape
-from tracekit.model.arrays import Int64s, contiguous, filtered, is_in, nullable, numbers
 
 _COLUMNS = ("event", "period", "cpu", "pid", "tid", "comm", "mode", "stack")
 _UNKNOWN = "[unknown]"
@@ -30,7 +31,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
                 if len(rows):
                     stacks = stacks or _Stacks(canvas, source)
                     stack, firsts = distinct(rows["stack"])
-                    used = stacks.select(numbers(rows["stack"])[firsts])
+                    used = stacks.select(to_numpy(rows["stack"])[firsts])
                     roots = (machine, event) if several_units else (machine,)
                     yield Samples(machine, event, rows, stack, used, roots)
 
@@ -40,8 +41,8 @@ class _Stacks:
 
     def __init__(self, canvas: Canvas, source: str) -> None:
         table = canvas.tables.table("stacks", ["stack", "depth", "module", "symbol"], source)
-        stack = numbers(table["stack"])
-        self._order = np.lexsort((-numbers(table["depth"]), stack))
+        stack = to_numpy(table["stack"])
+        self._order = np.lexsort((-to_numpy(table["depth"]), stack))
         self._stack = stack[self._order]
         self._names = pa.record_batch({key: contiguous(table[key]) for key in ("module", "symbol")})
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.converters.timeline.tracks import Track
-from tracekit.model.arrays import Array, Int64s
 
 
 class Colour(IntEnum):

@@ -7,15 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
+from tracekit.columns.arrow import (
+    Array,
+    Int64s,
+    as_text,
+    is_in,
+    is_valid,
+    nullable,
+    to_numpy,
+    whole_groups,
+)
+from tracekit.columns.strings import joined, map_to_ids
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
-from tracekit.converters.timeline.text import joined
 from tracekit.converters.timeline.tracks import TOP, Section
-from tracekit.model.arrays import Array, Int64s, as_text, is_in, is_valid, nullable, numbers
 from tracekit.model.diagnostics import Problem
-from tracekit.model.grouped import whole_groups
-from tracekit.model.partitioning import by_partition
+from tracekit.model.queries import by_partition
 
 UNTIMED = Problem(
     "untimed_spans_not_drawn",
@@ -74,7 +81,7 @@ class _Services:
 def _slices(spans: pa.RecordBatch, services: _Services, first_arrow: int) -> Slices:
     """A slice has one arrow out, so a span's further calls each start at an instant inside it."""
     count, service = len(spans), as_text(spans["service"])
-    ts, dur, parents = numbers(spans["ts"]), numbers(spans["dur"]), parent_rows(spans)
+    ts, dur, parents = to_numpy(spans["ts"]), to_numpy(spans["dur"]), parent_rows(spans)
     tracks = map_to_ids(services.track, service)
     colours = map_to_ids(services.colour, service)
     colours[is_in(spans["status"], "error")] = Colour.RED

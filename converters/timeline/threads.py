@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from tracekit.columns.arrow import Mask, filtered, is_in, is_valid, to_numpy
+from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import Shape, Slices, Threads, ThreadStates
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Mask, filtered, is_in, is_valid, numbers
 
 _COLUMNS = (
     *("dur", "pid", "tid", "comm", "cpu", "state"),
@@ -41,8 +41,8 @@ def runs(canvas: Canvas, states: ThreadStates, wanted: Mask) -> Iterator[Slices]
         yield Slices(
             "thread_run",
             map_to_ids(track, rows["cpu"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             map_to_text(lambda comm: comm or "unknown", rows["comm"]),
             {"pid": rows["pid"], "tid": rows["tid"], "end_state": rows["_end_state"]},
         )

@@ -5,8 +5,8 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.converters.timeline import _lanes
-from tracekit.model.arrays import Array, Int64s
 
 TOP = 0
 _PLACES_PER_SECTION = 1 << 24

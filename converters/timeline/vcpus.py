@@ -6,11 +6,11 @@ from functools import partial
 
 import pyarrow as pa
 
+from tracekit.columns.arrow import Mask, filtered, is_in, is_valid, to_numpy
+from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.model.arrays import Mask, filtered, is_in, is_valid, numbers
 
 # Room for the tracks that go under each vCPU's states.
 PLACES_PER_VCPU = 8
@@ -52,7 +52,7 @@ def _edge_shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[
 
 
 def _reach_the_end(rows: pa.RecordBatch) -> Mask:
-    ends = numbers(rows["ts"]) + numbers(rows["dur"])
+    ends = to_numpy(rows["ts"]) + to_numpy(rows["dur"])
     reach: Mask = ends == ends.max()
     return reach
 
@@ -70,8 +70,8 @@ def _states(canvas: Canvas, host: str, rows: pa.RecordBatch) -> Slices:
     return Slices(
         "vcpu_state",
         map_to_ids(track, rows["domain"], rows["vcpu"]),
-        numbers(rows["ts"]),
-        numbers(rows["dur"]),
+        to_numpy(rows["ts"]),
+        to_numpy(rows["dur"]),
         rows["state"],
         {"cpu": rows["cpu"]},
         colour=map_to_ids(lambda state: _COLOURS.get(state, Colour.RED), rows["state"]),
@@ -87,8 +87,8 @@ def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
     return Slices(
         "vcpu_run",
         map_to_ids(lambda cpu: _cpu_track(canvas, source, cpu), rows["cpu"]),
-        numbers(rows["ts"]),
-        numbers(rows["dur"]),
+        to_numpy(rows["ts"]),
+        to_numpy(rows["dur"]),
         map_to_text(name, rows["domain"], rows["vcpu"]),
         colour=map_to_ids(partial(canvas.domain_index, host), rows["domain"]) % NEUTRAL_COLOURS,
     )

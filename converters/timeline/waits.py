@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from tracekit.columns.arrow import is_in, to_numpy
+from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.grouping import map_to_ids, map_to_text
 from tracekit.converters.timeline.journeys import below_vcpus
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
-from tracekit.model.arrays import is_in, numbers
 
 # Every packet waits a little for something to wake. Drawing that would bury the real waits.
 _SHORTEST_WAIT_NS = 100_000
@@ -21,13 +21,13 @@ def draw_waits(canvas: Canvas) -> Iterator[Shape]:
     if not any(map(canvas.tables.has_rows, ("vcpu_states", "thread_states"))):
         return
     for batch in canvas.batches("waits", ["dur", "machine", "_comm", "_holder", *_ARGUMENTS]):
-        is_long = numbers(batch["dur"]) >= _SHORTEST_WAIT_NS
+        is_long = to_numpy(batch["dur"]) >= _SHORTEST_WAIT_NS
         if len(rows := batch.filter(is_long & ~is_in(batch["kind"], "running", "unexplained"))):
             yield Slices(
                 "wait",
                 map_to_ids(partial(below_vcpus, canvas, "Packets waiting", 1), rows["machine"]),
-                numbers(rows["ts"]),
-                numbers(rows["dur"]),
+                to_numpy(rows["ts"]),
+                to_numpy(rows["dur"]),
                 map_to_text(_wait_name, *(rows[name] for name in _NAMED_BY)),
                 {name: rows[name] for name in _ARGUMENTS},
                 colour=np.where(is_in(rows["kind"], "thread_blocked"), Colour.MIST, Colour.AMBER),
@@ -45,8 +45,8 @@ def draw_findings(canvas: Canvas) -> Iterator[Shape]:
         yield Slices(
             "finding",
             map_to_ids(track, rows["machine"], rows["code"]),
-            numbers(rows["ts"]),
-            numbers(rows["dur"]),
+            to_numpy(rows["ts"]),
+            to_numpy(rows["dur"]),
             rows["cause"],
             {name: rows[name] for name in ("code", "exchange", "journey")},
             colour=np.full(len(rows), Colour.RED),

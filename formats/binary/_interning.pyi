@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 class Interner:
     """Numbers distinct byte strings from 0, across calls. Use each from one thread at a time."""

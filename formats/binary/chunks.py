@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from tracekit.model.arrays import Array
+from tracekit.columns.arrow import Array
 
 # Large enough to hide Python's cost per call, small enough to stay near the CPU's caches.
 CHUNK_BYTES = 8 << 20

@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, labels
 from tracekit.formats.binary._interning import Interner
-from tracekit.model.arrays import Array, Int64s, labels
 
-__all__ = ["Interner", "decode_name", "distinct_keys", "gather_text"]
+__all__ = ["Interner", "decode_name", "distinct_keys", "first_rows", "gather_text", "intern_rows"]
 
 
 def decode_name(raw: bytes) -> str:
@@ -37,3 +37,16 @@ def gather_text(
         lengths = np.full(len(starts), lengths, np.int64)
     ids = interner.intern(data, starts, lengths, until_nul)
     return labels(ids, [decode(key) for key in distinct_keys(interner)])
+
+
+def intern_rows(interner: Interner, *columns: Array) -> Array:
+    """Number the distinct rows of integer columns, carrying on from the interner's earlier rows."""
+    packed = np.rec.fromarrays(columns).view(np.ndarray)
+    starts = np.arange(0, packed.nbytes, packed.itemsize)
+    return interner.intern(packed.view(np.uint8), starts, np.full(len(packed), packed.itemsize))
+
+
+def first_rows(ids: Array, already_seen: int) -> Int64s:
+    """Given ids in order of first appearance, find where each new one first appears."""
+    highest = np.maximum.accumulate(np.concatenate([np.array([already_seen - 1], ids.dtype), ids]))
+    return np.flatnonzero(highest[1:] != highest[:-1])

@@ -6,9 +6,9 @@ from typing import Any
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary._gather import gather
 from tracekit.formats.binary.layout import Field, fields_of
-from tracekit.model.arrays import Array, Int64s
 
 
 class MalformedError(Exception):

@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 class Framer:
     """Finds the records of one file, and finds its way back to them after damage."""

@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 def hash_ranges(data: Array, starts: Int64s, lengths: Int64s) -> Array:
     """Return a uint64 hash of each range of `data`, or 0 if it is not all inside.

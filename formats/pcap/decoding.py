@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import labels, nullable
 from tracekit.formats.pcap._ranges import address_text, hash_ranges
 from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, within
 from tracekit.formats.pcap.protocols.dissect import dissect
 from tracekit.formats.pcap.protocols.findings import Findings, Flaw, Payloads
-from tracekit.model.arrays import labels, nullable
 from tracekit.model.catalog.network import FINGERPRINT_BYTES, LEAD_BITS, LEAD_BYTES, PROTOCOLS
 from tracekit.model.reading import Columns, Values
 

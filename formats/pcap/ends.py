@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, nullable
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.quiet import QuietSink
@@ -20,7 +21,6 @@ from tracekit.formats.pcap.frames import Frames
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.ng import sections
 from tracekit.formats.pcap.ng.interfaces import Interfaces
-from tracekit.model.arrays import Array, Int64s, nullable
 from tracekit.model.rotation import Seam
 
 # Each end holds at least 8 of the 64 KiB packets that offload makes.

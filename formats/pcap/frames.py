@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tracekit.model.arrays import Array, Int64s, Mask
+from tracekit.columns.arrow import Array, Int64s, Mask
 
 NS_PER_SECOND = 10**9
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary import chunks
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.pcap import problems
 from tracekit.formats.pcap._framing import Framer
-from tracekit.model.arrays import Array, Int64s
 from tracekit.model.reading import Sink
 
 

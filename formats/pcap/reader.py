@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from tracekit.columns.parallel import ordered_map
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.records import MalformedError
 from tracekit.formats.pcap import classic
@@ -17,8 +19,6 @@ from tracekit.formats.pcap.ng.interfaces import Interfaces
 from tracekit.formats.pcap.requests.rebuilding import Rebuilder
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
-from tracekit.model.errors import InputError
-from tracekit.model.parallel import ordered_map
 from tracekit.model.reading import HEAD_BYTES, Capture, Piece, Sink
 
 # `tcpdump -C` numbers its files after the suffix.

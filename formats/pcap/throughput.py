@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.pcap.frames import NS_PER_SECOND
-from tracekit.model.arrays import Array, Int64s
 from tracekit.model.reading import Sink
 
 NARROWEST_BIN_NS = 10_000_000

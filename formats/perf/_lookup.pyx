@@ -1,43 +1,10 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
-"""Look up what held at a given time."""
+"""Find the mapping that holds an address."""
 
 import numpy as np
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
-
-
-def latest(
-    const int64_t[::1] known_keys, const int64_t[::1] known_times,
-    const int64_t[::1] keys, const int64_t[::1] times,
-):
-    if known_keys.shape[0] != known_times.shape[0] or keys.shape[0] != times.shape[0]:
-        raise ValueError("keys and times differ in length")
-    result = np.empty(keys.shape[0], np.int32)
-    cdef int32_t[::1] found = result
-    cdef Py_ssize_t row, middle, high, low = 0, count = known_keys.shape[0]
-    cdef int64_t key, time
-    with nogil:
-        for row in range(keys.shape[0]):
-            key, time = keys[row], times[row]
-            # `low` counts the entries up to (key, time). Neighbouring rows mostly share it.
-            if not (
-                (low == 0 or not is_after(known_keys[low - 1], known_times[low - 1], key, time))
-                and (low == count or is_after(known_keys[low], known_times[low], key, time))
-            ):
-                low, high = 0, count
-                while low < high:
-                    middle = (low + high) >> 1
-                    if is_after(known_keys[middle], known_times[middle], key, time):
-                        high = middle
-                    else:
-                        low = middle + 1
-            found[row] = low - 1 if low > 0 and known_keys[low - 1] == key else -1
-    return result
-
-
-cdef inline bint is_after(int64_t key, int64_t time, int64_t other, int64_t then) noexcept nogil:
-    return key > other or (key == other and time > then)
 
 
 @cython.final

@@ -1,6 +1,6 @@
 from enum import IntEnum
 
-from tracekit.model.arrays import Array
+from tracekit.columns.arrow import Array
 
 class Step(IntEnum):
     RUN = 0  # The thread takes the CPU.

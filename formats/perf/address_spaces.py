@@ -11,13 +11,14 @@ from array import array
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.intervals import History
+from tracekit.columns.rows import lookup
 from tracekit.formats.perf import constants
 from tracekit.formats.perf._lookup import MappingChains
-from tracekit.formats.perf.columns import History, lookup
 from tracekit.formats.perf.constants import Mode, Record
 from tracekit.formats.perf.tasks import TaskRecords
 from tracekit.formats.symbols.resolver import Module
-from tracekit.model.arrays import Array, Int64s
 
 KERNEL = "[kernel.kallsyms]"
 GUEST_KERNEL = "[guest.kernel.kallsyms]"

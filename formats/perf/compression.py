@@ -6,13 +6,13 @@ from tempfile import TemporaryDirectory
 
 import zstandard
 
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.records import MalformedError
 from tracekit.formats.perf import layouts, problems
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.metadata import Metadata
-from tracekit.model.errors import InputError
 from tracekit.model.reading import Sink
 
 # This much can unpack to 32 MB, which is held in memory before the expansion limit is checked.

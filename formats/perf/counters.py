@@ -3,13 +3,14 @@
 import construct as c
 import numpy as np
 
-from tracekit.formats.binary.interning import Interner
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.rows import Fields, spread, take
+from tracekit.formats.binary.interning import Interner, intern_rows
 from tracekit.formats.perf import constants, layouts
-from tracekit.formats.perf.columns import Rows, grouped_order, number_rows, ranges, take
 from tracekit.formats.perf.events import Event, layout_of
 from tracekit.formats.perf.fields import EventSet, LayoutPerEvent
 from tracekit.formats.perf.framing import bounded
-from tracekit.model.arrays import Array, Int64s
 
 _NOTHING = c.Struct()
 
@@ -50,13 +51,13 @@ class CounterTotals:
         self._counters = Interner()
         self._totals = np.zeros(0, np.int64)
 
-    def split(self, data: Array, samples: Rows) -> Rows:
+    def split(self, data: Array, samples: Fields) -> Fields:
         """Give each counter that rose a row, with the rise as its period. Other samples stay."""
         counts = np.maximum(samples["counters"], 1)
         rows = take(samples, np.repeat(np.arange(len(counts)), counts))
         read = np.flatnonzero(rows["counters"])
         leader = rows["event"][read]
-        member = ranges(np.zeros_like(counts), counts)[read]
+        member = spread(np.zeros_like(counts), counts)[read]
         at = rows["counters_at"][read] + member * self._layouts.sizes[leader]
         ids = self._layouts.read("id", data, at, lambda: leader)
         # Without ids, the members follow their leader in the list of events.
@@ -64,7 +65,7 @@ class CounterTotals:
         # An inherited counter has a total for each thread.
         inherited = np.array([each.flags["inherit"] for each in self._events.events])
         thread = rows["tid"][read] * inherited[leader]
-        counters = number_rows(ids, event, thread, interner=self._counters)
+        counters = intern_rows(self._counters, ids, event, thread)
         rises = self._rises(counters, self._layouts.read("value", data, at, lambda: leader))
         rows["event"][read], rows["period"][read] = event, rises
         keep = np.ones(len(rows["event"]), np.bool_)
@@ -73,7 +74,7 @@ class CounterTotals:
 
     def _rises(self, counters: Array, totals: Int64s) -> Int64s:
         self._totals = np.pad(self._totals, (0, len(self._counters) - len(self._totals)))
-        order = grouped_order(counters)
+        order = order_by(counters)
         counters, totals = counters[order], totals[order]
         is_first = np.diff(counters, prepend=-1) != 0
         is_last = np.roll(is_first, -1)

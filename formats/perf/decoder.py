@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, labels, null_if_negative, nullable
+from tracekit.columns.rows import Fields
+from tracekit.columns.strings import Names
 from tracekit.formats.perf import constants, problems
 from tracekit.formats.perf.address_spaces import AddressSpaces
-from tracekit.formats.perf.columns import Names, Rows
 from tracekit.formats.perf.constants import Mode, Record
 from tracekit.formats.perf.counters import CounterLayouts, CounterTotals
 from tracekit.formats.perf.fields import EventSet
@@ -22,7 +24,6 @@ from tracekit.formats.perf.thread_states import ThreadStates
 from tracekit.formats.perf.threads import Threads
 from tracekit.formats.perf.tracepoints import EventTables, Hits
 from tracekit.formats.perf.transitions import SWITCH, from_switch_records
-from tracekit.model.arrays import Array, known, labels, nullable
 from tracekit.model.reading import Sink
 
 _MODE_NAMES = [mode.name.lower() for mode in Mode]
@@ -38,7 +39,7 @@ class Decoded:
     thread_names: Array
     sites: Sites
     hits: dict[int, Hits]
-    switch_records: Rows | None
+    switch_records: Fields | None
     last_time: int
 
 
@@ -135,7 +136,7 @@ class Decoder:
         sites, site = self._stacks.add(decoded.sites), rows["site"].astype(np.intp)
         has_ip = self._events.heads.has("ip")
         columns = {
-            "raw_ts": known(rows["time"]),
+            "raw_ts": null_if_negative(rows["time"]),
             "event": self._event_names.column(self._event_codes, rows["event"]),
             "comm": self._threads.names.column(rows["name"]),
             "ip": nullable(rows["ip"], None if has_ip.all() else has_ip[rows["event"]]),
@@ -144,7 +145,7 @@ class Decoder:
             "symbol": self._stacks.column(sites["symbol"], site),
             "stack": sites["stack"].take(site),
         }
-        columns |= {name: known(rows[name]) for name in ("period", "cpu", "pid", "tid")}
+        columns |= {name: null_if_negative(rows[name]) for name in ("period", "cpu", "pid", "tid")}
         self._sink.emit("samples", columns)
 
     def _count_flaws(self, samples: Samples, sites: Sites) -> None:

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 import construct as c
 
+from tracekit.columns.arrow import Int64s
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import parse
 from tracekit.formats.perf import layouts
 from tracekit.formats.perf.constants import EventType
 from tracekit.formats.perf.tracing_data import Tracepoint
-from tracekit.model.arrays import Int64s
 
 _HARDWARE = (
     "cycles",

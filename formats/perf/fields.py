@@ -7,13 +7,13 @@ from functools import cached_property
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.layout import fields_of, size_of
 from tracekit.formats.binary.records import gather_field
 from tracekit.formats.perf import layouts
 from tracekit.formats.perf.constants import KERNEL_RECORDS, Record
 from tracekit.formats.perf.events import Event, layout_of
 from tracekit.formats.perf.framing import Chunk
-from tracekit.model.arrays import Array, Int64s
 
 _LARGEST_ID_TABLE = 1 << 20
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.chunks import CHUNK_BYTES, ByteFile
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf._framing import Framer, Role
 from tracekit.formats.perf.constants import Record
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.diagnostics import Problem
 
 LONGEST_RECORD = 0xFFFF

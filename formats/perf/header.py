@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import MalformedError
@@ -9,7 +10,6 @@ from tracekit.formats.perf import BIG_ENDIAN_MAGICS, layouts, problems
 from tracekit.formats.perf.constants import Feature
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.metadata import Metadata
-from tracekit.model.errors import InputError
 from tracekit.model.reading import Sink
 
 _LONGEST_ATTRIBUTE = 4096

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
+from tracekit.columns.intervals import History
+from tracekit.columns.rows import Fields, join, take
 from tracekit.formats.perf import constants, layouts, problems
-from tracekit.formats.perf.columns import History, Rows, join, take
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
 from tracekit.formats.perf.ordering import BlockIndex, Window
-from tracekit.model.arrays import Array, Int64s, Mask, known
 from tracekit.model.reading import Sink
 
 _LOSS_RECORDS = (Record.LOST, Record.LOST_SAMPLES, Record.THROTTLE, Record.UNTHROTTLE)
@@ -42,7 +43,7 @@ class LossRecords:
     """Collects the records about losses during the first pass."""
 
     def __init__(self) -> None:
-        self._parts: list[Rows] = []
+        self._parts: list[Fields] = []
         self.missing_pieces: list[tuple[int, int]] = []
 
     def add(self, records: Window, events: EventSet) -> None:
@@ -95,7 +96,7 @@ class LossRecords:
         return starts, lost["time"], lost["cpu"]
 
 
-def _last_times_before(lost: Rows, index: BlockIndex, events: EventSet) -> Int64s:
+def _last_times_before(lost: Fields, index: BlockIndex, events: EventSet) -> Int64s:
     """A LOST record ends its gap. The start is the record before it in the same CPU's buffer."""
     starts = lost["time"]
     for window in index.in_file_order(events):
@@ -105,7 +106,7 @@ def _last_times_before(lost: Rows, index: BlockIndex, events: EventSet) -> Int64
     return starts
 
 
-def _pauses(rows: Rows) -> tuple[Rows, Int64s]:
+def _pauses(rows: Fields) -> tuple[Fields, Int64s]:
     """Return the THROTTLE records, and when each counter was next let go, or -1."""
     rows = take(rows, np.isin(rows["type"], (Record.THROTTLE, Record.UNTHROTTLE)))
     rows = take(rows, np.lexsort((rows["time"], rows["stream"])))
@@ -117,8 +118,8 @@ def _pauses(rows: Rows) -> tuple[Rows, Int64s]:
     return take(rows, is_pause), resumed[is_pause]
 
 
-def _emit(sink: Sink, cause: str, rows: Rows, starts: Int64s, ends: Int64s) -> None:
+def _emit(sink: Sink, cause: str, rows: Fields, starts: Int64s, ends: Int64s) -> None:
     if len(starts):
         times = {"raw_ts": starts, "_raw_end": ends, "cpu": rows["cpu"], "count": rows["count"]}
-        columns = {name: known(values) for name, values in times.items()}
+        columns = {name: null_if_negative(values) for name, values in times.items()}
         sink.emit("losses", columns | {"_cause": cause})

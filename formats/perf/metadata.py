@@ -7,6 +7,8 @@ from typing import Any
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Int64s
+from tracekit.errors import InputError
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
 from tracekit.formats.binary.records import MalformedError, parse
@@ -20,8 +22,6 @@ from tracekit.formats.perf.constants import (
 )
 from tracekit.formats.perf.events import Event, parse_event
 from tracekit.formats.perf.tracing_data import Tracepoint, parse_tracing_data
-from tracekit.model.arrays import Int64s
-from tracekit.model.errors import InputError
 from tracekit.model.reading import Sink
 
 METADATA_RECORDS = (

@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from tracekit.formats.perf.columns import name_values
+from tracekit.columns.arrow import null_if_negative, nullable
+from tracekit.columns.strings import name_values
 from tracekit.formats.perf.print_format import value_names
 from tracekit.formats.perf.stacks import Stacks
 from tracekit.formats.perf.tracepoints import Hits
-from tracekit.model.arrays import known, nullable
 from tracekit.model.reading import Sink, Values
 
 _KINDS = {
@@ -29,13 +29,13 @@ def emit_net_events(hits: Hits, stacks: Stacks, sink: Sink) -> None:
         return
     buffers = hits.integers("skbaddr")
     columns: dict[str, Values] = {
-        "raw_ts": known(hits.rows["time"]),
+        "raw_ts": null_if_negative(hits.rows["time"]),
         "kind": kind,
         "device": hits.text("name"),
-        "len": known(hits.integers("len")),
+        "len": null_if_negative(hits.integers("len")),
         "buffer": nullable(buffers.view(np.uint64), buffers != -1),
-        "cpu": known(hits.rows["cpu"]),
-        "tid": known(hits.rows["tid"]),
+        "cpu": null_if_negative(hits.rows["cpu"]),
+        "tid": null_if_negative(hits.rows["tid"]),
     }
     if kind == "free":
         locations = hits.integers("location").view(np.uint64)

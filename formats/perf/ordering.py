@@ -13,11 +13,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracekit.formats.perf.columns import Rows, join, ranges, take
+from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.rows import Fields, join, spread, take
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
 from tracekit.formats.perf.framing import Chunk, Segment, framer
-from tracekit.model.arrays import Array, Int64s, Mask
 
 BLOCK_RECORDS = 256
 BLOCK_BYTES = 64 << 10
@@ -54,7 +54,7 @@ class BlockIndex:
     def __init__(self, big_endian: bool) -> None:
         self._big_endian = big_endian
         self._segments: list[Segment] = []
-        self._parts: list[Rows] = []
+        self._parts: list[Fields] = []
 
     def add(self, segment: Segment, position: int, records: Window, usable: Mask) -> None:
         """Index a chunk that lies at `position`. Blocks leave out the records not `usable`."""
@@ -118,12 +118,12 @@ class BlockIndex:
         within = self._frame(self._bytes(block)).offsets[number - block["number"][0]]
         return self._segments[block["segment"][0]].name, int(block["start"][0] + within)
 
-    def _blocks(self) -> Rows:
+    def _blocks(self) -> Fields:
         if len(self._parts) > 1:
             self._parts = [join(self._parts)]
         return self._parts[0]
 
-    def _bytes(self, blocks: Rows) -> Array:
+    def _bytes(self, blocks: Fields) -> Array:
         """Read blocks end to end, neighbours in one go. Stop short if the file has shrunk."""
         starts, sizes, segments = blocks["start"], blocks["size"], blocks["segment"]
         begins = np.ones(len(starts), np.bool_)
@@ -140,9 +140,9 @@ class BlockIndex:
         offsets, _, _ = framer(self._big_endian).frame(data, 0)
         return Chunk.at(data, offsets, self._big_endian)
 
-    def _read(self, events: EventSet, blocks: Rows) -> Window:
+    def _read(self, events: EventSet, blocks: Fields) -> Window:
         chunk = self._frame(self._bytes(blocks))
-        numbers = ranges(blocks["number"], blocks["count"])[: len(chunk)]
+        numbers = spread(blocks["number"], blocks["count"])[: len(chunk)]
         return Window(chunk, sort_times(events, chunk, numbers), numbers)
 
     def _pack(self, parts: Iterator[Window]) -> Window:
@@ -158,7 +158,7 @@ class BlockIndex:
         return Window(self._frame(whole["data"]), whole["times"], whole["numbers"])
 
 
-def _groups(blocks: Rows, size: int) -> list[Rows]:
+def _groups(blocks: Fields, size: int) -> list[Fields]:
     filled = np.cumsum(blocks["size"]) // size
     rows = np.split(np.arange(len(filled)), np.flatnonzero(np.diff(filled)) + 1)
     return [take(blocks, group) for group in rows]

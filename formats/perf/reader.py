@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from functools import partial
 
+from tracekit.columns.parallel import ordered_map
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.perf.clock import stated_clock
 from tracekit.formats.perf.decoder import Decoder
@@ -11,8 +13,6 @@ from tracekit.formats.perf.header import read_header
 from tracekit.formats.perf.metadata import Metadata
 from tracekit.formats.perf.survey import Survey
 from tracekit.formats.symbols.resolver import SymbolResolver
-from tracekit.model.errors import InputError
-from tracekit.model.parallel import ordered_map
 from tracekit.model.reading import Capture, Piece, Sink
 
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Int64s
+from tracekit.columns.rows import Fields, take
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, problems
-from tracekit.formats.perf.columns import Rows, take
 from tracekit.formats.perf.counters import CounterLayouts
 from tracekit.formats.perf.fields import EventFields, EventSet
 from tracekit.formats.perf.framing import Chunk, bounded
 from tracekit.formats.perf.ordering import Window
-from tracekit.model.arrays import Int64s
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Samples:
     """
 
     chunk: Chunk
-    rows: Rows
+    rows: Fields
     # The numbers of the records that were left out.
     malformed: Int64s
 
@@ -51,7 +51,7 @@ def decode_samples(window: Window, events: EventSet, counters: CounterLayouts) -
     return Samples(chunk, rows if sound.all() else take(rows, sound), window.numbers[~sound])
 
 
-def _locate_parts(chunk: Chunk, rows: Rows, events: EventSet, counters: CounterLayouts) -> Int64s:
+def _locate_parts(chunk: Chunk, rows: Fields, events: EventSet, counters: CounterLayouts) -> Int64s:
     """Step over the parts of variable size, and return where the last one ends."""
     event = rows["event"]
     at: Int64s = chunk.offsets + (size_of(layouts.RECORD_HEADER) + events.heads.sizes).take(event)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array
+from tracekit.columns.strings import name_values
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.records import MalformedError, parse
 from tracekit.formats.perf import layouts
-from tracekit.formats.perf.columns import name_values
 from tracekit.formats.perf.constants import EventType, Feature
 from tracekit.formats.symbols.demangling import demangled
 from tracekit.formats.symbols.resolver import Module, SymbolResolver
-from tracekit.model.arrays import Array
 
 # The kind of file whose symbols are placed by ELF address. Others are placed as `offsets` are.
 _ELF = 2

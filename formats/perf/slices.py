@@ -6,20 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.formats.perf.columns import (
-    Names,
-    Rows,
-    grouped_order,
-    join,
-    name_values,
-    number_rows,
-    take,
-)
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Int64s, null_if_negative
+from tracekit.columns.groups import distinct
+from tracekit.columns.rows import Fields, join, take
+from tracekit.columns.strings import Names, name_values
 from tracekit.formats.perf.losses import Gaps
 from tracekit.formats.perf.print_format import value_names
 from tracekit.formats.perf.syscalls import SyscallNames
 from tracekit.formats.perf.tracepoints import Hits
-from tracekit.model.arrays import Int64s, known
 from tracekit.model.reading import Sink, Values
 
 # For kernels whose print format holds the names of enumerators in place of their values.
@@ -83,7 +78,7 @@ class Slices:
         self.drawn = {kind.entry, kind.exit}
         self._kind, self._gaps, self._sink = kind, gaps, sink
         self._names = Names()
-        self._open: list[Rows] = []
+        self._open: list[Fields] = []
 
     def add(self, hits: Mapping[str, Hits]) -> None:
         parts = [
@@ -93,8 +88,8 @@ class Slices:
             return
         edges = join([*self._open, *parts])
         order = np.argsort(edges["rank"], kind="stable")
-        keys = number_rows(edges["key"])[order]
-        grouped = grouped_order(keys)
+        keys = distinct(edges["key"])[0][order]
+        grouped = order_by(keys)
         # The row that comes next with the same key, or -1.
         following = np.full(len(order), -1)
         same = keys[grouped[1:]] == keys[grouped[:-1]]
@@ -117,7 +112,7 @@ class Slices:
         for entries in self._open:
             self._emit(entries, np.full(len(entries["time"]), -1))
 
-    def _edges(self, hits: Hits) -> Rows:
+    def _edges(self, hits: Hits) -> Fields:
         is_entry = hits.tracepoint.name == self._kind.entry
         edges = dict(hits.rows, is_entry=np.full(len(hits), is_entry))
         if self._kind.number_field:
@@ -130,21 +125,25 @@ class Slices:
             edges["name"] = np.full(len(hits), -1, np.int32)
         return edges
 
-    def _emit(self, entries: Rows, ends: Int64s) -> None:
+    def _emit(self, entries: Fields, ends: Int64s) -> None:
         if not len(ends):
             return
         track = self._kind.track
         columns: dict[str, Values] = {
-            "raw_ts": known(entries["time"]),
-            "_raw_end": known(ends),
+            "raw_ts": null_if_negative(entries["time"]),
+            "_raw_end": null_if_negative(ends),
             "category": self._kind.category,
             "name": self._names.column(entries["name"]),
-            "cpu": known(entries["cpu"]),
+            "cpu": null_if_negative(entries["cpu"]),
         }
         if self._kind.number_field:
             columns["track"] = name_values(
                 entries["cpu"], lambda cpu: f"CPU {cpu} {track}" if cpu >= 0 else track
             )
         else:
-            columns |= {"track": track, "pid": known(entries["pid"]), "tid": known(entries["tid"])}
+            columns |= {
+                "track": track,
+                "pid": null_if_negative(entries["pid"]),
+                "tid": null_if_negative(entries["tid"]),
+            }
         self._sink.emit("slices", columns)

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.formats.binary.interning import Interner
+from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.groups import distinct
+from tracekit.columns.rows import Fields, lookup, spread, take
+from tracekit.columns.strings import Names
+from tracekit.formats.binary.interning import Interner, first_rows, intern_rows
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf.address_spaces import AddressSpaces, module_name
-from tracekit.formats.perf.columns import Names, Rows, first_rows, lookup, number_rows, ranges, take
 from tracekit.formats.perf.framing import Chunk
 from tracekit.formats.perf.samples import Samples
 from tracekit.formats.symbols.resolver import Module
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.reading import Sink
 
 Resolve = Callable[[Module, Array], pa.DictionaryArray]
@@ -53,8 +55,7 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
         "kernel": spaces.kernel_versions(rows["sort_time"]),
         "mode": rows["mode"].astype(np.int32),
     }
-    of_sample = number_rows(*keys.values())
-    first = first_rows(of_sample)
+    of_sample, first = distinct(*keys.values())
     sites = take(keys, first)
     owners, addresses, modes = _callers(
         samples.chunk, sites, rows["chain_at"][first], lengths[first]
@@ -67,13 +68,12 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
         sites["process"][every_owner],
         sites["kernel"][every_owner],
     )
-    frames = number_rows(offsets, modules)
+    frames, first_frames = distinct(offsets, modules)
     instructions, callers = frames[: len(first)], frames[len(first) :]
     # The instruction is the whole stack of a sample with no chain.
     depths = np.bincount(owners, minlength=len(first))
     bare = depths == 0
     stack_frames = np.insert(callers, np.cumsum(depths)[bare], instructions[bare])
-    distinct = first_rows(frames)
     in_user = np.bincount(owners[modes == constants.Mode.USER], minlength=len(first)) > 0
     return Sites(
         of_sample,
@@ -81,14 +81,14 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
         depths + bare,
         in_user,
         stack_frames,
-        modules[distinct],
-        offsets[distinct],
+        modules[first_frames],
+        offsets[first_frames],
     )
 
 
-def _callers(chunk: Chunk, sites: Rows, starts: Int64s, lengths: Int64s) -> tuple[Array, ...]:
+def _callers(chunk: Chunk, sites: Fields, starts: Int64s, lengths: Int64s) -> tuple[Array, ...]:
     """Return the site, address and mode of every entry that is not a context marker."""
-    entries = chunk.read(layouts.CALLCHAIN_ENTRY, ranges(starts, lengths, _ENTRY_SIZE))["address"]
+    entries = chunk.read(layouts.CALLCHAIN_ENTRY, spread(starts, lengths, _ENTRY_SIZE))["address"]
     owners = np.repeat(np.arange(len(starts)), lengths)
     is_marker = entries >= constants.FIRST_CONTEXT_MARKER
     # A marker sets the mode of what follows. Before any, the sample's own mode holds.
@@ -113,7 +113,7 @@ class Stacks:
         self._frame_symbols = np.zeros(0, np.int32)
         self._first_id = 0
 
-    def add(self, sites: Sites) -> Rows:
+    def add(self, sites: Sites) -> Fields:
         """Return each site's `stack`, and its `module` and `symbol` as codes for `column`."""
         frames = self._number_frames(sites.frame_modules, sites.frame_offsets)
         described = {
@@ -130,10 +130,10 @@ class Stacks:
         if len(new):
             self._first_id = self._sink.reserve_stacks(len(new)) - known
             depths = sites.depths[new]
-            listed = sites.stack_frames[ranges(starts[new], depths)]
+            listed = sites.stack_frames[spread(starts[new], depths)]
             columns = {name: self.column(codes[listed]) for name, codes in described.items()}
             columns["stack"] = np.repeat(stacks[new] + self._first_id, depths)
-            columns["depth"] = ranges(np.zeros_like(depths), depths)
+            columns["depth"] = spread(np.zeros_like(depths), depths)
             self._sink.emit("stacks", columns | {"offset": sites.frame_offsets[listed]})
         return take(described, sites.instructions) | {"stack": stacks + self._first_id}
 
@@ -149,7 +149,7 @@ class Stacks:
 
     def _number_frames(self, modules: Array, offsets: Array) -> Array:
         """Return the frames' numbers, having named those that are new."""
-        frames = number_rows(offsets, modules, interner=self._frames)
+        frames = intern_rows(self._frames, offsets, modules)
         new = first_rows(frames, len(self._frame_symbols))
         if len(new):
             modules, offsets = modules[new], offsets[new]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracekit.columns.arrow import Mask
+from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf.constants import Record
@@ -17,8 +19,6 @@ from tracekit.formats.perf.losses import LossRecords
 from tracekit.formats.perf.metadata import METADATA_RECORDS, Metadata
 from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
 from tracekit.formats.perf.tasks import TaskRecords
-from tracekit.model.arrays import Mask
-from tracekit.model.parallel import made_ahead
 from tracekit.model.reading import Piece, Sink
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Int64s
+from tracekit.columns.strings import name_values
 from tracekit.formats.perf import problems
-from tracekit.formats.perf.columns import name_values
-from tracekit.model.arrays import Int64s
 from tracekit.model.reading import Sink
 
 # From what `uname -m` prints to the name of the table, where the two differ.

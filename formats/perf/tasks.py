@@ -6,14 +6,15 @@ from typing import Any
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array
+from tracekit.columns.rows import Fields, join, take
+from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import offset_of, size_of
 from tracekit.formats.perf import constants, layouts
-from tracekit.formats.perf.columns import Names, Rows, join, take
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.framing import Chunk
 from tracekit.formats.perf.ordering import Window
-from tracekit.model.arrays import Array
 
 _READ_FIELDS = {
     Record.COMM: (layouts.COMM, ("pid", "tid")),
@@ -30,7 +31,7 @@ class TaskRecords:
 
     def __init__(self) -> None:
         self.texts = Names()
-        self._parts: dict[Record, list[Rows]] = {kind: [] for kind in _READ_FIELDS}
+        self._parts: dict[Record, list[Fields]] = {kind: [] for kind in _READ_FIELDS}
 
     def add(self, records: Window) -> None:
         for kind, (layout, names) in _READ_FIELDS.items():

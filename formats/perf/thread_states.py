@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
+from tracekit.columns.groups import distinct
+from tracekit.columns.rows import Fields, join, take
 from tracekit.formats.perf import problems
 from tracekit.formats.perf._scheduling import End, Step, follow
-from tracekit.formats.perf.columns import Rows, join, number_rows, take
 from tracekit.formats.perf.losses import Gaps
 from tracekit.formats.perf.threads import IDLE_TID, Threads
 from tracekit.formats.perf.tracepoints import Hits
@@ -18,7 +20,6 @@ from tracekit.formats.perf.transitions import (
     transitions,
     wakeup_tracepoints,
 )
-from tracekit.model.arrays import Array, Int64s, known, labels, nullable
 from tracekit.model.reading import Sink
 
 _STATE_NAMES = [state.name.lower() for state in State]
@@ -39,7 +40,7 @@ class ThreadStates:
         self._open = transitions(np.zeros(0, np.int64))
         self._gaps_done = 0
 
-    def add(self, hits: Mapping[str, Hits], switch_records: Rows | None) -> None:
+    def add(self, hits: Mapping[str, Hits], switch_records: Fields | None) -> None:
         parts = [] if switch_records is None else [switch_records]
         for name in sorted(self.drawn & hits.keys()):
             if name == SWITCH:
@@ -56,13 +57,13 @@ class ThreadStates:
         count = len(self._open["time"])
         self._emit(self._open, np.full(count, last_time), np.full(count, -1))
 
-    def _gaps_before(self, time: int) -> Rows:
+    def _gaps_before(self, time: int) -> Fields:
         due = slice(self._gaps_done, int(np.searchsorted(self._gaps.starts, time)))
         self._gaps_done = max(due.start, due.stop)
         starts, cpus = self._gaps.starts[due], self._gaps.cpus[due]
         return transitions(starts, rank=_AFTER_ALL, step=Step.GAP, state=State.LOST, cpu=cpus)
 
-    def _advance(self, new: Rows) -> None:
+    def _advance(self, new: Fields) -> None:
         order = np.lexsort((new["rank"], new["time"]))
         # The idle task has no states of its own, but by running it ends another thread's.
         wanted = (new["tid"] > IDLE_TID) | (new["step"] == Step.RUN) | (new["step"] == Step.GAP)
@@ -73,11 +74,11 @@ class ThreadStates:
             new["state"][hidden & (new["step"] != Step.GAP)] = State.LOST
             new["step"][hidden & (new["step"] != Step.GAP)] = Step.WAIT
         rows = join([self._open, new])
-        ended_by, followed_by = follow(rows["step"], number_rows(rows["tid"]), rows["cpu"])
+        ended_by, followed_by = follow(rows["step"], distinct(rows["tid"])[0], rows["cpu"])
         real = (rows["tid"] > IDLE_TID) & (rows["state"] != State.DEAD) & (ended_by != End.IGNORED)
         self._close(rows, np.flatnonzero(real), ended_by, followed_by)
 
-    def _close(self, rows: Rows, chosen: Int64s, ended_by: Array, followed_by: Array) -> None:
+    def _close(self, rows: Fields, chosen: Int64s, ended_by: Array, followed_by: Array) -> None:
         states = take(rows, chosen)
         enders, followers = ended_by[chosen], followed_by[chosen]
         ended = enders >= 0
@@ -103,7 +104,7 @@ class ThreadStates:
         done = enders[enders >= 0]
         self._emit(take(states, enders >= 0), rows["time"][done], rows["state"][done])
 
-    def _emit(self, rows: Rows, ends: Int64s, next_states: Array) -> None:
+    def _emit(self, rows: Fields, ends: Int64s, next_states: Array) -> None:
         if not len(ends):
             return
         states = rows["state"]
@@ -111,21 +112,21 @@ class ThreadStates:
         self._threads.mention(rows["time"], pids, rows["tid"], rows["name"])
         has_cpu = (states <= State.RUNNABLE) & (rows["cpu"] >= 0)
         columns = {
-            "raw_ts": known(rows["time"]),
+            "raw_ts": null_if_negative(rows["time"]),
             "_raw_end": ends,
-            "pid": known(pids),
+            "pid": null_if_negative(pids),
             "tid": rows["tid"],
             "comm": self._threads.names.column(rows["name"]),
             "cpu": nullable(rows["cpu"], has_cpu),
             "state": labels(states, _STATE_NAMES),
-            "waker_tid": known(rows["waker_tid"]),
-            "_waker_cpu": known(rows["waker_cpu"]),
+            "waker_tid": null_if_negative(rows["waker_tid"]),
+            "_waker_cpu": null_if_negative(rows["waker_cpu"]),
             "_end_state": labels(np.where(states == State.RUNNING, next_states, -1), _STATE_NAMES),
-            "_priority": known(rows["priority"]),
+            "_priority": null_if_negative(rows["priority"]),
         }
         self._sink.emit("thread_states", columns)
 
 
-def _mark_lost(states: Rows, rows: Int64s) -> None:
+def _mark_lost(states: Fields, rows: Int64s) -> None:
     states["state"][rows], states["step"][rows] = State.LOST, Step.WAIT
     states["waker_tid"][rows] = states["waker_cpu"][rows] = -1

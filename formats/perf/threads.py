@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from tracekit.formats.perf.columns import History, Names
+from tracekit.columns.arrow import Array, Int64s, null_if_negative
+from tracekit.columns.intervals import History
+from tracekit.columns.strings import Names
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.tasks import TaskRecords
-from tracekit.model.arrays import Array, Int64s, known
 from tracekit.model.reading import Sink
 
 IDLE_TID = 0
@@ -62,5 +63,9 @@ class Threads:
             tids, _, pids, names = np.array(rows, np.int64).T
             sink.emit(
                 "_threads",
-                {"pid": known(pids), "tid": known(tids), "comm": self.names.column(names)},
+                {
+                    "pid": null_if_negative(pids),
+                    "tid": null_if_negative(tids),
+                    "comm": self.names.column(names),
+                },
             )

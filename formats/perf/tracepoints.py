@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Array, Int64s, null_if_negative, nullable, to_numpy
+from tracekit.columns.rows import Fields, spread, take
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import Field, size_of
 from tracekit.formats.binary.records import gather_field
 from tracekit.formats.perf import layouts
-from tracekit.formats.perf.columns import Rows, grouped_order, ranges, take
 from tracekit.formats.perf.constants import EventType
 from tracekit.formats.perf.events import Event
 from tracekit.formats.perf.framing import Chunk
 from tracekit.formats.perf.samples import Samples
 from tracekit.formats.perf.tracing_data import TraceField, Tracepoint
-from tracekit.model.arrays import Array, Int64s, known, nullable, numbers
 from tracekit.model.catalog.records import EVENTS
 from tracekit.model.reading import Values
 
@@ -32,7 +33,7 @@ class Hits:
     """
 
     tracepoint: Tracepoint
-    rows: Rows
+    rows: Fields
     fields: dict[str, pa.Array]
 
     def __len__(self) -> int:
@@ -43,7 +44,7 @@ class Hits:
         column = self.fields.get(name)
         if column is None or not pa.types.is_integer(column.type):
             return np.full(len(self), -1)
-        return numbers(column).astype(np.int64, copy=False)
+        return to_numpy(column).astype(np.int64, copy=False)
 
     def text(self, name: str) -> pa.DictionaryArray:
         """Return a field, with null where it is missing or is no text."""
@@ -76,7 +77,7 @@ class EventTables:
         hit_rows = np.flatnonzero(tables >= 0)
         tables = tables[hit_rows]
         counts = np.bincount(tables)
-        order, ends = grouped_order(tables), np.cumsum(counts)
+        order, ends = order_by(tables), np.cumsum(counts)
         context = {name: samples.rows[name] for name in (*_CONTEXT, "raw_at", "raw_size")}
         decoded = {}
         for table in np.flatnonzero(counts).tolist():
@@ -96,12 +97,12 @@ class EventTables:
         """Return the name of a tracepoint's table, and some hits as its columns."""
         names = [f"arg_{name}" if name.lower() in _RESERVED else name for name in hits.fields]
         columns: dict[str, Values] = {
-            "raw_ts": known(hits.rows["time"]),
+            "raw_ts": null_if_negative(hits.rows["time"]),
             "name": hits.tracepoint.name,
             "code": self._codes[table],
             "_order": hits.rows["rank"] + first_rank,
         }
-        columns |= {name: known(hits.rows[name]) for name in ("cpu", "pid", "tid")}
+        columns |= {name: null_if_negative(hits.rows[name]) for name in ("cpu", "pid", "tid")}
         columns |= zip(_distinct(names, set(_RESERVED)), hits.fields.values(), strict=True)
         return self._table_names[table], columns
 
@@ -125,7 +126,7 @@ class _RawData:
                 self.chunk.data, self.starts + offsets, np.where(inside, lengths, -1)
             )
         counts = lengths // field.item_size * inside
-        items = self._items(ranges(self.starts + offsets, counts, field.item_size), field)
+        items = self._items(spread(self.starts + offsets, counts, field.item_size), field)
         bounds = np.append(0, np.cumsum(counts)).astype(np.int32)
         return pa.ListArray.from_arrays(nullable(bounds), nullable(items), mask=nullable(~inside))
 

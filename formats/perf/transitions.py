@@ -5,16 +5,17 @@ from enum import IntEnum
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.groups import distinct
+from tracekit.columns.rows import Fields
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf._scheduling import Step
-from tracekit.formats.perf.columns import Rows, first_rows, number_rows
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
 from tracekit.formats.perf.ordering import Window
 from tracekit.formats.perf.print_format import value_names
 from tracekit.formats.perf.threads import Threads
 from tracekit.formats.perf.tracepoints import Hits
-from tracekit.model.arrays import Array, Int64s
 
 SWITCH = "sched:sched_switch"
 
@@ -51,7 +52,7 @@ _COLUMN_TYPES = {
 }
 
 
-def transitions(time: Int64s, **given: Array | int) -> Rows:
+def transitions(time: Int64s, **given: Array | int) -> Fields:
     """Make rows in which each column that is not given is -1. `rank` orders equal times."""
     given["time"] = time
     rows = {name: np.empty(len(time), kind) for name, kind in _COLUMN_TYPES.items()}
@@ -67,7 +68,7 @@ def wakeup_tracepoints(recorded: set[str]) -> set[str]:
     return {preferred, "sched:sched_wakeup_new"} & recorded
 
 
-def from_wakeups(hits: Hits, threads: Threads) -> Rows:
+def from_wakeups(hits: Hits, threads: Threads) -> Fields:
     return transitions(
         hits.rows["time"],
         rank=2 * hits.rows["rank"],
@@ -82,12 +83,12 @@ def from_wakeups(hits: Hits, threads: Threads) -> Rows:
     )
 
 
-def from_switches(hits: Hits, threads: Threads) -> list[Rows]:
+def from_switches(hits: Hits, threads: Threads) -> list[Fields]:
     """Return a row for the thread that leaves the CPU, and one for the thread that takes it."""
     letters = value_names(hits.tracepoint.print_format, "prev_state") or _COMMON_LETTERS
     bits = hits.integers("prev_state")
-    ids = number_rows(bits)
-    left_in = np.array([_state(value, letters) for value in bits[first_rows(ids)].tolist()])[ids]
+    ids, firsts = distinct(bits)
+    left_in = np.array([_state(value, letters) for value in bits[firsts].tolist()])[ids]
     return [
         transitions(
             hits.rows["time"],
@@ -103,7 +104,7 @@ def from_switches(hits: Hits, threads: Threads) -> list[Rows]:
     ]
 
 
-def from_switch_records(window: Window, events: EventSet, threads: Threads) -> Rows:
+def from_switch_records(window: Window, events: EventSet, threads: Threads) -> Fields:
     """These records tell only whether a thread was preempted. An exit is its last switch."""
     window = window.take(window.chunk.is_a(Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT))
     chunk = window.chunk

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
+from tracekit.errors import InputError
 from tracekit.formats.spans import jaeger, otlp_json, problems, recognition, zipkin
 from tracekit.formats.spans.json_items import json_items
 from tracekit.formats.spans.rows import SpanRows
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import InputError
 from tracekit.model.reading import HEAD_BYTES, Capture, Sink
 
 _JSON_FORMATS = {"otlp": otlp_json, "jaeger": jaeger, "zipkin": zipkin}

@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 def split_lines(text: Array, sized: bool) -> tuple[Array, Array, Int64s, Int64s, Int64s]:
     """Find the lines `ADDRESS LETTER NAME [OWNER]`, or `ADDRESS SIZE NAME` if `sized`.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.elf_symbols import has_full_symbols, read_symbols
 from tracekit.formats.symbols.findings import UNCHECKED, Findings, Refusals, UnusableError
@@ -14,7 +15,6 @@ from tracekit.formats.symbols.module import Module, id_spellings
 from tracekit.formats.symbols.places import Candidate, Places, plain_name
 from tracekit.formats.symbols.plt import Plt
 from tracekit.formats.symbols.table import SymbolTable
-from tracekit.model.arrays import Array
 
 # An old cache's entry is the file itself; a newer one's is a folder.
 _CACHE_LEAVES = ("elf", "debug", "vdso", "")

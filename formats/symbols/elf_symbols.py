@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Mask
 from tracekit.formats.binary.records import Records
 from tracekit.formats.symbols import layouts
 from tracekit.formats.symbols.elf import ElfFile, Section
 from tracekit.formats.symbols.table import SymbolTable, implied_ends
-from tracekit.model.arrays import Array, Mask
 
 # These mark where code and data alternate with symbols such as `$x` and `$d.1`.
 _MACHINES_WITH_MARKERS = ("EM_ARM", "EM_AARCH64", "EM_RISCV")

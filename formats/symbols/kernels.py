@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Mask
 from tracekit.formats.symbols.binaries import module_name
 from tracekit.formats.symbols.findings import (
     AMBIGUOUS,
@@ -16,7 +17,6 @@ from tracekit.formats.symbols.kernel_files import KernelFile, KernelFiles
 from tracekit.formats.symbols.module import Module
 from tracekit.formats.symbols.places import Places
 from tracekit.formats.symbols.table import PAGE_BYTES, Namer, SymbolTable, moved
-from tracekit.model.arrays import Array, Mask
 
 # perf ends the kernel's mapping at one of these, depending on its version.
 _END_SYMBOLS = ("_etext", "_edata")

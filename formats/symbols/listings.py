@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from tracekit.columns.arrow import Int64s, Mask
 from tracekit.formats.binary.interning import Interner, decode_name, distinct_keys
 from tracekit.formats.binary.text import decode_text, encoding_of
 from tracekit.formats.symbols._lines import split_lines
 from tracekit.formats.symbols.findings import UnusableError
 from tracekit.formats.symbols.table import PAGE_BYTES, SymbolTable, implied_ends
-from tracekit.model.arrays import Int64s, Mask
 
 MAX_LISTING_BYTES = 256 << 20
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tracekit.errors import InputError
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.findings import UnusableError
 from tracekit.formats.symbols.module import Module, id_spellings
-from tracekit.model.errors import InputError
 from tracekit.model.reading import Capture, SideFile, SideKind
 
 LOCAL_ROOT = Path("/")

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, labels, to_numpy
 from tracekit.formats.symbols.binaries import BinaryFinder
 from tracekit.formats.symbols.findings import MISSING, Findings, Refusals
 from tracekit.formats.symbols.kernels import Kernels
@@ -12,7 +13,6 @@ from tracekit.formats.symbols.listings import read_perf_map
 from tracekit.formats.symbols.module import Module, id_spellings
 from tracekit.formats.symbols.places import Places
 from tracekit.formats.symbols.table import Namer, moved, no_names
-from tracekit.model.arrays import Array, labels, numbers
 from tracekit.model.reading import Capture, Sink
 
 __all__ = ["Module", "SymbolResolver"]
@@ -47,7 +47,7 @@ class SymbolResolver:
         namer = self._namers.get(module) or no_names
         names = pa.array(namer(distinct).tolist(), pa.string()).dictionary_encode()
         self._unnamed[module] += names.null_count
-        return labels(numbers(names.indices)[which], names.dictionary)
+        return labels(to_numpy(names.indices)[which], names.dictionary)
 
     def finish(self) -> None:
         """Report which files would name what is left, and which were refused."""

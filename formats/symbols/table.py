@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.symbols.demangling import demangled
-from tracekit.model.arrays import Array, Int64s
 
 PAGE_BYTES = 4096
 

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 # The most bytes that `Scanner.scan` leaves at the end of a piece. No record is as long.
 LOOKAHEAD: int

@@ -1,4 +1,4 @@
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 def group_rows(
     kinds: Array, group_of_kind: Array, times: Int64s, cpus: Array, starts: Array

@@ -1,6 +1,6 @@
 from enum import IntEnum
 
-from tracekit.model.arrays import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s
 
 class Action(IntEnum):
     NOTHING = 0

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, Mask, nullable
 from tracekit.formats.binary.layout import Field, fields_of
 from tracekit.formats.binary.on_demand import OnDemand
 from tracekit.formats.binary.records import gather_field
@@ -17,7 +18,6 @@ from tracekit.formats.xentrace.layouts.form import Form
 from tracekit.formats.xentrace.layouts.host import UNKNOWN
 from tracekit.formats.xentrace.merging import Chunk
 from tracekit.formats.xentrace.survey import FRAMING
-from tracekit.model.arrays import Array, Int64s, Mask, nullable
 
 _WORD = fields_of(framing.WORD)["word"]
 _LARGEST_ID = np.iinfo(np.int16).max

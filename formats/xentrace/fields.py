@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, labels, nullable
 from tracekit.formats.binary.layout import fields_of
 from tracekit.formats.xentrace import names
 from tracekit.formats.xentrace.decoding import Event
 from tracekit.formats.xentrace.dialect import Dialect
 from tracekit.formats.xentrace.layouts import hvm, pv, scheduler
 from tracekit.formats.xentrace.survey import FRAMING
-from tracekit.model.arrays import Array, labels, nullable
 from tracekit.model.catalog.records import EVENTS
 
 Fields = dict[str, pa.Array]

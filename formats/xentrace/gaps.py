@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace.survey import Survey
-from tracekit.model.arrays import Array, known, labels
 from tracekit.model.reading import Sink
 
 # Five to ten seconds. A host that is being traced runs xentrace itself ten times a second.
@@ -33,7 +33,7 @@ def find_gaps(found: Survey, has_runstates: bool, sink: Sink) -> Array:
         columns = {"raw_ts": "start", "_raw_end": "end", "cpu": "cpu", "count": "count"}
         sink.emit(
             "losses",
-            {column: known(gaps[field]) for column, field in columns.items()}
+            {column: null_if_negative(gaps[field]) for column, field in columns.items()}
             | {"_cause": labels(gaps["cause"], _CAUSES)},
         )
     return gaps

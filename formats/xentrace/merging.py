@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.xentrace._framing import PAYLOAD_ROOM, Merger
 from tracekit.formats.xentrace.layouts.framing import TIMESTAMP
 from tracekit.formats.xentrace.survey import FRAMING, Survey
-from tracekit.model.arrays import Array, Int64s
 
 CHUNK_RECORDS = 1 << 19
 # Each CPU's stream is read through a buffer of this size, unless that would exceed the total.

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import Array, labels
+from tracekit.columns.arrow import Array, labels
 
 IDLE_DOMAIN = 0x7FFF
 # Ids from here on are not domains: they mean self, I/O, Xen, idle and so on.

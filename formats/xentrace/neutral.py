@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.formats.xentrace import names
 from tracekit.formats.xentrace.decoding import Event
 from tracekit.formats.xentrace.layouts.scheduler import NO_SLICE_LIMIT
-from tracekit.model.arrays import Array, known, labels
 from tracekit.model.reading import Columns
 
 
@@ -99,4 +99,6 @@ def _in_order(parts: Sequence[dict[str, Array]]) -> Columns:
     order = np.argsort(joined.pop("row"), kind="stable")
     order = order[((joined["domain"] != names.IDLE_DOMAIN) & (joined["raw_ts"] >= 0))[order]]
     schedulers = labels(joined.pop("scheduler")[order], names.SCHEDULERS)
-    return {"scheduler": schedulers} | {name: known(v[order]) for name, v in joined.items()}
+    return {"scheduler": schedulers} | {
+        name: null_if_negative(v[order]) for name, v in joined.items()
+    }

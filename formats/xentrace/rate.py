@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.sidefiles.xl import HostInfo
 from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace.decoding import Event
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.clocks import StatedClock
 from tracekit.model.reading import Sink
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, labels, null_if_negative
+from tracekit.columns.parallel import made_ahead, ordered_map
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.sidefiles import xl
 from tracekit.formats.xentrace import names, problems
@@ -18,10 +21,7 @@ from tracekit.formats.xentrace.neutral import neutral_rows
 from tracekit.formats.xentrace.rate import RateEstimator, choose_clock
 from tracekit.formats.xentrace.survey import Survey, survey
 from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
-from tracekit.model.arrays import Array, known, labels
-from tracekit.model.errors import InputError
 from tracekit.model.options import KeptEvents
-from tracekit.model.parallel import made_ahead, ordered_map
 from tracekit.model.reading import Capture, Columns, Sink, Values
 
 # Records of these classes name no vCPU: they belong to the one that runs on their CPU.
@@ -146,17 +146,17 @@ class _Reading:
     def _columns(self, event: Event) -> dict[str, Values]:
         columns: dict[str, Values] = {
             # Records without a time are merged ahead of all others.
-            "raw_ts": known(event.times) if event.times[0] < 0 else event.times,
+            "raw_ts": null_if_negative(event.times) if event.times[0] < 0 else event.times,
             "_drawn": event.name in _DRAWN,
         }
         prefix = "next_" if event.name == "sched_switch" else ""
         if prefix + "domain" in event.fields:
             self._mentioned.put(domains := event.ids(prefix + "domain"), True)
-            columns["domain"] = known(domains)
+            columns["domain"] = null_if_negative(domains)
         if not self._is_kept(event):
             return columns
         if prefix + "vcpu" in event.fields:
-            columns["vcpu"] = known(event.ids(prefix + "vcpu"))
+            columns["vcpu"] = null_if_negative(event.ids(prefix + "vcpu"))
         return {
             **columns,
             "name": event.name,

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary.chunks import CHUNK_BYTES, ByteFile
 from tracekit.formats.binary.layout import fields_of, offset_of, size_of
 from tracekit.formats.binary.records import Records
@@ -11,8 +13,6 @@ from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace._framing import LOOKAHEAD, Numbering, Scanner
 from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.layouts.host import LOST
-from tracekit.model.arrays import Array, Int64s, Mask
-from tracekit.model.parallel import made_ahead
 from tracekit.model.reading import Sink
 
 # A few milliseconds. A lone timestamp that is out of order by less is left as it is.

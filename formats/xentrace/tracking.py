@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace._framing import Numbering
 from tracekit.formats.xentrace._tracking import Action, Tracker
@@ -15,7 +16,6 @@ from tracekit.formats.xentrace.fields import exit_names, state_changes
 from tracekit.formats.xentrace.merging import Chunk
 from tracekit.formats.xentrace.names import IDLE_DOMAIN, STATES
 from tracekit.formats.xentrace.survey import Survey
-from tracekit.model.arrays import Array, known, labels
 from tracekit.model.reading import Sink
 
 _RUNNING = STATES.index("running")
@@ -84,8 +84,8 @@ class Vcpus:
 
     def columns(self, numbers: Array) -> dict[str, pa.Array]:
         return {
-            "domain": known(self._domains.take(numbers)),
-            "vcpu": known(self._vcpus.take(numbers)),
+            "domain": null_if_negative(self._domains.take(numbers)),
+            "vcpu": null_if_negative(self._vcpus.take(numbers)),
         }
 
     def tracks(self, numbers: Array, cpus: Array, what: str) -> pa.DictionaryArray:
@@ -161,7 +161,7 @@ class Tracking:
                 "slices",
                 {
                     "raw_ts": exits["start"].copy(),
-                    "_raw_end": known(exits["end"]),
+                    "_raw_end": null_if_negative(exits["end"]),
                     "track": self.vcpus.tracks(exits["vcpu"], exits["cpu"], "VM exits"),
                     "category": "vmexit",
                     "name": exit_names(exits["reason"], self._dialect),
@@ -178,7 +178,7 @@ class Tracking:
                     "raw_ts": intervals["start"].copy(),
                     "_raw_end": intervals["end"].copy(),
                     **self.vcpus.columns(intervals["vcpu"]),
-                    "cpu": known(intervals["cpu"].astype(np.int16)),
+                    "cpu": null_if_negative(intervals["cpu"].astype(np.int16)),
                     "state": labels(intervals["state"], STATES),
                     "prev_state": labels(intervals["prev_state"], STATES),
                 },

@@ -32,7 +32,7 @@ from tracekit.batch.index import locked_index
 from tracekit.batch.planning import Request, plan
 from tracekit.batch.running import preview_batch
 from tracekit.batch.workers import Failure, LocalWorkers
-from tracekit.model.errors import TracekitError, UsageError
+from tracekit.errors import TracekitError, UsageError
 
 
 def tar_of(name, content):

@@ -24,7 +24,7 @@ from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import package
 from tests.support.samples import lay_out
 from tracekit.batch.cluster import ClusterWorkers
-from tracekit.model.errors import TracekitError
+from tracekit.errors import TracekitError
 
 ON_LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 

@@ -14,7 +14,7 @@ from tests.support.environment import shared
 from tracekit.analysis.outliers.clustering import find_outliers
 from tracekit.batch.querying import Archive
 from tracekit.cli.terminal import format_time
-from tracekit.store.manifest import FORMAT_VERSION, Manifest
+from tracekit.store.disk.manifest import FORMAT_VERSION, Manifest
 
 WINDOW_NS = 500_000_000
 

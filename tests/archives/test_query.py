@@ -13,9 +13,9 @@ from tests.archives.support import pcap_of, rows_of
 from tests.support.command import run_tracekit
 from tests.support.environment import ROOT, SAMPLES
 from tests.support.samples import lay_out
-from tracekit._ready_queries import READY_QUERIES, resolve_query
+from tracekit.analysis.ready_queries import READY_QUERIES, resolve_query
 from tracekit.batch.querying import Archive
-from tracekit.model.errors import TracekitError
+from tracekit.errors import TracekitError
 
 PACKETS = {"a/one": 3, "a/it's [two]*": 5, "day=7/three": 8}
 COUNTS = "select trace, count(*) as n from packets group by all order by all"

@@ -10,7 +10,7 @@ import tracekit
 from tests.support.environment import CAPTURE_SETS, RECORDINGS
 from tests.support.scenes import Solved, recordings, transit_times
 from tests.support.truth import Truth
-from tracekit.model.arrays import is_in, numbers
+from tracekit.columns.arrow import is_in, to_numpy
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 PCAPS = ("dom0/veth-client.pcap", VIF, ETH0)
@@ -45,14 +45,16 @@ def distances_from_running(name, result, source, placed_as, trace):
     samples = recordings(name)[source].tables["samples"]
     domain = Truth(name).domain(source.partition("/")[0])
     states = states.filter(
-        (numbers(states["domain"]) == domain) & is_in(states["state"], "running")
+        (to_numpy(states["domain"]) == domain) & is_in(states["state"], "running")
     )
-    for vcpu in np.unique(numbers(samples["cpu"])):
-        own = states.filter(numbers(states["vcpu"]) == vcpu)
+    for vcpu in np.unique(to_numpy(samples["cpu"])):
+        own = states.filter(to_numpy(states["vcpu"]) == vcpu)
         starts, ends = (
-            np.sort(result.place(trace, numbers(own[c]))) for c in ("raw_ts", "_raw_end")
+            np.sort(result.place(trace, to_numpy(own[c]))) for c in ("raw_ts", "_raw_end")
         )
-        times = result.place(placed_as, numbers(samples["raw_ts"])[numbers(samples["cpu"]) == vcpu])
+        times = result.place(
+            placed_as, to_numpy(samples["raw_ts"])[to_numpy(samples["cpu"]) == vcpu]
+        )
         times = times[(times > starts[0]) & (times < ends[-1])]
         after = starts.searchsorted(times, "right").clip(max=len(starts) - 1)
         distances = np.minimum(times - ends[after - 1], starts[after] - times)
@@ -216,7 +218,7 @@ def test_the_error_holds_the_times_that_the_server_recorded(name):
         ("dst_port", "server_recv_tsc", 1),
         ("src_port", "server_send_tsc", -1),
     ):
-        raw = numbers(packets["raw_ts"])[numbers(packets[port]) == 9000]
+        raw = to_numpy(packets["raw_ts"])[to_numpy(packets[port]) == 9000]
         recorded = np.array([int(row[column]) for row in requests])
         excess = sign * (wall.to_tsc(result.place(ETH0, raw)) - recorded) / wall.cycles_per_ns
         assert (excess <= result.error_at(ETH0, raw)).all()

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
 from tests.support.simulation import simulate
-from tracekit.model.arrays import is_in, labels, numbers
+from tracekit.columns.arrow import is_in, labels, to_numpy
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 HOUR = 3600 * 10**9
@@ -189,7 +189,7 @@ def test_packets_are_matched_across_nat_and_a_short_snap_length():
         dst=labels(is_reply.astype(int), [SERVER, "10.0.0.1"]).take(
             np.ma.masked_array(np.arange(len(packets)), packets["dst"].is_null())
         ),
-        src_port=np.where(is_reply, numbers(packets["src_port"]), 1024),
+        src_port=np.where(is_reply, to_numpy(packets["src_port"]), 1024),
     )
     cut = eth0.with_packets(_fingerprint=None)
     for changed in (translated, cut):
@@ -200,7 +200,7 @@ def test_lost_scheduler_records_do_not_count_against_a_fit():
     captures = recordings("quiet")
     start, end = np.quantile(captures[XENTRACE].times(), [0.3, 0.6])
     holed = captures[XENTRACE].where(
-        lambda states: (numbers(states["raw_ts"]) < start) | (numbers(states["raw_ts"]) > end)
+        lambda states: (to_numpy(states["raw_ts"]) < start) | (to_numpy(states["raw_ts"]) > end)
     )
     after = Solved((captures | {XENTRACE: holed}).values())
     assert moved_by(Solved.whole("quiet"), after, captures["hog/perf.data"])[0].max() < 10_000

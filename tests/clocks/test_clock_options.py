@@ -10,7 +10,7 @@ import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.scenes import Solved, recordings
-from tracekit.model.errors import UsageError
+from tracekit.errors import UsageError
 
 CLIENT, VIF, ETH0 = (f"{name}.pcap.zst" for name in ("dom0/veth-client", "dom0/vif1.0", "web/eth0"))
 DOM0, WEB, HOG = (f"{machine}/perf.data.zst" for machine in ("dom0", "web", "hog"))

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import Solved, recordings
-from tracekit.model.arrays import numbers
+from tracekit.columns.arrow import to_numpy
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 HOG, WEB = "hog/perf.data", "web/perf.data"
@@ -143,7 +143,7 @@ def during(name, source, start, end):
     first, last = whole.place(XENTRACE, recordings(name)[XENTRACE].times()[[0, -1]])
 
     def is_inside(table):
-        shares = (whole.place(source, numbers(table["raw_ts"])) - first) / (last - first)
+        shares = (whole.place(source, to_numpy(table["raw_ts"])) - first) / (last - first)
         return (shares >= start) & (shares <= end)
 
     return recording.where(is_inside)

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support import fleets
 from tests.support.scenes import Solved, recordings
-from tracekit._pipeline import load_trace
 from tracekit.correlate.clocks import errors
 from tracekit.correlate.clocks.evidence import causality
 from tracekit.model.clocks import RelativeErrors
+from tracekit.pipeline.load import load_trace
 
 COUNT, REQUESTS = 30, 40
 

@@ -8,11 +8,12 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracekit.columns.arrow import labels
+from tracekit.columns.groups import distinct
+from tracekit.columns.strings import used_text
 from tracekit.converters.timeline.drawing import arranged
-from tracekit.converters.timeline.grouping import distinct, used_text
 from tracekit.converters.timeline.shapes import NewTracks, Slices
 from tracekit.converters.timeline.tracks import TOP, Section, Tracks
-from tracekit.model.arrays import labels
 
 ROW = st.tuples(st.sampled_from("ab"), st.integers(-10, 20), st.integers(0, 8))
 

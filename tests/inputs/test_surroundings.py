@@ -10,11 +10,11 @@ import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.samples import sample_bytes
-from tracekit._progress import Progress
 from tracekit.formats.binary import chunks
 from tracekit.formats.perf import framing, ordering
 from tracekit.formats.spans import json_items
 from tracekit.formats.xentrace import merging, survey
+from tracekit.pipeline.progress import Progress
 
 CHANGED = "it shrank or was overwritten while it was read"
 SPAN = {"traceId": "1" * 32, "name": "work", "timestamp": 10**15, "duration": 5}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.journeys import followed
 from tests.support.wire import CLIENT6, MS, SERVER6, Flow, Wire
-from tracekit.correlate.journeys import following
+from tracekit.correlate.traffic import following
 
 
 def jumbled_frame(dice, flows):

@@ -11,7 +11,7 @@ import tracekit
 from tests.support.environment import CAPTURE_SETS, SAMPLES, run_peer
 from tests.support.journeys import column, followed, rows, ways
 from tests.support.truth import Truth
-from tracekit.correlate.journeys import following, tracepoints
+from tracekit.correlate.traffic import following, tracepoints
 
 NOISY_SETS = ("extras/noisy-contended-credit", "extras/noisy-wandering-clock")
 WAY_IN = "veth-client veth-host vif1.0 web/eth0"

@@ -8,13 +8,13 @@ from functools import cache
 from itertools import pairwise
 
 from tests.support.environment import shared
-from tracekit._pipeline import load_trace
+from tracekit.columns.spool import Spool
 from tracekit.correlate.derivations import derivations
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.options import Options
-from tracekit.model.spool import Spool
-from tracekit.store.derived import DerivedTables
-from tracekit.store.layer import Layer, literal_batches
+from tracekit.pipeline.load import load_trace
+from tracekit.store.memory.derived import DerivedTables
+from tracekit.store.memory.layer import Layer, literal_batches
 
 US = 1000
 DOMAINS = {"dom0": 0, "web": 1, "hog": 2}

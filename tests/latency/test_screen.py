@@ -18,8 +18,8 @@ from tracekit.analysis.latency.distribution import Distribution, Percentiles, hi
 from tracekit.analysis.latency.sentences import gap_sentence
 from tracekit.analysis.latency.summary import summarise_latency
 from tracekit.cli.app import app
+from tracekit.errors import TracekitError, UsageError
 from tracekit.model.catalog.waits import KINDS
-from tracekit.model.errors import TracekitError, UsageError
 
 MS = 10**6
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracekit.correlate.waits.timeline import Stretches, Timeline
+from tracekit.columns.intervals import Stretches, Timeline
 
 EPOCH = 1_800_000_000 * 10**9
 intervals = st.lists(st.tuples(st.integers(-1, 3), st.integers(0, 40), st.integers(1, 12)))

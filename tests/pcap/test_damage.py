@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tests.pcap import craft
 from tests.pcap.craft import FRAME, column, diagnostics
 from tests.support.environment import ROOT, shared
+from tracekit.errors import TracekitError
 from tracekit.formats.binary import chunks
 from tracekit.formats.pcap import problems
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import TracekitError
 
 REAL_FILES = (
     *("geneve.pcap", "gre.pcap", "ipv6-ext-headers.pcap", "nflog-http.pcap", "radiotap.pcap"),

@@ -6,7 +6,7 @@ import pytest
 
 from tests.pcap import craft, tshark
 from tests.pcap.craft import column, diagnostics, enhanced, interface, section, statistics
-from tracekit.model.errors import InputError
+from tracekit.errors import InputError
 
 
 def name(text):

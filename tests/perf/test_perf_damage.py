@@ -12,8 +12,8 @@ import tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.perf_files import PerfFile
 from tests.support.perf_tables import columns, problems_of, tuples
+from tracekit.errors import InputError
 from tracekit.formats.perf import framing, ordering
-from tracekit.model.errors import InputError
 
 VARIANTS = "captures/extras/perf-variants"
 SMALL_FILES = (

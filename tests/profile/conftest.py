@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.environment import shared
-from tracekit._pipeline import load_trace
+from tracekit.pipeline.load import load_trace
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.environment import run_peer, shared
 from tests.support.profiles import column_by, notes_of, profile_of, rows_by
-from tracekit._pipeline import load_trace
 from tracekit.analysis.profile.measures import choose_measures
 from tracekit.analysis.profile.ranking import rank
+from tracekit.pipeline.load import load_trace
 
 MACHINES = ["contended-credit/web", "quiet/dom0", "sample/hog", "tcp-http/web", "tcp-http/dom0"]
 SEVERAL_EVENTS = ["armv7-3.4", "i686-3.4", "group-4.14", "hybrid", "lost-samples-4.4"]

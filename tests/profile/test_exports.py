@@ -10,9 +10,9 @@ import tracekit
 from tests.support import perf_files as perf
 from tests.support.environment import SAMPLES, run_peer, shared
 from tests.support.profiles import column_by, profile_of, rows_by
-from tracekit._pipeline import load_trace
-from tracekit._trace import Trace
+from tracekit.api import Trace
 from tracekit.converters.pprof.schema import ProfileMessage
+from tracekit.pipeline.load import load_trace
 
 HOSTILE = ["a;b", "new\nline 9", "# x", "", 'q"\\ \u2028\x1b[2J']
 

@@ -9,10 +9,10 @@ import pytest
 from tests.support.environment import run_peer, shared
 from tests.support.profiles import profile_of
 from tests.support.xentrace import BLOCKED, IDLE, RUNNABLE, RUNNING, change, record, window
-from tracekit._pipeline import load_trace
 from tracekit.analysis.profile import hypervisor
 from tracekit.analysis.profile.hypervisor import exit_summary, hypercall_summary, vcpu_summary
-from tracekit.store import buffer
+from tracekit.pipeline.load import load_trace
+from tracekit.store.memory import buffer
 
 HVM = "captures/extras/xentrace-hvm/xentrace.bin"
 LOST = "captures/extras/xentrace-lost/xentrace.bin"

@@ -12,7 +12,7 @@ from tests.support import perf_files as perf
 from tests.support.command import run_tracekit
 from tests.support.environment import ROOT, SAMPLES
 from tracekit.cli.app import app
-from tracekit.model.errors import TracekitError, UsageError
+from tracekit.errors import TracekitError, UsageError
 
 FIGURE = re.compile(r"\b\d+\.?\d*\b")
 DOCS = ROOT / "docs/profile.md"

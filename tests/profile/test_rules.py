@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from tests.support import perf_files as perf
 from tests.support.profiles import column_by, notes_of, profile_of
 from tests.support.xentrace import BLOCKED, RUNNABLE, RUNNING, change, window
-from tracekit._pipeline import load_trace
 from tracekit.analysis.profile import stacks
 from tracekit.analysis.profile.accounting import UNATTRIBUTED, build_profile
 from tracekit.analysis.profile.events import label_of, ratios_among, time_events
 from tracekit.analysis.profile.layers import with_layers
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.model.windows import Coverage, union
+from tracekit.columns.intervals import Coverage, union
+from tracekit.pipeline.load import load_trace
 
 KERNEL, XEN = 0xFFFFFFFF81000000, 0xFFFF82D040200000
 FUNCTIONS = (

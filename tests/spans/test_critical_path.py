@@ -5,7 +5,7 @@ import pytest
 from tests.spans.documents import CLIENT, SERVER, load, zipkin
 from tracekit.analysis.requests.critical_path import critical_path
 from tracekit.analysis.requests.endpoints import endpoints
-from tracekit.model.errors import TracekitError
+from tracekit.errors import TracekitError
 
 ROOT = zipkin(1, None, 0, 1000)
 

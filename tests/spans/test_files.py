@@ -16,10 +16,10 @@ from tests.spans.documents import load, zipkin
 from tests.spans.wire import problems, warnings
 from tests.support.environment import SAMPLES, shared, shared_files
 from tests.support.perfetto import open_trace
+from tracekit.errors import InputError
 from tracekit.formats.spans import json_items
 from tracekit.formats.spans import problems as limits
 from tracekit.formats.spans.recognition import format_of
-from tracekit.model.errors import InputError
 
 FILES = [
     name.removesuffix(".expected.json") for name in shared_files("corpus/spans/*.expected.json")

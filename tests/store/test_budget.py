@@ -7,15 +7,17 @@ import tracekit
 from tests.spans.wire import Wire, get, reply
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
-from tracekit._pipeline import load_trace
 from tracekit.analysis.latency.exchanges import exchange_rows
 from tracekit.analysis.latency.story import tell_exchange
 from tracekit.analysis.requests.endpoints import endpoints
-from tracekit.correlate.journeys import following
-from tracekit.model import budget, parallel, partitioning, spool
-from tracekit.model.budget import GB, MB, Limits
-from tracekit.model.ids import IdSet, exchanges_by_id
-from tracekit.store import database
+from tracekit.columns import budget, parallel, spool
+from tracekit.columns.budget import GB, MB, Limits
+from tracekit.columns.groups import IdSet
+from tracekit.correlate.traffic import following
+from tracekit.model import queries as partitioning
+from tracekit.model.queries import exchanges_by_id
+from tracekit.pipeline.load import load_trace
+from tracekit.store.sql import database
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import RECORDINGS
-from tracekit._pipeline import load_trace
+from tracekit.pipeline.load import load_trace
 
 STORES = ["xen", "http", "lost"]
 

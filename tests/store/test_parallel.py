@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from tracekit.model import parallel
-from tracekit.model.parallel import consume_behind, made_ahead, ordered_map
+from tracekit.columns import parallel
+from tracekit.columns.parallel import consume_behind, made_ahead, ordered_map
 
 
 @pytest.fixture(params=[1, 3], autouse=True)

@@ -8,12 +8,12 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
-from tracekit import _pipeline
 from tracekit.model.catalog import TABLES
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import Problem
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Derivation
+from tracekit.pipeline import load as _pipeline
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
-from tracekit.model import spool
+from tracekit.columns import spool
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import is_public
 

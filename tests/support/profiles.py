@@ -2,7 +2,7 @@
 
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.analysis.profile.breakdown import breakdown
-from tracekit.store.selected import SelectedTables, Selection
+from tracekit.store.memory.selected import SelectedTables, Selection
 
 
 def profile_of(trace, *windows):

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from tests.support.environment import shared
-from tracekit._pipeline import load_trace
+from tracekit.columns.arrow import is_in, is_valid, labels, nullable, to_numpy
 from tracekit.correlate.clocks.solve import solve_clocks
-from tracekit.model.arrays import is_in, is_valid, labels, nullable, numbers
 from tracekit.model.clocks import RelativeErrors, place
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.options import Options
 from tracekit.model.tables import BATCH_ROWS
-from tracekit.store.layer import Layer, literal_batches
+from tracekit.pipeline.load import load_trace
+from tracekit.store.memory.layer import Layer, literal_batches
 
 BULK_TABLES = ("packets", "samples", "_net_events", "vcpu_states")
 RAW_COLUMNS = ("raw_ts", "_raw_end")
@@ -36,7 +36,7 @@ class Recording:
 
     def times(self):
         """The raw times of its packets, samples or vCPU states, in order."""
-        return np.sort(numbers(next(iter(self.tables.values()))["raw_ts"]))
+        return np.sort(to_numpy(next(iter(self.tables.values()))["raw_ts"]))
 
     def on(self, machine, source=None, loose=False):
         """Move it to another machine, forgetting its host name."""
@@ -78,7 +78,9 @@ class Recording:
         """Keep the rows between two quantiles of its times."""
         times = self.times()
         low, high = (times[round(share * (len(times) - 1))] for share in (start, end))
-        return self.where(lambda t: (numbers(t["raw_ts"]) >= low) & (numbers(t["raw_ts"]) <= high))
+        return self.where(
+            lambda t: (to_numpy(t["raw_ts"]) >= low) & (to_numpy(t["raw_ts"]) <= high)
+        )
 
     def retimed(self, warp):
         """`warp` takes raw times and returns new ones."""
@@ -87,7 +89,7 @@ class Recording:
     def _with(self, tables):
         times = np.concatenate(
             [
-                numbers(table[name].drop_null())
+                to_numpy(table[name].drop_null())
                 for table in tables.values()
                 for name in RAW_COLUMNS
                 if name in table.column_names
@@ -99,7 +101,7 @@ class Recording:
 
 def _retimed(table, warp):
     for name in set(RAW_COLUMNS).intersection(table.column_names):
-        warped = nullable(warp(numbers(table[name])), is_valid(table[name]))
+        warped = nullable(warp(to_numpy(table[name])), is_valid(table[name]))
         table = table.set_column(table.column_names.index(name), name, warped)
     return table
 
@@ -198,7 +200,7 @@ def transit_times(solved, outside, inside):
         keys = zip(
             is_in(packets["src"], SERVER), *(packets[n].to_pylist() for n in names), strict=True
         )
-        times = solved.place(recording.source, numbers(packets["raw_ts"]))
+        times = solved.place(recording.source, to_numpy(packets["raw_ts"]))
         seen.append(dict(zip(keys, times, strict=True)))
     inward = {key: seen[1][key] - seen[0][key] for key in seen[0].keys() & seen[1].keys()}
     return np.array([-time if is_reply else time for (is_reply, *_), time in inward.items()])

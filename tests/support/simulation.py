@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tests.support.scenes import Recording
-from tracekit.model.arrays import labels, numbers
+from tracekit.columns.arrow import labels, to_numpy
 from tracekit.model.catalog import TABLES
 from tracekit.model.clocks import WALL_CLOCK, StatedClock
 
@@ -118,7 +118,7 @@ def _table(name, **columns):
 
 
 def _recording(source, stated, tables):
-    raw = numbers(next(iter(tables.values()))["raw_ts"])
+    raw = to_numpy(next(iter(tables.values()))["raw_ts"])
     origin = {"source": source, "machine": source.partition("/")[0]}
     clock = {"clock": source, "raw_first": int(raw.min()), "raw_last": int(raw.max())}
     domains = [origin | {"domain": 1, "name": "web"}] if stated.kind == "tsc" else []

@@ -19,11 +19,11 @@ import tracekit
 from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.perfetto import DONE_JS, serve_ui, settle
-from tracekit import _viewing
-from tracekit._pipeline import load_trace
-from tracekit._progress import Progress
-from tracekit._serving import origin_of
 from tracekit.model.writing import WriteOptions
+from tracekit.pipeline.load import load_trace
+from tracekit.pipeline.progress import Progress
+from tracekit.viewer import link as _viewing
+from tracekit.viewer.server import origin_of
 
 # Only ever an `Origin` header: nothing connects to it.
 UI = "http://127.0.0.1:1"

@@ -14,12 +14,12 @@ import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.samples import lay_out, sample_bytes
-from tracekit._pipeline import load_trace
 from tracekit.analysis.latency.distribution import Distribution
 from tracekit.analysis.profile.accounting import build_profile
+from tracekit.columns.spool import SpooledRows
 from tracekit.converters.html import flames, thinning
 from tracekit.converters.html.occupancy import vcpu_occupancy
-from tracekit.model.spool import SpooledRows
+from tracekit.pipeline.load import load_trace
 
 PCAP = SAMPLES / "dom0/veth-client.pcap.zst"
 HOST_SECTIONS = ["diagnosis", "latency", "hops", "occupancy", "flames", "clocks", "losses"]

@@ -8,8 +8,8 @@ from functools import partial
 from importlib import import_module
 
 from tracekit.batch.workers import Failure, Item, LocalWorkers, Result
-from tracekit.model.budget import chosen_budget
-from tracekit.model.errors import TracekitError, describe_fault
+from tracekit.columns.budget import chosen_budget
+from tracekit.errors import TracekitError, describe_fault
 from tracekit.version import VERSION
 
 _CONNECT_SECONDS = 10

@@ -3,17 +3,17 @@
 import time
 from dataclasses import replace
 
-from tracekit._exporting import choose_destination, export
-from tracekit._pipeline import NO_CAPTURE
-from tracekit._selecting import UnmatchedGlobError
 from tracekit.batch.index import Record, Status
 from tracekit.batch.loading import load_one_of_many
 from tracekit.batch.outputs import total_bytes
 from tracekit.batch.planning import LEFT_OUT, Job
+from tracekit.errors import InputError, TracekitError
 from tracekit.inputs.files import display_name, why_unread
 from tracekit.model.diagnostics import DiagnosticLog, warnings_among
-from tracekit.model.errors import InputError, TracekitError
 from tracekit.model.writing import WriteOptions
+from tracekit.pipeline.export import choose_destination, export
+from tracekit.pipeline.load import NO_CAPTURE
+from tracekit.pipeline.select import UnmatchedGlobError
 
 
 def convert(job: Job) -> Record:

@@ -14,8 +14,8 @@ from typing import TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.model.errors import TracekitError
-from tracekit.store.atomic import whole_file
+from tracekit.errors import TracekitError
+from tracekit.store.disk.atomic import whole_file
 
 INDEX_NAME = "index.parquet"
 JOURNAL_NAME = ".tracekit-journal"

@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from tracekit._pipeline import LoadedTrace, load_trace
-from tracekit._selecting import UnmatchedGlobError
+from tracekit.errors import UsageError
 from tracekit.inputs.naming import matches_source
-from tracekit.model.errors import UsageError
+from tracekit.pipeline.load import LoadedTrace, load_trace
+from tracekit.pipeline.select import UnmatchedGlobError
 
 
 def load_one_of_many(inputs: Sequence[Path], options: Mapping[str, Any]) -> LoadedTrace:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tracekit.store.atomic import is_partial
-from tracekit.store.manifest import is_store
+from tracekit.store.disk.atomic import is_partial
+from tracekit.store.disk.manifest import is_store
 
 
 def total_bytes(outputs: Iterable[Path]) -> int | None:

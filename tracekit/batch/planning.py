@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tracekit._options import check_options
-from tracekit._registry import converters, plugins
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
 from tracekit.batch.loading import require_matches
 from tracekit.batch.source_options import SourceOptions
 from tracekit.batch.survey import Entry, Kind, survey
+from tracekit.errors import InputError, UsageError
 from tracekit.inputs.files import display_name
 from tracekit.model.catalog import TABLES
-from tracekit.model.errors import InputError, UsageError
-from tracekit.store.manifest import STORE_FORMAT, STORE_SUFFIX
+from tracekit.pipeline.options import check_options
+from tracekit.pipeline.registry import converters, plugins
+from tracekit.store.disk.manifest import STORE_FORMAT, STORE_SUFFIX
 from tracekit.version import VERSION
 
 LEFT_OUT = "--only or --skip leaves it out"

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from tracekit._options import check_options
-from tracekit._progress import Progress
 from tracekit.batch.index import INDEX_NAME
 from tracekit.batch.workers import Execution, Failure
+from tracekit.errors import TracekitError, UsageError
 from tracekit.model.catalog import TABLES
 from tracekit.model.diagnostics import Diagnostic, Problem
-from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.tables import Tables
-from tracekit.store.archive import TRACE, ArchiveTables, EventSchemas
-from tracekit.store.finding import Store, find_stores
+from tracekit.pipeline.options import check_options
+from tracekit.pipeline.progress import Progress
+from tracekit.store.disk.archive import TRACE, ArchiveTables, EventSchemas
+from tracekit.store.disk.finding import Store, find_stores
 
 
 class _Part(NamedTuple):

@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracekit._progress import Progress
 from tracekit.batch.converting import convert, failed
 from tracekit.batch.index import Index, Record, Status, locked_index, read_records
 from tracekit.batch.outputs import remove_outputs, remove_partial_outputs, total_bytes
 from tracekit.batch.planning import Job, Plan, Request, plan
 from tracekit.batch.workers import Execution, Failure
+from tracekit.pipeline.progress import Progress
 
 _SUCCEEDED = (Status.DONE, Status.WARNED)
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path, PurePosixPath
 
-from tracekit._registry import readers
 from tracekit.batch.index import JOURNAL_NAME
+from tracekit.errors import InputError
 from tracekit.inputs.compression import COMPRESSION_SUFFIXES
 from tracekit.inputs.files import InputFile, display_name, unreadable, why_unread
 from tracekit.inputs.members import is_archive
 from tracekit.inputs.walking import Contents, Walker, why_useless
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import InputError
-from tracekit.store.manifest import MANIFEST_NAME, is_store
+from tracekit.pipeline.registry import readers
+from tracekit.store.disk.manifest import MANIFEST_NAME, is_store
 
 _PACKED_ENDING = re.compile(rf"(\.({COMPRESSION_SUFFIXES}))+$")
 _USUAL_NAME = re.compile(

@@ -18,8 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from tracekit.model.budget import chosen_budget, default_workers, set_budget
-from tracekit.model.errors import TracekitError, describe_fault
+from tracekit.columns.budget import chosen_budget, default_workers, set_budget
+from tracekit.errors import TracekitError, describe_fault
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from tracekit.cli import batch, convert, info, latency, open_trace, outliers, profile, query, report
+from tracekit.cli.commands import (
+    batch,
+    convert,
+    info,
+    latency,
+    open_trace,
+    outliers,
+    profile,
+    query,
+    report,
+)
 from tracekit.version import VERSION
 
 app = typer.Typer(

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tracekit._progress import Progress
 from tracekit.cli.terminal import print_warnings
+from tracekit.errors import TracekitError
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
-from tracekit.model.errors import TracekitError
 from tracekit.model.options import DECODING_OPTIONS, KeptEvents
+from tracekit.pipeline.progress import Progress
 
 if TYPE_CHECKING:
-    from tracekit._pipeline import LoadedTrace
+    from tracekit.pipeline.load import LoadedTrace
 
 
 class RowFormat(StrEnum):
@@ -93,7 +93,7 @@ class TraceFlags:
     def load(
         self, inputs: list[str], progress: Progress, kept: KeptEvents = KeptEvents.ALL
     ) -> "LoadedTrace":
-        from tracekit._pipeline import load_trace
+        from tracekit.pipeline.load import load_trace
 
         return load_trace(inputs, self.options, progress, kept)
 
@@ -130,7 +130,7 @@ def _with_flags(command: Callable[..., None], left_out: Collection[str]) -> Call
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        from tracekit._options import limit_memory
+        from tracekit.pipeline.options import limit_memory
 
         given = {name: arguments.pop(name) for name in common}
         limit_memory(given.pop("memory"))

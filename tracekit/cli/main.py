@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 from tracekit.cli.process import prepare_process
-from tracekit.model.errors import TracekitError, UsageError, check_temporary_folder
+from tracekit.errors import TracekitError, UsageError, check_temporary_folder
 
 
 def main() -> None:

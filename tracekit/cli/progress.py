@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tracekit._progress import Progress
-from tracekit.model.wording import printable
+from tracekit.pipeline.progress import Progress
+from tracekit.text import printable
 
 _QUIET_SECONDS = 0.5
 _REFRESH_SECONDS = 0.1

@@ -7,7 +7,7 @@ from numbers import Number
 from unicodedata import east_asian_width
 
 from tracekit.model.diagnostics import Diagnostic, warnings_among
-from tracekit.model.wording import EARLIEST_UNIX_NS, printable
+from tracekit.text import EARLIEST_UNIX_NS, printable
 
 
 def print_note(text: str) -> None:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tracekit.model.errors import UsageError
+from tracekit.errors import UsageError
 
 if TYPE_CHECKING:
     from tracekit.batch.workers import Execution
@@ -34,7 +34,7 @@ def execution(jobs: int | None, scheduler: str | None, timeout: str | None) -> "
 
 
 def _seconds(timeout: str) -> float:
-    from tracekit._options import parse_duration
+    from tracekit.pipeline.options import parse_duration
 
     try:
         ns = parse_duration(f"{timeout}s" if timeout[-1:].isdigit() else timeout)

@@ -21,7 +21,7 @@ def derivations(options: Options) -> list[Derivation]:
 
 
 def _follow(tables: Tables, sink: DerivedSink) -> None:
-    from tracekit.correlate.exchanges.derive import derive
+    from tracekit.correlate.traffic.derive import derive
 
     derive(tables, sink)
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tracekit.errors import InputError, writing_temporary_files
 from tracekit.inputs.members import ARCHIVE_DAMAGE, Member, members_of
 from tracekit.inputs.workspace import ExpansionGuard, Workspace
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import InputError, writing_temporary_files
 
 MAX_MEMBERS = 100_000
 

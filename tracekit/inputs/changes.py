@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import TAIL_BYTES
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import InputError
 
 _CAUSE = "it shrank or was overwritten while it was read"
 _ADVICE = "read a copy of it, or stop the recorder first"

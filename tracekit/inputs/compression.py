@@ -12,9 +12,9 @@ from typing import IO, cast
 
 import pyarrow as pa
 
+from tracekit.errors import writing_temporary_files
 from tracekit.inputs.workspace import ExpansionGuard, Workspace
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import writing_temporary_files
 
 # What the decompressors raise on a cut or corrupt stream.
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)

@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
+from tracekit.errors import InputError, writing_temporary_files
 from tracekit.inputs.compression import decompress, decompressed_head, decompressor_for
 from tracekit.inputs.workspace import Workspace
-from tracekit.model.errors import InputError, writing_temporary_files
 from tracekit.model.reading import HEAD_BYTES
 
 MAX_COMPRESSION_LAYERS = 3

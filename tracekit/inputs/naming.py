@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
+from tracekit.errors import UsageError
 from tracekit.inputs.walking import Contents, FoundCapture
-from tracekit.model.errors import UsageError
 from tracekit.model.reading import SideFile
 
 DEFAULT_MACHINE = "host"

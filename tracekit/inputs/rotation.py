@@ -13,9 +13,9 @@ from pathlib import PurePosixPath
 from statistics import median_low
 from typing import TypeVar
 
+from tracekit.errors import InputError
 from tracekit.inputs.series import SeriesName
 from tracekit.inputs.walking import FoundCapture
-from tracekit.model.errors import InputError
 from tracekit.model.rotation import Ends, Seam
 
 # Each CPU or interface has a buffer of its own, so neighbours overlap a little: by up to this

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
+from tracekit.errors import InputError, UsageError
 from tracekit.formats.sidefiles.identify import identify_side_file
 from tracekit.inputs.archives import unpack_archive
 from tracekit.inputs.compression import COMPRESSION_SUFFIXES
@@ -16,9 +17,8 @@ from tracekit.inputs.files import InputFile, display_name, saved_stream, unreada
 from tracekit.inputs.members import is_archive
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import Problem
-from tracekit.model.errors import InputError, UsageError
 from tracekit.model.reading import HEAD_BYTES, Reader, SideKind
-from tracekit.store.manifest import is_store
+from tracekit.store.disk.manifest import is_store
 
 STDIN = "-"
 CONFIG_NAME = "tracekit.toml"

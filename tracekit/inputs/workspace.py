@@ -5,8 +5,8 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
+from tracekit.errors import InputError, check_temporary_folder
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import InputError, check_temporary_folder
 
 # Real captures shrink 3 to 50 times. Only a small file may expand further than this.
 MAX_EXPANSION = 1000

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tracekit.model.arrays import Int64s
+from tracekit.columns.arrow import Int64s
 
 ClockKind = Literal["wall", "monotonic", "monotonic_raw", "boottime", "tai", "perf", "tsc"]
 ClockStatus = Literal["reference", "aligned", "one_sided", "ambiguous", "unaligned"]

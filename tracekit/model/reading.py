@@ -7,7 +7,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import pyarrow as pa
 
-from tracekit.model.arrays import Array
+from tracekit.columns.arrow import Array
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import Problem
 from tracekit.model.options import KeptEvents

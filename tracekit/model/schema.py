@@ -1,13 +1,15 @@
 """How a table is declared: its columns, their types and their meaning."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 
 import pyarrow as pa
 
-# Text is dictionary-encoded on every bulk path. Users and Parquet files see plain strings.
-TEXT = pa.dictionary(pa.int32(), pa.string())
+from tracekit.columns.arrow import TEXT as TEXT
+from tracekit.errors import TracekitError
+
 BOOL = pa.bool_()
 INT32 = pa.int32()
 INT64 = pa.int64()
@@ -61,3 +63,10 @@ RAW_END = Column("_raw_end", INT64, "The end, on the clock of `raw_ts`")
 # Readers fill in the raw columns only. `ts` and `dur` follow from them once clocks are solved.
 INSTANT = (TS, RAW_TS)
 INTERVAL = (TS, DUR, RAW_TS, RAW_END)
+
+
+def unknown_table(name: str, known: Sequence[str]) -> TracekitError:
+    public = [table for table in known if is_public(table)]
+    nearest = get_close_matches(name, public)
+    advice = f"did you mean {' or '.join(nearest)}?" if nearest else "`tracekit info` lists them"
+    return TracekitError(f"there is no table {name}; {advice}")

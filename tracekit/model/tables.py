@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from tracekit.columns.intervals import Window
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Columns
 
@@ -84,3 +85,18 @@ class Derivation:
     outputs: tuple[str, ...]
     inputs: tuple[str, ...]
     run: Callable[[Tables, DerivedSink], None]
+
+
+class Excerpt(Tables):
+    """Some sources, tables or times of `whole`. With no `windows`, all of the time is kept."""
+
+    whole: Tables
+    windows: Sequence[Window] | None
+
+
+def unselected(tables: Tables) -> Tables:
+    return tables.whole if isinstance(tables, Excerpt) else tables
+
+
+def selected_windows(tables: Tables) -> Sequence[Window] | None:
+    return tables.windows if isinstance(tables, Excerpt) else None

@@ -8,12 +8,12 @@ from typing import Self
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap import layouts, problems
 from tracekit.formats.pcap.frames import Rows
 from tracekit.formats.pcap.magic import SECTION_MAGIC
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Sink
 

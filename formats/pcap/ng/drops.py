@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.pcap.problems import DROPPED
-from tracekit.model.arrays import Array, Int64s
 from tracekit.model.reading import Sink, Values
 
 # Writers say "not known" with all bits set, and no real count comes near that.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap import layouts
@@ -12,7 +13,6 @@ from tracekit.formats.pcap.frames import NS_PER_SECOND
 from tracekit.formats.pcap.ng.blocks import Blocks, Options
 from tracekit.formats.pcap.ng.drops import DropLedger
 from tracekit.formats.pcap.problems import MAX_INTERFACES
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.reading import Sink
 
 IF_NAME, IF_TSRESOL, IF_TSOFFSET = 2, 9, 14

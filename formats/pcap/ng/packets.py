@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap import layouts
 from tracekit.formats.pcap.frames import Direction, Rows, groups
 from tracekit.formats.pcap.ng.blocks import Blocks, BlockType, Options, padded
 from tracekit.formats.pcap.ng.drops import plausible
-from tracekit.model.arrays import Array
 from tracekit.model.reading import Sink
 
 PACKET_LAYOUTS = {

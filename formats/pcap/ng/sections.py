@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.binary.records import MalformedError, Records
@@ -17,7 +18,6 @@ from tracekit.formats.pcap.ng.blocks import ALIGNMENT, Blocks, BlockType, Option
 from tracekit.formats.pcap.ng.drops import plausible
 from tracekit.formats.pcap.ng.interfaces import Interfaces
 from tracekit.formats.pcap.ng.packets import PACKET_LAYOUTS, PacketFields, content_sizes
-from tracekit.model.arrays import Array, Int64s, Mask
 from tracekit.model.reading import Sink
 
 KNOWN_VERSION = 1

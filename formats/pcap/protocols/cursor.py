@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap.frames import Rows, within
 from tracekit.formats.pcap.protocols.numbers import Header
-from tracekit.model.arrays import Array, Int64s, Mask
 
 # Where a decoder sends its packets on to.
 Steps = Iterator[tuple[Header, "Cursor"]]

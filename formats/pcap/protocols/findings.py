@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, Mask, labels, nullable
 from tracekit.formats.binary.interning import Interner
 from tracekit.formats.pcap.frames import ALL, Frames, Rows
 from tracekit.formats.pcap.problems import BAD_HEADER
 from tracekit.formats.pcap.protocols.cursor import Cursor
-from tracekit.model.arrays import Array, Int64s, Mask, labels, nullable
 from tracekit.model.catalog.network import INNER_COLUMNS, INNERMOST_COLUMNS, PACKETS
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Values

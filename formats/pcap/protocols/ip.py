@@ -6,12 +6,12 @@ from dataclasses import replace
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import fields_of, size_of
 from tracekit.formats.pcap.protocols import layouts, numbers
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
 from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.numbers import Header
-from tracekit.model.arrays import Array
 
 # Fragment offsets and most extension headers count in these.
 OCTET_GROUP = 8

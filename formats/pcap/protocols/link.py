@@ -3,13 +3,13 @@
 import construct as c
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.pcap.frames import Direction
 from tracekit.formats.pcap.protocols import layouts, numbers
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
 from tracekit.formats.pcap.protocols.findings import NULL, Findings
 from tracekit.formats.pcap.protocols.numbers import Header
-from tracekit.model.arrays import Array
 
 MAX_802_3_LENGTH = 1500
 MAC_BYTES = 6

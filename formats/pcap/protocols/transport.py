@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
 from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.tunnels import tunnel_steps
-from tracekit.model.arrays import Array
 
 MIN_TCP_BYTES = 20
 DNS_PORT = 53

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts, numbers
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
 from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.numbers import Header
-from tracekit.model.arrays import Array
 
 PPTP_VERSION = 1
 # Switches mirror traffic as Ethernet behind an ERSPAN header. Type I has no header at all, and is

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from tracekit.columns.arrow import Mask
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps
 from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.link import rounded_up
 from tracekit.formats.pcap.protocols.numbers import LINK_TYPES, Header
-from tracekit.model.arrays import Mask
 
 DATA_FRAME = 2
 BETWEEN_ACCESS_POINTS = 3

@@ -1,8 +1,8 @@
 from collections.abc import Callable, Mapping
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.pcap.requests.conversation import Conversation
 from tracekit.formats.pcap.requests.rows import RequestRows, Route
-from tracekit.model.arrays import Array, Int64s
 
 UNTIL_OPENING: int
 

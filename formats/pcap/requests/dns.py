@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from tracekit.columns.arrow import is_valid
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.requests import layouts, problems
@@ -14,7 +15,6 @@ from tracekit.formats.pcap.requests.headed import HeadedRecords
 from tracekit.formats.pcap.requests.innermost import routes
 from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
 from tracekit.formats.pcap.requests.unpacking import unpacker
-from tracekit.model.arrays import is_valid
 
 _LENGTH = unpacker(layouts.DNS_LENGTH)
 _HEADER = unpacker(layouts.DNS_HEADER)

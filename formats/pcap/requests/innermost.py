@@ -3,9 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, contiguous, to_numpy
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.requests.rows import Route
-from tracekit.model.arrays import Array, Int64s, contiguous, numbers
 
 
 def innermost(decoded: Decoded, name: str) -> Array:
@@ -28,4 +28,4 @@ def _numbers(decoded: Decoded, name: str) -> Array:
     column = decoded.columns.get(name)
     if column is None:
         return np.full(len(decoded.frames), -1)
-    return numbers(column.indices if isinstance(column, pa.DictionaryArray) else column)
+    return to_numpy(column.indices if isinstance(column, pa.DictionaryArray) else column)

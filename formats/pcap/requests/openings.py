@@ -4,11 +4,11 @@ from enum import IntEnum
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap.protocols.findings import Payloads
 from tracekit.formats.pcap.requests import layouts
-from tracekit.model.arrays import Array, Int64s
 
 
 class Opening(IntEnum):

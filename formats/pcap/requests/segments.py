@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.protocols.transport import DNS_PORT
 from tracekit.formats.pcap.requests.innermost import innermost, routes
 from tracekit.formats.pcap.requests.openings import Opening, openings
 from tracekit.formats.pcap.requests.rows import Route
-from tracekit.model.arrays import Array, Int64s
 
 PORTS = 1 << 16
 _FIN, _SYN, _RST, _ACK = 0x01, 0x02, 0x04, 0x10

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.grouping import number_groups
-from tracekit.model.arrays import numbers
-from tracekit.model.wording import and_others
+from tracekit.columns.arrow import to_numpy
+from tracekit.columns.groups import distinct_values
+from tracekit.text import and_others
 
 _LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
 WAIT_COLUMNS = (*_LABELS, "dur")
@@ -95,8 +95,8 @@ def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
     reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
     cpus: dict[_Identity, set[int]] = defaultdict(set)
     for batch in waits:
-        groups, values = number_groups(batch, _LABELS)
-        totals = np.bincount(groups, numbers(batch["dur"])).tolist()
+        groups, values = distinct_values(batch, _LABELS)
+        totals = np.bincount(groups, to_numpy(batch["dur"])).tolist()
         for (*who, reason, cpu), total in zip(values, totals, strict=True):
             reasons[_identity(*who)][reason] += int(total)
             cpus[_identity(*who)] |= {cpu} - {None}

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tracekit.analysis.latency.steps import Step
-from tracekit.model.arrays import numbers
+from tracekit.columns.arrow import to_numpy
 from tracekit.model.tables import Tables
-from tracekit.model.wording import counted, lasting
+from tracekit.text import counted, lasting
 
 
 def caveats(tables: Tables, steps: Sequence[Step]) -> list[str]:
@@ -28,7 +28,7 @@ def _clocks(tables: Tables, steps: Sequence[Step]) -> list[str]:
         notes.append(f"Clocks put steps off by up to {lasting(worst)}; round trips are exact.")
     if tables.has_rows("vcpu_states") or tables.has_rows("thread_states"):
         bounds = (
-            numbers(batch["_error_ns"]).max() for batch in tables.batches("waits", ["_error_ns"])
+            to_numpy(batch["_error_ns"]).max() for batch in tables.batches("waits", ["_error_ns"])
         )
         if (worst := max(bounds, default=0)) > 0:
             notes.append(f"Waits are good to {lasting(worst)}.")

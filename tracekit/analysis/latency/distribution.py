@@ -6,7 +6,7 @@ from itertools import count, pairwise
 
 import numpy as np
 
-from tracekit.model.arrays import Int64s
+from tracekit.columns.arrow import Int64s
 
 _MOST_BINS = 9
 # A tail is worth explaining by itself if it holds this much of all the time.

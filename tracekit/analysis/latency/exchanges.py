@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from tracekit.model.arrays import numbers
+from tracekit.columns.arrow import to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.columns.spool import SpooledRows
 from tracekit.model.catalog.journeys import EXCHANGES
 from tracekit.model.catalog.waits import KINDS
-from tracekit.model.ids import IdSet, rows_of
-from tracekit.model.partitioning import by_partition
+from tracekit.model.queries import by_partition, rows_of
 from tracekit.model.schema import is_public
-from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
 _TOTALS = ", ".join(f"sum(dur) filter (kind = '{kind}')::bigint as {kind}" for kind in KINDS)
@@ -33,7 +33,7 @@ def read_exchanges(tables: Tables, columns: Sequence[str], where: str | None) ->
 
 
 def ids_of(batches: Iterable[pa.RecordBatch]) -> IdSet:
-    return IdSet(numbers(batch["exchange"]) for batch in batches)
+    return IdSet(to_numpy(batch["exchange"]) for batch in batches)
 
 
 def exchange_rows(tables: Tables, whole: Tables, where: str | None) -> pa.RecordBatchReader:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.model.arrays import numbers
-from tracekit.model.ids import IdSet, rows_of
+from tracekit.columns.arrow import to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.model.queries import rows_of
 from tracekit.model.tables import Tables
 
 
@@ -32,7 +33,7 @@ def delay_by_finding(tables: Tables, exchanges: IdSet) -> Counter[int]:
     """Add up the ns by which each finding delayed some exchanges. A drop is listed, with 0."""
     delays: Counter[int] = Counter()
     for cases in rows_of(exchanges, tables, "_finding_cases", ["finding", "dur"]):
-        findings, rows = np.unique(numbers(cases["finding"]), return_inverse=True)
-        totals = np.bincount(rows, numbers(cases["dur"], 0)).astype(np.int64)
+        findings, rows = np.unique(to_numpy(cases["finding"]), return_inverse=True)
+        totals = np.bincount(rows, to_numpy(cases["dur"], 0)).astype(np.int64)
         delays.update(dict(zip(findings.tolist(), totals.tolist(), strict=True)))
     return delays

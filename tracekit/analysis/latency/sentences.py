@@ -8,7 +8,7 @@ from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.services import Service
 from tracekit.analysis.latency.steps import Step
 from tracekit.model.tables import Tables
-from tracekit.model.wording import counted, in_ms, lasting, percent
+from tracekit.text import counted, in_ms, lasting, percent
 
 # A cause after the first is named only with this share of the time, as is the finding behind it.
 _NOTABLE_SHARE = 0.2

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.distribution import Distribution, Percentiles, slow_threshold
-from tracekit.analysis.latency.grouping import number_groups
-from tracekit.model.arrays import filtered, is_in, numbers
-from tracekit.model.spool import SpooledRows
+from tracekit.columns.arrow import filtered, is_in, to_numpy
+from tracekit.columns.groups import distinct_values
+from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
-from tracekit.model.wording import endpoint
+from tracekit.text import endpoint
 
 COLUMNS = ("ts", "dur", "protocol", "src", "dst", "dst_port", "_point", "_server_point")
 # A port scan has a service for each packet. Only the busiest are described.
@@ -59,12 +59,12 @@ def find_services(exchanges: SpooledRows, tables: Tables) -> tuple[list[Service]
     times = {tuple(row[name] for name in _KEY): Distribution() for row in busiest}
     routes: dict[Key, Counter[Key]] = defaultdict(Counter)
     for batch in exchanges:
-        groups, keys = number_groups(batch, _KEY)
+        groups, keys = distinct_values(batch, _KEY)
         for group, key in enumerate(keys):
             if key in times:
                 own = filtered(batch, groups == group)
-                times[key].add(numbers(own["dur"].drop_null()))
-                taken, points = number_groups(own, ["_point", "_server_point"])
+                times[key].add(to_numpy(own["dur"].drop_null()))
+                taken, points = distinct_values(own, ["_point", "_server_point"])
                 routes[key].update(dict(zip(points, np.bincount(taken).tolist(), strict=True)))
     machines = {
         row["point"]: row["machine"]
@@ -83,7 +83,7 @@ def exchanges_of(service: Service, exchanges: SpooledRows) -> Iterator[pa.Record
     protocol, dst, port = service.key
     for batch in exchanges:
         own = is_in(batch["protocol"], protocol) & is_in(batch["dst"], dst)
-        yield filtered(batch, own & (numbers(batch["dst_port"]) == (-1 if port is None else port)))
+        yield filtered(batch, own & (to_numpy(batch["dst_port"]) == (-1 if port is None else port)))
 
 
 def _describe(

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.distribution import Distribution, Percentiles
-from tracekit.analysis.latency.grouping import rows_by_group
 from tracekit.analysis.latency.services import SERVER_LAYERS, Service
-from tracekit.model.arrays import Mask, is_valid, numbers
-from tracekit.model.ids import IdSet, rows_of
+from tracekit.columns.arrow import Mask, is_valid, to_numpy
+from tracekit.columns.groups import IdSet, rows_by_group
+from tracekit.model.queries import rows_of
 from tracekit.model.tables import Tables
 
 STEP_KEY = ("kind", "from_point", "to_point")
@@ -69,7 +69,7 @@ class StepNames:
 
 def exchange_steps(tables: Tables, service: Service, answered: IdSet, slow: IdSet) -> list[Step]:
     hops = (
-        (rows, slow.contains(numbers(rows["exchange"])))
+        (rows, slow.contains(to_numpy(rows["exchange"])))
         for rows in rows_of(answered, tables, "hops", _COLUMNS)
     )
     return _steps(hops, StepNames(tables), service.slow, service.answered - service.slow)
@@ -92,7 +92,7 @@ def _steps(
     """List the steps in the order in which they are taken."""
     tallies: dict[tuple[str | None, str, str], _Tally] = defaultdict(_Tally)
     for batch, is_slow in hops:
-        times, errors, places = (numbers(batch[name]) for name in ("dur", "error_ns", "hop"))
+        times, errors, places = (to_numpy(batch[name]) for name in ("dur", "error_ns", "hop"))
         for key, rows in rows_by_group(batch, STEP_KEY):
             tally, own = tallies[key], times[rows]
             tally.times.add(own)

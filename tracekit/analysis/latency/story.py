@@ -10,12 +10,13 @@ from tracekit.analysis.latency import sentences
 from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, cause_of, total_causes
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
-from tracekit.model.arrays import numbers, plain_schema
-from tracekit.model.errors import UsageError
-from tracekit.model.ids import IdSet, rows_of
+from tracekit.columns.arrow import plain_schema, to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.errors import UsageError
+from tracekit.model.queries import rows_of
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
-from tracekit.model.wording import endpoint, lasting
+from tracekit.text import endpoint, lasting
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
 def _find(tables: Tables, exchange: int) -> dict[str, Any]:
     last = 0
     for batch in tables.batches("exchanges"):
-        ids = numbers(batch["exchange"])
+        ids = to_numpy(batch["exchange"])
         last = max(last, int(ids.max()))
         if found := batch.filter(ids == exchange).to_pylist():
             return dict(found[0])
@@ -96,7 +97,7 @@ def _of_journeys(tables: Tables, table: str, journey: int | None) -> list[dict[s
     return [
         row
         for batch in (tables.batches(table) if journey else ())
-        for row in batch.filter(numbers(batch["journey"]) == journey).to_pylist()
+        for row in batch.filter(to_numpy(batch["journey"]) == journey).to_pylist()
     ]
 
 

@@ -14,9 +14,10 @@ from tracekit.analysis.latency.exchanges import ids_of, read_exchanges
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
 from tracekit.analysis.latency.services import COLUMNS, Service, exchanges_of, find_services
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
-from tracekit.model.arrays import filtered, is_valid, numbers
-from tracekit.model.ids import IdSet, rows_of
-from tracekit.model.spool import SpooledRows
+from tracekit.columns.arrow import filtered, is_valid, to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.queries import rows_of
 from tracekit.model.tables import Tables
 
 # Steady round trips below this are no reason to record more.
@@ -81,7 +82,7 @@ def summarise_latency(
     own = exchanges_of(service, exchanges)
     round_trips = SpooledRows(_TIMES, (batch.select(_TIMES.names).drop_null() for batch in own))
     answered = ids_of(round_trips)
-    slow = ids_of(filtered(rows, numbers(rows["dur"]) > service.slow_ns) for rows in round_trips)
+    slow = ids_of(filtered(rows, to_numpy(rows["dur"]) > service.slow_ns) for rows in round_trips)
     steps = exchange_steps(whole, service, answered, slow)
     explained = slow if service.slow else answered
     causes = total_causes(rows_of(explained, whole, "waits", WAIT_COLUMNS))
@@ -117,7 +118,7 @@ def _findings(tables: Tables, whole: Tables, exchanges: IdSet | None) -> list[Fi
     if exchanges is not None:
         kept = set(delay_by_finding(whole, exchanges))
     elif tables is not whole:
-        kept = set(np.unique(numbers(tables.table("_finding_cases", ["finding"])[0])).tolist())
+        kept = set(np.unique(to_numpy(tables.table("_finding_cases", ["finding"])[0])).tolist())
     else:
         return findings
     return [
@@ -141,7 +142,7 @@ def slowest_of(round_trips: SpooledRows, count: int) -> pa.Table:
     kept = round_trips.schema.empty_table()
     for batch in round_trips:
         kept = pa.concat_tables([kept, pa.table(batch)])
-        kept = kept.take(np.argsort(-numbers(kept["dur"]), kind="stable")[:count])
+        kept = kept.take(np.argsort(-to_numpy(kept["dur"]), kind="stable")[:count])
     return kept
 
 
@@ -155,4 +156,4 @@ def _slowest(tables: Tables, round_trips: SpooledRows, count: int) -> list[SlowE
 
 
 def _own(waits: Sequence[pa.RecordBatch], exchange: int) -> Iterator[pa.RecordBatch]:
-    return (batch.filter(numbers(batch["exchange"]) == exchange) for batch in waits)
+    return (batch.filter(to_numpy(batch["exchange"]) == exchange) for batch in waits)

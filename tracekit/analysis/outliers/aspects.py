@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from tracekit.analysis.outliers.features import OTHER_NAMES, Subject
-from tracekit.model.arrays import Array
+from tracekit.columns.arrow import Array
 
 # The Hellinger distance between two mixes: 0 if they are the same, 1 if they share nothing.
 MIX_DISTANCE = 0.45

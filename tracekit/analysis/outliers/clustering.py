@@ -14,7 +14,7 @@ from tracekit.analysis.outliers.features import (
     list_subjects,
     measure_latencies,
 )
-from tracekit.model.arrays import Array
+from tracekit.columns.arrow import Array
 from tracekit.model.tables import Tables
 
 Value = TypeVar("Value")

@@ -18,11 +18,11 @@ from tracekit.analysis.profile.hosts import Domain, Host, traced_domains
 from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
 from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
-from tracekit.model.arrays import codes_and_names, is_valid, nullable, numbers
+from tracekit.columns.arrow import codes_and_names, is_valid, nullable, to_numpy
+from tracekit.columns.intervals import length
+from tracekit.errors import TracekitError
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import TracekitError
 from tracekit.model.tables import Tables
-from tracekit.model.windows import length
 
 # It stands in every key but `machine`, for CPU time that no sample accounts for.
 UNATTRIBUTED = "[unattributed]"
@@ -111,7 +111,7 @@ def require_content(profile: Profile) -> None:
 
 def _with_rounding_returned(sites: pa.Table, domains: Mapping[str, Domain]) -> pa.Table:
     """Each site was rounded down. If no more than that is left over, the largest site gets it."""
-    times, stacks = numbers(sites["cpu_ns"], 0).copy(), numbers(sites["stack"])
+    times, stacks = to_numpy(sites["cpu_ns"], 0).copy(), to_numpy(sites["stack"])
     codes, names = codes_and_names(sites["machine"])
     for code, name in enumerate(names):
         rows = np.flatnonzero((codes == code) & (times > 0))

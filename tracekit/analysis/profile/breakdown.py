@@ -11,11 +11,11 @@ import pyarrow as pa
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.events import ratios_among
 from tracekit.analysis.profile.layers import IDLE
-from tracekit.analysis.profile.numbering import number_rows
 from tracekit.analysis.profile.sites import KEYS, same
 from tracekit.analysis.profile.stacks import FUNCTION
-from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
-from tracekit.model.errors import UsageError
+from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
+from tracekit.columns.groups import distinct_rows
+from tracekit.errors import UsageError
 
 _AMOUNTS = ("samples", "period", "cpu_ns")
 _RATIOS = pa.schema([("numerator", pa.string()), ("denominator", pa.string())])
@@ -68,9 +68,9 @@ def breakdown(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Tabl
 def _shares(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Table:
     """List each site under its own keys, and again under those of each of its callers."""
     names = [*keys, "event", "label"]
-    numbering, firsts = number_rows(sites.select(names))
+    numbering, firsts = distinct_rows(sites.select(names))
     own = _summed(sites, np.arange(len(sites)), numbering)
-    parts = [_named(own, sites.select(names).take(firsts[numbers(own["key"])]), is_own=True)]
+    parts = [_named(own, sites.select(names).take(firsts[to_numpy(own["key"])]), is_own=True)]
     # Beside a module or symbol, the layer is that of the sample.
     of_frames = [key for key in keys if key in FUNCTION] or [key for key in keys if key == "layer"]
     if of_frames and len(profile.functions):
@@ -88,12 +88,12 @@ def _callers(
         counted = is_valid(functions["layer"]) & ~is_in(functions["layer"], IDLE)
     own = sites.select(of_frames)
     places = pa.concat_tables([functions.select(of_frames).cast(own.schema), own]).combine_chunks()
-    numbering, firsts = number_rows(places)
+    numbering, firsts = distinct_rows(places)
     of_function, of_site = np.split(numbering, [len(functions)])
     count = len(firsts)
-    groups, group_firsts = number_rows(sites.select(of_samples))
+    groups, group_firsts = distinct_rows(sites.select(of_samples))
     sums = []
-    for frames in profile.stacks.frames_of(numbers(sites["stack"])):
+    for frames in profile.stacks.frames_of(to_numpy(sites["stack"])):
         rows, reached = frames.owners + frames.part.start, of_function[frames.functions]
         is_caller = counted[frames.functions] & (reached != of_site[rows])
         pairs = np.sort((rows * count + reached)[is_caller])
@@ -103,8 +103,8 @@ def _callers(
     if not sums:
         return []
     parts = pa.concat_tables(sums)
-    summed = _summed(parts, np.arange(len(parts)), numbers(parts["key"]))
-    group, place = np.divmod(numbers(summed["key"]), count)
+    summed = _summed(parts, np.arange(len(parts)), to_numpy(parts["key"]))
+    group, place = np.divmod(to_numpy(summed["key"]), count)
     names = sites.select(of_samples).take(group_firsts[group]), places.take(firsts[place])
     return [_named(summed, *names, is_own=False)]
 
@@ -126,7 +126,7 @@ def _with_build_ids(profile: Profile, rows: pa.Table, keys: Sequence[str]) -> pa
     for (machine, module), build_id in profile.build_ids.items():
         builds[(machine, module) if "machine" in keys else (module,)].add(build_id)
     places = rows.select([key for key in ("machine", "module") if key in keys])
-    numbering, firsts = number_rows(places)
+    numbering, firsts = distinct_rows(places)
     listed = [
         " ".join(sorted(builds[tuple(place.values())])) or None
         for place in places.take(firsts).to_pylist()

@@ -8,11 +8,10 @@ from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.events import CYCLES, label_of, time_events
 from tracekit.analysis.profile.hosts import Domain, running_within
 from tracekit.analysis.profile.tally import tally
+from tracekit.columns.intervals import Window, intersection, length, union
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.excerpt import selected_windows
-from tracekit.model.tables import Tables
-from tracekit.model.windows import Window, intersection, length, union
+from tracekit.model.tables import Tables, selected_windows
 
 # Samples are matched to vCPU states only if the clocks agree to this share of a selected window.
 _TOLERATED_CLOCK_ERROR = 0.1

@@ -10,7 +10,7 @@ from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure
 from tracekit.analysis.profile.sites import same
 from tracekit.analysis.profile.units import count_units
-from tracekit.model.errors import TracekitError
+from tracekit.errors import TracekitError
 
 # The chance that noise alone makes any row of a comparison pass for a change.
 _FALSE_ALARMS = 0.01

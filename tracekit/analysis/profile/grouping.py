@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile.budgets import SampledEvent
 from tracekit.analysis.profile.stacks import FUNCTION, Functions
-from tracekit.model.arrays import Int64s, nullable, numbers, plain_schema
+from tracekit.columns.arrow import Int64s, nullable, plain_schema, to_numpy
+from tracekit.columns.spool import SpooledRows
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
-from tracekit.model.spool import SpooledRows
 from tracekit.model.tables import Tables
 
 _COPIED = ("source", "event", "pid", "comm", "mode", "cpu")
@@ -56,7 +56,7 @@ def _grouped_batches(
         columns = [*_COPIED, *FUNCTION, "stack", "tid", "period", *(["ts"] if timed else [])]
         for batch in tables.batches("samples", columns, source):
             # Without the table `stacks`, every id is out of range and so gets the empty stack.
-            stacks = models[numbers(batch["stack"]).clip(max=len(models) - 1)]
+            stacks = models[to_numpy(batch["stack"]).clip(max=len(models) - 1)]
             numbered = {"function": functions.number(batch), "stack": stacks}
             rows = pa.table(_with_sums(batch, timed) | numbered)
             grouped = rows.group_by(_KEYS, use_threads=False)
@@ -67,9 +67,9 @@ def _grouped_batches(
 
 def _with_sums(batch: pa.RecordBatch, timed: SampledEvent | None) -> dict[str, pa.Array]:
     columns = {name: batch[name] for name in (*_COPIED, "period")}
-    periods = timely = numbers(batch["period"], 0).astype(np.float64)
+    periods = timely = to_numpy(batch["period"], 0).astype(np.float64)
     if timed and timed.window:
-        times = numbers(batch["ts"])
+        times = to_numpy(batch["ts"])
         timely = periods * ((times >= timed.window[0]) & (times <= timed.window[1]))
     if not (timed and timed.has_cpus):
         columns["cpu"] = pa.nulls(batch.num_rows, batch["cpu"].type)

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.tally import rows_by_vcpu, tally
-from tracekit.model.arrays import is_in, numbers
+from tracekit.columns.arrow import is_in, to_numpy
+from tracekit.columns.intervals import Coverage, Window, length, union
 from tracekit.model.tables import Tables
-from tracekit.model.windows import Coverage, Window, length, union
 
 STATE_TABLES = ("vcpu_states", "_vcpu_edge_states")
 
@@ -73,7 +73,7 @@ def running_within(
     coverages = {domain: Coverage.of(own) for domain, own in spans.items()}
     ran: dict[tuple[str, int], Counter[int]] = {domain: Counter() for domain in spans}
     for batch in batches_in_state(tables, "running") if spans else ():
-        starts, durations = numbers(batch["ts"]), numbers(batch["dur"], 0)
+        starts, durations = to_numpy(batch["ts"]), to_numpy(batch["dur"], 0)
         for (host, domain, vcpu), rows in rows_by_vcpu(batch):
             if coverage := coverages.get((host, domain)):
                 inside = coverage.within(starts[rows], starts[rows] + durations[rows])

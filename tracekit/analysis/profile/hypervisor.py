@@ -11,10 +11,10 @@ import pyarrow as pa
 from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
-from tracekit.model.arrays import Int64s, is_in, is_valid, nullable, numbers
-from tracekit.model.budget import working_bytes
+from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
+from tracekit.columns.budget import working_bytes
+from tracekit.columns.intervals import Coverage
 from tracekit.model.tables import BATCH_ROWS, Tables
-from tracekit.model.windows import Coverage
 
 _VCPU = ["machine", "domain", "vcpu"]
 _STATES = ("running", "runnable", "blocked", "offline", "lost")
@@ -58,7 +58,7 @@ def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
         wakes = batch.filter(
             is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
         )
-        durations = numbers(wakes["dur"], 0)
+        durations = to_numpy(wakes["dur"], 0)
         digits = np.log10(durations.clip(min=1)).astype(np.int64) + 1
         rounded = durations - durations % 10 ** (digits - _LATENCY_DIGITS).clip(min=0)
         for vcpu, rows in rows_by_vcpu(wakes):
@@ -112,7 +112,7 @@ def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
 
 
 def _timed(exits: pa.RecordBatch, schedules: Mapping[Key, _Schedule]) -> pa.RecordBatch:
-    starts, elapsed = numbers(exits["ts"]), numbers(exits["dur"]).copy()
+    starts, elapsed = to_numpy(exits["ts"]), to_numpy(exits["dur"]).copy()
     costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
     for vcpu, rows in rows_by_vcpu(exits):
         if vcpu in schedules:
@@ -147,8 +147,8 @@ def _schedules(tables: Tables, exits: Sequence[pa.RecordBatch]) -> dict[Key, _Sc
 def _intervals(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Key, Int64s]]:
     """Yield the starts and ends of each vCPU's rows in each batch."""
     for batch in batches:
-        starts = numbers(batch["ts"])
-        bounds = np.stack([starts, starts + numbers(batch["dur"], 0)])
+        starts = to_numpy(batch["ts"])
+        bounds = np.stack([starts, starts + to_numpy(batch["dur"], 0)])
         for vcpu, rows in rows_by_vcpu(batch):
             yield vcpu, bounds[:, rows]
 

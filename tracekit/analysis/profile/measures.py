@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import MachineTime, Profile
 from tracekit.analysis.profile.budgets import SampledEvent, sampled_spans
 from tracekit.analysis.profile.events import CYCLES
-from tracekit.model.arrays import is_in
-from tracekit.model.errors import UsageError
-from tracekit.model.windows import length
+from tracekit.columns.arrow import is_in
+from tracekit.columns.intervals import length
+from tracekit.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.numbering import number_rows
-from tracekit.model.arrays import Int64s, codes_and_names, contiguous, is_in, numbers
+from tracekit.columns.arrow import Int64s, codes_and_names, contiguous, is_in, to_numpy
+from tracekit.columns.groups import distinct_rows
 
 UNKNOWN = "[unknown]"
 
@@ -31,7 +31,7 @@ class CallPaths:
         )
         self.frames = pa.table({"name": names, "module": modules})
 
-        stacks, sampled = numbers(sites["stack"]), numbers(sites["function"])
+        stacks, sampled = to_numpy(sites["stack"]), to_numpy(sites["function"])
         leaves = self._stacks.innermost(np.ones(len(functions), np.bool_))[stacks]
         steps = {
             "machine": machines + len(functions),
@@ -40,12 +40,12 @@ class CallPaths:
             # The sampled function ends a path whose recorded stack does not end in it.
             "last": np.where(sampled == leaves, -1, sampled),
         }
-        self._path_of_site, firsts = number_rows(pa.table(steps))
+        self._path_of_site, firsts = distinct_rows(pa.table(steps))
         self._steps = {name: values[firsts] for name, values in steps.items()}
 
     def totals(self, column: str, label: str | None = None) -> Int64s:
         """Sum a column of the sites for each path: over one event, or else over all."""
-        amounts = numbers(self._sites[column], 0)
+        amounts = to_numpy(self._sites[column], 0)
         if label is not None:
             amounts = amounts * is_in(self._sites["label"], label)
         totals = np.zeros(len(self._steps["stack"]), np.int64)

@@ -11,7 +11,7 @@ from tracekit.analysis.profile.breakdown import breakdown
 from tracekit.analysis.profile.events import Ratio, ratios_among
 from tracekit.analysis.profile.measures import CPU_TIME, Measure
 from tracekit.analysis.profile.tally import Key
-from tracekit.model.arrays import is_in, is_valid, numbers
+from tracekit.columns.arrow import is_in, is_valid, to_numpy
 
 
 @dataclass
@@ -48,7 +48,7 @@ def rank(
     wanted = is_in(sites["label"], *names)
     if first == CPU_TIME:
         wanted |= is_valid(sites["cpu_ns"])
-    is_idle = numbers(sites["is_idle"])
+    is_idle = to_numpy(sites["is_idle"])
     entries: dict[Key, Entry] = defaultdict(Entry)
     whole = Entry()
     for row in breakdown(profile, sites.filter(wanted & ~is_idle), keys).to_pylist():

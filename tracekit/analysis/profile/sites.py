@@ -10,7 +10,7 @@ from tracekit.analysis.profile import layers
 from tracekit.analysis.profile.budgets import Budget, SampledEvent
 from tracekit.analysis.profile.grouping import compact, group_samples
 from tracekit.analysis.profile.stacks import FUNCTION, CallStacks, Functions, read_stacks
-from tracekit.model.arrays import as_text, contiguous, is_in, is_valid, known, numbers
+from tracekit.columns.arrow import as_text, contiguous, is_in, is_valid, null_if_negative, to_numpy
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
 from tracekit.model.tables import Tables
 
@@ -129,12 +129,12 @@ def _layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
     layer = as_text(contiguous(functions["layer"]))
     in_kernel = is_valid(layer) & ~is_in(layer, layers.APPLICATION)
     callers = stacks.innermost(in_kernel & ~is_in(layer, layers.HYPERCALLS))
-    owns = np.append(numbers(functions["owns_hypercalls"], False), False)[callers]
+    owns = np.append(to_numpy(functions["owns_hypercalls"], False), False)[callers]
     return pa.table(
         {
             "stack": np.arange(len(callers)),
-            "layer": layer.take(known(stacks.innermost(in_kernel))),
-            "hypercall_owner": layer.take(known(np.where(owns, callers, -1))),
-            "interrupts_idle": stacks.innermost(numbers(functions["interrupts_idle"], False)) >= 0,
+            "layer": layer.take(null_if_negative(stacks.innermost(in_kernel))),
+            "hypercall_owner": layer.take(null_if_negative(np.where(owns, callers, -1))),
+            "interrupts_idle": stacks.innermost(to_numpy(functions["interrupts_idle"], False)) >= 0,
         }
     )

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.numbering import number_rows
-from tracekit.model.arrays import Array, Int64s, numbers, ranges
+from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.groups import distinct_rows
+from tracekit.columns.rows import ranges
 from tracekit.model.tables import Tables
 
 FUNCTION = ("module", "symbol")
@@ -22,7 +23,7 @@ class Functions:
         self._numbers: dict[tuple[str | None, str | None], int] = {}
 
     def number(self, batch: pa.RecordBatch) -> Array:
-        in_batch, firsts = number_rows(batch.select(FUNCTION))
+        in_batch, firsts = distinct_rows(batch.select(FUNCTION))
         names = (_texts(batch[name].take(firsts)) for name in FUNCTION)
         known = self._numbers
         found = [known.setdefault(function, len(known)) for function in zip(*names, strict=True)]
@@ -84,7 +85,7 @@ class CallStacks:
         for frames in self.frames_of(np.arange(len(hashes))):
             steps = (frames.depths << 32 | frames.functions + 1).view(np.uint64)
             np.add.at(hashes[frames.part], frames.owners, _scrambled(steps))
-        numbering, firsts = number_rows(pa.table({"hash": hashes}))
+        numbering, firsts = distinct_rows(pa.table({"hash": hashes}))
         return firsts[numbering]
 
 
@@ -97,12 +98,12 @@ def _scrambled(values: Array) -> Array:
 
 
 def read_stacks(tables: Tables, functions: Functions) -> CallStacks:
-    last_ids = (int(numbers(batch[0]).max()) for batch in tables.batches("stacks", ["stack"]))
+    last_ids = (int(to_numpy(batch[0]).max()) for batch in tables.batches("stacks", ["stack"]))
     lengths = np.zeros(max(last_ids, default=-1) + 2, np.int64)
     for batch in tables.batches("stacks", ["stack"]):
-        np.add.at(lengths, numbers(batch[0]), 1)
+        np.add.at(lengths, to_numpy(batch[0]), 1)
     stacks = CallStacks(np.cumsum(lengths) - lengths, lengths, np.zeros(lengths.sum(), np.int32))
     for batch in tables.batches("stacks", ["stack", "depth", *FUNCTION]):
-        places = stacks.starts[numbers(batch["stack"])] + numbers(batch["depth"])
+        places = stacks.starts[to_numpy(batch["stack"])] + to_numpy(batch["depth"])
         stacks.functions[places] = functions.number(batch)
     return stacks

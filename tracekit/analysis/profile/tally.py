@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import Array, numbers
-from tracekit.model.parallel import ordered_map
+from tracekit.columns.arrow import Array, to_numpy
+from tracekit.columns.parallel import ordered_map
 
 Key = tuple[Any, ...]
 
@@ -35,7 +35,7 @@ def rows_by_vcpu(batch: pa.RecordBatch) -> Iterator[tuple[Key, Array]]:
     if not batch.num_rows:
         return
     host = batch["machine"][0].as_py()
-    domains, vcpus = numbers(batch["domain"]), numbers(batch["vcpu"])
+    domains, vcpus = to_numpy(batch["domain"]), to_numpy(batch["vcpu"])
     keys = domains.astype(np.int64) << 32 | vcpus.astype(np.uint32)
     order = np.argsort(keys, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):

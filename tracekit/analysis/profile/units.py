@@ -5,9 +5,9 @@ import pyarrow as pa
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.budgets import sampled_spans
+from tracekit.columns.intervals import ALL_TIME, Window, union
+from tracekit.errors import TracekitError
 from tracekit.model.clocks import RelativeErrors
-from tracekit.model.errors import TracekitError
-from tracekit.model.windows import ALL_TIME, Window, union
 
 # A journey is one packet, however many points saw it and however offload cut it up.
 _UNITS = {

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tracekit.analysis.requests.tree import parent_rows
+from tracekit.errors import TracekitError, UsageError
 from tracekit.model import span_ids
-from tracekit.model.errors import TracekitError, UsageError
 from tracekit.model.tables import Tables
 
 _CAUSE_OF_WAIT = {"vcpu_runnable": "vcpu_wait", "thread_runnable": "thread_wait"}

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from tracekit.model.partitioning import by_partition
-from tracekit.model.spool import SpooledRows
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
 # A part of a path that is a number, a UUID or a long run of hex digits.

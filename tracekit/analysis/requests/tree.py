@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.model.arrays import Int64s, numbers
+from tracekit.columns.arrow import Int64s, to_numpy
 
 # Of the many spans that may have one id, only those that start nearest a child are considered.
 _NEAREST = 4
@@ -33,7 +33,7 @@ def parent_rows(spans: pa.RecordBatch) -> Int64s:
         for name in ("span_id", "parent_id")
     )
     # The first row with an id stands for all that have it.
-    own, parents = (numbers(pc.index_in(each, keys)).astype(np.int64) for each in (keys, wanted))
+    own, parents = (to_numpy(pc.index_in(each, keys)).astype(np.int64) for each in (keys, wanted))
     is_shared = np.append(np.bincount(own, minlength=len(own)) > 1, False)
     rows = np.flatnonzero(is_shared[own] | is_shared[parents])
     columns = (spans[name].take(rows).to_pylist() for name in _Span._fields[1:])

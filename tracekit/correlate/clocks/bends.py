@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Mask
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Link
 from tracekit.correlate.clocks.program import Program, Shape
-from tracekit.model.arrays import Array, Mask
 
 # An offset that changes faster than this has stepped.
 _FASTEST_WANDER = 0.05

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from tracekit.columns.arrow import to_numpy
 from tracekit.correlate.clocks.links import Floats, Line, Link
 from tracekit.correlate.clocks.machines import Machines
-from tracekit.model.arrays import numbers
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.tables import Tables
@@ -45,7 +45,7 @@ class Clock:
 
     def elapsed(self, raw: pa.Array) -> Floats:
         """Turn raw times into the ns since its first record that links hold."""
-        times: Floats = (numbers(raw, self.raw_first) - self.raw_first) * self.stated.ns_per_tick
+        times: Floats = (to_numpy(raw, self.raw_first) - self.raw_first) * self.stated.ns_per_tick
         return times
 
 

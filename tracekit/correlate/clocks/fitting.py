@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.gaps import Events, Gaps, depths
 from tracekit.correlate.clocks.links import MAX_DRIFT, Floats, Line, Link
-from tracekit.model.arrays import Array
 
 _OFFSET_CELLS = 48
 _DRIFT_CELLS = 13

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.correlate.clocks.links import Floats
-from tracekit.model.arrays import Array, Int64s, Mask
 
 # The lane of an event that may belong to any other.
 ANY_LANE = -1

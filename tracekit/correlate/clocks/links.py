@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.model.arrays import Array, Mask
+from tracekit.columns.arrow import Array, Mask
 
 # Times here are ns since a clock's first record, at its stated rate, so floats hold them exactly.
 Floats = NDArray[np.float64]

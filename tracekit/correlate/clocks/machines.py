@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePosixPath
 
-from tracekit.model.errors import UsageError
+from tracekit.errors import UsageError
 from tracekit.model.tables import Tables
 
 DOM0_NAMES = ("dom0", "domain-0")

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.links import MAX_DRIFT, Floats, Link
-from tracekit.model.arrays import Array
 
 # The program works in microseconds, which suits the solver's tolerances.
 UNIT_NS = 1000.0

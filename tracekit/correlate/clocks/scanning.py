@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.gaps import ANY_LANE, Events, Gaps
 from tracekit.correlate.clocks.links import Floats, Line
-from tracekit.model.arrays import Array
 
 _BINS_PER_GAP = 12
 _FEWEST_BINS = 1 << 14

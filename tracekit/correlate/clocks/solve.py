@@ -9,9 +9,9 @@ from tracekit.correlate.clocks.groups import between_timebases, by_timebase, rea
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.machines import Machine, Machines
 from tracekit.correlate.clocks.timeline import Timeline
+from tracekit.errors import UsageError
 from tracekit.model.clocks import ClockPiece
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.errors import UsageError
 from tracekit.model.options import Options
 from tracekit.model.tables import Tables
 

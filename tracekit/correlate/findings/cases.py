@@ -6,9 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import NONE, Rows, grouped
-from tracekit.model.arrays import Array, Int64s
-from tracekit.model.wording import counted, lasting
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.rows import NONE, Rows
+from tracekit.text import counted, lasting
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ AnyCases = TypeVar("AnyCases", bound=Cases)
 def split_by(cases: AnyCases, *columns: Array) -> Iterator[AnyCases]:
     """Part cases by the values of some columns, in order of first appearance."""
     if len(cases):
-        groups, _ = grouped(*columns)
+        groups, _ = distinct_by_hash(*columns)
         order = np.argsort(groups, kind="stable")
         for rows in np.split(order, np.cumsum(np.bincount(groups))[:-1]):
             yield cases[rows]

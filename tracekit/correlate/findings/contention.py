@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tracekit.columns.arrow import Int64s, Mask
+from tracekit.columns.groups import distinct_by_hash
 from tracekit.correlate.findings.cases import Finding, commonest, split_by
 from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS, Delays
 from tracekit.correlate.findings.evidence import Evidence
-from tracekit.correlate.journeys.columns import grouped
-from tracekit.model.arrays import Int64s, Mask
-from tracekit.model.wording import and_others, lasting, percent
+from tracekit.text import and_others, lasting, percent
 
 # For findings that differ only in their names: the cause and the advice.
 _PRIORITY_WORDING = {
@@ -60,7 +60,7 @@ class VcpuFindings:
 
     def _split(self, chosen: Mask, *columns: Int64s) -> Iterator[Int64s]:
         rows = np.flatnonzero(self._delays.matter(chosen))
-        groups, firsts = grouped(*(column[rows] for column in columns))
+        groups, firsts = distinct_by_hash(*(column[rows] for column in columns))
         return (rows[groups == group] for group in range(len(firsts)))
 
     def _slice_wait(self, rows: Int64s) -> Finding:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, Int64s, Mask, is_in, is_valid, to_numpy
+from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.intervals import MICROSECOND, MILLISECOND
+from tracekit.columns.rows import NONE
 from tracekit.correlate.findings.cases import Cases
-from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE, grouped
 from tracekit.correlate.waits.roster import Roster, translated
-from tracekit.model.arrays import Array, Int64s, Mask, is_in, is_valid, numbers
-from tracekit.model.ids import exchanges_by_id
+from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
 
 SHORTEST_DELAY_NS = MILLISECOND
@@ -44,7 +46,7 @@ class Delays(Cases):
     def matter(self, chosen: Mask) -> Mask:
         """Mark the `chosen` that add up to their bar. Behind many neighbours, each is small."""
         lone_journey = np.where(self.exchange == NONE, self.journey, NONE)
-        victims, _ = grouped(self.exchange, lone_journey, self.machine)
+        victims, _ = distinct_by_hash(self.exchange, lone_journey, self.machine)
         matter: Mask = chosen & (np.bincount(victims, self.dur * chosen)[victims] >= self.bar)
         return matter
 
@@ -56,26 +58,26 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
     rows = pa.Table.from_batches(batches, schema)
     hosts, of_vcpu = translated(rows["_host"], roster.number), is_in(rows["kind"], "vcpu_runnable")
     names: dict[str, int] = {}
-    exchanges, is_rate_limit = numbers(rows["exchange"]), is_in(rows["reason"], "rate_limit")
+    exchanges, is_rate_limit = to_numpy(rows["exchange"]), is_in(rows["reason"], "rate_limit")
 
     def number_of_name(name: str) -> int:
         return names.setdefault(name, len(names))
 
     delays = Delays(
-        numbers(rows["ts"]),
-        numbers(rows["dur"]),
+        to_numpy(rows["ts"]),
+        to_numpy(rows["dur"]),
         exchanges,
-        numbers(rows["journey"]),
+        to_numpy(rows["journey"]),
         of_vcpu,
         is_rate_limit,
         np.where(
             hosts == NONE,
             translated(rows["machine"], roster.number),
-            roster.of_domains(hosts, numbers(rows["_domain"])),
+            roster.of_domains(hosts, to_numpy(rows["_domain"])),
         ),
-        numbers(rows["vcpu"]).astype(np.int64),
-        numbers(rows["cpu"]).astype(np.int64),
-        roster.of_domains(hosts, numbers(rows["holder_domain"])),
+        to_numpy(rows["vcpu"]).astype(np.int64),
+        to_numpy(rows["cpu"]).astype(np.int64),
+        roster.of_domains(hosts, to_numpy(rows["holder_domain"])),
         translated(rows["_comm"], number_of_name),
         translated(rows["_holder"], number_of_name),
         np.maximum(_bars(tables, exchanges), SHORTEST_DELAY_NS * ~is_rate_limit),
@@ -85,13 +87,13 @@ def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
 
 def _bars(tables: Tables, exchanges: Int64s) -> Array:
     """Return how long a wait must be to matter in each exchange, or outside any."""
-    round_trips = numbers(exchanges_by_id(tables, exchanges, ["dur"])["dur"])
+    round_trips = to_numpy(exchanges_by_id(tables, exchanges, ["dur"])["dur"])
     any_answered = any(is_valid(batch[0]).any() for batch in tables.batches("exchanges", ["dur"]))
     aside = _SHORTEST_ASIDE_NS if any_answered else 0
     return np.where(exchanges == NONE, aside, _SMALLEST_SHARE * round_trips)
 
 
 def _is_long(waits: pa.RecordBatch) -> Mask:
-    dur = numbers(waits["dur"])
-    is_long: Mask = (dur >= _SHORTEST_PART_NS) & (dur > numbers(waits["_error_ns"]))
+    dur = to_numpy(waits["dur"])
+    is_long: Mask = (dur >= _SHORTEST_PART_NS) & (dur > to_numpy(waits["_error_ns"]))
     return is_long & is_valid(waits["_holder"])

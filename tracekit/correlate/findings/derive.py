@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tracekit.columns.arrow import null_if_negative
+from tracekit.columns.rows import NONE
 from tracekit.correlate.findings import network
 from tracekit.correlate.findings.cases import Finding
 from tracekit.correlate.findings.contention import VcpuFindings, thread_findings
 from tracekit.correlate.findings.delays import read_delays
 from tracekit.correlate.findings.evidence import Evidence
-from tracekit.correlate.journeys.columns import NONE
 from tracekit.correlate.waits.roster import Roster
 from tracekit.correlate.waits.states import has_scheduling
-from tracekit.model.arrays import known
 from tracekit.model.tables import DerivedSink, Tables
 
 
@@ -60,6 +60,8 @@ def _emit(number: int, finding: Finding, sink: DerivedSink) -> None:
         },
     )
     cases = cases[np.argsort(cases.ts, kind="stable")]
-    columns = {name: known(getattr(cases, name)) for name in ("dur", "exchange", "journey")}
+    columns = {
+        name: null_if_negative(getattr(cases, name)) for name in ("dur", "exchange", "journey")
+    }
     common = {"code": finding.code, "machine": finding.machine, "cause": finding.cause}
     sink.emit("_finding_cases", {"finding": number, **common, "ts": cases.ts, **columns})

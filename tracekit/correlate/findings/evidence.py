@@ -4,12 +4,20 @@ from functools import cached_property
 
 import numpy as np
 
+from tracekit.columns.arrow import Int64s, Mask
+from tracekit.columns.intervals import (
+    ALWAYS,
+    FOREVER,
+    MILLISECOND,
+    SECOND,
+    Stretches,
+    Timeline,
+    key_of,
+)
+from tracekit.columns.rows import NONE
 from tracekit.correlate.findings.delays import Delays
-from tracekit.correlate.journeys.columns import MILLISECOND, NONE, SECOND
 from tracekit.correlate.waits.roster import Roster
 from tracekit.correlate.waits.states import DECISION_NS, Marks, Scheduling, State
-from tracekit.correlate.waits.timeline import ALWAYS, FOREVER, Stretches, Timeline, key_of
-from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.tables import Tables
 
 # No scheduler grants a longer slice.

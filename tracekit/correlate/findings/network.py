@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Int64s, Mask, codes_and_names, filtered, is_in, to_numpy
+from tracekit.columns.rows import NONE, changes
 from tracekit.correlate.findings.cases import Cases, Finding, commonest, split_by
 from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS
-from tracekit.correlate.journeys.columns import NONE, changes
-from tracekit.model.arrays import Int64s, Mask, codes_and_names, filtered, is_in, numbers
-from tracekit.model.ids import exchanges_by_id
+from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
-from tracekit.model.wording import counted, endpoint, lasting
+from tracekit.text import counted, endpoint, lasting
 
 _DROP_ADVICE = {
     "NETFILTER_DROP": "Look for the firewall rule whose counter rises (`nft list ruleset`).",
@@ -69,7 +69,7 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
         return
     repeats = repeats[np.lexsort((repeats.ts, repeats.exchange))]
     exchanges = exchanges_by_id(tables, repeats.exchange, ["ts", "dur", "dst", "dst_port"])
-    starts, durations = numbers(exchanges["ts"]), numbers(exchanges["dur"])
+    starts, durations = to_numpy(exchanges["ts"]), to_numpy(exchanges["dur"])
     since = np.where(changes(repeats.exchange), starts, np.roll(repeats.ts, 1))
     is_pending = (durations == NONE) | (repeats.ts <= starts + durations)
     delays = _Packets(since, repeats.ts - since, repeats.exchange, repeats.journey, repeats.row)
@@ -97,7 +97,7 @@ def _journeys(tables: Tables, flag: str, columns: Sequence[str]) -> pa.Table:
     """Read the journeys that were dropped, or are retransmissions. Most traces have none."""
 
     def chosen(batch: pa.RecordBatch) -> Mask:
-        return is_in(batch[flag], "dropped") if flag == "outcome" else numbers(batch[flag], 0)
+        return is_in(batch[flag], "dropped") if flag == "outcome" else to_numpy(batch[flag], 0)
 
     schema = pa.schema(map(tables.schema("journeys").field, [*columns, flag]))
     if not any(chosen(batch).any() for batch in tables.batches("journeys", [flag])):
@@ -107,7 +107,7 @@ def _journeys(tables: Tables, flag: str, columns: Sequence[str]) -> pa.Table:
 
 
 def _cases(rows: pa.Table) -> _Packets:
-    ts, exchange, journey = (numbers(rows[name]) for name in _CASE_COLUMNS)
+    ts, exchange, journey = (to_numpy(rows[name]) for name in _CASE_COLUMNS)
     return _Packets(ts, np.full(len(rows), NONE), exchange, journey, np.arange(len(rows)))
 
 

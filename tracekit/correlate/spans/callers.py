@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.model.arrays import nullable, numbers
+from tracekit.columns.arrow import nullable, to_numpy
 
 # Only this many of a trace's unfinished requests are considered, the latest ones.
 _MOST_CANDIDATES = 256
@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 def with_callers(calls: pa.RecordBatch) -> dict[str, pa.Array]:
     """Make each call a child of its caller's server span. `calls` holds whole traces, in order."""
     traces = calls["trace_id"]
-    same = numbers(pc.equal(traces[1:], traces[:-1]))
+    same = to_numpy(pc.equal(traces[1:], traces[:-1]))
     rows = np.flatnonzero(np.append(same, False) | np.append(False, same))
     in_company = (calls[name].take(rows).to_pylist() for name in _Call._fields[1:])
     callers, inferred = np.full(len(calls), -1), np.zeros(len(calls), np.bool_)
@@ -49,7 +49,7 @@ def with_callers(calls: pa.RecordBatch) -> dict[str, pa.Array]:
     return dict(zip(calls.schema.names, calls.columns, strict=True)) | {
         "parent_id": pc.coalesce(calls["server_id"].take(chosen), calls["parent_id"]),
         "client_service": pc.if_else(calls["client_reported"], calls["client_service"], service),
-        "parent_inferred": nullable(inferred & ~numbers(calls["client_reported"])),
+        "parent_inferred": nullable(inferred & ~to_numpy(calls["client_reported"])),
     }
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tracekit.model.arrays import filtered, known, numbers
-from tracekit.model.grouped import whole_groups
-from tracekit.model.ids import IdSet
-from tracekit.model.partitioning import by_partition
+from tracekit.columns.arrow import filtered, null_if_negative, to_numpy, whole_groups
+from tracekit.columns.groups import IdSet
+from tracekit.model.queries import by_partition
 from tracekit.model.schema import INT64, TEXT
 from tracekit.model.tables import Tables
 
@@ -125,15 +124,15 @@ def _carried_requests(tables: Tables) -> Iterator[pa.RecordBatch]:
 
     Journeys are numbered from 1 in the order of their rows, and sightings come in that order too.
     """
-    starts = IdSet(numbers(batch["frame"]) for batch in tables.batches("_requests", ["frame"]))
+    starts = IdSet(to_numpy(batch["frame"]) for batch in tables.batches("_requests", ["frame"]))
     journeys = tables.batches("journeys", ["_exchange"])
     first, exchanges = 1, np.zeros(0, np.int64)
     for batch in tables.batches("sightings", ["source", "frame", "journey"]):
-        ids = numbers(batch["journey"])
+        ids = to_numpy(batch["journey"])
         while first + len(exchanges) <= ids[-1]:
-            exchanges = np.append(exchanges, numbers(next(journeys)["_exchange"]))
+            exchanges = np.append(exchanges, to_numpy(next(journeys)["_exchange"]))
         first, exchanges = ids[0], exchanges[ids[0] - first :]
         rows = batch.drop_columns("journey").append_column(
-            "exchange", known(exchanges[ids - first])
+            "exchange", null_if_negative(exchanges[ids - first])
         )
-        yield filtered(rows, starts.contains(numbers(batch["frame"])))
+        yield filtered(rows, starts.contains(to_numpy(batch["frame"])))

@@ -6,7 +6,7 @@ from tracekit.correlate.spans.callers import with_callers
 from tracekit.correlate.spans.calls import calls_by_trace
 from tracekit.correlate.spans.rebuilt import rebuilt_spans
 from tracekit.model.diagnostics import Problem
-from tracekit.model.partitioning import by_partition
+from tracekit.model.queries import by_partition
 from tracekit.model.tables import DerivedSink, Tables
 
 INFERRED = Problem(

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tracekit.model.arrays import Int64s, Mask, numbers
-from tracekit.model.partitioning import by_partition
-from tracekit.model.spool import SpooledRows
+from tracekit.columns.arrow import Int64s, Mask, to_numpy
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
 # More calls between two clocks than this are sampled.
@@ -121,8 +121,8 @@ def find_enclosures(tables: Tables) -> list[Enclosures]:
     found = tables.sql(_SAMPLED, pairs=SpooledRows(paired.schema, paired))
     found = found.append_column("row", [np.arange(len(found))])
     pairs = found.group_by(["outside", "inside"], use_threads=False).aggregate([("row", "min_max")])
-    columns = [numbers(found[n], 0) for n in ("first", "last", "start", "stop")]
-    columns += [numbers(found[n]) for n in ("is_awaited", "is_call")]
+    columns = [to_numpy(found[n], 0) for n in ("first", "last", "start", "stop")]
+    columns += [to_numpy(found[n]) for n in ("is_awaited", "is_call")]
     return [
         Enclosures(outside, inside, *(column[rows["min"] : rows["max"] + 1] for column in columns))
         for outside, inside, rows in zip(*pairs.to_pydict().values(), strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.model.arrays import as_text, is_in, labels, numbers
+from tracekit.columns.arrow import as_text, is_in, labels, to_numpy
 from tracekit.model.catalog.spans import SPAN_STATUSES
 
 Calls = Mapping[str, pa.Array]
@@ -29,7 +29,7 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> Iterator[dict[st
     name = _any_of(prefix, _joined(calls["method"], " "), calls["target"])
     common = {"name": pc.ascii_rtrim(name, " "), "attributes": _attributes(calls, False)}
     common |= {column: calls[column] for column in ("trace_id", "exchange")}
-    codes = numbers(calls["code"])
+    codes = to_numpy(calls["code"])
     for side, (span_id, parent_id) in _IDS.items():
         failed = codes >= np.where(is_dns, 1, _FIRST_ERROR[side])
         own = {n: calls[f"{side}_{n}"] for n in ("ts", "dur", "raw_ts", "service", "source")}
@@ -39,7 +39,7 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> Iterator[dict[st
         columns |= {"span_id": calls[span_id], "parent_id": calls[parent_id]}
         columns["kind"] = labels(np.zeros(len(codes)), [side])
         columns["status"] = labels((codes >= 0) * (1 + failed), list(SPAN_STATUSES))
-        columns["machine"] = labels(numbers(source.indices), names)
+        columns["machine"] = labels(to_numpy(source.indices), names)
         if side == "client" and calls["parent_inferred"].true_count:
             columns["attributes"] = _attributes(calls, calls["parent_inferred"])
         if (reported := calls[f"{side}_reported"]).true_count:

@@ -4,13 +4,13 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import NONE, Rows, changes
+from tracekit.columns.arrow import Int64s, Mask
+from tracekit.columns.intervals import Timeline, key_of
+from tracekit.columns.rows import NONE, Rows, changes
 from tracekit.correlate.waits.legs import Custody, Legs
 from tracekit.correlate.waits.roster import Roster
 from tracekit.correlate.waits.senders import PROMPT_NS
 from tracekit.correlate.waits.states import Intervals, Scheduling, State
-from tracekit.correlate.waits.timeline import Timeline, key_of
-from tracekit.model.arrays import Int64s, Mask
 from tracekit.model.catalog.waits import KINDS, REASONS
 
 KIND = {name: code for code, name in enumerate(KINDS)}

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.columns import NONE
+from tracekit.columns.arrow import Int64s, is_valid, labels, null_if_negative, to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.columns.intervals import Stretches
+from tracekit.columns.rows import NONE
 from tracekit.correlate.waits.charging import KIND, REASON, Charger, Charges
 from tracekit.correlate.waits.hops import HopReader
 from tracekit.correlate.waits.legs import cut_into_legs, with_vcpus
 from tracekit.correlate.waits.roster import Roster, lookup
 from tracekit.correlate.waits.senders import PROMPT_NS, find_senders
 from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling, has_scheduling
-from tracekit.correlate.waits.timeline import Stretches
-from tracekit.model.arrays import Int64s, is_valid, known, labels, numbers
 from tracekit.model.diagnostics import Problem
-from tracekit.model.ids import IdSet
 from tracekit.model.reading import Columns
 from tracekit.model.tables import DerivedSink, Tables
 
@@ -63,7 +63,7 @@ def derive_waits(tables: Tables, sink: DerivedSink) -> None:
 
 def _emit_unexplained(tables: Tables, sink: DerivedSink) -> None:
     for batch in _hops(tables, ["ts", "dur", *_COPIED]):
-        lasting = numbers(batch["dur"], 0) != 0
+        lasting = to_numpy(batch["dur"], 0) != 0
         rows = batch if lasting.all() else batch.filter(lasting)
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         sink.emit("waits", {**columns, "kind": "unexplained", "reason": "not_recorded"})
@@ -75,11 +75,11 @@ def _hops(tables: Tables, columns: Sequence[str] | None = None) -> Iterator[pa.R
     They are part of neither an exchange nor a journey outside any.
     """
     in_exchange = IdSet(
-        numbers(batch["journey"])[is_valid(batch["exchange"])]
+        to_numpy(batch["journey"])[is_valid(batch["exchange"])]
         for batch in tables.batches("hops", ["exchange", "journey"])
     )
     for batch in tables.batches("hops", columns):
-        kept = is_valid(batch["exchange"]) | ~in_exchange.contains(numbers(batch["journey"]))
+        kept = is_valid(batch["exchange"]) | ~in_exchange.contains(to_numpy(batch["journey"]))
         yield batch if kept.all() else batch.filter(kept)
 
 
@@ -90,7 +90,7 @@ def _rounds(tables: Tables) -> Iterator[pa.RecordBatch]:
         pending.append(batch)
         if sum(map(len, pending)) >= _ROUND_ROWS:
             rows = pa.concat_batches(pending)
-            cut = int(np.flatnonzero(numbers(rows["hop"]) == 0).max(initial=0)) or len(rows)
+            cut = int(np.flatnonzero(to_numpy(rows["hop"]) == 0).max(initial=0)) or len(rows)
             yield rows.slice(0, cut)
             pending = [rows.slice(cut)]
     if sum(map(len, pending)):
@@ -139,9 +139,9 @@ def _columns(hops: pa.RecordBatch, charges: Charges, roster: Roster, comms: list
         "_holder": labels(np.maximum(holding_domain, holder), roster.names + comms),
         "_host": roster.column(roster.host[charges.machine]),
         "_domain": _small(roster.domain[charges.machine]),
-        "_error_ns": known(charges.error),
+        "_error_ns": null_if_negative(charges.error),
     }
 
 
 def _small(values: Int64s) -> pa.Array:
-    return known(values.astype(np.int32))
+    return null_if_negative(values.astype(np.int32))

@@ -7,9 +7,9 @@ from enum import IntEnum
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.columns import NONE, Rows
+from tracekit.columns.arrow import Int64s, Mask, is_in, is_valid, to_numpy
+from tracekit.columns.rows import NONE, Rows
 from tracekit.correlate.waits.roster import Roster, lookup, translated
-from tracekit.model.arrays import Int64s, Mask, is_in, is_valid, numbers
 from tracekit.model.tables import Tables
 
 _XEN_BACKEND = re.compile(r"vif(\d+)\.\d+")
@@ -61,21 +61,21 @@ class HopReader:
         self._guests = lookup(self._guest(row["machine"], row["interface"]) for row in points)
 
     def read(self, rows: pa.RecordBatch) -> Hops:
-        starts = numbers(rows["ts"])
+        starts = to_numpy(rows["ts"])
         origins, targets = (
             translated(rows[name], lambda point: self._numbers.get(point, NONE))
             for name in ("from_point", "to_point")
         )
         return Hops(
             self._end(rows, "from", starts, origins),
-            self._end(rows, "to", starts + numbers(rows["dur"], 0), targets),
-            numbers(rows["exchange"]),
-            numbers(rows["hop"]),
+            self._end(rows, "to", starts + to_numpy(rows["dur"], 0), targets),
+            to_numpy(rows["exchange"]),
+            to_numpy(rows["hop"]),
             is_in(rows["kind"], "turn", "request_rest", "reply_rest"),
             is_in(rows["kind"], "turn"),
             is_valid(rows["error_ns"]),
             is_valid(rows["_handover_ts"]),
-            numbers(rows["_handover_ts"]),
+            to_numpy(rows["_handover_ts"]),
             origins * len(self._numbers) + targets,
         )
 
@@ -83,8 +83,8 @@ class HopReader:
         return End(
             times,
             translated(rows[f"_{end}_machine"], self._roster.number),
-            numbers(rows[f"_{end}_cpu"]).astype(np.int64),
-            numbers(rows[f"_{end}_tid"]).astype(np.int64),
+            to_numpy(rows[f"_{end}_cpu"]).astype(np.int64),
+            to_numpy(rows[f"_{end}_tid"]).astype(np.int64),
             self._layers[points],
             self._guests[points],
         )

@@ -6,13 +6,14 @@ from enum import IntEnum
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import NONE, Rows, grouped, lowest
+from tracekit.columns.arrow import Int64s, Mask
+from tracekit.columns.groups import distinct_by_hash, lowest
+from tracekit.columns.intervals import key_of
+from tracekit.columns.rows import NONE, Rows
 from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.correlate.waits.roster import Roster
 from tracekit.correlate.waits.senders import PROMPT_NS, Senders
 from tracekit.correlate.waits.states import Scheduling
-from tracekit.correlate.waits.timeline import key_of
-from tracekit.model.arrays import Int64s, Mask
 
 # Kernel threads that carry packets. Any other thread that receives one was merely interrupted.
 _CARRIERS = re.compile(r"ksoftirqd/|napi/|irq/|vif\d|vhost-")
@@ -125,7 +126,7 @@ def _vcpus(
 
 def _quickest(hops: Hops) -> Int64s:
     """Return the least time that each hop's step ever took, which no wait can explain."""
-    steps, firsts = grouped(hops.step)
+    steps, firsts = distinct_by_hash(hops.step)
     return lowest(steps, hops.last.ts - hops.first.ts, len(firsts))[steps]
 
 

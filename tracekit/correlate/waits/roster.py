@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.columns import NONE
-from tracekit.model.arrays import Array, Int64s, codes_and_names, labels
+from tracekit.columns.arrow import Array, Int64s, codes_and_names, labels
+from tracekit.columns.rows import NONE
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.tables import Tables
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.correlate.journeys.columns import MICROSECOND, NONE, Rows, grouped, marked, ranges
+from tracekit.columns.arrow import Int64s, Mask, codes_and_names
+from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.intervals import MICROSECOND, Timeline, key_of
+from tracekit.columns.rows import NONE, Rows, marked, ranges
 from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
-from tracekit.correlate.waits.timeline import Timeline, key_of
-from tracekit.model.arrays import Int64s, Mask, codes_and_names
-from tracekit.model.ids import exchanges_by_id
+from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
 
 # An effect within this time of a possible cause counts as prompt.
@@ -101,7 +102,7 @@ def _guest_answers(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduli
 def _by_majority(hops: Hops, rows: Int64s, votes: Int64s, tables: Tables) -> Mask:
     """One exchange can mislead, so give a single verdict to all with the same server and step."""
     servers, _ = codes_and_names(exchanges_by_id(tables, hops.exchange[rows], ["dst"])["dst"])
-    groups, _ = grouped(hops.step[rows], hops.is_turn[rows], servers)
+    groups, _ = distinct_by_hash(hops.step[rows], hops.is_turn[rows], servers)
     return marked(len(hops), rows[np.bincount(groups, votes)[groups] > 0])
 
 

@@ -12,10 +12,17 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from tracekit.correlate.journeys.columns import MICROSECOND, MILLISECOND, NONE, Rows
+from tracekit.columns.arrow import Int64s, Mask, is_in, is_valid, to_numpy
+from tracekit.columns.intervals import (
+    FOREVER,
+    MICROSECOND,
+    MILLISECOND,
+    Stretches,
+    Timeline,
+    key_of,
+)
+from tracekit.columns.rows import NONE, Rows
 from tracekit.correlate.waits.roster import Roster, translated
-from tracekit.correlate.waits.timeline import FOREVER, Stretches, Timeline, key_of
-from tracekit.model.arrays import Int64s, Mask, is_in, is_valid, numbers
 from tracekit.model.tables import Tables
 
 VCPU_TABLES = ("vcpu_states", "_vcpu_edge_states")
@@ -156,7 +163,7 @@ class Scheduling:
         columns = ["kind", "scheduler", "domain", "vcpu", "cpu", "value"]
         parts = [
             Marks(
-                numbers(rows["ts"]),
+                to_numpy(rows["ts"]),
                 translated(rows["kind"], lambda kind: kinds.index(kind) if kind in kinds else NONE),
                 self._domains(source, rows),
                 _integers(rows["vcpu"]),
@@ -172,7 +179,7 @@ class Scheduling:
     def net_events(self, *kinds: str) -> NetEvents:
         machines = self._roster.machine_of_source
         parts = [
-            NetEvents(numbers(rows["ts"]), key_of(machines[[source]], numbers(rows["tid"])))
+            NetEvents(to_numpy(rows["ts"]), key_of(machines[[source]], to_numpy(rows["tid"])))
             for source, batch in self._read("_net_events", ["kind", "tid"])
             for rows in [batch.filter(is_in(batch["kind"], *kinds))]
         ]
@@ -242,7 +249,7 @@ class Scheduling:
 
     def _domains(self, source: int, rows: pa.RecordBatch) -> Int64s:
         hosts = np.full(len(rows), self._roster.machine_of_source[source])
-        return self._roster.of_domains(hosts, numbers(rows["domain"]))
+        return self._roster.of_domains(hosts, to_numpy(rows["domain"]))
 
     def _read(self, table: str, columns: Sequence[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Stream the rows in the stretches, of sources that are tied to some machine's packets."""
@@ -250,20 +257,20 @@ class Scheduling:
             if self._roster.errors[:, source].max() == NONE:
                 continue
             for batch in self._tables.batches(table, ["ts", *columns], name):
-                starts = numbers(batch["ts"], 0)
-                ends = starts + numbers(batch["dur"], 0) if "dur" in columns else starts
+                starts = to_numpy(batch["ts"], 0)
+                ends = starts + to_numpy(batch["dur"], 0) if "dur" in columns else starts
                 wanted = self._stretches.touch(starts, ends) & is_valid(batch["ts"])
                 if wanted.any():
                     yield source, batch.filter(wanted)
 
 
 def _interval(rows: pa.RecordBatch, source: int) -> tuple[Int64s, Int64s, Int64s]:
-    starts = numbers(rows["ts"])
-    return starts, starts + numbers(rows["dur"], 0), np.full(len(rows), source)
+    starts = to_numpy(rows["ts"])
+    return starts, starts + to_numpy(rows["dur"], 0), np.full(len(rows), source)
 
 
 def _integers(column: pa.Array) -> Int64s:
-    return numbers(column).astype(np.int64, copy=False)
+    return to_numpy(column).astype(np.int64, copy=False)
 
 
 def _states(column: pa.Array) -> Int64s:

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.bends import find_bends, unevenness
 from tracekit.correlate.clocks.case import Case
 from tracekit.correlate.clocks.evidence.neighbours import tie_neighbours
 from tracekit.correlate.clocks.evidence.packet_keys import Pairs, Sample, pairings, read_samples
 from tracekit.correlate.clocks.links import Link
-from tracekit.model.arrays import Array
 
 _FEWEST_FIRM_PAIRS = 2
 _FEWEST_OTHER_PAIRS = 16

@@ -11,9 +11,9 @@ from itertools import combinations
 
 import numpy as np
 
+from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.evidence.packet_keys import Index, Sample
 from tracekit.correlate.clocks.links import Floats
-from tracekit.model.arrays import Array
 
 # On a route through two hosts with a guest and a bridge each, every pair is still compared.
 _SHORT_ROUTE = 6

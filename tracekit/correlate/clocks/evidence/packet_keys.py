@@ -8,8 +8,8 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import Array, codes_and_names, is_in, is_valid, to_numpy
 from tracekit.correlate.clocks.case import Case, Clock
-from tracekit.model.arrays import Array, codes_and_names, is_in, is_valid, numbers
 
 # NAT changes none of these. Payloads alone repeat from one run of a program to the next.
 _IDENTITY = ("ip_proto", "ip_id", "tcp_seq", "tcp_ack", "payload_len")
@@ -160,23 +160,23 @@ def _describe(batch: pa.RecordBatch, clock: Clock, with_payload: bool, limit: in
     is_tunnelled = is_valid(batch["inner_src"])
 
     def innermost(name: str) -> Array:
-        read = _addresses if name in ("src", "dst") else numbers
+        read = _addresses if name in ("src", "dst") else to_numpy
         if not is_tunnelled.any():
             return read(batch[name])
         return np.where(is_tunnelled, read(batch[f"inner_{name}"]), read(batch[name]))
 
     extras = ["_echo_seq", "_fragment_offset", *(["_fingerprint"] if with_payload else [])]
-    keys = _hash([*map(innermost, _IDENTITY), *(numbers(batch[name], 0) for name in extras)])
+    keys = _hash([*map(innermost, _IDENTITY), *(to_numpy(batch[name], 0) for name in extras)])
     receivers = innermost("dst")
     rows = np.flatnonzero((keys < limit) & (receivers != 0) & is_valid(batch["raw_ts"]))
     packets = np.empty(len(rows), PACKET)
     packets["key"], packets["receiver"] = keys[rows], receivers[rows]
     # A TCP sequence number is proof enough, and survives a NAT that changes ports.
-    ports = _hash([*(innermost(name)[rows] for name in _PORTS), numbers(batch["_echo_id"])[rows]])
+    ports = _hash([*(innermost(name)[rows] for name in _PORTS), to_numpy(batch["_echo_id"])[rows]])
     packets["ports"] = np.where(innermost("tcp_seq")[rows] < 0, ports, 0)
     packets["time"] = clock.elapsed(batch["raw_ts"])[rows]
     packets["sender"] = innermost("src")[rows]
-    packets["ttl"] = numbers(batch["_ttl"])[rows]
+    packets["ttl"] = to_numpy(batch["_ttl"])[rows]
     packets["outward"] = is_in(batch["direction"], "out")[rows]
     packets["outward"] -= is_in(batch["direction"], "in")[rows]
     return packets

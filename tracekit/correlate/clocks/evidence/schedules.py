@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.columns.arrow import is_in, is_valid, to_numpy
 from tracekit.correlate.clocks.case import Case, Clock
 from tracekit.correlate.clocks.gaps import ANY_LANE, Events, Gaps, complement
 from tracekit.correlate.clocks.links import Floats
-from tracekit.model.arrays import is_in, is_valid, numbers
 
 _BURST_NS = 20e3
 _MOST_EVENTS = 1 << 19
@@ -34,7 +34,7 @@ def read_events(case: Case, clock: Clock) -> Events:
     times, lanes = [], []
     for table, columns in (("samples", ["raw_ts", "cpu"]), ("packets", ["raw_ts"])):
         for batch in case.tables.batches(table, columns, clock.source):
-            cpus = numbers(batch["cpu"]) if "cpu" in columns else np.full(len(batch), ANY_LANE)
+            cpus = to_numpy(batch["cpu"]) if "cpu" in columns else np.full(len(batch), ANY_LANE)
             timed = is_valid(batch["raw_ts"])
             elapsed, cpus = clock.elapsed(batch["raw_ts"])[timed], cpus[timed]
             order = np.lexsort((elapsed, cpus))
@@ -50,7 +50,9 @@ def read_schedules(case: Case, trace: Clock) -> Iterator[Schedule]:
     columns = ["raw_ts", "_raw_end", "domain", "vcpu", "state"]
     for batch in case.tables.batches("vcpu_states", columns, trace.source):
         rows = np.flatnonzero(is_in(batch["state"], *_STOPPED) & is_valid(batch["_raw_end"]))
-        keys = numbers(batch["domain"])[rows].astype(np.int64) << 32 | numbers(batch["vcpu"])[rows]
+        keys = (
+            to_numpy(batch["domain"])[rows].astype(np.int64) << 32 | to_numpy(batch["vcpu"])[rows]
+        )
         order = np.argsort(keys, kind="stable")
         spans = np.array([trace.elapsed(batch[name])[rows[order]] for name in columns[:2]])
         names, firsts = np.unique(keys[order], return_index=True)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, codes_and_names, is_in, is_valid, to_numpy
 from tracekit.correlate.clocks.case import Case, Clock, Hint
 from tracekit.correlate.clocks.evidence.twin_search import across_steps, find_twins
 from tracekit.correlate.clocks.fitting import Fit
 from tracekit.correlate.clocks.gaps import Events
 from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link
-from tracekit.model.arrays import Array, codes_and_names, is_in, is_valid, numbers
 
 # A twin's lag is looked for within the first; on a slow or busy machine, within the second.
 _WINDOWS_NS = (8e3, 100e3)
@@ -176,8 +176,8 @@ def _read_interface(case: Case, clock: Clock) -> _Interface:
     for batch in case.tables.batches("packets", columns, clock.source):
         timed = is_valid(batch["raw_ts"])
         times.append(clock.elapsed(batch["raw_ts"])[timed])
-        headers = numbers(batch["_link_len"], _ETHERNET_HEADER)
-        lengths.append((numbers(batch["len"]) - headers)[timed].astype(np.int32))
+        headers = to_numpy(batch["_link_len"], _ETHERNET_HEADER)
+        lengths.append((to_numpy(batch["len"]) - headers)[timed].astype(np.int32))
         name = batch["interface"][0].as_py()
     events = Events.sorted(np.concatenate(times), np.concatenate(lengths))
     return _Interface(clock, name, events.at_most(_MOST_ROWS))
@@ -189,7 +189,7 @@ def _read_devices(case: Case, clock: Clock) -> Iterator[_Device]:
     for batch in case.tables.batches("_net_events", columns, clock.source):
         kinds = [is_in(batch["kind"], kind) for kind in ("transmit", "backlog", "receive")]
         kind = np.select(kinds, [0, 1, 2], -1)
-        rows = np.array([clock.elapsed(batch["raw_ts"]), numbers(batch["len"]), kind])
+        rows = np.array([clock.elapsed(batch["raw_ts"]), to_numpy(batch["len"]), kind])
         codes, names = codes_and_names(batch["device"])
         for code in np.unique(codes[(kind >= 0) & (codes >= 0)]).tolist():
             found[names[code]].append(rows[:, (kind >= 0) & (codes == code)])

@@ -1,0 +1,1 @@
+"""One command each: its flags, and the calls that answer it."""

@@ -1,0 +1,204 @@
+"""The tables of `tracekit profile` that say where CPU time and events went."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracekit.analysis.profile.accounting import UNATTRIBUTED, Profile
+from tracekit.analysis.profile.hosts import Host
+from tracekit.analysis.profile.measures import Measure
+from tracekit.analysis.profile.ranking import Entry, Ranking
+from tracekit.cli.screens.profile_figures import (
+    Section,
+    Work,
+    amount,
+    bar,
+    duration,
+    per_unit,
+    per_unit_heading,
+    share,
+)
+from tracekit.cli.terminal import Figure, format_count, format_duration
+
+# The table of layers has a column for each of this many machines.
+_LAYER_MACHINES = 6
+
+
+def machines(profile: Profile, work: Work | None) -> Section:
+    longest = max((each.dur for each in profile.machines), default=0)
+    title = f"CPU time over {format_duration(longest)}"
+    title += f", for {work.count:,} {work.unit}s" if work else ""
+    header = ["machine", "domain", "vCPUs", "CPU time", "share", "", per_unit_heading(work)]
+    rows = [
+        [
+            each.machine,
+            each.domain,
+            each.vcpus,
+            duration(each.cpu_ns),
+            share(each.cpu_ns, profile.cpu_ns),
+            bar(each.cpu_ns, profile.cpu_ns),
+            per_unit(each.cpu_ns, work),
+            duration(each.unattributed_ns if profile.events else None),
+            *map(duration, (each.steal_ns, each.idle_ns, each.lost_ns or None)),
+        ]
+        for each in profile.machines
+        if each.method
+    ]
+    footnotes = [_host_line(profile, host) for host in profile.hosts]
+    sampled = {each.machine for each in profile.events}
+    if unsampled := [each.machine for each in profile.machines if each.machine not in sampled]:
+        footnotes.append(f"No perf.data divides the time of {', '.join(unsampled)}")
+    return Section(title, [*header, "unattributed", "steal", "idle", "lost"], rows, footnotes)
+
+
+def _host_line(profile: Profile, host: Host) -> str:
+    own = [each for each in profile.machines if each.host == host.name]
+    busy, capacity = sum(each.cpu_ns or 0 for each in own), host.cpus * host.dur
+    rest = "idle or lost" if any(each.lost_ns for each in own) else "idle"
+    return (
+        f"The {host.cpus} physical CPU(s) of {host.name} were {share(busy, capacity) or 'never'} "
+        f"busy, and {rest} for {format_duration(max(capacity - busy, 0))}"
+    )
+
+
+def layers(ranking: Ranking, work: Work | None) -> Section:
+    """Lay out a ranking by layer and machine, with the machines side by side."""
+    [measure] = ranking.measures
+    by_layer: dict[str | None, Counter[str]] = defaultdict(Counter)
+    by_machine: Counter[str] = Counter()
+    for (layer, machine), entry in ranking.entries.items():
+        by_layer[layer][machine] += entry.own[measure.name]
+        by_machine[machine] += entry.own[measure.name]
+    shown = [name for name, _ in by_machine.most_common(_LAYER_MACHINES) if len(by_machine) > 1]
+    whole = by_machine.total()
+    rows = [
+        [
+            layer or "[unknown]",
+            amount(own.total(), measure.is_time),
+            share(own.total(), whole),
+            bar(own.total(), whole),
+            per_unit(own.total(), work, measure.is_time),
+            *(amount(own[name], measure.is_time) if own[name] else None for name in shown),
+        ]
+        for layer, own in sorted(by_layer.items(), key=lambda item: -item[1].total())
+        if own.total()
+    ]
+    header = ["layer", measure.name, "share", "", per_unit_heading(work), *shown]
+    return Section("By layer", header, rows)
+
+
+def ranked(ranking: Ranking, work: Work | None, top: int) -> Section:
+    first, *others = ranking.measures
+    has_total = any(entry.total != entry.own[first.name] for entry in ranking.entries.values())
+    shown = list(islice(ranking.entries.items(), top))
+    rows = [
+        [
+            *_figures(ranking, entry, work, has_total),
+            *_names(dict(zip(ranking.keys, key, strict=True))),
+        ]
+        for key, entry in shown
+    ]
+    header = [first.name, "self" if has_total else "share", "total", per_unit_heading(work)]
+    header += ["samples", *(measure.name for measure in others)]
+    header += [*(ratio.name for ratio in ranking.ratios), *ranking.keys]
+    footnotes = []
+    if len(ranking.entries) > top:
+        footnotes.append(f"{len(ranking.entries) - top:,} more: --top N")
+    if len(ranking.entries) > 1 and (others or first.column == "period"):
+        footnotes.append(_whole_line(ranking))
+    if +ranking.idle:
+        footnotes.append(f"Not counted, of the idle task: {_amounts(ranking, +ranking.idle)}")
+    if "symbol" in ranking.keys:
+        module, symbol = map(ranking.keys.index, ("module", "symbol"))
+        footnotes += dict.fromkeys(
+            f"Unresolved: {key[module]}, build id {entry.build_id or 'not recorded'}"
+            for key, entry in shown
+            if key[symbol] is None and key[module]
+        )
+    return Section(f"By {_listed(ranking.keys)}", header, rows, footnotes)
+
+
+def _figures(ranking: Ranking, entry: Entry, work: Work | None, has_total: bool) -> list[object]:
+    first, *others = ranking.measures
+    own, whole = entry.own, ranking.whole.own
+    ratios = [entry.ratio(ratio) for ratio in ranking.ratios]
+    return [
+        amount(own[first.name], first.is_time),
+        share(own[first.name], whole[first.name]),
+        share(entry.total, whole[first.name]) if has_total else None,
+        per_unit(own[first.name], work, first.is_time),
+        format_count(entry.samples) if entry.samples else None,
+        *(
+            per_unit(own[each.name], work, each.is_time) or share(own[each.name], whole[each.name])
+            for each in others
+        ),
+        *(None if ratio is None else Figure(f"{ratio:.2f}") for ratio in ratios),
+    ]
+
+
+def _whole_line(ranking: Ranking) -> str:
+    whole = ranking.whole
+    parts = [_amounts(ranking, whole.own)]
+    ratios = {ratio.name: whole.ratio(ratio) for ratio in ranking.ratios}
+    parts += [f"{name} {value:.2f}" for name, value in ratios.items() if value is not None]
+    return f"In all: {', '.join(parts)}"
+
+
+def _amounts(ranking: Ranking, by_measure: Mapping[str, int]) -> str:
+    listed = (each for each in ranking.measures if each.name in by_measure)
+    return ", ".join(f"{amount(by_measure[m.name], m.is_time)} {m.name}" for m in listed)
+
+
+def _names(keys: Mapping[str, str | None]) -> list[str | None]:
+    """Beside a symbol, a module needs no folder, and `UNATTRIBUTED` is said once."""
+    names = {key: name or "[unknown]" for key, name in keys.items()}
+    if "symbol" in keys:
+        names["symbol"] = keys["symbol"] or "[unresolved]"
+        names["module"] = PurePosixPath(names["module"]).name
+    last = [key for key in keys if key != "machine"][-1:]
+    return [None if n == UNATTRIBUTED and [key] != last else n for key, n in names.items()]
+
+
+def _listed(keys: Sequence[str]) -> str:
+    *others, last = [key for key in keys if key != "module" or "symbol" not in keys]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def changes(
+    rows: pa.Table, keys: Sequence[str], measure: Measure, unit: str | None, top: int
+) -> list[Section]:
+    """Lay out a comparison: what grew, what shrank, and the largest changes that may be chance."""
+
+    def section(title: str, kept: pc.Expression, limit: int) -> Section:
+        own = rows.filter(kept)
+        own = own.take(pc.array_sort_indices(pc.abs(own["change"]), "descending"))
+        cells = [_change(row, keys, measure) for row in own.slice(0, limit).to_pylist()]
+        rest = [f"{len(own) - limit:,} more: --top N"] if len(own) > limit else []
+        return Section(title, ["change", "noise", "before", "after", *keys], cells, rest)
+
+    is_real, change = pc.field("significant"), pc.field("change")
+    grew = section("Grew", is_real & (change > 0), top)
+    before, after = (
+        amount(pc.sum(rows[n]).as_py() or 0, measure.is_time) for n in ("before", "after")
+    )
+    summary = f"{measure.name} per {unit or 'second'}: {before} before, {after} after"
+    return [
+        replace(grew, title=f"Grew ({summary})"),
+        section("Shrank", is_real & (change < 0), top),
+        section("Within sampling noise", ~is_real, max(top // 3, 1)),
+    ]
+
+
+def _change(row: Mapping[str, Any], keys: Sequence[str], measure: Measure) -> list[object]:
+    change, noise, before, after = (
+        amount(abs(row[name]), measure.is_time) for name in ("change", "noise", "before", "after")
+    )
+    sign = "-" if row["change"] < 0 else "+"
+    names = _names({key: row[key] for key in keys})
+    return [Figure(sign + change), Figure(f"±{noise}"), before, after, *names]

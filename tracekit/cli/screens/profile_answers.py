@@ -1,0 +1,122 @@
+"""Working out what `tracekit profile` is asked for, before any of it is printed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracekit.analysis.profile import hypervisor
+from tracekit.analysis.profile.accounting import MACHINE_TIMES, Profile, require_content
+from tracekit.analysis.profile.breakdown import breakdown
+from tracekit.analysis.profile.comparison import as_run, compare
+from tracekit.analysis.profile.measures import choose_measures, matching_events
+from tracekit.analysis.profile.ranking import rank
+from tracekit.analysis.profile.units import count_units
+from tracekit.cli.flags import RowFormat
+from tracekit.cli.screens import profile as screen
+from tracekit.cli.screens import profile_xen as xen_screen
+from tracekit.cli.screens.profile_figures import Section, Work, print_sections
+from tracekit.cli.screens.rows import print_rows
+from tracekit.columns.arrow import is_in
+
+_DEFAULT_KEYS = ("machine", "module", "symbol")
+_SCREEN_ROWS = 15
+_XEN_PARTS = {
+    "vcpus": (hypervisor.vcpu_summary, xen_screen.vcpus),
+    "exits": (hypervisor.exit_summary, xen_screen.exits),
+    "hypercalls": (hypervisor.hypercall_summary, xen_screen.hypercalls),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    keys: Sequence[str]
+    events: Sequence[str]
+    by_total: bool
+    unit: str | None
+    part: str | None
+    top: int | None
+
+
+def answer(
+    question: Question, profile: Profile, baseline: Profile | None, row_format: RowFormat
+) -> Callable[[], None]:
+    """Return the function that prints the answer."""
+    # A xentrace without scheduler records can still hold exits and hypercalls.
+    is_screen = _is_overview(question) and row_format is RowFormat.TABLE and baseline is None
+    if not (profile.has_xentrace and (is_screen or question.part in _XEN_PARTS)):
+        require_content(profile)
+    if baseline is not None:
+        return _comparison(question, profile, baseline, row_format)
+    work = Work(question.unit, count_units(profile, question.unit)) if question.unit else None
+    if row_format is RowFormat.TABLE:
+        return partial(print_sections, _sections(question, profile, work))
+    rows = _rows(question, profile)
+    rows = _with_costs_per_unit(rows, work) if work else rows
+    return partial(print_rows, rows.slice(0, question.top), row_format)
+
+
+def _is_overview(question: Question) -> bool:
+    return not (question.keys or question.events or question.by_total or question.part)
+
+
+def _sections(question: Question, profile: Profile, work: Work | None) -> list[Section]:
+    if question.part == "machines":
+        return [screen.machines(profile, work).cut(question.top, "--top N")]
+    if question.part:
+        return [_xen_section(question.part, profile, work, question.top)]
+    top, is_overview = question.top or _SCREEN_ROWS, _is_overview(question)
+    sections = [screen.machines(profile, work)] if not question.events else []
+    if profile.events or not is_overview:
+        measures = choose_measures(profile, question.events)
+        if is_overview:
+            layers = rank(profile, ["layer", "machine"], measures[:1])
+            sections.append(screen.layers(layers, work))
+        keys = question.keys or _DEFAULT_KEYS[len(profile.machines) == 1 :]
+        sections.append(screen.ranked(rank(profile, keys, measures, question.by_total), work, top))
+    if is_overview and profile.has_xentrace:
+        sections += [_xen_section(part, profile, work, top) for part in _XEN_PARTS]
+    return [section for section in sections if section.rows] or sections[:1]
+
+
+def _xen_section(part: str, profile: Profile, work: Work | None, top: int | None) -> Section:
+    summarise, lay_out = _XEN_PARTS[part]
+    return lay_out(summarise(profile.tables).to_pylist(), work).cut(top, f"--show {part}")
+
+
+def _rows(question: Question, profile: Profile) -> pa.Table:
+    if question.part == "machines":
+        return pa.Table.from_pylist(list(map(asdict, profile.machines)), MACHINE_TIMES)
+    if question.part:
+        return _XEN_PARTS[question.part][0](profile.tables)
+    sites = profile.sites
+    if question.events:
+        events = [each.event for each in matching_events(profile, question.events)]
+        sites = sites.filter(is_in(sites["event"], *events))
+    rows = breakdown(profile, sites, question.keys or _DEFAULT_KEYS).drop_columns("label")
+    if question.by_total:
+        return rows.sort_by([("total_cpu_ns", "descending"), ("total_period", "descending")])
+    return rows
+
+
+def _with_costs_per_unit(rows: pa.Table, work: Work) -> pa.Table:
+    for name in ("count", "period", "cpu_ns"):
+        if name in rows.column_names:
+            costs = pc.divide(rows[name].cast(pa.float64(), safe=False), work.count)
+            rows = rows.append_column(f"{name}_per_unit", costs)
+    return rows.append_column("units", pa.repeat(work.count, len(rows)))
+
+
+def _comparison(
+    question: Question, profile: Profile, baseline: Profile, row_format: RowFormat
+) -> Callable[[], None]:
+    measure, keys = choose_measures(profile, question.events)[0], question.keys or _DEFAULT_KEYS
+    run = as_run(profile, measure, question.unit, "this run")
+    before = as_run(baseline, measure, question.unit, "the baseline")
+    changes = compare(run, before, keys, measure)
+    if row_format is not RowFormat.TABLE:
+        return partial(print_rows, changes.slice(0, question.top), row_format)
+    top = question.top or _SCREEN_ROWS
+    return partial(print_sections, screen.changes(changes, keys, measure, question.unit, top))

@@ -1,0 +1,147 @@
+"""What `tracekit latency` shows of spans: the endpoints, and one trace's critical path."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from tracekit.analysis.requests.critical_path import CriticalPath, Step, critical_path
+from tracekit.analysis.requests.endpoints import endpoints
+from tracekit.cli.flags import RowFormat
+from tracekit.cli.screens.rows import print_rows
+from tracekit.cli.terminal import (
+    Figure,
+    format_count,
+    format_duration,
+    format_time,
+    print_table,
+    styled,
+)
+from tracekit.errors import TracekitError
+from tracekit.model.tables import Tables
+from tracekit.pipeline.load import LoadedTrace
+from tracekit.text import counted, printable
+
+_MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
+_LONGEST_NAME = 48
+_SHARES = {"server_share": "in server", "vcpu_share": "vCPU wait", "thread_share": "thread wait"}
+_TIMES = ("p50", "p90", "p99", "max")
+_CAUSE_NAMES = {"vcpu_wait": "waiting vCPU", "thread_wait": "waiting thread"}
+
+
+def request_view(
+    trace: LoadedTrace, trace_id: str | None, every_endpoint: bool, row_format: RowFormat
+) -> Callable[[], None] | None:
+    """Compute what was asked of spans, and return what prints it. None leaves it to exchanges."""
+    as_rows = row_format is not RowFormat.TABLE
+    if trace_id is not None:
+        path = critical_path(trace.unselected, trace_id)
+        return (
+            partial(print_rows, path.rows(), row_format) if as_rows else partial(_print_path, path)
+        )
+    if not every_endpoint and trace.tables.has_rows("exchanges"):
+        return None
+    if not trace.tables.has_rows("spans"):
+        if every_endpoint:
+            raise TracekitError(
+                "there are no endpoints; add span files, or a capture of HTTP or DNS"
+            )
+        return None
+    found = endpoints(trace.tables)
+    if as_rows:
+        return partial(print_rows, found, row_format)
+    return partial(_print_endpoints, found, len(found) if every_endpoint else _MOST_ROWS)
+
+
+def endpoints_in_brief(tables: Tables) -> None:
+    """Print the first few endpoints, if there are any, to follow the screen about exchanges."""
+    if tables.has_rows("spans"):
+        print()
+        _print_endpoints(endpoints(tables), _ROWS_IN_BRIEF)
+
+
+def _print_endpoints(found: pa.Table, most: int) -> None:
+    rows = found.slice(0, most).to_pylist()
+    shares = [name for name in _SHARES if any(row[name] is not None for row in rows)]
+    header = [
+        "service",
+        "endpoint",
+        "requests",
+        "errors",
+        *_TIMES,
+        *map(_SHARES.__getitem__, shares),
+    ]
+    print_table([*header, "slowest trace"], [_endpoint_cells(row, shares) for row in rows])
+    more = f"--endpoints lists all {len(found):,}; " if len(found) > len(rows) else ""
+    print(styled(f"Timed as callers saw them. {more}--trace-id ID shows a critical path.", "dim"))
+
+
+def _endpoint_cells(row: dict[str, Any], shares: list[str]) -> list[object]:
+    times = [row[f"{name}_ns"] for name in _TIMES]
+    return [
+        _shortened(row["service"]),
+        _shortened(row["endpoint"]),
+        format_count(row["requests"]),
+        format_count(row["errors"]),
+        *(None if ns is None else format_duration(ns) for ns in times),
+        *(None if row[name] is None else _percent(row[name]) for name in shares),
+        row["slowest_trace_id"],
+    ]
+
+
+def _print_path(path: CriticalPath) -> None:
+    whole, steps = path.dur, path.by_span()
+    print(
+        f"Trace {path.trace_id}: {format_duration(whole)}, {counted(path.span_count, 'span')} in "
+        f"{counted(path.services, 'service')}"
+        + (f", from {format_time(path.steps[0].ts)}" if steps else "")
+    )
+    if not steps:
+        return
+    top = steps[0]
+    place = f" in {top.service or 'an unknown service'}, {top.name}" if top.span_id else ""
+    verdict = f"Longest on the critical path: {_cause(top)}{place}, {_percent(top.dur / whole)}"
+    print(styled(printable(verdict), "bold"), end="\n\n")
+    print_table(
+        ["spent on", "time", "share"],
+        [
+            [_CAUSE_NAMES.get(cause, cause), format_duration(dur), _percent(dur / whole)]
+            for cause, dur in path.by_cause()
+        ],
+    )
+    print()
+    print_table(
+        ["service", "span", "spent on", "time", "share"],
+        [
+            [
+                _shortened(step.service),
+                _shortened(step.name),
+                _cause(step),
+                format_duration(step.dur),
+                _percent(step.dur / whole),
+            ]
+            for step in steps[:_MOST_ROWS]
+        ],
+    )
+    if rest := steps[_MOST_ROWS:]:
+        dur = format_duration(sum(step.dur for step in rest))
+        print(f"and {len(rest):,} more, with {dur}; --format csv lists every step")
+    if not path.has_scheduling:
+        print(
+            "\nNo capture shows this trace's scheduling, so any wait for a CPU counts as work or "
+            "network.\nAdd a pcap with a xentrace or `perf record -e 'sched:*'` to tell them apart."
+        )
+
+
+def _cause(step: Step) -> str:
+    cause = _CAUSE_NAMES.get(step.cause, step.cause)
+    return f"{cause} (behind {step.holder})" if step.holder else cause
+
+
+def _percent(share: float) -> Figure:
+    return Figure(f"{share:.1%}")
+
+
+def _shortened(name: str | None) -> str | None:
+    return name if name is None or len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"

@@ -1,0 +1,186 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+"""Hashing, numbering, sorting and searching rows by group, each in one pass."""
+
+import numpy as np
+
+from libc.stdint cimport INT64_MIN, int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+ctypedef fused integer:
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint32_t
+    uint64_t
+
+ctypedef fused word:
+    int32_t
+    int64_t
+
+cdef uint64_t MULTIPLIER = 0x9E3779B97F4A7C15
+
+
+cdef inline uint64_t scrambled(uint64_t bits) noexcept nogil:
+    bits *= MULTIPLIER
+    bits = (bits ^ bits >> 32) * MULTIPLIER
+    return bits ^ bits >> 29
+
+
+def mix(uint64_t[::1] hashes, const integer[::1] column):
+    if hashes.shape[0] != column.shape[0]:
+        raise ValueError("the columns differ in length")
+    cdef Py_ssize_t row
+    with nogil:
+        for row in range(hashes.shape[0]):
+            hashes[row] = scrambled(hashes[row] + MULTIPLIER + <uint64_t>column[row])
+
+
+def number(const uint64_t[::1] keys):
+    cdef Py_ssize_t row, count = 0, rows = keys.shape[0]
+    cdef uint64_t slot, mask = (<uint64_t>2 << int(rows).bit_length()) - 1
+    numbers, firsts = np.empty(rows, np.int64), np.empty(rows, np.int64)
+    cdef int64_t[::1] ids = numbers, first_rows = firsts
+    # Open addressing. A slot holds one more than the first row of its key, or 0 while it is free.
+    cdef uint32_t[::1] slots = np.zeros(mask + 1, np.uint32)
+    with nogil:
+        for row in range(rows):
+            slot = scrambled(keys[row]) & mask
+            while slots[slot] and keys[slots[slot] - 1] != keys[row]:
+                slot = (slot + 1) & mask
+            if slots[slot]:
+                ids[row] = ids[slots[slot] - 1]
+            else:
+                slots[slot], ids[row], first_rows[count] = row + 1, count, row
+                count += 1
+    return numbers, firsts[:count]
+
+
+def order_by(const word[::1] groups):
+    sizes = np.bincount(groups)
+    result = np.empty(groups.shape[0], np.int64)
+    cdef int64_t[::1] order = result, free = np.cumsum(sizes) - sizes
+    cdef Py_ssize_t row
+    with nogil:
+        for row in range(groups.shape[0]):
+            order[free[groups[row]]] = row
+            free[groups[row]] += 1
+    return result
+
+
+def running_max(const int64_t[::1] groups, const int64_t[::1] values):
+    if groups.shape[0] != values.shape[0]:
+        raise ValueError("the columns differ in length")
+    result = np.array(values)
+    cdef int64_t[::1] highest = result
+    cdef Py_ssize_t row
+    with nogil:
+        for row in range(1, groups.shape[0]):
+            if groups[row] == groups[row - 1]:
+                highest[row] = max(highest[row], highest[row - 1])
+    return result
+
+
+cdef inline int64_t root_of(int64_t *parents, int64_t row) noexcept nogil:
+    while parents[row] != row:
+        parents[row] = parents[parents[row]]
+        row = parents[row]
+    return row
+
+
+def connect(Py_ssize_t count, const int64_t[::1] ones, const int64_t[::1] others):
+    if ones.shape[0] != others.shape[0]:
+        raise ValueError("the columns differ in length")
+    result = np.arange(count, dtype=np.int64)
+    cdef int64_t[::1] parents = result
+    cdef Py_ssize_t link, row
+    cdef int64_t one, other
+    with nogil:
+        for link in range(ones.shape[0]):
+            if not (0 <= ones[link] < count and 0 <= others[link] < count):
+                raise IndexError("a link names no row")
+            one, other = root_of(&parents[0], ones[link]), root_of(&parents[0], others[link])
+            parents[max(one, other)] = min(one, other)
+        for row in range(count):
+            parents[row] = parents[parents[row]]
+    return result
+
+
+cdef inline uint64_t slot_of(int32_t group, int64_t value, int bits) noexcept nogil:
+    return ((<uint64_t>value * MULTIPLIER + <uint64_t>group) * MULTIPLIER) >> (64 - bits)
+
+
+def split(int32_t[::1] groups, const word[::1] values, const uint8_t[::1] valid=None):
+    cdef Py_ssize_t row = 0, rows = values.shape[0]
+    cdef bint masked = valid is not None
+    if groups.shape[0] != rows or masked and valid.shape[0] != rows:
+        raise ValueError("the columns differ in length")
+    first_rows = np.empty(rows, np.int64)
+    cdef int64_t[::1] firsts = first_rows
+    cdef int32_t[::1] parents = np.empty(rows, np.int32)
+    cdef int64_t[::1] keys = np.empty(rows, np.int64)
+    cdef int64_t key
+    cdef int32_t[::1] slots  # Open addressing; -1 is free. Never more than half full.
+    cdef int32_t found, count = 0
+    cdef int bits = 6
+    cdef uint64_t slot, mask
+    while row < rows:
+        bits += 4
+        mask = (<uint64_t>1 << bits) - 1
+        slots = np.full(mask + 1, -1, np.int32)
+        with nogil:
+            for found in range(count):
+                slot = slot_of(parents[found], keys[found], bits)
+                while slots[slot] >= 0:
+                    slot = (slot + 1) & mask
+                slots[slot] = found
+            while row < rows and <uint64_t>count <= mask >> 1:
+                key = INT64_MIN if masked and not valid[row] else <int64_t>values[row]
+                slot = slot_of(groups[row], key, bits)
+                while True:
+                    found = slots[slot]
+                    if found < 0:
+                        found = slots[slot] = count
+                        firsts[count] = row
+                        parents[count] = groups[row]
+                        keys[count] = key
+                        count += 1
+                        break
+                    if parents[found] == groups[row] and keys[found] == key:
+                        break
+                    slot = (slot + 1) & mask
+                groups[row] = found
+                row += 1
+    return first_rows[:count].copy()
+
+
+def latest(
+    const int64_t[::1] known_keys, const int64_t[::1] known_times,
+    const int64_t[::1] keys, const int64_t[::1] times,
+):
+    if known_keys.shape[0] != known_times.shape[0] or keys.shape[0] != times.shape[0]:
+        raise ValueError("keys and times differ in length")
+    result = np.empty(keys.shape[0], np.int32)
+    cdef int32_t[::1] found = result
+    cdef Py_ssize_t row, middle, high, low = 0, count = known_keys.shape[0]
+    cdef int64_t key, time
+    with nogil:
+        for row in range(keys.shape[0]):
+            key, time = keys[row], times[row]
+            # `low` counts the entries up to (key, time). Neighbouring rows mostly share it.
+            if not (
+                (low == 0 or not is_after(known_keys[low - 1], known_times[low - 1], key, time))
+                and (low == count or is_after(known_keys[low], known_times[low], key, time))
+            ):
+                low, high = 0, count
+                while low < high:
+                    middle = (low + high) >> 1
+                    if is_after(known_keys[middle], known_times[middle], key, time):
+                        high = middle
+                    else:
+                        low = middle + 1
+            found[row] = low - 1 if low > 0 and known_keys[low - 1] == key else -1
+    return result
+
+
+cdef inline bint is_after(int64_t key, int64_t time, int64_t other, int64_t then) noexcept nogil:
+    return key > other or (key == other and time > then)

@@ -1,0 +1,128 @@
+"""Moving columns between NumPy and Arrow without a Python object per row."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+# Text is dictionary-encoded on every bulk path. Users and Parquet files see plain strings.
+TEXT = pa.dictionary(pa.int32(), pa.string())
+
+Array = NDArray[Any]
+Int64s = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def nullable(values: Array, valid: Mask | None = None) -> pa.Array:
+    """Wrap `values` as an Arrow array that is null wherever `valid` is false."""
+    values = np.ascontiguousarray(values)
+    data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    bitmap = None
+    if valid is not None and not valid.all():
+        bitmap = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [bitmap, pa.py_buffer(data)])
+
+
+def null_if_negative(values: Array) -> pa.Array:
+    """Wrap `values` as an Arrow array in which a negative number means unknown."""
+    return nullable(values, values >= 0)
+
+
+def labels(codes: Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
+    """Make the text column `names[codes]`. A negative code is null."""
+    dictionary = names if isinstance(names, pa.Array) else pa.array(names, pa.string())
+    indices = null_if_negative(codes.astype(np.int32, copy=False))
+    return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray, null: int | float = -1) -> Array:
+    """Return a numeric column as a read-only NumPy array, with `null` in place of nulls."""
+    array = contiguous(column)
+    if array.null_count:
+        # `to_pandas_dtype` would need pandas before pyarrow 26.
+        kind = array[:0].to_numpy(zero_copy_only=False).dtype
+        array = array.fill_null(nullable(np.array([null]).astype(kind))[0])
+    values: Array = array.to_numpy(zero_copy_only=False)
+    return values
+
+
+def is_valid(column: pa.Array | pa.ChunkedArray) -> Mask:
+    """Tell which rows are not null."""
+    if column.null_count in (0, len(column)):
+        return np.full(len(column), column.null_count == 0)
+    array = contiguous(column)
+    bitmap = np.frombuffer(array.buffers()[0], np.uint8)[array.offset // 8 :]
+    skipped = array.offset % 8
+    return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+
+
+def codes_and_names(column: pa.Array | pa.ChunkedArray) -> tuple[Array, list[str]]:
+    """Undo `labels`. Some of the names may be unused, and their order means nothing."""
+    array = as_text(contiguous(column))
+    return to_numpy(array.indices), array.dictionary.to_pylist()
+
+
+def is_in(column: pa.Array | pa.ChunkedArray, *wanted: str) -> Mask:
+    """Tell which rows of a text column hold one of `wanted`."""
+    codes, names = codes_and_names(column)
+    matches: Mask = np.array([name in wanted for name in names] + [False])[codes]
+    return matches
+
+
+def filtered(rows: pa.RecordBatch, wanted: Mask) -> pa.RecordBatch:
+    """Keep some rows. Arrow is slow to convert a NumPy mask itself, and copies even to keep all."""
+    return rows if wanted.all() else rows.filter(nullable(wanted))
+
+
+def as_text(array: pa.Array) -> pa.DictionaryArray:
+    """Dictionary-encode any array as `TEXT`."""
+    if array.type == TEXT:
+        return array
+    if pa.types.is_dictionary(array.type):
+        return array.cast(TEXT)
+    return array.cast(pa.string()).dictionary_encode()
+
+
+def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Join a column's chunks, copying only if there are several."""
+    if isinstance(column, pa.Array):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    """Replace `TEXT` with the plain strings that users see."""
+    return pa.schema([(f.name, pa.string() if f.type == TEXT else f.type) for f in schema])
+
+
+def narrowed(schema: pa.Schema, columns: Sequence[str]) -> pa.Schema:
+    """Keep the named columns, in that order, each once."""
+    return pa.schema([schema.field(name) for name in dict.fromkeys(columns)])
+
+
+# Rows of spans are wide, and several copies of a batch exist while it is worked on.
+_GROUP_BATCH_ROWS = 1 << 14
+
+
+def whole_groups(batches: Iterable[pa.RecordBatch], key: str) -> Iterator[pa.RecordBatch]:
+    """Cut batches small, but never inside a run of one value of `key`. No result is empty."""
+    import pyarrow.compute as pc
+
+    held: list[pa.RecordBatch] = []
+    small = (
+        b.slice(at, _GROUP_BATCH_ROWS)
+        for b in batches
+        for at in range(0, len(b), _GROUP_BATCH_ROWS)
+    )
+    for batch in small:
+        others = np.flatnonzero(to_numpy(pc.not_equal(batch[key], batch[key][-1])))
+        last_run = int(others[-1]) + 1 if len(others) else 0
+        if last_run:
+            yield pa.concat_batches([*held, batch.slice(0, last_run)])
+            held = []
+        held.append(batch.slice(last_run))
+    if held:
+        yield pa.concat_batches(held)

@@ -1,0 +1,146 @@
+"""Text a column at a time. Slow work is done once for each distinct value."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import (
+    Array,
+    Int64s,
+    Mask,
+    as_text,
+    codes_and_names,
+    is_valid,
+    labels,
+    nullable,
+    to_numpy,
+)
+from tracekit.columns.groups import distinct
+from tracekit.columns.rows import NONE, lookup
+
+_HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+
+
+def joined(*parts: pa.Array | str) -> pa.Array:
+    """Concatenate constants and columns of one type. A row is null if any of its parts is."""
+    import pyarrow.compute as pc
+
+    kind = next(part.type for part in parts if isinstance(part, pa.Array))
+    texts = [pa.scalar(part, kind) if isinstance(part, str) else part for part in (*parts, "")]
+    return pc.binary_join_element_wise(*texts)
+
+
+def byte_ranges(column: pa.Array) -> tuple[Array, Int64s]:
+    """Return bytes and bounds of text or binary: row `i` is `bytes[bounds[i]:bounds[i + 1]]`."""
+    column = column.cast(pa.large_binary())
+    _, offsets, data = column.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
+    return np.frombuffer(data or b"", np.uint8), bounds
+
+
+def in_hex(column: pa.Array) -> pa.Array:
+    """Spell out bytes as text, with two digits for each."""
+    data, bounds = byte_ranges(column)
+    digits = _HEX_PAIRS[data[bounds[0] : bounds[-1]]]
+    valid = np.packbits(is_valid(column), bitorder="little")
+    buffers = [pa.py_buffer(part) for part in (valid, 2 * (bounds - bounds[0]), digits)]
+    return pa.Array.from_buffers(pa.large_string(), len(column), buffers).cast(pa.string())
+
+
+def used_text(column: pa.Array) -> tuple[Array, pa.Array]:
+    """Return a code for each row, and the strings that the codes stand for. Null reads as ''."""
+    text = as_text(column)
+    codes, firsts = distinct(text)
+    used = text.dictionary.take(text.indices.take(nullable(firsts)))
+    merged = (used.fill_null("") if used.null_count else used).dictionary_encode()
+    if len(merged.dictionary) < len(used):
+        codes = to_numpy(merged.indices)[codes]
+    return codes, merged.dictionary
+
+
+def _for_each_distinct(
+    function: Callable[..., Any], columns: Sequence[pa.Array]
+) -> tuple[Array, list[Any]]:
+    groups, firsts = distinct(*columns)
+    values = [_python_values(column.take(nullable(firsts))) for column in columns]
+    return groups, [function(*row) for row in zip(*values, strict=True)]
+
+
+def _python_values(column: pa.Array) -> list[Any]:
+    """Convert to Python. Empty text counts as unknown, and bytes that are not UTF-8 are escaped."""
+    values: list[Any]
+    if pa.types.is_dictionary(column.type):
+        values = column.dictionary_decode().cast(pa.binary()).to_pylist()
+        return [value.decode(errors="backslashreplace") if value else None for value in values]
+    values = column.to_pylist()
+    return values
+
+
+def map_to_ids(function: Callable[..., int], *columns: pa.Array) -> Array:
+    """Return `function(*row)` for each row as int32, calling it once for each distinct row."""
+    groups, results = _for_each_distinct(function, columns)
+    return np.array(results, np.int32).take(groups)
+
+
+def map_to_text(function: Callable[..., str], *columns: pa.Array) -> pa.Array:
+    """Return `function(*row)` for each row as text, calling it once for each distinct row."""
+    return labels(*_for_each_distinct(function, columns))
+
+
+def name_values(values: Array, name: Callable[[int], str | None]) -> pa.DictionaryArray:
+    """Make a text column, calling `name` once for each distinct value."""
+    (ids, firsts), names = distinct(values), Names()
+    return names.column(names.codes(map(name, values[firsts].tolist())), ids)
+
+
+class Names:
+    """One numbering for the text of many batches, each with its own dictionary. Null is `NONE`."""
+
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self.all = list(texts)
+        self._codes = {text: code for code, text in enumerate(self.all)}
+        self._matches: dict[re.Pattern[str], list[bool]] = {}
+
+    def __getitem__(self, code: int) -> str:
+        return self.all[code]
+
+    def code(self, text: str | None) -> int:
+        if text is None:
+            return NONE
+        if text not in self._codes:
+            self._codes[text] = len(self.all)
+            self.all.append(text)
+        return self._codes[text]
+
+    def codes(self, texts: Iterable[str | None]) -> Array:
+        return np.array([self.code(text) for text in texts], np.int32)
+
+    def encode(self, column: pa.Array) -> Array:
+        """Return the code of each row of a text column."""
+        codes, texts = codes_and_names(column)
+        return lookup(self.codes(texts), codes)
+
+    def matching(self, pattern: re.Pattern[str]) -> Mask:
+        """Tell for each code whether its text starts with `pattern`."""
+        matches = self._matches.setdefault(pattern, [])
+        matches += [bool(pattern.match(text)) for text in self.all[len(matches) :]]
+        return np.array(matches, np.bool_)
+
+    def column(self, codes: Array, rows: Array | None = None) -> pa.DictionaryArray:
+        """Make a text column of `codes`, or of `codes[rows]`, with no needless texts."""
+        used, indices = _compact(codes, len(self.all))
+        indices = indices if rows is None else indices.take(rows)
+        return labels(indices, [self.all[code] for code in used.tolist()])
+
+
+def _compact(codes: Array, count: int) -> tuple[Int64s, Array]:
+    """Return the codes in use, and each row's index among them."""
+    codes = codes.astype(np.intp)
+    in_use = np.zeros(count + 1, np.bool_)
+    in_use[codes] = True
+    ranks = np.cumsum(in_use, dtype=np.int32) - 1
+    ranks[-1] = -1
+    return np.flatnonzero(in_use[:-1]), ranks.take(codes)

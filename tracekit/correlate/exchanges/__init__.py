@@ -1,1 +1,0 @@
-"""Pairing requests with replies, and dividing their round trips into hops."""

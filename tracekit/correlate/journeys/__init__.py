@@ -1,1 +1,0 @@
-"""Following each packet across the pcaps and tracepoints that saw it."""

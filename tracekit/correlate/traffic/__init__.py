@@ -1,0 +1,1 @@
+"""Packets followed from point to point, and paired into requests and replies."""

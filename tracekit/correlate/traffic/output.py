@@ -1,0 +1,159 @@
+"""Writing the rows of `points`, `journeys`, `sightings`, `exchanges` and `hops`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
+from tracekit.columns.rows import NONE
+from tracekit.correlate.traffic import candidates, hops
+from tracekit.correlate.traffic.assembly import Followed, Outcome, Stops
+from tracekit.correlate.traffic.following import Follower, Window
+from tracekit.correlate.traffic.hops import Hops, exchange_hops, journey_hops
+from tracekit.correlate.traffic.packets import PROTOCOL_NAMES, Content
+from tracekit.correlate.traffic.pairing import Paired
+from tracekit.correlate.traffic.retransmissions import is_keepalive
+from tracekit.model.reading import Columns, Values
+from tracekit.model.tables import DerivedSink
+
+_OUTCOME_NAMES = [outcome.name.lower() for outcome in Outcome]
+
+
+class Writer:
+    def __init__(self, follower: Follower, sink: DerivedSink) -> None:
+        self._follower, self._places, self._sink = follower, follower.places, sink
+        self._source_names = [source.name for source in self._places.sources]
+        self._machine_names = sorted({source.machine for source in self._places.sources})
+        machines = (self._machine_names.index(source.machine) for source in self._places.sources)
+        self._machine_of_source = np.fromiter(machines, np.int32)
+
+    def write_points(self) -> None:
+        for point in self._places.points:
+            self._sink.emit("points", asdict(point))
+
+    def write_journeys(self, window: Window, pool: Followed) -> None:
+        """The window's journeys are the last of `pool`, where their verdicts are final."""
+        journeys = pool.journeys[len(pool.journeys) - len(window.followed.journeys) :]
+        if not len(journeys):
+            return
+        verdicts, stops, last = journeys.verdicts, pool.stops, journeys.last_stop
+        ends = pool.passing_times()[last]
+        columns: dict[str, Values] = {
+            "journey": journeys.id,
+            "ts": journeys.ts,
+            "dur": ends - journeys.ts,
+            "protocol": _text(journeys.content.protocol, PROTOCOL_NAMES),
+            **self._endpoints(journeys.content, slice(None)),
+            "outcome": _text(verdicts.outcome, _OUTCOME_NAMES),
+            "retransmission": verdicts.is_resent & ~is_keepalive(journeys.content),
+            "_exchange": _numbers(verdicts.exchange),
+            "_points": _numbers(journeys.stop_count.astype(np.int32)),
+            "_first_point": self._points(stops.point[journeys.first_stop]),
+        }
+        if (dropped := verdicts.outcome == Outcome.DROPPED).any():
+            last = np.where(dropped, journeys.first_stop + verdicts.last_whole_stop, last)
+            reasons = np.where(dropped, stops.handling.reason[last], NONE)
+            columns["drop_reason"] = _text(reasons, self._follower.event_reader.reasons.all)
+            columns["_missed_point"] = self._points(np.where(dropped, verdicts.missed_point, NONE))
+        self._sink.emit("journeys", columns | {"_last_point": self._points(stops.point[last])})
+        sightings = window.sightings
+        self._sink.emit(
+            "sightings",
+            {
+                "journey": sightings.journey + journeys.id[0],
+                "point": self._points(sightings.point),
+                "ts": sightings.ts,
+                "source": _text(sightings.source, self._source_names),
+                "frame": _numbers(window.frames),
+            },
+        )
+
+    def write_exchanges(self, paired: Paired) -> None:
+        pool, exchanges = paired.pool, paired.exchanges
+        journeys, stops = pool.journeys, pool.stops
+        request, reply, last = exchanges.first_request, exchanges.first_reply, exchanges.last_reply
+        exits = journeys.first_stop + journeys.exit
+        entry = journeys.first_stop[request] + journeys.entry[request]
+        starts = stops.first_ts[entry]
+        answered = (last != NONE) & (journeys.verdicts.outcome[last] != Outcome.DROPPED)
+        if (fell_short := journeys.verdicts.fell_short[last]).any():
+            answered &= ~fell_short | (stops.point[exits[last]] == stops.point[entry])
+        ends = np.maximum(stops.last_ts[exits[last]], starts)
+        first_bytes = stops.first_ts[exits[reply]].clip(starts, ends)
+        # If the first segment was dropped, it is not known which attempt brought the first byte.
+        has_first_byte = answered & (journeys.verdicts.outcome[reply] != Outcome.DROPPED)
+        self._sink.emit(
+            "exchanges",
+            {
+                "exchange": paired.ids,
+                "ts": starts,
+                "dur": nullable(ends - starts, answered),
+                "first_byte_dur": nullable(first_bytes - starts, has_first_byte),
+                "protocol": _text(exchanges.protocol, candidates.PROTOCOL_NAMES),
+                **self._endpoints(journeys.content, request),
+                "request_journey": journeys.id[request],
+                "reply_journey": nullable(journeys.id[reply], reply != NONE),
+                "_point": self._points(stops.point[entry]),
+                "_server_point": self._points(stops.point[journeys.last_stop[request]]),
+            },
+        )
+        tiles = exchange_hops(pool, exchanges[answered], paired.ids[answered], ends[answered])
+        self._write_hops(tiles, stops)
+        if len(stops) > len(journeys):
+            self._write_hops(journey_hops(pool, ~paired.is_held, tiles), stops)
+
+    def _write_hops(self, found: Hops, stops: Stops) -> None:
+        sources = stops.source[found.from_stop], stops.source[found.to_stop]
+        machines = [self._machine_of_source[source] for source in sources]
+        columns: dict[str, Values] = {
+            "journey": _numbers(found.journey),
+            "exchange": _numbers(found.exchange),
+            "hop": _numbers(found.number.astype(np.int32)),
+            "ts": found.ts,
+            "dur": found.end - found.ts,
+            "kind": _text(found.kind, hops.KIND_NAMES),
+            "from_point": self._points(stops.point[found.from_stop]),
+            "to_point": self._points(stops.point[found.to_stop]),
+            "error_ns": _numbers(self._places.errors[sources]),
+            "_from_machine": _text(machines[0], self._machine_names),
+            "_to_machine": _text(machines[1], self._machine_names),
+        }
+        if self._follower.event_reader.devices.all:
+            handling = stops.handling
+            for end, rows in (("from", found.from_stop), ("to", found.to_stop)):
+                columns[f"_{end}_cpu"] = _numbers(handling.cpu[rows].astype(np.int32))
+                columns[f"_{end}_tid"] = _numbers(handling.tid[rows].astype(np.int32))
+            freed = handling.freed_ts[found.from_stop].astype(np.int64)
+            inside = (machines[0] != machines[1]) & (freed >= found.ts) & (freed <= found.end)
+            columns["_handover_ts"] = nullable(freed, inside)
+        self._sink.emit("hops", columns)
+
+    def _endpoints(self, content: Content, rows: Int64s | slice) -> Columns:
+        addresses = self._follower.packet_reader.addresses.all
+        return {
+            "src": _text(content.src[rows], addresses),
+            "dst": _text(content.dst[rows], addresses),
+            "src_port": _numbers(content.src_port[rows]),
+            "dst_port": _numbers(content.dst_port[rows]),
+        }
+
+    def _points(self, codes: Array) -> Values:
+        return _text(codes, [point.point for point in self._places.points])
+
+
+def _text(codes: Array, names: Sequence[str]) -> Values:
+    """Make the column `names[codes]`. One value for all rows takes no memory."""
+    if _is_constant(codes):
+        return None if codes[0] == NONE else names[codes[0]]
+    return labels(codes, names)
+
+
+def _numbers(values: Array) -> Values:
+    if _is_constant(values):
+        return None if values[0] == NONE else int(values[0])
+    return null_if_negative(values)
+
+
+def _is_constant(values: Array) -> bool:
+    return len(values) > 0 and values[0] == values[-1] and bool((values == values[0]).all())

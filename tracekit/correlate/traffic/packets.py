@@ -1,0 +1,172 @@
+"""The IP packets of the pcaps, as matching sees them: by their innermost headers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
+from tracekit.columns.groups import hashed
+from tracekit.columns.rows import NONE, Rows
+from tracekit.columns.strings import Names
+from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.survey import tap_names
+from tracekit.model.catalog.network import PROTOCOLS
+from tracekit.model.tables import Tables
+
+PROTOCOL_NAMES = list(PROTOCOLS)
+TCP, UDP = PROTOCOL_NAMES.index("TCP"), PROTOCOL_NAMES.index("UDP")
+FIN, SYN, RST, PSH, ACK = 0x01, 0x02, 0x04, 0x08, 0x10
+ASKS, ANSWERS = 1, 2
+
+_ECHO_REQUESTS = (8, 128)
+_OF_EACH_LAYER = ("ip_id", "src_port", "dst_port", "tcp_seq", "tcp_ack", "tcp_flags", "payload_len")
+_COLUMNS = [
+    *("ts", "frame", "interface", "direction", "protocol", "len", "_link_len", "_ttl"),
+    *("_fingerprint", "_fragment_offset", "_icmp_type", "_echo_id", "_echo_seq"),
+    *("_dns_id", "_dns_reply", "_lead"),
+    *(prefix + name for prefix in ("", "inner_") for name in ("src", "dst", *_OF_EACH_LAYER)),
+]
+
+
+@dataclass(frozen=True)
+class Content(Rows):
+    """What a packet says, wherever it is seen. An absent number is `NONE`."""
+
+    # Names the sender and receiver. The flow in the other direction is `flow ^ 1`.
+    flow: Array
+    protocol: Array
+    src: Array
+    dst: Array
+    src_port: Array
+    dst_port: Array
+    # TCP's sequence number, an echo's, or the id of a DNS message.
+    seq: Array
+    ack: Array
+    # TCP's flags. For an echo or DNS, `ASKS` or `ANSWERS`; otherwise 0.
+    flags: Array
+    length: Array
+    # Hashes of the start of the payload, and of its first word; 0 if that was not captured.
+    fingerprint: Array
+    lead: Array
+
+
+@dataclass(frozen=True)
+class Packets(Rows):
+    ts: Int64s
+    tap: Array
+    frame: Int64s
+    ip_id: Array
+    ttl: Array
+    fragment_offset: Array
+    # The length from the outermost IP header on, which is what tracepoints can be checked by.
+    size: Array
+    content: Content
+
+
+class PacketReader:
+    """`addresses` gives the meaning of `src` and `dst`, and grows as packets are read."""
+
+    def __init__(self, tables: Tables, places: Places) -> None:
+        self._tables, self._places = tables, places
+        self._protocols = Names(PROTOCOL_NAMES)
+        self._taps = {(t.source, t.interface, t.direction): i for i, t in enumerate(places.taps)}
+        self.addresses = Names()
+
+    def read(self, source: int) -> Iterator[Packets]:
+        """Yield the dated IP packets of each batch of a source."""
+        for batch in self._tables.batches("packets", _COLUMNS, self._places.sources[source].name):
+            content = self._content(batch, self._places.sources[source].island)
+            packets = Packets(
+                to_numpy(batch["ts"]),
+                self._tap_column(batch, source),
+                to_numpy(batch["frame"]),
+                _innermost(batch, "ip_id", np.int64),
+                _column(batch, "_ttl", np.int16),
+                _column(batch, "_fragment_offset"),
+                _column(batch, "len") - _column(batch, "_link_len"),
+                content,
+            )
+            yield packets[(content.src != NONE) & (packets.tap != NONE) & is_valid(batch["ts"])]
+
+    def _tap_column(self, batch: pa.RecordBatch, source: int) -> Array:
+        codes, names = tap_names(batch)
+        # A packet without an interface finds the last value.
+        taps = np.full(max(names, default=NONE) + 2, NONE, np.int32)
+        taps[list(names)] = [self._taps[source, *name] for name in names.values()]
+        return taps.take(codes)
+
+    def _content(self, batch: pa.RecordBatch, island: int) -> Content:
+        protocol = self._protocols.encode(batch["protocol"]).astype(np.int8)
+        src, dst = self._addresses(batch, "src"), self._addresses(batch, "dst")
+        ports = _innermost(batch, "src_port"), _innermost(batch, "dst_port")
+        seq = _innermost(batch, "tcp_seq", np.uint32)
+        flags = np.maximum(_innermost(batch, "tcp_flags", np.int16), 0)
+        ends = ports
+        if _has_values(batch, "_echo_id"):
+            echo, asks = is_valid(batch["_echo_id"]), _is_echo_request(batch)
+            seq = np.where(echo, _column(batch, "_echo_seq", np.uint32), seq)
+            flags[echo] = np.where(asks[echo], ASKS, ANSWERS)
+            # An echo's id serves as the port of the side that asks, and NAT treats it so.
+            ids = _column(batch, "_echo_id")
+            ends = np.where(asks, ids, ports[0]), np.where(echo & ~asks, ids, ports[1])
+        if _has_values(batch, "_dns_id"):
+            dns = is_valid(batch["_dns_id"])
+            seq = np.where(dns, _column(batch, "_dns_id", np.uint32), seq)
+            flags[dns] = np.where(to_numpy(batch["_dns_reply"], 0)[dns], ANSWERS, ASKS)
+        return Content(
+            _flows(island, protocol, _end(src, ends[0]), _end(dst, ends[1])),
+            protocol,
+            src,
+            dst,
+            *ports,
+            seq,
+            _innermost(batch, "tcp_ack", np.uint32),
+            flags,
+            _innermost(batch, "payload_len"),
+            to_numpy(batch["_fingerprint"], 0),
+            np.maximum(_column(batch, "_lead"), 0),
+        )
+
+    def _addresses(self, batch: pa.RecordBatch, name: str) -> Array:
+        outer = self.addresses.encode(batch[name])
+        if not _has_values(batch, "inner_src"):
+            return outer
+        inner = self.addresses.encode(batch[f"inner_{name}"])
+        return np.where(inner == NONE, outer, inner)
+
+
+def _end(address: Array, port: Array) -> Int64s:
+    end: Int64s = address.astype(np.int64) << 20 | port + 1
+    return end
+
+
+def _flows(island: int, protocol: Array, sender: Int64s, receiver: Int64s) -> Array:
+    """Captures whose clocks are not tied share no flow, and so no journey."""
+    kind = protocol + np.int32(island * len(PROTOCOL_NAMES))
+    flows = hashed(kind, np.minimum(sender, receiver), np.maximum(sender, receiver))
+    flows <<= 1
+    flows |= sender > receiver
+    return flows
+
+
+def _is_echo_request(batch: pa.RecordBatch) -> Mask:
+    return is_valid(batch["_echo_id"]) & np.isin(to_numpy(batch["_icmp_type"]), _ECHO_REQUESTS)
+
+
+def _innermost(batch: pa.RecordBatch, name: str, dtype: type[np.integer] = np.int32) -> Array:
+    outer = _column(batch, name, dtype)
+    if not _has_values(batch, "inner_src"):
+        return outer
+    return np.where(is_valid(batch["inner_src"]), _column(batch, f"inner_{name}", dtype), outer)
+
+
+def _column(batch: pa.RecordBatch, name: str, dtype: type[np.integer] = np.int32) -> Array:
+    if not _has_values(batch, name):
+        return np.full(len(batch), np.int8(NONE).astype(dtype))
+    return to_numpy(batch[name]).astype(dtype, copy=False)
+
+
+def _has_values(batch: pa.RecordBatch, name: str) -> bool:
+    return bool(batch[name].null_count < len(batch))

@@ -1,0 +1,119 @@
+"""Pairing TCP: a reply is the server's data that acknowledges the end of the client's."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.groups import distinct_by_hash, highest, lowest
+from tracekit.columns.rows import NEVER, NONE, changes, marked
+from tracekit.correlate.traffic import candidates as kinds
+from tracekit.correlate.traffic.assembly import Followed, Outcome
+from tracekit.correlate.traffic.candidates import Candidates, Pairing, Roles
+from tracekit.correlate.traffic.packets import ACK, FIN, PSH, RST, SYN, TCP, Content
+from tracekit.correlate.traffic.pipelining import pipelined_acks
+from tracekit.correlate.traffic.sequences import Segments, segments
+
+
+def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
+    journeys, content = pool.journeys, pool.journeys.content
+    matters = (content.length > 0) | (content.flags & (SYN | FIN | RST) != 0)
+    found = segments(content, np.flatnonzero((content.protocol == TCP) & matters))
+    firsts = np.flatnonzero(changes(found.connection))
+    openers = content[found.rows[firsts]]
+    clients = roles.client_flows(openers, _handshake_evidence(openers))
+    from_client = content.flow[found.rows] == clients[found.connection]
+    is_copy = np.where(
+        from_client, journeys.doubtful_origin[found.rows], journeys.doubtful_fate[found.rows]
+    )
+    has_data = (found.end > found.start) & ~is_copy
+    is_fresh = has_data & ~journeys.verdicts.is_resent[found.rows]
+
+    requests, replies = (
+        np.flatnonzero(is_fresh & from_client),
+        np.flatnonzero(is_fresh & ~from_client),
+    )
+    acked = pipelined_acks(found, content.flags[found.rows] & PSH != 0, requests, replies)
+    owner, heads, is_doubtful = _divide(replace(found, acked=acked), requests, replies)
+    count = len(heads)
+    _adopt_resent(found, owner, is_fresh, has_data & ~is_fresh)
+    members = np.flatnonzero(owner != NONE)
+    rows, owners, asks = found.rows[members], owner[members], from_client[members]
+    first_reply = lowest(owners[~asks], rows[~asks], count)
+    first_reply[first_reply == NEVER] = NONE
+    last_request, last_reply = _last_segments(pool, rows, owners, asks, count)
+
+    connection = found.connection[heads]
+    has_answered = marked(len(firsts), connection[first_reply != NONE])
+    services = kinds.service_keys(openers, clients == openers.flow)
+    is_request = roles.answering(services, has_answered)[connection] & ~is_doubtful
+    flags = content.flags[found.rows]
+    ended = found.connection[(flags & RST != 0) | ((flags & FIN != 0) & ~from_client)]
+    is_latest = heads == highest(connection, heads, len(firsts))[connection]
+    candidates = Candidates(
+        found.rows[heads],
+        last_request,
+        first_reply,
+        last_reply,
+        np.full(count, kinds.TCP, np.int8),
+        is_request,
+        (is_latest | (first_reply == NONE))
+        & ~marked(len(firsts), ended)[connection]
+        & ~is_doubtful,
+    )
+    return Pairing(candidates, rows, owners, int(is_doubtful.sum()))
+
+
+def _handshake_evidence(openers: Content) -> Array:
+    return np.where(openers.flags & SYN, np.where(openers.flags & ACK, -1, 1), 0)
+
+
+def _divide(found: Segments, requests: Int64s, replies: Int64s) -> tuple[Int64s, Int64s, Mask]:
+    """Divide fresh segments into exchanges. Return each one's, and each exchange's first.
+
+    A request is the client's data that one reply acknowledges, and that was sent with no data from
+    the server arriving in between. Of several such before one reply, all but the last are in doubt.
+    """
+    replies = replies[found.acked[replies] != NONE]
+    marks, examples = np.unique(found.acked[replies], return_index=True)
+    mark = np.searchsorted(marks, found.end[requests])
+    connections = np.append(found.connection[replies[examples]], NONE)
+    mark[connections[mark] != found.connection[requests]] = NONE
+    exchange, firsts = distinct_by_hash(found.connection[requests], mark, found.acked[requests])
+    mark = mark[firsts]
+    answered = np.flatnonzero(mark != NONE)
+    exchange_of_mark = highest(mark[answered], answered, len(marks))
+    owner = np.full(len(found.rows), NONE)
+    owner[requests] = exchange
+    owner[replies] = exchange_of_mark[np.searchsorted(marks, found.acked[replies])]
+    is_doubtful = marked(len(firsts), answered[exchange_of_mark[mark[answered]] != answered])
+    return owner, requests[firsts], is_doubtful
+
+
+def _adopt_resent(found: Segments, owner: Int64s, is_fresh: Mask, is_resent: Mask) -> None:
+    """A resent segment may acknowledge more than its original did, so it goes by its bytes."""
+    resent, fresh = np.flatnonzero(is_resent), np.flatnonzero(is_fresh)
+    if len(resent) and len(fresh):
+        fresh = fresh[np.argsort(found.start[fresh], kind="stable")]
+        original = fresh[np.searchsorted(found.start[fresh], found.start[resent], "right") - 1]
+        fits = found.stream[original] == found.stream[resent]
+        fits &= found.start[original] <= found.start[resent]
+        owner[resent[fits]] = owner[original[fits]]
+
+
+def _last_segments(
+    pool: Followed, rows: Int64s, owners: Int64s, asks: Mask, count: int
+) -> tuple[Int64s, Int64s]:
+    """Choose the segments that complete each request and each reply: the last to get through.
+
+    A resent segment counts only if one was seen to be dropped; otherwise its bytes had passed.
+    """
+    journeys = pool.journeys
+    messages = 2 * owners + ~asks
+    is_dropped = journeys.verdicts.outcome[rows] == Outcome.DROPPED
+    suffered = marked(2 * count, messages[is_dropped])
+    counts = ~is_dropped & (suffered[messages] | ~journeys.verdicts.is_resent[rows])
+    # Of a message that never got through, the latest attempt stands.
+    last = highest(messages[counts], rows[counts], 2 * count)
+    last = np.where(last == NONE, highest(messages, rows, 2 * count), last)
+    return last[::2], last[1::2]

@@ -1,0 +1,140 @@
+"""Following a packet through one kernel, by the address of its buffer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import numpy as np
+
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
+from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.intervals import MILLISECOND, SECOND
+from tracekit.columns.rows import NONE, Rows, changes, run_numbers
+from tracekit.columns.strings import Names
+from tracekit.correlate.traffic.places import Places
+from tracekit.model.tables import Tables
+
+_ETHERNET_BYTES = 14
+# The headers that lie between an IP packet's length and that of its payload.
+_FEWEST_HEADER_BYTES, _MOST_HEADER_BYTES = 28, 128
+_LONGEST_STEP, _LONGEST_CALL = 3 * SECOND, MILLISECOND
+# The kernel logs these for packets that were delivered, too.
+_NO_REASONS = ("NOT_SPECIFIED", "CONSUMED", "NOT_DROPPED_YET")
+_COLUMNS = ["ts", "kind", "device", "len", "buffer", "reason", "cpu", "tid"]
+
+
+class Kind(IntEnum):
+    """The values of `_net_events.kind`."""
+
+    QUEUE = 0
+    TRANSMIT = 1
+    TRANSMITTED = 2
+    BACKLOG = 3
+    RECEIVE = 4
+    COPY = 5
+    CONSUME = 6
+    FREE = 7
+
+
+@dataclass(frozen=True)
+class Events(Rows):
+    ts: Int64s
+    source: Array
+    kind: Array
+    device: Array
+    # From the IP header on. Of a copy, the payload alone.
+    size: Array
+    buffer: Array
+    reason: Array
+    cpu: Array
+    tid: Array
+
+
+class EventReader:
+    """`devices` and `reasons` give the meaning of those columns."""
+
+    def __init__(self, tables: Tables, places: Places) -> None:
+        self._tables, self._places = tables, places
+        self._kinds = Names(kind.name.lower() for kind in Kind)
+        self.devices, self.reasons = Names(), Names(_NO_REASONS)
+
+    def read(self, source: int) -> Iterator[Events]:
+        """Yield the dated events of each batch of a source."""
+        name = self._places.sources[source].name
+        for batch in self._tables.batches("_net_events", _COLUMNS, name):
+            kind, reason = self._kinds.encode(batch["kind"]), self.reasons.encode(batch["reason"])
+            events = Events(
+                to_numpy(batch["ts"]),
+                np.full(len(batch), source, np.int32),
+                kind,
+                self.devices.encode(batch["device"]),
+                to_numpy(batch["len"]) - _ETHERNET_BYTES * (kind <= Kind.TRANSMITTED),
+                to_numpy(batch["buffer"], 0),
+                np.where(reason < len(_NO_REASONS), NONE, reason),
+                to_numpy(batch["cpu"]),
+                to_numpy(batch["tid"]),
+            )
+            yield events[is_valid(batch["ts"]) & (events.buffer != 0)]
+
+
+@dataclass(frozen=True)
+class Passages(Rows):
+    """Events sorted by `passage`, which is one packet's use of a buffer, and then by time."""
+
+    # Where each event came from.
+    row: Int64s
+    passage: Int64s
+    # It is the event that stands for its device, or for the socket.
+    is_sighting: Mask
+    events: Events
+
+
+def trace_passages(events: Events) -> Passages:
+    """`events` are in time order."""
+    events = _with_transmits(events)
+    rows = np.flatnonzero(events.kind != Kind.TRANSMITTED)
+    buffers, _ = distinct_by_hash(events.source[rows], events.buffer[rows])
+    order = order_by(buffers)
+    events = events[rows[order]]
+    starts = changes(buffers[order])
+    starts[1:] |= ~_continues(events[:-1], events[1:])
+    is_sighting = np.isin(events.kind, (Kind.TRANSMIT, Kind.BACKLOG, Kind.RECEIVE, Kind.COPY))
+    # A packet that waited in the backlog is captured as it joins it, not as it leaves.
+    is_sighting[1:] &= starts[1:] | (events.kind[:-1] != Kind.BACKLOG)
+    return Passages(rows[order], run_numbers(starts), is_sighting, events)
+
+
+def _with_transmits(events: Events) -> Events:
+    """The driver's return is logged when the buffer may be gone, so it is only a stand-in."""
+    has_transmits = np.isin(events.source, np.unique(events.source[events.kind == Kind.TRANSMIT]))
+    stands_in = (events.kind == Kind.TRANSMITTED) & ~has_transmits
+    return replace(events, kind=np.where(stands_in, Kind.TRANSMIT, events.kind))
+
+
+def _continues(last: Events, then: Events) -> Mask:
+    """Buffers are reused at once, so only a step that the stack can take continues a passage."""
+
+    def step(before: Kind, after: Kind) -> Mask:
+        taken: Mask = (last.kind == before) & (then.kind == after)
+        return taken
+
+    same_size, same_device = last.size == then.size, last.device == then.device
+    same_call = (last.cpu == then.cpu) & (last.tid == then.tid)
+    same_call &= then.ts - last.ts <= _LONGEST_CALL
+    headers = last.size - then.size
+    within_device = step(Kind.QUEUE, Kind.TRANSMIT) | step(Kind.BACKLOG, Kind.RECEIVE)
+    # Forwarding, and devices on top of others, such as bridges and tunnels.
+    onward = np.isin(last.kind, (Kind.RECEIVE, Kind.TRANSMIT)) & (then.kind <= Kind.TRANSMIT)
+    onward |= step(Kind.RECEIVE, Kind.RECEIVE)
+    across_veth = step(Kind.TRANSMIT, Kind.BACKLOG)
+    read = step(Kind.RECEIVE, Kind.COPY)
+    continues: Mask = (
+        (within_device & same_device & same_size)
+        | (onward & ~same_device & same_call & (abs(headers) <= _MOST_HEADER_BYTES))
+        | (across_veth & same_call & same_size)
+        | (read & (headers >= _FEWEST_HEADER_BYTES) & (headers <= _MOST_HEADER_BYTES))
+        | ((last.kind < Kind.CONSUME) & (then.kind >= Kind.CONSUME))
+    )
+    continues &= then.ts - last.ts <= _LONGEST_STEP
+    return continues

@@ -1,0 +1,168 @@
+"""Finding each captured packet among the tracepoints, which hold no addresses.
+
+A packet and its twin, the event for the same moment on the same device, agree in length and come
+in the same order. The twin is logged second: usually by microseconds, sometimes by milliseconds.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.intervals import MICROSECOND, SECOND
+from tracekit.columns.rows import NO_ROWS, NONE, Rows
+from tracekit.columns.strings import Names
+from tracekit.correlate.traffic.packets import Packets
+from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.queues import pair_in_order
+from tracekit.correlate.traffic.tracepoints import Events, Kind, Passages
+
+_LONGEST_LAG = SECOND
+# Covers a pcap's rounding to microseconds, and clocks that are stated to agree.
+_LEAST_SLACK = 20 * MICROSECOND
+_USUAL_LAG = 200 * MICROSECOND
+# A packet this long before the first tracepoint may still have a twin.
+_EDGE_LAG = 5000 * MICROSECOND
+# A pcap whose name is no device's is tried against this many devices, with this many packets.
+_TRIED_DEVICES, _TRIED_PACKETS = 32, 2000
+
+
+@dataclass(frozen=True)
+class Twins(Rows):
+    """Rows of the packets, and of the passages.
+
+    `side` is 0 for a true twin. In a guest, it is 1 after the packet's tap and -1 before it.
+    """
+
+    packet: Int64s
+    event: Int64s
+    side: Int64s
+
+
+@dataclass(frozen=True)
+class _Side(Rows):
+    """The packets of a tap, or the sightings of a kernel."""
+
+    row: Int64s
+    ts: Int64s
+    size: Array
+    is_sent: Mask
+    # A packet's lane, or an event's device.
+    group: Array
+
+
+class TwinFinder:
+    """`device_of` maps a tap and a source of tracepoints to the tap's device there."""
+
+    def __init__(self, places: Places, devices: Names) -> None:
+        self._places, self._devices = places, devices
+        self.device_of: dict[tuple[int, int], int] = {}
+
+    def find(self, packets: Packets, lanes: Int64s, passages: Passages) -> Twins:
+        events, found = passages.events, [Twins(NO_ROWS, NO_ROWS, NO_ROWS)]
+        is_sent = events.kind == Kind.TRANSMIT
+        every = _Side(np.arange(len(events)), events.ts, events.size, is_sent, events.device)
+        every = every[passages.is_sighting & (events.device != NONE) & ~_left_backlog(events)]
+        for source in np.unique(events.source[every.row]).tolist():
+            logged, own_taps = (
+                every[events.source[every.row] == source],
+                self._places.taps_in(source),
+            )
+            find_at = self._find_at if own_taps else self._find_in_guest
+            for tap in own_taps or self._places.backend_taps_of(source):
+                if len(captured := self._captured(packets, lanes, tap, source)):
+                    found.extend(find_at(tap, source, captured, logged))
+        return Twins.joined(found)
+
+    def _slack(self, tap: int, source: int) -> int:
+        return int(self._places.slack(self._places.taps[tap].source, source)) + _LEAST_SLACK
+
+    def _captured(self, packets: Packets, lanes: Int64s, tap: int, source: int) -> _Side:
+        """Select the tap's packets from while the source recorded."""
+        span, margin = self._places.sources[source], self._slack(tap, source) + _EDGE_LAG
+        during = (packets.ts >= span.first_ts - margin) & (packets.ts <= span.last_ts + margin)
+        rows = np.flatnonzero(during & (packets.tap == tap))
+        is_sent = np.full(len(rows), self._places.taps[tap].direction == "out")
+        return _Side(rows, packets.ts[rows], packets.size[rows], is_sent, lanes[rows])
+
+    def _find_at(self, tap: int, source: int, captured: _Side, logged: _Side) -> Iterator[Twins]:
+        interface, names = self._places.taps[tap].interface, self._devices.all
+        directed, slack = self._places.taps[tap].direction is not None, self._slack(tap, source)
+        device = self.device_of.get((tap, source))
+        if device is None and interface in names and names.index(interface) in logged.group:
+            device = names.index(interface)
+        if device is None:
+            device = _likeliest_device(captured[:_TRIED_PACKETS], logged, slack, directed)
+        if device is None:
+            return
+        self.device_of[tap, source] = device
+        logged = logged[logged.group == device]
+        # A plain pcap gives no direction, but a first pairing shows that of each lane. Loopback
+        # logs each packet both ways, and is captured on receipt.
+        if not directed and names[device] != "lo":
+            ours, theirs = _pair(captured, logged, slack, directed=False)
+            captured = _directed(captured, ours, logged.is_sent[theirs])
+        ours, theirs = _pair(captured, logged, slack, directed=True)
+        yield Twins(captured.row[ours], logged.row[theirs], np.zeros_like(ours))
+
+    def _find_in_guest(
+        self, tap: int, source: int, captured: _Side, logged: _Side
+    ) -> Iterator[Twins]:
+        """A guest without a pcap receives what its backend sends, in order, and the reverse."""
+        number = self._places.taps[tap].interface.rpartition(".")[2]
+        frontends = f"eth{number}", f"enX{number}"
+        wanted = [code for code, name in enumerate(self._devices.all) if name in frontends]
+        logged, slack = logged[np.isin(logged.group, wanted)], self._slack(tap, source)
+        received, sent = logged[~logged.is_sent], logged[logged.is_sent]
+        if self._places.taps[tap].direction is None:
+            into = _pair(captured, received, slack, directed=False)[0]
+            out_of = _pair(sent, captured, slack, directed=False)[1]
+            votes = np.arange(len(into) + len(out_of)) < len(into)
+            captured = _directed(captured, np.append(into, out_of), votes)
+        inward, outward = captured[captured.is_sent], captured[~captured.is_sent]
+        ours, theirs = _pair(inward, received, slack, directed=False)
+        yield Twins(inward.row[ours], received.row[theirs], np.ones_like(ours))
+        theirs, ours = _pair(sent, outward, slack, directed=False)
+        yield Twins(outward.row[ours], sent.row[theirs], -np.ones_like(ours))
+
+
+def _left_backlog(events: Events) -> Mask:
+    """On a device with a backlog, entering the stack comes too late to stand in for a lost twin."""
+    device, _ = distinct_by_hash(events.source, events.device)
+    is_receive = events.kind == Kind.RECEIVE
+    queued = np.bincount(device, events.kind == Kind.BACKLOG)
+    has_backlog = 2 * queued > np.bincount(device, is_receive)
+    late: Mask = is_receive & has_backlog[device]
+    return late
+
+
+def _pair(first: _Side, then: _Side, slack: int, directed: bool) -> tuple[Int64s, Int64s]:
+    """Return the rows of `first`, and those of `then`, that are one packet."""
+    both = _Side.joined([replace(first, ts=first.ts - slack), then])
+    groups, _ = distinct_by_hash(both.size, both.is_sent & directed)
+    pairs = pair_in_order(groups, both.ts, np.arange(len(both)) >= len(first), _LONGEST_LAG)
+    return pairs.earlier, pairs.later - len(first)
+
+
+def _directed(captured: _Side, rows: Int64s, seems_sent: Mask) -> _Side:
+    """Give each lane the direction that most of its packets in `rows` seem to have."""
+    votes = np.bincount(captured.group[rows], seems_sent - 0.5, int(captured.group.max()) + 1)
+    return replace(captured, is_sent=votes[captured.group] > 0)
+
+
+def _likeliest_device(captured: _Side, logged: _Side, slack: int, directed: bool) -> int | None:
+    """Neighbouring devices see the same packets, but only the right one keeps a steady lag."""
+    longest = slack + _USUAL_LAG
+    logged = logged[
+        (logged.ts >= captured.ts[0] - slack) & (logged.ts <= captured.ts[-1] + longest)
+    ]
+    spreads = {}
+    for device in np.argsort(-np.bincount(logged.group), kind="stable")[:_TRIED_DEVICES].tolist():
+        candidate = logged[logged.group == device]
+        ours, theirs = _pair(captured, candidate, slack, directed)
+        lags = candidate.ts[theirs] - captured.ts[ours]
+        if 2 * np.count_nonzero(lags <= longest) > len(captured):
+            spreads[device] = np.ptp(np.percentile(lags, (20, 80)))
+    return min(spreads, key=lambda device: spreads[device], default=None)

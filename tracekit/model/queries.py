@@ -1,0 +1,87 @@
+"""Reading tables that may be larger than the budget: by partition, or by exchange.
+
+DuckDB spills a lone sort well, but fails on several joins and aggregates at once.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import Int64s, filtered, nullable, to_numpy
+from tracekit.columns.budget import working_bytes
+from tracekit.columns.groups import IdSet
+from tracekit.columns.spool import Spool, SpooledRows
+from tracekit.model.tables import Tables
+
+# The hash tables of our queries take up to this many times the size of their input.
+_EXPANSION = 6
+
+
+def by_partition(
+    tables: Tables,
+    query: str,
+    key: str,
+    order: str = "",
+    **inputs: pa.RecordBatchReader | SpooledRows,
+) -> pa.RecordBatchReader:
+    """Run a query that only ever combines rows of `inputs` that agree in the column `key`.
+
+    `order` is a list as after ORDER BY. Every input is read to its end before this returns.
+    """
+    whole = {name: SpooledRows(rows.schema, rows) for name, rows in inputs.items()}
+    count = sum(rows.nbytes for rows in whole.values()) * _EXPANSION // working_bytes() + 1
+    ordering = f"order by {order}" if order else ""
+    if count == 1:
+        return tables.sql_batches(f"from ({query}) {ordering}", **whole)
+    parts = {name: _partitions(tables, whole.pop(name), key, count) for name in inputs}
+    results = None
+    for _ in range(count):
+        rows = tables.sql_batches(query, **{name: own.pop() for name, own in parts.items()})
+        results = results or SpooledRows(rows.schema)
+        results.extend(rows)
+    return tables.sql_batches(f"from results {ordering}", results=results)
+
+
+def _partitions(tables: Tables, rows: SpooledRows, key: str, count: int) -> list[SpooledRows]:
+    spool = Spool()
+    parts = [SpooledRows(rows.schema, spool=spool) for _ in range(count)]
+    numbered = f"select *, (hash({key}) % {count})::integer as partition_number from unparted"
+    for batch in _joined(tables.sql_batches(numbered, unparted=rows), working_bytes() // 16):
+        chosen = to_numpy(batch["partition_number"])
+        ranked = np.argsort(chosen, kind="stable")
+        shares = np.split(ranked, np.cumsum(np.bincount(chosen, minlength=count))[:-1])
+        for part, share in zip(parts, shares, strict=True):
+            part.extend([batch.select(rows.schema.names).take(nullable(share))])
+    return parts
+
+
+def _joined(batches: Iterable[pa.RecordBatch], least_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Join batches, so that each partition's share of one is not tiny."""
+    pending: list[pa.RecordBatch] = []
+    for batch in batches:
+        pending.append(batch)
+        if sum(each.nbytes for each in pending) >= least_bytes:
+            joined, pending = pa.concat_batches(pending), []
+            yield joined
+    if pending:
+        yield pa.concat_batches(pending)
+
+
+def rows_of(
+    exchanges: IdSet, tables: Tables, table: str, columns: Sequence[str]
+) -> Iterator[pa.RecordBatch]:
+    """Stream `exchange` and `columns` of the rows of a table that belong to some exchanges."""
+    for batch in tables.batches(table, ["exchange", *columns]):
+        if (wanted := exchanges.contains(to_numpy(batch["exchange"]))).any():
+            yield filtered(batch, wanted)
+
+
+def exchanges_by_id(tables: Tables, ids: Int64s, columns: Sequence[str]) -> pa.Table:
+    """Return a row of `exchanges`, which is not in id order, for each id; null if it is unknown."""
+    schema = pa.schema(map(tables.schema("exchanges").field, ["exchange", *columns]))
+    rows = pa.Table.from_batches(rows_of(IdSet([ids]), tables, "exchanges", columns), schema)
+    present = to_numpy(rows["exchange"])
+    order = np.append(np.argsort(present), -1)
+    found = order[np.searchsorted(present[order[:-1]], ids)]
+    return rows.take(nullable(found, (found >= 0) & (np.append(present, 0)[found] == ids)))

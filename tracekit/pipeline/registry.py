@@ -1,0 +1,78 @@
+"""The formats that can be read and written: ours, then those of plug-ins."""
+
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tracekit.converters import chrome, folded, html, otlp, perfetto, pprof
+from tracekit.formats import pcap, perf, spans, xentrace
+from tracekit.model.options import KeptEvents
+from tracekit.model.reading import Reader
+from tracekit.model.writing import Converter, WriteOptions
+from tracekit.plugin import Plugin
+from tracekit.store.disk.manifest import STORE_FORMAT, STORE_SUFFIX
+
+ENTRY_POINT_GROUP = "tracekit.plugins"
+
+# The first reader that recognises a file gets it.
+_READERS = (
+    *xentrace.READERS,
+    *perf.READERS,
+    *pcap.READERS,
+    *spans.READERS,
+)
+_CONVERTERS = (
+    perfetto.CONVERTER,
+    chrome.CONVERTER,
+    otlp.CONVERTER,
+    otlp.JSON_CONVERTER,
+    folded.CONVERTER,
+    pprof.CONVERTER,
+    html.CONVERTER,
+)
+
+
+def readers() -> list[Reader]:
+    return [*_READERS, *(reader for plugin in plugins().values() for reader in plugin.readers)]
+
+
+def converters() -> list[Converter]:
+    return [*_CONVERTERS, *(each for plugin in plugins().values() for each in plugin.converters)]
+
+
+def events_written(converter: Converter | None, options: WriteOptions) -> KeptEvents:
+    """Say which raw records an output needs. A store, or a plug-in's converter, may need all."""
+    if converter is None or converter.format not in {each.format for each in _CONVERTERS}:
+        return KeptEvents.ALL
+    return KeptEvents.UNDRAWN if options.all_events else KeptEvents.NONE
+
+
+@cache
+def plugins() -> dict[str, Plugin]:
+    """Map the name and version of each working plug-in to it. The others cost a warning."""
+    if not any(map(_mentions_plugins, sys.path)):
+        return {}
+    from tracekit.pipeline.plugins import load_plugins
+
+    taken = {STORE_FORMAT, STORE_SUFFIX}
+    taken.update(name for each in _CONVERTERS for name in (each.format, *each.suffixes))
+    return load_plugins(ENTRY_POINT_GROUP, taken)
+
+
+def _mentions_plugins(folder: str) -> bool:
+    """Look before asking `importlib.metadata`, which takes twenty times as long to find nothing."""
+    try:
+        names = os.listdir(folder or ".")  # noqa: PTH208
+    except OSError:
+        return False
+    for name in names:
+        if name.endswith((".dist-info", ".egg-info")):
+            with suppress(OSError):
+                if (
+                    ENTRY_POINT_GROUP.encode()
+                    in Path(folder, name, "entry_points.txt").read_bytes()
+                ):
+                    return True
+    return False

@@ -1,0 +1,1 @@
+"""Stores: a folder of Parquet files and a manifest."""

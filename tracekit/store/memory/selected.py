@@ -1,0 +1,101 @@
+"""A part of a trace: some sources, some tables, some stretches of time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import is_in, is_valid, narrowed, nullable, to_numpy
+from tracekit.columns.intervals import Window
+from tracekit.columns.rows import ranges
+from tracekit.model.catalog import TABLES
+from tracekit.model.rotation import TABLES_BY_PIECE
+from tracekit.model.tables import BATCH_ROWS, Excerpt
+from tracekit.store.memory.layer import Layer
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`windows` are sorted and disjoint, and exclude their ends. None keeps untimed rows too."""
+
+    hidden_sources: frozenset[str] = frozenset()
+    hidden_tables: frozenset[str] = frozenset()
+    windows: Sequence[Window] | None = None
+    # Hidden first pieces whose name stays, as that of a stream with other pieces that are kept.
+    kept_streams: frozenset[str] = frozenset()
+
+
+class SelectedTables(Layer, Excerpt):
+    def __init__(self, base: Layer, selection: Selection) -> None:
+        self.whole: Layer = base
+        self.windows = selection.windows
+        self._selection = selection
+
+    def event_tables(self) -> list[str]:
+        return self.whole.event_tables()
+
+    def event_schema(self, name: str) -> pa.Schema:
+        return self.whole.event_schema(name)
+
+    def scan(self, name: str, schema: pa.Schema, source: str | None) -> Iterator[pa.RecordBatch]:
+        if name in self._selection.hidden_tables:
+            return iter(())
+        whole = self.schema(name)
+        deciding = []
+        if self._selection.hidden_sources:
+            deciding += ["source"]
+        if self.windows is not None:
+            deciding += ["ts", "dur", "_first_ts", "_last_ts"]
+        wanted = narrowed(whole, schema.names + [c for c in deciding if c in whole.names])
+        return (
+            kept.slice(start, BATCH_ROWS).select(schema.names)
+            for batch in self.whole.scan(name, wanted, source)
+            for kept in [self._keep(name, batch)]
+            for start in range(0, kept.num_rows, BATCH_ROWS)
+        )
+
+    def _keep(self, name: str, batch: pa.RecordBatch) -> pa.RecordBatch:
+        hidden, windows = self._selection.hidden_sources, self.windows
+        if name not in TABLES_BY_PIECE:
+            hidden -= self._selection.kept_streams
+        if hidden and "source" in batch.schema.names:
+            batch = batch.filter(~is_in(batch["source"], *hidden))
+        if windows is None:
+            return batch
+        if name == "sources":
+            return _with_ranges_inside(batch, windows)
+        if "ts" not in batch.schema.names:
+            return batch
+        return _inside(batch, windows, clip=name in TABLES and TABLES[name].clipped)
+
+
+def _inside(batch: pa.RecordBatch, windows: Sequence[Window], clip: bool) -> pa.RecordBatch:
+    """Keep the rows that overlap a window: whole, or once for each window and cut to it."""
+    starts, ends = np.array(windows, np.int64).reshape(-1, 2).T
+    ts = to_numpy(batch["ts"], 0)
+    end = ts + to_numpy(batch["dur"], 0) if "dur" in batch.schema.names else ts
+    first = np.searchsorted(ends, ts, side="right")
+    overlaps = np.searchsorted(starts, np.maximum(end, ts + 1)) - first
+    overlaps[~is_valid(batch["ts"])] = 0
+    if not clip:
+        return batch if overlaps.all() else batch.filter(overlaps > 0)
+    window, rows = ranges(first, overlaps)
+    kept = batch.take(rows)
+    cut_ts = np.maximum(ts[rows], starts[window])
+    cut_dur = np.minimum(end[rows], ends[window]) - cut_ts
+    kept = _replaced(kept, "ts", nullable(cut_ts))
+    return _replaced(kept, "dur", nullable(cut_dur, is_valid(kept["dur"])))
+
+
+def _with_ranges_inside(sources: pa.RecordBatch, windows: Sequence[Window]) -> pa.RecordBatch:
+    start, end = (windows[0][0], windows[-1][1]) if windows else (0, -1)
+    first = np.maximum(to_numpy(sources["_first_ts"]), start)
+    last = np.minimum(to_numpy(sources["_last_ts"]), end)
+    present = is_valid(sources["_first_ts"]) & (first <= last)
+    sources = _replaced(sources, "_first_ts", nullable(first, present))
+    return _replaced(sources, "_last_ts", nullable(last, present))
+
+
+def _replaced(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    return batch.set_column(batch.schema.get_field_index(name), name, column)

@@ -1,0 +1,1 @@
+"""DuckDB queries over a trace's tables."""

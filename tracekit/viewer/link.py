@@ -1,0 +1,134 @@
+"""A trace as the Perfetto UI takes it: a file that fits a tab, and a link to the right moment."""
+
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlencode, urlsplit
+
+import pyarrow as pa
+
+from tracekit.columns.arrow import to_numpy
+from tracekit.converters import chrome, perfetto
+from tracekit.converters.perfetto.writer import clock_origin, write_shapes
+from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.drawing import draw
+from tracekit.errors import TracekitError, writing_temporary_files
+from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.model.tables import Tables
+from tracekit.model.writing import Output, WriteOptions
+from tracekit.pipeline.export import Destination, export
+from tracekit.pipeline.load import LoadedTrace
+from tracekit.pipeline.progress import Progress
+from tracekit.viewer.server import LOOPBACK
+
+# A tab holds about 2 GB, and a loaded trace takes up to four times its size.
+TAB_BYTES = 500_000_000
+
+_HEAD_BYTES = 1 << 16
+# Captures may have these suffixes too: spans come as JSON, and pcapng starts as protobuf does.
+_OPENINGS = (
+    (perfetto.CONVERTER, re.compile(rb"\n(?!\r\r\n)")),
+    (chrome.CONVERTER, re.compile(rb'\s*(\{.*"traceEvents"|\[.*"ph")\s*:', re.DOTALL)),
+)
+
+
+@dataclass(frozen=True)
+class View:
+    """`file` is open, for the caller to close. `position` holds the UI's link parameters."""
+
+    file: BinaryIO
+    name: str
+    position: dict[str, int] = field(default_factory=dict)
+
+    def link(self, ui: str, port: int, path: str, **more: int) -> str:
+        parameters = {"url": f"http://{LOOPBACK}:{port}{path}", **self.position, **more}
+        page = urlsplit(ui)
+        route = f"!/?{urlencode(parameters, safe=':/')}"
+        return page._replace(path=page.path or "/", fragment=route).geturl()
+
+
+def is_converted(path: Path) -> bool:
+    """Tell a Perfetto or Chrome trace, gzipped or not, from a capture."""
+    name = path.name.lower()
+    for converter, opening in _OPENINGS:
+        if name.removesuffix(".gz").endswith(converter.suffixes) and path.is_file():
+            try:
+                with pa.input_stream(path, "gzip" if name.endswith(".gz") else None) as stream:
+                    return bool(opening.match(stream.read(_HEAD_BYTES)))
+            except OSError:
+                return False
+    return False
+
+
+def too_large(subject: str) -> str:
+    return (
+        f"{subject} is over {TAB_BYTES / 1e6:g} MB, more than a browser tab usually holds; from "
+        "the captures, keep the slowest exchanges (--slowest 20) or a time window (--start 10s "
+        "--end 12s), or convert all of it to FILE.pftrace and give that to Perfetto's native "
+        "trace processor (trace_processor --httpd FILE.pftrace)"
+    )
+
+
+def convert_for_viewing(
+    trace: LoadedTrace,
+    inputs: Sequence[str],
+    options: WriteOptions,
+    review: Callable[[DiagnosticLog], None],
+    progress: Progress,
+) -> View:
+    """The file has no name left on disk, so nothing stays behind however the process ends."""
+    position: dict[str, int] = {}
+
+    def write(tables: Tables, output: Output, options: WriteOptions) -> None:
+        canvas = Canvas(tables, output, options)
+        write_shapes(canvas, draw(canvas), _TabSizedOutput(output))
+        position.update(_at_slowest_exchange(tables, clock_origin(canvas)))
+
+    with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="tracekit-") as folder:
+        path = Path(folder, "trace.pftrace")
+        converter = replace(perfetto.CONVERTER, write=write)
+        export(trace, Destination(path, converter), options, review, progress)
+        return View(path.open("rb"), f"{Path(inputs[0]).resolve().name}.pftrace", position)
+
+
+class _TabSizedOutput:
+    """Stops a conversion as soon as it has outgrown a tab."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._bytes_left = TAB_BYTES
+
+    def write(self, data: bytes | memoryview, /) -> None:
+        self._bytes_left -= memoryview(data).nbytes
+        if self._bytes_left < 0:
+            raise TracekitError(too_large("the trace"))
+        self._output.write(data)
+
+    def report(self, problem: Problem, count: int = 1, **details: object) -> None:
+        self._output.report(problem, count, **details)
+
+
+def _at_slowest_exchange(tables: Tables, origin: int) -> dict[str, int]:
+    """Select it, and show twice its length on either side, as the UI does for a selection.
+
+    The UI ignores a view that reaches beyond the trace, so this one stays among the exchanges.
+    """
+    slowest, starts, ends = [], [], []
+    for batch in tables.batches("exchanges", ["ts", "dur"]):
+        if len(answered := batch.drop_null()):
+            ts, dur = to_numpy(answered["ts"]), to_numpy(answered["dur"])
+            slowest.append((int(dur.max()), int(ts[dur.argmax()])))
+            starts.append(int(ts.min()))
+            ends.append(int((ts + dur).max()))
+    if not slowest:
+        return {}
+    length, start = max(slowest)
+    return {
+        "ts": start - origin,
+        "dur": length,
+        "visStart": max(start - 2 * length, min(starts)) - origin,
+        "visEnd": min(start + 3 * length, max(ends)) - origin,
+    }
