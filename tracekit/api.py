@@ -19,7 +19,7 @@ from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.export import choose_destination, export
 from tracekit.pipeline.load import Input, LoadedTrace, load_trace
 from tracekit.pipeline.options import limit_memory
-from tracekit.text import counted, lasting
+from tracekit.text import counted, format_latency
 
 _logger = logging.getLogger("tracekit")
 
@@ -158,9 +158,9 @@ def _cells(source: SourceSummary) -> list[str]:
         source.machine,
         source.format,
         "" if source.records is None else f"{source.records:,}",
-        "" if first is None or last is None else lasting(last - first),
+        "" if first is None or last is None else format_latency(last - first),
         source.status or "",
-        "" if source.error_ns is None else f"±{lasting(source.error_ns)}",
+        "" if source.error_ns is None else f"±{format_latency(source.error_ns)}",
     ]
 
 

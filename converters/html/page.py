@@ -1,7 +1,6 @@
 """Gathering the analyses, and filling the page's templates with them."""
 
 from base64 import b64encode
-from datetime import UTC, datetime
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tracekit import text as wording
 from tracekit.analysis.latency.summary import Latency, summarise_latency
 from tracekit.analysis.overview import start_of, summarise_sources
 from tracekit.analysis.profile.accounting import build_profile
@@ -20,7 +18,15 @@ from tracekit.converters.html.flames import flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model.tables import Tables, selected_windows, unselected
 from tracekit.model.writing import Output
-from tracekit.text import EARLIEST_UNIX_NS, printable
+from tracekit.text import (
+    counted,
+    format_count,
+    format_date,
+    format_latency,
+    format_ms,
+    format_percent,
+    printable,
+)
 from tracekit.version import VERSION
 
 _SLOWEST_LISTED = 8
@@ -52,7 +58,7 @@ def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, An
         "windows": selected_windows(tables),
         "where": where,
         "origin": origin,
-        "began": _date(origin),
+        "began": format_date(origin),
         "sources": sources,
         "machines": list(dict.fromkeys(source.machine for source in sources)),
         "latency": latency,
@@ -92,12 +98,6 @@ def _losses(tables: Tables) -> list[dict[str, Any]]:
     ]
 
 
-def _date(ts: int) -> str | None:
-    if ts < EARLIEST_UNIX_NS:
-        return None
-    return f"{datetime.fromtimestamp(ts // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
 def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader(__package__),
@@ -108,11 +108,11 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {
-        "ms": wording.in_ms,
-        "lasting": wording.lasting,
-        "counted": wording.counted,
-        "percent": wording.percent,
-        "grouped": "{:,}".format,
+        "ms": format_ms,
+        "latency": format_latency,
+        "counted": counted,
+        "percent": format_percent,
+        "grouped": format_count,
     }
     templates.globals |= {"version": VERSION, "colours": plots.COLOURS}
     return templates

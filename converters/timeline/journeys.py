@@ -11,7 +11,7 @@ from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.text import endpoint
+from tracekit.text import format_endpoint
 
 _STAYS = {
     "turn": "server's turn",
@@ -92,7 +92,7 @@ def _owners(hops: pa.RecordBatch) -> Int64s:
 
 
 def _exchange_name(protocol: str, server: str, port: int | None) -> str:
-    return f"{protocol} {endpoint(server, port)}"
+    return f"{protocol} {format_endpoint(server, port)}"
 
 
 def _hop_name(kind: str | None, origin: str, target: str) -> str:

@@ -13,8 +13,8 @@ from tests.support.command import run_tracekit
 from tests.support.environment import shared
 from tracekit.analysis.outliers.clustering import find_outliers
 from tracekit.batch.querying import Archive
-from tracekit.cli.terminal import format_time
 from tracekit.store.disk.manifest import FORMAT_VERSION, Manifest
+from tracekit.text import format_time
 
 WINDOW_NS = 500_000_000
 

@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
 from numbers import Number
 from unicodedata import east_asian_width
 
 from tracekit.model.diagnostics import Diagnostic, warnings_among
-from tracekit.text import EARLIEST_UNIX_NS, printable
+from tracekit.text import Figure, printable
 
 
 def print_note(text: str) -> None:
@@ -25,10 +24,6 @@ def print_warnings(diagnostics: Iterable[Diagnostic]) -> int:
     for warning in warnings:
         print_note(f"warning: {warning}")
     return len(warnings)
-
-
-class Figure(str):
-    """Text that lines up on the right, as a number does."""
 
 
 def _table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
@@ -61,28 +56,6 @@ def styled(text: str, style: str) -> str:
     with console.capture() as captured:
         console.print(text, style=style, end="")
     return captured.get()
-
-
-def format_duration(ns: float) -> Figure:
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("\N{MICRO SIGN}s", 1e3)):
-        if abs(ns) >= size:
-            scaled = ns / size
-            decimals = 2 if abs(scaled) < 10 else 1 if abs(scaled) < 100 else 0
-            return Figure(f"{scaled:.{decimals}f} {unit}")
-    return Figure(f"{ns:.0f} ns")
-
-
-def format_time(ts: int) -> str:
-    """Spell a wall-clock time as `--start` takes it, and any other in seconds."""
-    seconds, ns = divmod(ts, 10**9)
-    if ts < EARLIEST_UNIX_NS:
-        return f"{ts / 1e9:.6f} s"
-    time = datetime.fromtimestamp(0, UTC) + timedelta(seconds=seconds)
-    return f"{time:%Y-%m-%dT%H:%M:%S}.{ns:09d}Z"
-
-
-def format_count(count: int) -> Figure:
-    return Figure(f"{count:,}")
 
 
 def _width(text: str) -> int:

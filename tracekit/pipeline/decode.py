@@ -24,7 +24,7 @@ from tracekit.model.schema import is_event_table
 from tracekit.pipeline.progress import Progress
 from tracekit.store.memory.buffer import TableBuffer
 from tracekit.store.memory.columns import to_arrow
-from tracekit.text import lasting
+from tracekit.text import format_latency
 
 PIECE_MISSING = Problem(
     "missing_piece",
@@ -102,7 +102,7 @@ def _report_gaps(pieces: Sequence[Piece], sink: "_CaptureSink") -> None:
             # The records on either side are in the capture, so they are outside the gap.
             times = {"raw_ts": start + 1, "_raw_end": max(start + 1, end - 1)}
             sink.emit("losses", times | {"_cause": MISSING_PIECE})
-            length = lasting(end - start)
+            length = format_latency(end - start)
             sink.report(PIECE_MISSING, before=before.source, after=after.source, length=length)
 
 

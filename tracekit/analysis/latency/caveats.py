@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tracekit.analysis.latency.steps import Step
 from tracekit.columns.arrow import to_numpy
 from tracekit.model.tables import Tables
-from tracekit.text import counted, lasting
+from tracekit.text import counted, format_latency
 
 
 def caveats(tables: Tables, steps: Sequence[Step]) -> list[str]:
@@ -25,13 +25,15 @@ def _clocks(tables: Tables, steps: Sequence[Step]) -> list[str]:
     if None in errors:
         notes.append("Steps marked ±? cross clocks that are not aligned; round trips are exact.")
     elif worst := max(filter(None, errors), default=0):
-        notes.append(f"Clocks put steps off by up to {lasting(worst)}; round trips are exact.")
+        notes.append(
+            f"Clocks put steps off by up to {format_latency(worst)}; round trips are exact."
+        )
     if tables.has_rows("vcpu_states") or tables.has_rows("thread_states"):
         bounds = (
             to_numpy(batch["_error_ns"]).max() for batch in tables.batches("waits", ["_error_ns"])
         )
         if (worst := max(bounds, default=0)) > 0:
-            notes.append(f"Waits are good to {lasting(worst)}.")
+            notes.append(f"Waits are good to {format_latency(worst)}.")
     return notes
 
 

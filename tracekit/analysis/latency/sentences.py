@@ -8,7 +8,7 @@ from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.services import Service
 from tracekit.analysis.latency.steps import Step
 from tracekit.model.tables import Tables
-from tracekit.text import counted, in_ms, lasting, percent
+from tracekit.text import counted, format_latency, format_ms, format_percent
 
 # A cause after the first is named only with this share of the time, as is the finding behind it.
 _NOTABLE_SHARE = 0.2
@@ -36,12 +36,14 @@ def traffic_sentence(service: Service) -> str:
         outcome = "answered" if service.answered else "none answered"
     return (
         f"{counted(service.count, f'{service.protocol} exchange')} {service.clients} → "
-        f"{service.name} in {lasting(service.last_ts - service.first_ts)}, {outcome}"
+        f"{service.name} in {format_latency(service.last_ts - service.first_ts)}, {outcome}"
     )
 
 
 def round_trip_sentence(point: str, spread: Percentiles) -> str:
-    figures = (f"{name} {in_ms(getattr(spread, name))}" for name in ("p50", "p90", "p99", "max"))
+    figures = (
+        f"{name} {format_ms(getattr(spread, name))}" for name in ("p50", "p90", "p99", "max")
+    )
     return f"Round trip at {point}: {'  '.join(figures)} ms"
 
 
@@ -50,7 +52,8 @@ def tail_sentence(service: Service, causes: Sequence[Cause]) -> str:
     assert service.slow_ns is not None
     limit = f"{service.slow_ns / 1e6:,g} ms"
     if service.slow:
-        opening = f"{service.slow:,} ({percent(service.slow, service.answered)}) took over {limit}."
+        share = format_percent(service.slow, service.answered)
+        opening = f"{service.slow:,} ({share}) took over {limit}."
         return " ".join([opening, *shares(causes, "that time")])
     return " ".join([f"None took over {limit}.", *shares(causes, "their time")])
 
@@ -64,7 +67,7 @@ def shares(causes: Sequence[Cause], time: str) -> list[str]:
     for cause in with_holders_joined(causes):
         if sentences and cause.total < _NOTABLE_SHARE * whole:
             break
-        share = percent(cause.total, whole) + ("" if sentences else f" of {time}")
+        share = format_percent(cause.total, whole) + ("" if sentences else f" of {time}")
         is_known = cause.kind != "unexplained"
         sentences.append(
             f"For {share} {cause.clause}." if is_known else f"{share} is {cause.clause}."
@@ -91,8 +94,8 @@ def where_sentence(steps: Sequence[Step]) -> str | None:
         return None
     step = max(steps, key=lambda step: step.slow_mean - step.usual_mean)
     return (
-        f"Where: {step.name}, which took them {lasting(step.slow_mean)} on average, "
-        f"and the others {lasting(step.usual_mean)}."
+        f"Where: {step.name}, which took them {format_latency(step.slow_mean)} on average, "
+        f"and the others {format_latency(step.usual_mean)}."
     )
 
 

@@ -13,7 +13,7 @@ from tracekit.columns.arrow import filtered, is_in, to_numpy
 from tracekit.columns.groups import distinct_values
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
-from tracekit.text import endpoint
+from tracekit.text import format_endpoint
 
 COLUMNS = ("ts", "dur", "protocol", "src", "dst", "dst_port", "_point", "_server_point")
 # A port scan has a service for each packet. Only the busiest are described.
@@ -95,7 +95,7 @@ def _describe(
     is_inside = server_point in machines and machines.get(point) != machines[server_point]
     return Service(
         key,
-        endpoint(machines[server_point] if is_inside else dst, port),
+        format_endpoint(machines[server_point] if is_inside else dst, port),
         f"protocol = '{protocol}' and dst = '{dst}'"
         + ("" if port is None else f" and dst_port = {port}"),
         protocol,

@@ -16,7 +16,7 @@ from tracekit.errors import UsageError
 from tracekit.model.queries import rows_of
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
-from tracekit.text import endpoint, lasting
+from tracekit.text import format_endpoint, format_latency
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,15 @@ def _of_journeys(tables: Tables, table: str, journey: int | None) -> list[dict[s
 
 
 def _headline(facts: dict[str, Any]) -> str:
-    client, server = (endpoint(facts[end], facts[f"{end}_port"]) for end in ("src", "dst"))
+    client, server = (format_endpoint(facts[end], facts[f"{end}_port"]) for end in ("src", "dst"))
     return f"Exchange {facts['exchange']}: {facts['protocol']} {client} → {server}"
 
 
 def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
     if facts["dur"] is not None:
-        opening = f"It took {lasting(facts['dur'])} at {facts['_point']}"
+        opening = f"It took {format_latency(facts['dur'])} at {facts['_point']}"
         if facts["first_byte_dur"] not in (None, facts["dur"]):
-            opening += f", {lasting(facts['first_byte_dur'])} to the first byte"
+            opening += f", {format_latency(facts['first_byte_dur'])} to the first byte"
         return " ".join([f"{opening}.", *sentences.shares(causes, "that time")])
     message = "reply" if facts["reply_journey"] else "request"
     for journey in _of_journeys(tables, "journeys", facts[f"{message}_journey"]):

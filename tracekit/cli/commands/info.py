@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import (
+from tracekit.cli.terminal import print_table, styled
+from tracekit.text import (
     Figure,
     format_count,
     format_duration,
+    format_elapsed,
     format_time,
-    print_table,
-    styled,
+    printable,
 )
-from tracekit.text import printable
 
 if TYPE_CHECKING:
     from tracekit.analysis.overview import SourceSummary
@@ -65,7 +65,7 @@ def _print_sources(sources: Sequence["SourceSummary"]) -> None:
     print(span or "No record has a time")
 
     def since_start(ts: int | None) -> Figure | None:
-        return None if ts is None else Figure(f"{(ts - start) / 1e9:.3f} s")
+        return None if ts is None else format_elapsed(ts, start)
 
     rows = [
         (

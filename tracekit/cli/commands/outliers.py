@@ -9,8 +9,8 @@ from typer import Argument
 
 from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_store_flags
 from tracekit.cli.progress import progress_bar
-from tracekit.cli.terminal import format_duration, print_table, styled
-from tracekit.text import printable
+from tracekit.cli.terminal import print_table, styled
+from tracekit.text import format_duration, printable
 
 if TYPE_CHECKING:
     from tracekit.analysis.outliers.aspects import Difference

@@ -11,8 +11,16 @@ from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.steps import Step
 from tracekit.analysis.latency.story import Story
 from tracekit.analysis.latency.summary import Latency, SlowExchange
-from tracekit.cli.terminal import Figure, format_count, format_time, print_table, styled
-from tracekit.text import counted, in_ms, percent, printable
+from tracekit.cli.terminal import print_table, styled
+from tracekit.text import (
+    Figure,
+    counted,
+    format_count,
+    format_ms,
+    format_percent,
+    format_time,
+    printable,
+)
 
 _WIDEST = 100
 _BAR_CELLS = 40
@@ -72,13 +80,13 @@ def _print_steps(steps: Sequence[Step]) -> None:
             step.name,
             *(_ms(ns) for ns in (step.spread.p50, step.spread.p99, step.spread.max)),
             Figure(f"{100 * step.total / whole:.1f}%" if whole else ""),
-            "±?" if step.error_ns is None else f"±{in_ms(step.error_ns)}" * (step.error_ns > 0),
+            "±?" if step.error_ns is None else f"±{format_ms(step.error_ns)}" * (step.error_ns > 0),
         )
         for step in steps
         if step in shown
     ]
     if rest := len(steps) - len(shown):
-        share = percent(whole - sum(step.total for step in shown), whole)
+        share = format_percent(whole - sum(step.total for step in shown), whole)
         rows.append((counted(rest, "other step"), None, None, None, Figure(share), None))
     _print_rows(("step (ms)", "p50", "p99", "max", "share", ""), rows)
 
@@ -109,7 +117,7 @@ def _parts(exchange: SlowExchange) -> str:
     if all(part.kind == "unexplained" for part in exchange.parts):
         return ""
     large = [part for part in exchange.parts if part.total >= _SMALLEST_PART * exchange.dur]
-    return ", ".join(f"{in_ms(part.total)} {part.label}" for part in large[:_MOST_PARTS])
+    return ", ".join(f"{format_ms(part.total)} {part.label}" for part in large[:_MOST_PARTS])
 
 
 def _print_other_services(latency: Latency) -> None:

@@ -22,9 +22,8 @@ from tracekit.cli.screens.profile_figures import (
     duration,
     per_unit,
     per_unit_heading,
-    share,
 )
-from tracekit.cli.terminal import Figure, format_count, format_duration
+from tracekit.text import Figure, format_count, format_duration, format_share
 
 # The table of layers has a column for each of this many machines.
 _LAYER_MACHINES = 6
@@ -41,7 +40,7 @@ def machines(profile: Profile, work: Work | None) -> Section:
             each.domain,
             each.vcpus,
             duration(each.cpu_ns),
-            share(each.cpu_ns, profile.cpu_ns),
+            format_share(each.cpu_ns, profile.cpu_ns),
             bar(each.cpu_ns, profile.cpu_ns),
             per_unit(each.cpu_ns, work),
             duration(each.unattributed_ns if profile.events else None),
@@ -61,8 +60,9 @@ def _host_line(profile: Profile, host: Host) -> str:
     own = [each for each in profile.machines if each.host == host.name]
     busy, capacity = sum(each.cpu_ns or 0 for each in own), host.cpus * host.dur
     rest = "idle or lost" if any(each.lost_ns for each in own) else "idle"
+    share = format_share(busy, capacity) or "never"
     return (
-        f"The {host.cpus} physical CPU(s) of {host.name} were {share(busy, capacity) or 'never'} "
+        f"The {host.cpus} physical CPU(s) of {host.name} were {share} "
         f"busy, and {rest} for {format_duration(max(capacity - busy, 0))}"
     )
 
@@ -81,7 +81,7 @@ def layers(ranking: Ranking, work: Work | None) -> Section:
         [
             layer or "[unknown]",
             amount(own.total(), measure.is_time),
-            share(own.total(), whole),
+            format_share(own.total(), whole),
             bar(own.total(), whole),
             per_unit(own.total(), work, measure.is_time),
             *(amount(own[name], measure.is_time) if own[name] else None for name in shown),
@@ -130,12 +130,13 @@ def _figures(ranking: Ranking, entry: Entry, work: Work | None, has_total: bool)
     ratios = [entry.ratio(ratio) for ratio in ranking.ratios]
     return [
         amount(own[first.name], first.is_time),
-        share(own[first.name], whole[first.name]),
-        share(entry.total, whole[first.name]) if has_total else None,
+        format_share(own[first.name], whole[first.name]),
+        format_share(entry.total, whole[first.name]) if has_total else None,
         per_unit(own[first.name], work, first.is_time),
         format_count(entry.samples) if entry.samples else None,
         *(
-            per_unit(own[each.name], work, each.is_time) or share(own[each.name], whole[each.name])
+            per_unit(own[each.name], work, each.is_time)
+            or format_share(own[each.name], whole[each.name])
             for each in others
         ),
         *(None if ratio is None else Figure(f"{ratio:.2f}") for ratio in ratios),

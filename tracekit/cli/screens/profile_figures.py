@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracekit.cli.terminal import Figure, format_count, format_duration, print_table, styled
-from tracekit.text import printable
+from tracekit.cli.terminal import print_table, styled
+from tracekit.text import Figure, format_duration, format_quantity, printable
 
 _BAR_CELLS = 12
 
@@ -53,12 +53,9 @@ def duration(ns: float | None) -> Figure | None:
 
 
 def amount(value: float, is_time: bool) -> Figure:
-    if is_time:
-        return Figure(f"{value:.2g} ns") if 0 < abs(value) < 10 else format_duration(value)
-    for suffix, size in (("T", 1e12), ("G", 1e9), ("M", 1e6)):
-        if abs(value) >= size:
-            return Figure(f"{value / size:.2f} {suffix}")
-    return format_count(round(value)) if abs(value) >= 100 else Figure(f"{value:.3g}")
+    if not is_time:
+        return format_quantity(value)
+    return Figure(f"{value:.2g} ns") if 0 < abs(value) < 10 else format_duration(value)
 
 
 def per_unit(value: float | None, work: Work | None, is_time: bool = True) -> Figure | None:
@@ -67,10 +64,6 @@ def per_unit(value: float | None, work: Work | None, is_time: bool = True) -> Fi
 
 def per_unit_heading(work: Work | None) -> str:
     return f"per {work.unit}" if work else ""
-
-
-def share(part: float | None, whole: float) -> Figure | None:
-    return Figure(f"{part / whole:.1%}") if part is not None and whole else None
 
 
 def bar(part: float | None, whole: float) -> str | None:

@@ -4,15 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tracekit.cli.screens.profile_figures import (
-    Section,
-    Work,
-    duration,
-    per_unit,
-    per_unit_heading,
-    share,
-)
-from tracekit.cli.terminal import format_count
+from tracekit.cli.screens.profile_figures import Section, Work, duration, per_unit, per_unit_heading
+from tracekit.text import format_count, format_share
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -61,7 +54,7 @@ def hypercalls(rows: Rows, work: Work | None) -> Section:
         [
             *key,
             format_count(own["count"]),
-            share(own["count"], whole),
+            format_share(own["count"], whole),
             per_unit(own["count"], work, is_time=False),
             format_count(own["in_multicall"]) if own["in_multicall"] else None,
         ]

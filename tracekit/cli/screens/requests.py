@@ -10,18 +10,19 @@ from tracekit.analysis.requests.critical_path import CriticalPath, Step, critica
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens.rows import print_rows
-from tracekit.cli.terminal import (
-    Figure,
-    format_count,
-    format_duration,
-    format_time,
-    print_table,
-    styled,
-)
+from tracekit.cli.terminal import print_table, styled
 from tracekit.errors import TracekitError
 from tracekit.model.tables import Tables
 from tracekit.pipeline.load import LoadedTrace
-from tracekit.text import counted, printable
+from tracekit.text import (
+    counted,
+    format_count,
+    format_duration,
+    format_share,
+    format_time,
+    printable,
+    shortened,
+)
 
 _MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
 _LONGEST_NAME = 48
@@ -85,7 +86,7 @@ def _endpoint_cells(row: dict[str, Any], shares: list[str]) -> list[object]:
         format_count(row["requests"]),
         format_count(row["errors"]),
         *(None if ns is None else format_duration(ns) for ns in times),
-        *(None if row[name] is None else _percent(row[name]) for name in shares),
+        *(format_share(row[name]) for name in shares),
         row["slowest_trace_id"],
     ]
 
@@ -101,12 +102,13 @@ def _print_path(path: CriticalPath) -> None:
         return
     top = steps[0]
     place = f" in {top.service or 'an unknown service'}, {top.name}" if top.span_id else ""
-    verdict = f"Longest on the critical path: {_cause(top)}{place}, {_percent(top.dur / whole)}"
+    share = format_share(top.dur, whole)
+    verdict = f"Longest on the critical path: {_cause(top)}{place}, {share}"
     print(styled(printable(verdict), "bold"), end="\n\n")
     print_table(
         ["spent on", "time", "share"],
         [
-            [_CAUSE_NAMES.get(cause, cause), format_duration(dur), _percent(dur / whole)]
+            [_CAUSE_NAMES.get(cause, cause), format_duration(dur), format_share(dur, whole)]
             for cause, dur in path.by_cause()
         ],
     )
@@ -119,7 +121,7 @@ def _print_path(path: CriticalPath) -> None:
                 _shortened(step.name),
                 _cause(step),
                 format_duration(step.dur),
-                _percent(step.dur / whole),
+                format_share(step.dur, whole),
             ]
             for step in steps[:_MOST_ROWS]
         ],
@@ -139,9 +141,5 @@ def _cause(step: Step) -> str:
     return f"{cause} (behind {step.holder})" if step.holder else cause
 
 
-def _percent(share: float) -> Figure:
-    return Figure(f"{share:.1%}")
-
-
 def _shortened(name: str | None) -> str | None:
-    return name if name is None or len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+    return name and shortened(name, _LONGEST_NAME)

@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.rows import NONE, Rows
-from tracekit.text import counted, lasting
+from tracekit.text import counted, format_latency
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Cases(Rows):
         counts = zip(self.victims(), ("exchange", "packet"), strict=True)
         victims = " and ".join(counted(count, noun) for count, noun in counts if count)
         if len(self) == 1:
-            return f"It delayed {victims} by {lasting(self.dur[0])}."
-        total, longest = lasting(self.dur.sum()), lasting(self.dur.max())
+            return f"It delayed {victims} by {format_latency(self.dur[0])}."
+        total, longest = format_latency(self.dur.sum()), format_latency(self.dur.max())
         return f"It delayed {victims}, by {total} in all and by up to {longest} at a time."
 
 

@@ -9,7 +9,7 @@ from tracekit.columns.groups import distinct_by_hash
 from tracekit.correlate.findings.cases import Finding, commonest, split_by
 from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS, Delays
 from tracekit.correlate.findings.evidence import Evidence
-from tracekit.text import and_others, lasting, percent
+from tracekit.text import and_others, format_latency, format_percent
 
 # For findings that differ only in their names: the cause and the advice.
 _PRIORITY_WORDING = {
@@ -66,7 +66,7 @@ class VcpuFindings:
     def _slice_wait(self, rows: Int64s) -> Finding:
         evidence, delays = self._evidence, self._delays[rows]
         slice_ns = np.median(evidence.slice_used[1][rows])
-        length = f"{slice_ns / 1e6:.0f} ms" if slice_ns >= 5e6 else lasting(slice_ns)
+        length = f"{slice_ns / 1e6:.0f} ms" if slice_ns >= 5e6 else format_latency(slice_ns)
         are_many = (delays.holder != delays.holder[0]).any()
         advice = "Keep {holder} off {machine}'s CPUs (`xl vcpu-pin`), or "
         if evidence.logs_boosts[rows[0]]:
@@ -90,7 +90,10 @@ class VcpuFindings:
         cpus, idle = self._evidence.idlest_cpu
         was_idle = idle >= np.maximum(self._delays.dur // 2, SHORTEST_DELAY_NS)
         for own in self._split(was_idle, self._delays.machine):
-            share, cpu = percent(idle[own].sum(), self._delays.dur[own].sum()), commonest(cpus[own])
+            share, cpu = (
+                format_percent(idle[own].sum(), self._delays.dur[own].sum()),
+                commonest(cpus[own]),
+            )
             others = " or another" if (cpus[own] != cpu).any() else ""
             yield self._finding(
                 "idle_cpu",

@@ -12,7 +12,7 @@ from tracekit.correlate.findings.cases import Cases, Finding, commonest, split_b
 from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
-from tracekit.text import counted, endpoint, lasting
+from tracekit.text import counted, format_endpoint, format_latency
 
 _DROP_ADVICE = {
     "NETFILTER_DROP": "Look for the firewall rule whose counter rises (`nft list ruleset`).",
@@ -86,8 +86,9 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
             cases,
             f"TCP segments were sent again, first seen at {point}.",
             f"{counted(cases.victims()[0], 'exchange')} waited for "
-            f"{counted(len(cases), 'retransmission')}, for up to {lasting(cases.dur.max())} each; "
-            f"the most were on a connection to {endpoint(server['dst'], server['dst_port'])}.",
+            f"{counted(len(cases), 'retransmission')}, for up to "
+            f"{format_latency(cases.dur.max())} each; the most were on a connection to "
+            f"{format_endpoint(server['dst'], server['dst_port'])}.",
             "Capture at more points to find where the first copies are lost. If none is, the "
             "acknowledgements came late: look at the waits of those exchanges.",
         )
