@@ -70,7 +70,8 @@ READY_QUERIES = {
         sum(dur) filter (state = 'running')::bigint as running_ns,
         sum(dur) filter (state = 'runnable')::bigint as runnable_ns,
         max(dur) filter (state = 'runnable') as longest_wait_ns
-        from vcpu_states group by all order by all""",
+        from (from vcpu_states union all by name from _vcpu_edge_states)
+        group by all order by all""",
     ),
     "findings": ReadyQuery("Which problems were named?", "from findings order by all"),
 }

@@ -1,0 +1,135 @@
+"""Which machines are hosts and which are guests, under which hypervisor, and by what names."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.rows import NONE
+from tracekit.model.tables import Tables
+
+# The Xen domain that runs the host's drivers and records its xentrace.
+DOM0 = 0
+# A vCPU's states lie in two tables. The second has those at the edges of a capture.
+VCPU_TABLES = ("vcpu_states", "_vcpu_edge_states")
+# The host's end of a Xen guest's interface is named after the domain.
+XEN_BACKEND = re.compile(r"vif(\d+)\.\d+")
+
+
+def vcpu_state_batches(
+    tables: Tables, columns: Sequence[str], source: str | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Stream the states of vCPUs, with those at the edges of a capture."""
+    for table in VCPU_TABLES:
+        yield from tables.batches(table, columns, source)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A kernel. `domain` is its id on `host`: a Xen domain's, or the pid of a KVM guest's QEMU.
+
+    A host is its own `host`. A guest that neither a folder nor its host names is called `d3`.
+    """
+
+    name: str
+    host: str | None
+    domain: int | None
+    is_named: bool = True
+
+
+class Topology:
+    """The rows of `machines`, and then the guests that recorded nothing, numbered from 0.
+
+    The arrays are indexed by those numbers, or by a source's. In each, `NONE` leads to `NONE`.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        sources, domains = tables.rows("sources"), tables.rows("_domains")
+        self.sources: list[str] = [row["source"] for row in sources]
+        # A source that shows both domains and threads is a Linux kernel's, so its host runs KVM.
+        kinds: dict[tuple[str, str], Literal["xen", "kvm"]] = {
+            (source, host): "kvm" if tables.has_rows("thread_states", source) else "xen"
+            for source, host in dict.fromkeys(
+                (row["source"], row["machine"]) for row in domains + tables.rows("_physical_cpus")
+            )
+        }
+        self.hypervisor_of_host = {host: kind for (_, host), kind in kinds.items()}
+        self.hypervisor_of_source = {source: kind for (source, _), kind in kinds.items()}
+
+        self.machines = [
+            Machine(name, row["host"] or (name if self.is_host(name) else None), row["domain"])
+            for row in tables.rows("machines")
+            for name in [row["machine"]]
+        ]
+        self._numbers = {machine.name: number for number, machine in enumerate(self.machines)}
+        self._guests = {(m.host, m.domain): number for number, m in enumerate(self.machines)}
+        for row in domains:
+            host, domain, name = row["machine"], row["domain"], row["name"]
+            if self._guests.setdefault((host, domain), len(self.machines)) == len(self.machines):
+                self.machines.append(Machine(name or f"d{domain}", host, domain, bool(name)))
+
+        self.names = [machine.name for machine in self.machines]
+        self.host = _by_number([self.number(machine.host) for machine in self.machines])
+        self.domain = _by_number([machine.domain for machine in self.machines])
+        self.machine_of_source = _by_number([self.number(row["machine"]) for row in sources])
+        hypervisors = [self.hypervisor_of_host.get(m.host or "") for m in self.machines]
+        self.is_on_kvm = np.array([kind == "kvm" for kind in hypervisors] + [False])
+
+    def number(self, name: str | None) -> int:
+        """Return the number of a machine that recorded something, or `NONE`."""
+        return self._numbers.get(name or "", NONE)
+
+    def machine(self, name: str) -> Machine:
+        number = self.number(name)
+        return Machine(name, None, None) if number == NONE else self.machines[number]
+
+    def is_host(self, name: str) -> bool:
+        return name in self.hypervisor_of_host
+
+    def guest(self, host: str, domain: int) -> Machine:
+        """Return a host's domain, even one that no table lists."""
+        number = self._guests.get((host, domain))
+        return (
+            Machine(f"d{domain}", host, domain, False) if number is None else self.machines[number]
+        )
+
+    def guests(self, host: str) -> list[Machine]:
+        """List a host's domains by id. On Xen, the first is the host itself."""
+        domains = sorted(d for h, d in self._guests if h == host and d is not None)
+        return [self.guest(host, domain) for domain in domains]
+
+    def guest_numbers(self, hosts: Array, domains: Array) -> Int64s:
+        """Do as `guest` does for columns of numbers. An unknown domain is `NONE`."""
+        pairs, rows = np.unique(hosts.astype(np.int64) << 32 | domains, return_inverse=True)
+        found = [
+            self._guests.get((self.names[pair >> 32], pair & 0xFFFFFFFF)) if pair >= 0 else None
+            for pair in pairs.tolist()
+        ]
+        return _by_number(found)[rows]
+
+    def guest_behind(self, machine: str, interface: str | None) -> int:
+        """Return the number of the guest at the other end of a machine's interface, or `NONE`."""
+        backend, host = XEN_BACKEND.fullmatch(interface or ""), self.machine(machine).host
+        return self._guests.get((host, int(backend[1])), NONE) if backend else NONE
+
+    def unique_name(self, host: str, domain: int, prefix: str = "d") -> str:
+        """Name a domain so that none on another host has the same name, as `h1/d2` does."""
+
+        def spell(machine: Machine) -> str:
+            return machine.name if machine.is_named else f"{prefix}{machine.domain}"
+
+        number = self._guests.get((host, domain))
+        name = spell(self.guest(host, domain))
+        is_unique = Counter(map(spell, self.machines))[name] == 1
+        if number is not None and (is_unique or number < len(self._numbers)):
+            return name
+        return f"{host}/{prefix}{domain}"
+
+
+def _by_number(values: Sequence[int | None]) -> Int64s:
+    return np.array([NONE if value is None else value for value in (*values, None)], np.int64)
