@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.benchmarks.measuring import TRACEKIT, hardware, measure
-from tests.spans.wire import Wire
+from tests.support.pcaps import Tap
 
 QUERY = "select ts, dur, trace_id, name, attributes from spans where kind = 'client'"
 REQUEST = (
@@ -28,18 +28,18 @@ OPEN_CONNECTIONS, REQUESTS_PER_CONNECTION = 50, 100
 
 def write_capture(path, megabytes, kind, bodies):
     """Write keep-alive connections that come and go, with every request and id distinct."""
-    generator, wire, number = random.Random(0), Wire(), 0
+    generator, tap, number = random.Random(0), Tap(), 0
     with path.open("wb") as file:
-        file.write(wire.take(header=True))
+        file.write(tap.take(header=True))
         while file.tell() < megabytes * 10**6:
-            connections = [wire.connect() for _ in range(OPEN_CONNECTIONS)]
+            connections = [tap.connect() for _ in range(OPEN_CONNECTIONS)]
             for connection in connections * REQUESTS_PER_CONNECTION:
                 number, body = number + 1, generator.choice(bodies)
                 ids = generator.getrandbits(128), generator.getrandbits(64)
                 connection.ask(REQUEST % (number, *ids))
                 connection.answer(REPLY % (kind, len(body), body), size=1448)
                 connection.client.send(b"")
-                file.write(wire.take())
+                file.write(tap.take())
                 if file.tell() >= megabytes * 10**6:
                     break
             for connection in connections:

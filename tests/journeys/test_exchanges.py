@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.journeys import column, counted, followed, rows
-from tests.support.wire import ACK, MS, PSH, START_NS, SYN, US, Flow, S, Wire, numbered
+from tests.support.pcaps import ACK, MS, PSH, START_NS, SYN, US, Flow, S, Wire, numbered
 from tracekit.correlate.traffic import following
 
 # How each protocol asks and answers, and its port.

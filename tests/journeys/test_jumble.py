@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support.journeys import followed
-from tests.support.wire import CLIENT6, MS, SERVER6, Flow, Wire
+from tests.support.pcaps import CLIENT6, MS, SERVER6, Flow, Wire
 from tracekit.correlate.traffic import following
 
 

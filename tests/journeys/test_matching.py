@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from tests.support.journeys import column, counted, followed, rows, ways
-from tests.support.wire import CLIENT6, MS, SERVER6, START_NS, SYN, US, Flow, S, Wire, numbered
+from tests.support.pcaps import CLIENT6, MS, SERVER6, START_NS, SYN, US, Flow, S, Wire, numbered
 from tracekit.correlate.traffic import following
 
 THROUGH, LOST, UNKNOWN = ("a b", "delivered"), ("a", "dropped"), ("a", "unknown")

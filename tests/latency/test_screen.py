@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from tests.latency.staging import XENTRACE, Stage, loaded
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
-from tests.support.wire import Flow, Wire, numbered
+from tests.support.pcaps import Flow, Wire, numbered
 from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.distribution import Distribution, Percentiles, histogram
 from tracekit.analysis.latency.sentences import gap_sentence

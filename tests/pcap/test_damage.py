@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.pcap import craft
-from tests.pcap.craft import FRAME, column, diagnostics
+from tests.pcap.reading import column, diagnostics
+from tests.support import pcaps
 from tests.support.environment import ROOT, shared
+from tests.support.pcaps import FRAME
 from tracekit.errors import TracekitError
 from tracekit.formats.binary import chunks
 from tracekit.formats.pcap import problems
@@ -23,20 +24,20 @@ REAL_FILES = (
     *("ng-mixed-endian-be.pcapng", "ng-three-sections-le.pcapng", "ng-idb-options-be.pcapng"),
     *("ng-epb-options-le.pcapng", "ng-eleven-interfaces.pcapng"),
 )
-HEADS = {"pcap": craft.pcap([]), "pcapng": craft.section() + craft.interface()}
+HEADS = {"pcap": pcaps.pcap([]), "pcapng": pcaps.section() + pcaps.interface()}
 RECORDS = {
-    "pcap": [craft.record(FRAME, time) for time in range(10)],
-    "pcapng": [craft.enhanced(craft.EPOCH * 10**6 + time) for time in range(10)],
+    "pcap": [pcaps.record(FRAME, time) for time in range(10)],
+    "pcapng": [pcaps.enhanced(pcaps.EPOCH * 10**6 + time) for time in range(10)],
 }
 
 
 def microseconds(trace):
-    return [time // 1000 - craft.EPOCH * 10**6 for time in column(trace, "raw_ts")]
+    return [time // 1000 - pcaps.EPOCH * 10**6 for time in column(trace, "raw_ts")]
 
 
 def outcome(folder, content):
     try:
-        trace = craft.load(folder, content)
+        trace = pcaps.load(folder, content)
     except TracekitError as error:
         return str(error)
     tables = [trace.table(name).to_pylist() for name in ("packets", "counters")]
@@ -67,7 +68,7 @@ def test_a_cut_file_gives_the_packets_that_dpkt_finds_before_the_cut(share, tmp_
             if file.tell() <= cut:
                 end = file.tell()
                 expected.append(len(packet))
-    trace = craft.load(tmp_path, path.read_bytes()[:cut])
+    trace = pcaps.load(tmp_path, path.read_bytes()[:cut])
     assert column(trace, "cap_len") == expected
     messages = [row["message"] for row in diagnostics(trace).values()]
     assert [f"offset {end}," in message for message in messages] == [True] * (end < cut)
@@ -77,7 +78,7 @@ def test_a_cut_file_gives_the_packets_that_dpkt_finds_before_the_cut(share, tmp_
 @pytest.mark.parametrize("junk", [b"\xff" * 37, bytes(4096), b"not a record at all"], ids=len)
 def test_reading_resumes_after_damage(kind, junk, tmp_path):
     before = HEADS[kind] + b"".join(RECORDS[kind][:4])
-    trace = craft.load(tmp_path, before + junk + b"".join(RECORDS[kind][5:]))
+    trace = pcaps.load(tmp_path, before + junk + b"".join(RECORDS[kind][5:]))
     assert microseconds(trace) == [0, 1, 2, 3, 5, 6, 7, 8, 9]
     damage = diagnostics(trace)["pcap_damaged"]
     assert damage["count"] == len(junk)
@@ -86,7 +87,7 @@ def test_reading_resumes_after_damage(kind, junk, tmp_path):
 
 @pytest.mark.parametrize("kind", HEADS)
 def test_zeros_left_by_a_crash_are_not_packets(kind, tmp_path):
-    trace = craft.load(tmp_path, HEADS[kind] + b"".join(RECORDS[kind]) + bytes(8192))
+    trace = pcaps.load(tmp_path, HEADS[kind] + b"".join(RECORDS[kind]) + bytes(8192))
     assert microseconds(trace) == list(range(10))
     assert list(diagnostics(trace)) == ["pcap_cut_short"]
 
@@ -95,22 +96,22 @@ def test_zeros_left_by_a_crash_are_not_packets(kind, tmp_path):
 def test_a_record_past_the_limit_is_refused_by_name(kind, size_at, tmp_path):
     huge = bytearray(RECORDS[kind][0])
     struct.pack_into("<I", huge, size_at, 1 << 30)
-    trace = craft.load(tmp_path, HEADS[kind] + huge + b"".join(RECORDS[kind][1:]))
+    trace = pcaps.load(tmp_path, HEADS[kind] + huge + b"".join(RECORDS[kind][1:]))
     assert microseconds(trace) == list(range(1, 10))
     assert "limit of 16 MiB" in diagnostics(trace)["pcap_record_too_large"]["message"]
 
 
 def test_a_record_larger_than_a_chunk_is_read(tmp_path):
     packets = FRAME, FRAME + bytes(9 << 20), FRAME
-    trace = craft.load(tmp_path, craft.pcap(map(craft.record, packets)))
+    trace = pcaps.load(tmp_path, pcaps.pcap(map(pcaps.record, packets)))
     assert column(trace, "cap_len") == [len(packet) for packet in packets]
 
 
 def test_odd_but_whole_records_are_kept(tmp_path):
     """A clock may be set during a capture, and some writers leave the length on the wire 0."""
-    no_length = struct.pack("<IIII", craft.EPOCH, 2, len(FRAME), 0) + FRAME
-    records = [craft.record(FRAME, -(10**15)), craft.record(FRAME, 1), no_length, no_length]
-    trace = craft.load(tmp_path, craft.pcap(records))
+    no_length = struct.pack("<IIII", pcaps.EPOCH, 2, len(FRAME), 0) + FRAME
+    records = [pcaps.record(FRAME, -(10**15)), pcaps.record(FRAME, 1), no_length, no_length]
+    trace = pcaps.load(tmp_path, pcaps.pcap(records))
     assert microseconds(trace) == [-(10**15), 1, 2, 2]
     assert column(trace, "dst_port") == [40002] * 4
     assert not diagnostics(trace)
@@ -119,7 +120,7 @@ def test_odd_but_whole_records_are_kept(tmp_path):
 @pytest.mark.parametrize("kind", HEADS)
 def test_a_cut_file_header_is_an_error(kind, tmp_path):
     with pytest.raises(TracekitError, match=r"test\.pcap, offset 0: .*header"):
-        craft.load(tmp_path, HEADS[kind][:20])
+        pcaps.load(tmp_path, HEADS[kind][:20])
 
 
 def test_every_diagnostic_is_documented():

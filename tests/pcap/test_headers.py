@@ -7,8 +7,10 @@ import struct
 
 import pytest
 
-from tests.pcap import craft, tshark
-from tests.pcap.craft import DATAGRAM, FRAME, MACS, ethernet, ipv4, ipv6, tcp, udp
+from tests.pcap import tshark
+from tests.pcap.reading import column, diagnostics
+from tests.support import pcaps
+from tests.support.pcaps import DATAGRAM, FRAME, MACS, ethernet, ipv4, ipv6, tcp, udp
 
 SEGMENT6 = ipv6(6, tcp())
 SNAP = bytes.fromhex("aaaa03 000000 0800") + DATAGRAM
@@ -67,35 +69,35 @@ STACKS = {
 
 
 def rows_of(folder, *packets, link_type=1, snap_len=None):
-    records = [craft.record(packet, snap_len=snap_len) for packet in packets]
-    trace = craft.load(folder, craft.pcap(records, link_type))
+    records = [pcaps.record(packet, snap_len=snap_len) for packet in packets]
+    trace = pcaps.load(folder, pcaps.pcap(records, link_type))
     return [row for batch in trace._tables.batches("packets") for row in batch.to_pylist()], trace
 
 
 def test_every_stack_equals_tsharks(tmp_path):
-    blocks = [craft.interface(link_type=link_type) for link_type, _ in STACKS.values()]
+    blocks = [pcaps.interface(link_type=link_type) for link_type, _ in STACKS.values()]
     for number, (_, packet) in enumerate(STACKS.values()):
-        blocks.append(craft.enhanced(number, number=number, packet=packet))
-    trace = craft.load(tmp_path, craft.section() + b"".join(blocks))
+        blocks.append(pcaps.enhanced(number, number=number, packet=packet))
+    trace = pcaps.load(tmp_path, pcaps.section() + b"".join(blocks))
     rows = trace.table("packets").select(tshark.COLUMNS).to_pylist()
     expected = tshark.packets(tmp_path / "test.pcap")
     assert dict(zip(STACKS, rows, strict=True)) == dict(zip(STACKS, expected, strict=True))
     assert {row["inner_dst_port"] or row["dst_port"] for row in rows} == {40002}
-    assert not craft.diagnostics(trace)
+    assert not diagnostics(trace)
 
 
 @pytest.mark.parametrize("name", STACKS)
 def test_a_short_snap_length_leaves_fields_null_but_never_wrong(name, tmp_path):
     link_type, packet = STACKS[name]
-    records = [craft.record(packet, snap_len=size) for size in range(len(packet) + 1)]
-    trace = craft.load(tmp_path, craft.pcap(records, link_type))
+    records = [pcaps.record(packet, snap_len=size) for size in range(len(packet) + 1)]
+    trace = pcaps.load(tmp_path, pcaps.pcap(records, link_type))
     *cut, whole = trace.table("packets").select(tshark.LAYER_COLUMNS).to_pylist()
     assert len(cut) == len(packet)
     for row in cut:
         # The protocol number is that of the last header that was reached.
         wrong = {column for column, value in row.items() if value not in (None, whole[column])}
         assert wrong <= {"ip_proto"}
-    assert craft.diagnostics(trace)["pcap_bad_header"]["severity"] == "info"
+    assert diagnostics(trace)["pcap_bad_header"]["severity"] == "info"
 
 
 def test_later_fragments_and_quoted_packets_give_no_ports(tmp_path):
@@ -118,8 +120,8 @@ def test_encrypted_wifi_is_not_decoded(tmp_path):
 
 def test_an_unknown_link_type_keeps_time_and_length(tmp_path):
     [row], trace = rows_of(tmp_path, FRAME, link_type=147)
-    assert (row["raw_ts"], row["len"], row["protocol"]) == (craft.EPOCH * 10**9, len(FRAME), None)
-    assert "147" in craft.diagnostics(trace)["pcap_unknown_link_type"]["message"]
+    assert (row["raw_ts"], row["len"], row["protocol"]) == (pcaps.EPOCH * 10**9, len(FRAME), None)
+    assert "147" in diagnostics(trace)["pcap_unknown_link_type"]["message"]
 
 
 def test_nesting_is_decoded_up_to_its_limit(tmp_path):
@@ -128,7 +130,7 @@ def test_nesting_is_decoded_up_to_its_limit(tmp_path):
 
     rows, trace = rows_of(tmp_path, tagged(61), tagged(62), tagged(5000))
     assert [row["protocol"] for row in rows] == ["UDP", "IPv4", "VLAN"]
-    assert craft.diagnostics(trace)["pcap_too_many_headers"]["count"] == 2
+    assert diagnostics(trace)["pcap_too_many_headers"]["count"] == 2
 
 
 def test_the_fingerprint_survives_nat_tunnels_and_snap_lengths(tmp_path):
@@ -172,5 +174,5 @@ def test_address_text(tmp_path):
     [("vif1.0.pcap.gz", "vif1.0"), ("eth0.100", "eth0.100"), ("é 0.PCAP3", "é 0")],
 )
 def test_the_interface_is_named_after_the_file(name, interface, tmp_path):
-    trace = craft.load(tmp_path, gzip.compress(craft.pcap([craft.record(FRAME)])), name)
-    assert craft.column(trace, "interface") == [interface]
+    trace = pcaps.load(tmp_path, gzip.compress(pcaps.pcap([pcaps.record(FRAME)])), name)
+    assert column(trace, "interface") == [interface]

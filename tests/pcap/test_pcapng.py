@@ -4,8 +4,10 @@ import struct
 
 import pytest
 
-from tests.pcap import craft, tshark
-from tests.pcap.craft import column, diagnostics, enhanced, interface, section, statistics
+from tests.pcap import tshark
+from tests.pcap.reading import column, diagnostics
+from tests.support import pcaps
+from tests.support.pcaps import enhanced, interface, section, statistics
 from tracekit.errors import InputError
 
 
@@ -26,7 +28,7 @@ def count(code, value):
 
 
 def load(folder, *blocks):
-    return craft.load(folder, section() + b"".join(blocks))
+    return pcaps.load(folder, section() + b"".join(blocks))
 
 
 def test_resolutions_and_offsets_equal_tsharks(tmp_path):
@@ -103,8 +105,8 @@ def test_an_interface_after_damage_does_not_take_a_lost_ones_number(tmp_path):
 
 
 def test_blocks_too_short_for_their_content_are_skipped(tmp_path):
-    overlong = craft.block(6, struct.pack("<5I", 0, 0, 0, 99, 99))
-    trace = load(tmp_path, interface(), overlong, craft.block(6, b""), enhanced(1))
+    overlong = pcaps.block(6, struct.pack("<5I", 0, 0, 0, 99, 99))
+    trace = load(tmp_path, interface(), overlong, pcaps.block(6, b""), enhanced(1))
     assert column(trace, "raw_ts") == [1000]
     assert diagnostics(trace)["pcap_bad_block"]["count"] == 2
 
@@ -122,7 +124,7 @@ def test_sections_of_another_version_are_skipped(tmp_path):
     assert column(trace, "raw_ts") == [2000]
     assert "version 2" in diagnostics(trace)["pcap_unknown_version"]["message"]
     with pytest.raises(InputError, match="version 1"):
-        craft.load(tmp_path, unknown)
+        pcaps.load(tmp_path, unknown)
 
 
 def test_interfaces_are_described_up_to_their_limit(tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import tracekit
-from tests.pcap import craft, tshark
+from tests.pcap import tshark
+from tests.pcap.reading import column, diagnostics
 from tests.support.environment import run_peer, shared, shared_files
 
 CORPUS = [name for name in shared_files("corpus/pcap/*") if not name.endswith(".tsv")]
@@ -41,7 +42,7 @@ def test_every_column_equals_tsharks(names, tmp_path):
         trace = tracekit.load(path)
         rows = trace.table("packets").select(tshark.COLUMNS).to_pylist()
         assert rows == [next(theirs) | {"frame": number + 1} for number in range(len(rows))]
-        assert not craft.diagnostics(trace)
+        assert not diagnostics(trace)
     assert next(theirs, None) is None
 
 
@@ -53,7 +54,7 @@ def test_corpus_equals_its_expected_answer(name):
     trace = tracekit.load(shared(name))
     rows = trace.table("packets").to_pylist()
     assert [row["frame"] for row in rows] == list(range(1, len(frames) + 1))
-    assert craft.column(trace, "records", "sources") == [len(frames)]
+    assert column(trace, "records", "sources") == [len(frames)]
     for row, frame in zip(rows, frames, strict=True):
         expected = _expected(frame) | (BIG_TCP if name.endswith("bigtcp-ipv6.pcap") else {})
         assert {column: row[column] for column in expected} == expected
@@ -97,9 +98,9 @@ def test_direction_equals_tsharks(name):
     flags = {"0x00000001": "in", "0x00000002": "out"}
     pairs = [line.split("\t") for line in lines]
     expected = [cooked.get(kind) or flags.get(flag) for kind, flag in pairs]
-    assert craft.column(tracekit.load(path), "direction") == expected
+    assert column(tracekit.load(path), "direction") == expected
 
 
 def test_a_capture_on_any_is_divided_by_interface_index():
     trace = tracekit.load(shared("corpus/pcap/sll2.pcap"))
-    assert craft.column(trace, "interface") == ["sll2@if1"] * 4 + ["sll2@if26"] * 2
+    assert column(trace, "interface") == ["sll2@if1"] * 4 + ["sll2@if26"] * 2

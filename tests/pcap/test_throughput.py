@@ -5,20 +5,21 @@ import random
 import numpy as np
 import pytest
 
-from tests.pcap import craft
+from tests.pcap.reading import column
+from tests.support import pcaps
 from tracekit.formats.binary import chunks
 
 
 def counter(folder, microseconds):
-    trace = craft.load(folder, craft.pcap(craft.record(craft.FRAME, time) for time in microseconds))
-    assert set(craft.column(trace, "track", "counters")) == {"test throughput (bit/s)"}
-    times = np.array(craft.column(trace, "raw_ts", "counters")) - craft.EPOCH * 10**9
-    return times, np.array(craft.column(trace, "value", "counters"))
+    trace = pcaps.load(folder, pcaps.pcap(pcaps.record(pcaps.FRAME, time) for time in microseconds))
+    assert set(column(trace, "track", "counters")) == {"test throughput (bit/s)"}
+    times = np.array(column(trace, "raw_ts", "counters")) - pcaps.EPOCH * 10**9
+    return times, np.array(column(trace, "value", "counters"))
 
 
 def test_the_rate_returns_to_zero_when_idle(tmp_path):
     times, rates = counter(tmp_path, [4000, 12_000, 25_000, 1_000_000])
-    bits = 8 * len(craft.FRAME)
+    bits = 8 * len(pcaps.FRAME)
     assert (times / 1e6).tolist() == [4, 20, 30, 1000, 1010]
     assert rates == pytest.approx([2 * bits / 0.016, bits / 0.01, 0, bits / 0.01, 0])
 
@@ -28,7 +29,7 @@ def test_bins_sum_to_the_bytes_in_any_order_and_chunks(seconds, width, tmp_path,
     generator = random.Random(seconds)
     shuffled = [generator.randrange(seconds * 10**6) for _ in range(15_000)]
     times, rates = counter(tmp_path, sorted(shuffled))
-    assert (rates[:-1] * np.diff(times)).sum() / 8e9 == pytest.approx(15_000 * len(craft.FRAME))
+    assert (rates[:-1] * np.diff(times)).sum() / 8e9 == pytest.approx(15_000 * len(pcaps.FRAME))
     assert (times[0], rates[-1]) == (min(shuffled) * 1000, 0)
     assert np.diff(times).min() == width * 1e9
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)

@@ -13,7 +13,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 import tracekit
 from tests.spans.documents import load, zipkin
-from tests.spans.wire import problems, warnings
+from tests.spans.reading import problems, warnings
 from tests.support.environment import SAMPLES, shared, shared_files
 from tests.support.perfetto import open_trace
 from tracekit.errors import InputError

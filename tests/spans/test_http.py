@@ -8,19 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
-from tests.pcap import craft
-from tests.spans.wire import (
-    ACK,
-    RST,
-    Wire,
-    get,
-    last_packet,
-    outcomes,
-    problems,
-    reply,
-    spans_of,
-    warnings,
-)
+from tests.spans.reading import last_packet, outcomes, problems, spans_of, warnings
+from tests.support import pcaps
+from tests.support.pcaps import ACK, RST, Tap, get, reply
 from tracekit.formats.pcap.requests import problems as limits
 
 TRACE, SPAN, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331", "00f067aa0ba902b7"
@@ -49,12 +39,12 @@ EXPECTED = [
 
 @pytest.mark.parametrize("size", [1, 7, 1460])
 def test_each_kind_of_body_ends_at_its_last_byte(tmp_path, size):
-    wire = Wire()
-    connection, ends = wire.connect(port=4711, seq=2**32 - 100), []
+    tap = Tap()
+    connection, ends = tap.connect(port=4711, seq=2**32 - 100), []
     for request, answer in DIALOGUE:
         connection.ask(request, size=size)
         ends.append(connection.answer(answer, size=size)[-1])
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     assert outcomes(trace) == EXPECTED
     assert [last_packet(span) for span in spans_of(trace)] == ends
     assert not warnings(trace)
@@ -63,8 +53,8 @@ def test_each_kind_of_body_ends_at_its_last_byte(tmp_path, size):
 @settings(max_examples=20, deadline=None)
 @given(st.integers(5, 300), st.randoms(use_true_random=False))
 def test_pipelining_survives_reordering_and_overlapping_repeats(tmp_path_factory, size, random):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     for end, messages in zip(
         (connection.client, connection.server), zip(*DIALOGUE, strict=True), strict=True
     ):
@@ -73,20 +63,20 @@ def test_pipelining_survives_reordering_and_overlapping_repeats(tmp_path_factory
         end.seq = seq
         end.send(data[: random.randrange(1, len(data))], size=size + 3)
         end.seq = seq + len(data)
-        wire.packets[first:] = random.sample(wire.packets[first:], len(wire.packets) - first)
-    trace = wire.load(tmp_path_factory.mktemp("shuffled"), no_correlate=True)
+        tap.packets[first:] = random.sample(tap.packets[first:], len(tap.packets) - first)
+    trace = tap.load(tmp_path_factory.mktemp("shuffled"), no_correlate=True)
     assert sorted(outcomes(trace)) == sorted(EXPECTED)
     assert not warnings(trace)
 
 
 def test_a_reply_ends_when_its_lost_segment_is_sent_again(tmp_path):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     connection.ask(get("/big"))
     late = connection.answer(reply(body=bytes(50_000)), size=1000)[20]
-    wire.packets.append(wire.packets.pop(late))
-    last = len(wire.packets) - 1
-    (span,) = spans_of(wire.load(tmp_path))
+    tap.packets.append(tap.packets.pop(late))
+    last = len(tap.packets) - 1
+    (span,) = spans_of(tap.load(tmp_path))
     assert last_packet(span) == last
 
 
@@ -100,35 +90,35 @@ def test_a_reply_ends_when_its_lost_segment_is_sent_again(tmp_path):
     ],
 )
 def test_what_the_capture_missed_shifts_no_pairing(tmp_path, lost, expected):
-    wire, sent = Wire(), []
-    connection = wire.connect()
+    tap, sent = Tap(), []
+    connection = tap.connect()
     for number in range(3):
         request = connection.ask(get(f"/{number}"))
         answer = connection.answer(reply(200 + number, bytes(5000)), size=1000)
         sent.append({"request": request, "reply": answer, "head": answer[:1], "body": answer[2:4]})
-    wire.packets = [packet for i, packet in enumerate(wire.packets) if i not in sent[1][lost]]
-    trace = wire.load(tmp_path)
+    tap.packets = [packet for i, packet in enumerate(tap.packets) if i not in sent[1][lost]]
+    trace = tap.load(tmp_path)
     assert outcomes(trace) == expected
     assert problems(trace)["requests_stream_gaps"] == 1
 
 
 def test_a_capture_may_start_and_end_inside_a_reply(tmp_path):
-    wire = Wire()
-    connection = wire.connect(handshake=False)
+    tap = Tap()
+    connection = tap.connect(handshake=False)
     connection.answer(b"the rest of a body" * 200, size=1000)
     for path in "/whole", "/unfinished":
         connection.ask(get(path))
         connection.answer(reply(body=bytes(5000)), size=1000)
-    wire.packets.pop()
-    trace = wire.load(tmp_path)
+    tap.packets.pop()
+    trace = tap.load(tmp_path)
     assert outcomes(trace) == [("GET /whole", 200), ("GET /unfinished", 200)]
     assert [span["dur"] for span in spans_of(trace)] == [60_000, None]
 
 
 @pytest.mark.parametrize(("snap_len", "cut_heads"), [(200, None), (80, 3)])
 def test_a_snap_length_changes_no_times(tmp_path, snap_len, cut_heads):
-    wire, ends = Wire(), []
-    connection = wire.connect()
+    tap, ends = Tap(), []
+    connection = tap.connect()
     for answer in (
         reply(body=bytes(5000)),
         CHUNKED + b"fff\r\n%b\r\n0\r\n\r\n" % bytes(0xFFF),
@@ -136,31 +126,29 @@ def test_a_snap_length_changes_no_times(tmp_path, snap_len, cut_heads):
     ):
         connection.ask(get("/page"))
         ends.append(connection.answer(answer, size=1000)[-1])
-    trace = wire.load(tmp_path, snap_len)
+    trace = tap.load(tmp_path, snap_len)
     assert outcomes(trace) == [("GET /page", 200)] * 3
     assert [last_packet(span) for span in spans_of(trace)] == ends
     assert problems(trace).get("requests_heads_cut") == cut_heads
 
 
 def test_ports_are_reused_and_bodies_end_with_their_connection(tmp_path):
-    wire, ends = Wire(), []
+    tap, ends = Tap(), []
     for seq in 1000, 1000, 5:
-        connection = wire.connect(seq=seq, handshake=False)
-        connection.client.port = 40000
-        connection.open()
+        connection = tap.connect(seq=seq, client_port=40000)
         connection.ask(get("/old"))
         ends.append(connection.answer(b"HTTP/1.0 200 OK\r\n\r\n" + DECOY * 3, size=19)[-1])
         connection.ask(b"", RST | ACK) if seq == 5 else connection.close()
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     assert [last_packet(span) for span in spans_of(trace)] == ends
 
 
 def test_a_download_is_followed_across_chunks_of_the_file(tmp_path):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     connection.ask(get("/iso"))
     end = connection.answer(reply(body=DECOY * 250_000), size=len(DECOY) * 200)[-1]
-    (span,) = spans_of(wire.load(tmp_path, no_correlate=True))
+    (span,) = spans_of(tap.load(tmp_path, no_correlate=True))
     assert last_packet(span) == end
 
 
@@ -176,21 +164,21 @@ def test_a_download_is_followed_across_chunks_of_the_file(tmp_path):
     ],
 )
 def test_ids_come_from_headers(tmp_path, headers, ids):
-    wire = Wire()
-    wire.connect().ask(get("/", *headers))
-    trace = wire.load(tmp_path, no_correlate=True)
+    tap = Tap()
+    tap.connect().ask(get("/", *headers))
+    trace = tap.load(tmp_path, no_correlate=True)
     (client,), (server,) = spans_of(trace), spans_of(trace, "server")
     assert (client["trace_id"], client["span_id"], client["parent_id"]) == ids
     assert (server["trace_id"], server["parent_id"], server["service"]) == (*ids[:2], "shop")
 
 
 def test_a_request_without_ids_is_a_trace_of_its_own(tmp_path):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     for code in 200, 404, 503:
         connection.ask(get('/a"b\\', "traceparent: nonsense"))
         connection.answer(reply(code))
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     clients, servers = spans_of(trace), spans_of(trace, "server")
     assert len({span["trace_id"] for span in clients}) == 3
     assert [span["status"] for span in clients] == ["ok", "error", "error"]
@@ -203,8 +191,8 @@ def tls_record(kind, body):
 
 
 def test_tls_in_a_tunnel_gives_timing_only(tmp_path):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     connection.ask(b"CONNECT bank.example:443 HTTP/1.1\r\n\r\n")
     ends = [connection.answer(b"HTTP/1.1 200 Connected\r\n\r\n")[-1]]
     for request in tls_record(22, b"\x01" + bytes(99)), tls_record(23, bytes(200)):
@@ -212,7 +200,7 @@ def test_tls_in_a_tunnel_gives_timing_only(tmp_path):
         ends.append(connection.answer(tls_record(23, bytes(9000)), size=1400)[-1])
     for end in connection.server, connection.client:
         end.send(tls_record(23, bytes(19)))
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     spans = spans_of(trace)
     assert [span["name"] for span in spans] == ["CONNECT", "TLS handshake", "TLS"]
     assert [last_packet(span) for span in spans] == ends
@@ -224,38 +212,38 @@ def test_http2_streams_are_timed_apart(tmp_path):
     def frame(kind, flags, stream, size=10):
         return struct.pack(">IBI", size << 8 | kind, flags, stream) + bytes(size)
 
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     connection.ask(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, 0) + frame(1, 5, 1))
     connection.ask(frame(1, 5, 3), size=4)
     second = connection.answer(frame(1, 4, 1) + frame(1, 4, 3) + frame(0, 1, 3, 9000), size=500)
     first = connection.answer(frame(0, 1, 1))
-    spans = spans_of(wire.load(tmp_path))
+    spans = spans_of(tap.load(tmp_path))
     assert [last_packet(span) for span in spans] == [first[-1], second[-1]]
     assert {(span["name"], span["status"]) for span in spans} == {("HTTP/2", "unset")}
 
 
 def test_other_protocols_give_no_spans(tmp_path):
-    wire = Wire()
+    tap = Tap()
     for line in b"GET key\r\n", b"OPTIONS sip:a@b SIP/2.0\r\n\r\n", b"P", b"\x17\x03\x03\xff\xff..":
-        connection = wire.connect()
+        connection = tap.connect()
         connection.ask(line)
         connection.answer(b"+OK\r\n")
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     assert not spans_of(trace)
     assert not warnings(trace)
 
 
 def test_only_open_connections_are_remembered(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_CONNECTIONS", 3)
-    wire = Wire()
+    tap = Tap()
     for number in range(25):
-        connection = wire.connect()
+        connection = tap.connect()
         connection.ask(get("/"))
         if number % 5:
             connection.answer(reply())
             connection.close()
-    trace = wire.load(tmp_path)
+    trace = tap.load(tmp_path)
     assert len(spans_of(trace)) == 25
     assert problems(trace)["requests_forgotten"] == 5 - 3
 
@@ -263,26 +251,26 @@ def test_only_open_connections_are_remembered(tmp_path, monkeypatch):
 @settings(max_examples=40, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), min_size=1, max_size=30))
 def test_corrupt_streams_are_read_without_a_fault(tmp_path_factory, changes):
-    wire = Wire()
-    connection = wire.connect()
+    tap = Tap()
+    connection = tap.connect()
     for request, answer in DIALOGUE:
         connection.ask(request, size=40)
         connection.answer(answer, size=40)
-    connection = wire.connect()
+    connection = tap.connect()
     connection.ask(get("/intact"))
     connection.answer(reply())
     for place, value in changes:
         index, at = divmod(place, 1000)
-        packet = bytearray(wire.packets[index := index % (len(wire.packets) - 4)])
+        packet = bytearray(tap.packets[index := index % (len(tap.packets) - 4)])
         packet[38 + at % (len(packet) - 38)] = value
-        wire.packets[index] = bytes(packet)
-    trace = wire.load(tmp_path_factory.mktemp("corrupt"), no_correlate=True)
+        tap.packets[index] = bytes(packet)
+    trace = tap.load(tmp_path_factory.mktemp("corrupt"), no_correlate=True)
     assert ("GET /intact", 200) in outcomes(trace)
 
 
 @pytest.mark.parametrize("snap_len", [None, 76, 82])
 def test_no_secret_reaches_any_output(tmp_path, snap_len):
-    wire = Wire()
+    tap = Tap()
     secrets = [
         "Cookie: id=hush",
         "Authorization: Basic hush",
@@ -296,10 +284,10 @@ def test_no_secret_reaches_any_output(tmp_path, snap_len):
         *("/visible?hush=hush", "/visible#hush", "/visible;jsessionid=hush", "http://a?hush"),
         *("http://hush:hush@shop/visible?hush", "http://hush:1/hush@shop/", "hush:hush@shop:443"),
     ):
-        connection = wire.connect()
+        connection = tap.connect()
         connection.ask(get(target, *secrets, "Host: hush:hush@shop", method="POST") + b"hush")
         connection.answer(answer + b"hush")
-    trace = wire.load(tmp_path, snap_len)
+    trace = tap.load(tmp_path, snap_len)
     names = ["a.pftrace", "a.json", "a.otlp", "a.otlp.json", "a.json.gz"]
     for name in [*names, "a.tracekit"]:
         trace.write(tmp_path / name, all_events=True)
@@ -318,13 +306,13 @@ def test_dns_keeps_the_question_and_the_code(tmp_path):
         question = b"\x03www\x07example\x00\x00\x1c\x00\x01"
         ends = ("10.0.0.1", "10.0.0.2"), (port, 53)
         addresses, ports = (pair[:: -1 if flags else 1] for pair in ends)
-        datagram = craft.udp(struct.pack(">HHH6x", number, flags, 1) + question, *ports)
-        return craft.ethernet(0x0800, craft.ipv4(17, datagram, *addresses))
+        datagram = pcaps.udp(struct.pack(">HHH6x", number, flags, 1) + question, *ports)
+        return pcaps.ethernet(0x0800, pcaps.ipv4(17, datagram, *addresses))
 
-    wire = Wire()
-    wire.packets = [message(7, 0, 5001), message(7, 0, 5002)]
-    wire.packets += [message(7, 0x8183, 5002), message(7, 0x8180, 5001), message(8, 0x8180, 5001)]
-    trace = wire.load(tmp_path)
+    tap = Tap()
+    tap.packets = [message(7, 0, 5001), message(7, 0, 5002)]
+    tap.packets += [message(7, 0x8183, 5002), message(7, 0x8180, 5001), message(8, 0x8180, 5001)]
+    trace = tap.load(tmp_path)
     assert [(s["name"], s["status"], last_packet(s)) for s in spans_of(trace)] == [
         ("DNS AAAA www.example", "ok", 3),
         ("DNS AAAA www.example", "error", 2),

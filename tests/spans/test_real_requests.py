@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 import tracekit
-from tests.spans.wire import problems, spans_of
+from tests.spans.reading import problems, spans_of
 from tests.support.command import run_tracekit
 from tests.support.environment import run_peer, shared
 from tests.support.truth import Truth

@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 import tracekit
 from tests.spans import services
-from tests.spans.wire import spans_of, warnings
+from tests.spans.reading import spans_of, warnings
 from tests.support.command import run_tracekit
 from tests.support.environment import peer
 

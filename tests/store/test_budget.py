@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tracekit
-from tests.spans.wire import Wire, get, reply
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
+from tests.support.pcaps import Tap, get, reply
 from tracekit.analysis.latency.exchanges import exchange_rows
 from tracekit.analysis.latency.story import tell_exchange
 from tracekit.analysis.requests.endpoints import endpoints
@@ -96,18 +96,18 @@ def test_our_query_that_cannot_spill_still_answers(monkeypatch):
 
 def overlapping_requests(path):
     """Write 240 requests, of which the first on each connection is answered last."""
-    wire = Wire()
-    slow = [wire.connect(port=8080 + number) for number in range(40)]
+    tap = Tap()
+    slow = [tap.connect(port=8080 + number) for number in range(40)]
     for number, connection in enumerate(slow):
         connection.ask(get(f"/slow/{number}", f"b3: {number % 7 + 1:032x}-{number + 1:016x}"))
         for _ in range(5):
-            quick = wire.connect()
+            quick = tap.connect()
             quick.ask(get("/quick"))
             quick.answer(reply())
             quick.close()
     for connection in slow:
         connection.answer(reply())
-    path.write_bytes(wire.take(header=True))
+    path.write_bytes(tap.take(header=True))
     return path
 
 
