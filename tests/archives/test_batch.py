@@ -26,8 +26,8 @@ from tests.archives.support import (
 )
 from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import shared
+from tests.support.internals import patch
 from tests.support.samples import lay_out
-from tracekit.batch import planning
 from tracekit.batch.index import locked_index
 from tracekit.batch.planning import Request, plan
 from tracekit.batch.running import preview_batch
@@ -110,7 +110,7 @@ def test_each_good_capture_is_right_and_each_bad_one_explained(tmp_path):
     assert contents(archive) == before
 
 
-def test_a_second_run_does_only_what_is_new_changed_or_failed(tmp_path, monkeypatch):
+def test_a_second_run_does_only_what_is_new_changed_or_failed(tmp_path):
     names = ("same", "changed", "removed", "lost", "cut", "spoilt", "side/beside")
     files = {f"{name}.pcap": pcap_of(5) for name in names}
     archive = lay_out(tmp_path, files | {"bad.pcap": b"", "side/xl.txt": "dom0/xl-list.txt"})
@@ -120,8 +120,8 @@ def test_a_second_run_does_only_what_is_new_changed_or_failed(tmp_path, monkeypa
     everything = {*files, "bad.pcap"}
     assert due(archive, out, options={"start": "1ms"}) == everything
     assert due(archive, out, formats=["store", "perfetto"]) == everything
-    with monkeypatch.context() as patch:
-        patch.setattr(planning, "VERSION", "9.0")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        patch(monkeypatch, batch_version="9.0")
         assert due(archive, out) == everything
 
     fresh = {"changed.pcap": pcap_of(6), "new.pcap": pcap_of(7), "bad.pcap": pcap_of(8)}
@@ -246,7 +246,7 @@ def test_no_two_jobs_share_an_output_and_none_lands_among_the_inputs(tmp_path):
 
 
 def test_a_folder_takes_one_batch_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("tracekit.batch.index._LOCK_PATIENCE_SECONDS", 0)
+    patch(monkeypatch, batch_lock_seconds=0)
     with locked_index(tmp_path), pytest.raises(TracekitError, match="another batch"):
         locked_index(tmp_path).__enter__()
 

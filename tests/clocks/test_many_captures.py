@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support import fleets
+from tests.support.internals import original, patch
 from tests.support.scenes import Solved, recordings
-from tracekit.correlate.clocks import errors
-from tracekit.correlate.clocks.evidence import causality
 from tracekit.model.clocks import RelativeErrors
 from tracekit.pipeline.load import load_trace
 
@@ -30,8 +29,8 @@ def assert_honest(fleet, clocks):
 @pytest.fixture
 def compared(monkeypatch):
     """The pairs of captures whose packets were compared."""
-    pairs, link = [], causality._link
-    monkeypatch.setattr(causality, "_link", lambda *pair: pairs.append(pair) or link(*pair))
+    pairs, link = [], original("link_captures")
+    patch(monkeypatch, link_captures=lambda *pair: pairs.append(pair) or link(*pair))
     return pairs
 
 
@@ -64,7 +63,7 @@ def test_patches_bound_errors_as_tightly_as_the_whole_group(tmp_path, monkeypatc
     fleets.write_fleet(tmp_path, fleets.mesh(20), REQUESTS)
 
     def bounds(patch_clocks):
-        monkeypatch.setattr(errors, "_PATCH_CLOCKS", patch_clocks)
+        patch(monkeypatch, clocks_per_patch=patch_clocks)
         pieces = Solved(recordings(tmp_path).values()).alignment.pieces
         return np.array([piece.error_ns for piece in pieces])
 

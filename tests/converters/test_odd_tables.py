@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from tests.converters.made_up import MadeUpTables, RecordedOutput
+from tests.support.internals import patch
 from tests.support.perfetto import open_trace
 from tracekit.converters.chrome import writer as chrome
 from tracekit.converters.perfetto import writer as perfetto
@@ -265,7 +266,7 @@ def test_empty_tables_make_an_empty_trace(format_name, tmp_path):
 
 
 def test_json_is_the_same_when_written_in_parts(traces, monkeypatch):
-    monkeypatch.setattr(chrome, "_PART_ROWS", 2)
+    patch(monkeypatch, chrome_part_rows=2)
     output = RecordedOutput()
     canvas = Canvas(odd_tables(), output, WriteOptions(all_events=True))
     chrome.write_shapes(canvas, chain(draw(canvas), request_layer(canvas)), output)

@@ -18,8 +18,8 @@ import pytest
 import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
+from tests.support.internals import patch
 from tests.support.samples import lay_out, sample_bytes
-from tracekit.inputs import archives, workspace
 
 PCAP = sample_bytes("web/eth0.pcap")
 PACKETS = "select raw_ts, len, src, dst from packets order by frame"
@@ -184,8 +184,7 @@ def test_a_mutated_archive_gives_rows_or_our_error(tmp_path, pack):
 
 
 def test_limits_are_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_MEMBERS", 3)
-    monkeypatch.setattr(workspace, "FREE_EXPANSION_BYTES", 1 << 20)
+    patch(monkeypatch, archive_members=3, free_expansion_bytes=1 << 20)
     nested = PCAP
     for _ in range(5):
         nested = gzip.compress(nested)

@@ -9,12 +9,8 @@ import pytest
 import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
+from tests.support.internals import patch
 from tests.support.samples import sample_bytes
-from tracekit.formats.binary import chunks
-from tracekit.formats.perf import framing, ordering
-from tracekit.formats.spans import json_items
-from tracekit.formats.xentrace import merging, survey
-from tracekit.pipeline.progress import Progress
 
 CHANGED = "it shrank or was overwritten while it was read"
 SPAN = {"traceId": "1" * 32, "name": "work", "timestamp": 10**15, "duration": 5}
@@ -54,11 +50,15 @@ def grow(path):
 @pytest.fixture
 def read(tmp_path, monkeypatch):
     """Read a capture in small steps, changing it at one. Give its rows, its codes and the steps."""
-    for module in (chunks, framing, survey):
-        monkeypatch.setattr(module, "CHUNK_BYTES", 16 << 10)
-    monkeypatch.setattr(ordering, "WINDOW_BYTES", 256 << 10)
-    monkeypatch.setattr(merging, "BUFFER_BYTES", 16 << 10)
-    monkeypatch.setattr(json_items, "_READ_BYTES", 16 << 10)
+    patch(
+        monkeypatch,
+        pcap_chunk_bytes=16 << 10,
+        perf_chunk_bytes=16 << 10,
+        xentrace_chunk_bytes=16 << 10,
+        perf_window_bytes=256 << 10,
+        xentrace_buffer_bytes=16 << 10,
+        json_read_bytes=16 << 10,
+    )
     path, preadv = tmp_path / "capture", os.preadv
 
     def read(name, change=None, at=None):
@@ -71,7 +71,7 @@ def read(tmp_path, monkeypatch):
 
         monkeypatch.setattr(os, "preadv", lambda *arguments: step() or preadv(*arguments))
         if name == "spans":
-            monkeypatch.setattr(Progress, "advance", step)
+            patch(monkeypatch, advance_progress=step)
         trace = tracekit.load(path)
         rows = {tuple(row.values()) for row in trace.sql(CAPTURES[name]).to_pylist()}
         return rows, trace.table("diagnostics")["code"].to_pylist(), next(steps)

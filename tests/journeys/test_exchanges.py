@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.internals import patch
 from tests.support.journeys import column, counted, followed, rows
 from tests.support.pcaps import ACK, MS, PSH, START_NS, SYN, US, Flow, S, Wire, numbered
 from tracekit.correlate.traffic import following
@@ -58,7 +59,7 @@ def test_many_in_flight_with_replies_out_of_order_and_lost(
     timings = [(n * MS, None if n % 7 == 3 else dice.randrange(20 * MS)) for n in range(-20, 300)]
     timings = [(time, dur) for time, dur in timings if time + (dur or 0) >= 0]
     converse(wire, protocol, timings)
-    monkeypatch.setattr(following, "WINDOW_ROWS", window_rows)
+    patch(monkeypatch, traffic_window_rows=window_rows)
     trace = followed(wire.write())
     assert timed(trace) == [timing for timing in timings if timing[0] >= 0]
     assert column(trace, "select distinct protocol from exchanges") == [protocol.split()[0]]
@@ -167,7 +168,7 @@ def test_many_connections_with_long_requests_and_replies(wire, window_rows, monk
             for part in range(1 + 10 * turn):
                 connection.answer(a=time + (10 + part) * MS)
             expected.append((time, (10 + 10 * turn) * MS))
-    monkeypatch.setattr(following, "WINDOW_ROWS", window_rows)
+    patch(monkeypatch, traffic_window_rows=window_rows)
     trace = followed(wire.write())
     assert timed(trace) == sorted(expected)
     assert column(trace, "select distinct first_byte_dur from exchanges") == [10 * MS]

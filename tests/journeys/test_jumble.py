@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from tests.support.internals import patch
 from tests.support.journeys import followed
 from tests.support.pcaps import CLIENT6, MS, SERVER6, Flow, Wire
-from tracekit.correlate.traffic import following
 
 
 def jumbled_frame(dice, flows):
@@ -35,5 +35,5 @@ def test_jumbled_traffic(tmp_path, monkeypatch, seed):
         points = dice.sample("abc", dice.randint(1, 3))
         times = {point: time + dice.randrange(dice.choice([1, MS])) for point in points}
         wire.see(jumbled_frame(dice, flows), **times)
-    monkeypatch.setattr(following, "WINDOW_ROWS", dice.choice([64, 256, 4096]))
+    patch(monkeypatch, traffic_window_rows=dice.choice([64, 256, 4096]))
     assert followed(wire.write(b=dice.choice([30, 42, 60, 200]))).table("packets").num_rows

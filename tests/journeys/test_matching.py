@@ -4,9 +4,9 @@ import struct
 
 import pytest
 
+from tests.support.internals import patch
 from tests.support.journeys import column, counted, followed, rows, ways
 from tests.support.pcaps import CLIENT6, MS, SERVER6, START_NS, SYN, US, Flow, S, Wire, numbered
-from tracekit.correlate.traffic import following
 
 THROUGH, LOST, UNKNOWN = ("a b", "delivered"), ("a", "dropped"), ("a", "unknown")
 
@@ -226,7 +226,7 @@ def test_journeys_drops_and_retransmissions_survive_the_seams_of_windows(wire, m
     flow = Flow()
     send(wire, counting(Flow(), 600), delay=5 * MS, lost=range(10, 590, 10))
     send(wire, [flow.tcp(0, 1, 10) for _ in range(3)], spacing=250 * MS)
-    monkeypatch.setattr(following, "WINDOW_ROWS", 128)
+    patch(monkeypatch, traffic_window_rows=128)
     trace = followed(wire.write())
     assert ways(trace) == {THROUGH: 545, LOST: 58}
     assert column(trace, "select count(*) from journeys where retransmission") == [2]

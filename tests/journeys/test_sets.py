@@ -9,9 +9,9 @@ import pytest
 
 import tracekit
 from tests.support.environment import CAPTURE_SETS, SAMPLES, run_peer
+from tests.support.internals import original, patch
 from tests.support.journeys import column, followed, rows, ways
 from tests.support.truth import Truth
-from tracekit.correlate.traffic import following, tracepoints
 
 NOISY_SETS = ("extras/noisy-contended-credit", "extras/noisy-wandering-clock")
 WAY_IN = "veth-client veth-host vif1.0 web/eth0"
@@ -143,7 +143,7 @@ def test_a_pcap_that_is_not_named_after_its_interface_finds_its_device(tmp_path)
 
 
 def test_lost_tracepoints_cost_only_their_own_sightings(monkeypatch):
-    read, random = tracepoints.EventReader.read, np.random.default_rng(1)
+    read, random = original("read_net_events"), np.random.default_rng(1)
 
     def lossy(reader, source):
         return (events[random.random(len(events)) > 0.1] for events in read(reader, source))
@@ -156,7 +156,7 @@ def test_lost_tracepoints_cost_only_their_own_sightings(monkeypatch):
                 partition by source, buffer order by ts) as before
             from _net_events where kind <> 'transmitted') using (ts, source)"""
     whole = set(rows(trace_of("tcp-http"), query))
-    monkeypatch.setattr(tracepoints.EventReader, "read", lossy)
+    patch(monkeypatch, read_net_events=lossy)
     trace = followed(Truth("tcp-http").captures, skip=["hog/*"])
     kept = set(rows(trace, query))
     assert len(kept - whole) <= 0.002 * len(kept)
@@ -167,7 +167,7 @@ def test_lost_tracepoints_cost_only_their_own_sightings(monkeypatch):
 @pytest.mark.parametrize("name", ["contended-credit", "tcp-http"])
 def test_the_size_of_windows_changes_nothing(name, monkeypatch):
     expected = trace_of(name)
-    monkeypatch.setattr(following, "WINDOW_ROWS", 2048)
+    patch(monkeypatch, traffic_window_rows=2048)
     trace = followed(Truth(name).captures, skip=["hog/*"])
     for query in (
         "from exchanges order by all",

@@ -7,6 +7,7 @@ import pytest
 
 from tests.latency.staging import loaded, time_by
 from tests.support.environment import CAPTURE_SETS
+from tests.support.internals import patch
 from tests.support.truth import Truth
 from tracekit.correlate.waits import derive
 from tracekit.model.catalog.waits import KINDS, REASONS
@@ -172,7 +173,7 @@ def test_short_rounds_give_the_same_waits(monkeypatch):
     tables, found = loaded("sample").tables, Rows()
     expected = [(row["ts"], row["kind"]) for row in tables.rows("waits")]
     hops, batches = tables.table("hops"), tables.batches
-    monkeypatch.setattr(derive, "_ROUND_ROWS", 300)
+    patch(monkeypatch, wait_round_rows=300)
     monkeypatch.setattr(
         tables,
         "batches",

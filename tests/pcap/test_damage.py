@@ -2,7 +2,6 @@
 
 import re
 import struct
-from unittest import mock
 
 import dpkt
 import pytest
@@ -12,9 +11,9 @@ from hypothesis import strategies as st
 from tests.pcap.reading import column, diagnostics
 from tests.support import pcaps
 from tests.support.environment import ROOT, shared
+from tests.support.internals import patch
 from tests.support.pcaps import FRAME
 from tracekit.errors import TracekitError
-from tracekit.formats.binary import chunks
 from tracekit.formats.pcap import problems
 from tracekit.model.diagnostics import Problem
 
@@ -55,7 +54,8 @@ def test_mutated_files_read_the_same_in_any_chunks(name, generator, tmp_path):
             [generator.randbytes(size), b"\xff" * size, bytes(size)]
         )
     whole = outcome(tmp_path, content)
-    with mock.patch.object(chunks, "CHUNK_BYTES", generator.choice([16, 700, 2000])):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        patch(monkeypatch, pcap_chunk_bytes=generator.choice([16, 700, 2000]))
         assert outcome(tmp_path, content) == whole
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.pcap.reading import column
 from tests.support import pcaps
-from tracekit.formats.binary import chunks
+from tests.support.internals import patch
 
 
 def counter(folder, microseconds):
@@ -32,7 +32,7 @@ def test_bins_sum_to_the_bytes_in_any_order_and_chunks(seconds, width, tmp_path,
     assert (rates[:-1] * np.diff(times)).sum() / 8e9 == pytest.approx(15_000 * len(pcaps.FRAME))
     assert (times[0], rates[-1]) == (min(shuffled) * 1000, 0)
     assert np.diff(times).min() == width * 1e9
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
+    patch(monkeypatch, pcap_chunk_bytes=50_000)
     np.testing.assert_array_equal(counter(tmp_path, shuffled), (times, rates))
 
 

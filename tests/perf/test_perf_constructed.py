@@ -7,10 +7,10 @@ import pytest
 import tracekit
 from tests.support import perf_files as pf
 from tests.support.environment import run_peer
+from tests.support.internals import original, patch
 from tests.support.perf_files import PerfFile
 from tests.support.perf_script import parse_script
 from tests.support.perf_tables import columns, problems_of, stacks_of, tuples
-from tracekit.formats.perf import ordering
 
 TEXT = 0xFFFFFFFF81000000
 
@@ -120,16 +120,15 @@ def test_the_newest_of_many_overlapping_mappings_wins(tmp_path):
 
 @pytest.mark.parametrize("distinct_times", [1, 10**6])
 def test_any_order_is_sorted_in_bounded_windows(distinct_times, tmp_path, monkeypatch):
-    monkeypatch.setattr(ordering, "WINDOW_BYTES", 20_000)
-    monkeypatch.setattr(ordering, "BLOCK_RECORDS", 8)
-    sizes, load = [], ordering.BlockIndex.load
+    patch(monkeypatch, perf_window_bytes=20_000, perf_block_records=8)
+    sizes, load = [], original("load_perf_window")
 
     def measured(*arguments):
         window = load(*arguments)
         sizes.append(len(window.chunk.data))
         return window
 
-    monkeypatch.setattr(ordering.BlockIndex, "load", measured)
+    patch(monkeypatch, load_perf_window=measured)
     chance, file = random.Random(2), PerfFile()
     samples = [(1 + chance.randrange(distinct_times), ip) for ip in range(5000)]
     for time, ip in samples:

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.support.environment import SAMPLES, shared
+from tests.support.internals import patch
 from tests.support.perf_files import PerfFile
 from tests.support.perf_tables import columns, problems_of, tuples
 from tracekit.errors import InputError
-from tracekit.formats.perf import framing, ordering
 
 VARIANTS = "captures/extras/perf-variants"
 SMALL_FILES = (
@@ -174,7 +174,10 @@ def test_results_do_not_depend_on_chunk_size(name, monkeypatch):
         return ordered, [Counter(tuples(trace, f"select * from {table}")) for table in unordered]
 
     whole = everything()
-    monkeypatch.setattr(framing, "CHUNK_BYTES", 70_001)
-    monkeypatch.setattr(ordering, "BLOCK_RECORDS", 7)
-    monkeypatch.setattr(ordering, "WINDOW_BYTES", 2_000 + shared(name).stat().st_size // 25)
+    patch(
+        monkeypatch,
+        perf_chunk_bytes=70_001,
+        perf_block_records=7,
+        perf_window_bytes=2_000 + shared(name).stat().st_size // 25,
+    )
     assert everything() == whole

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from tests.support.environment import run_peer, shared
+from tests.support.internals import patch
 from tests.support.profiles import profile_of
 from tests.support.xentrace import BLOCKED, IDLE, RUNNABLE, RUNNING, change, record, window
-from tracekit.analysis.profile import hypervisor
 from tracekit.analysis.profile.hypervisor import exit_summary, hypercall_summary, vcpu_summary
 from tracekit.pipeline.load import load_trace
-from tracekit.store.memory import buffer
 
 HVM = "captures/extras/xentrace-hvm/xentrace.bin"
 LOST = "captures/extras/xentrace-lost/xentrace.bin"
@@ -86,8 +85,7 @@ def test_wake_percentiles_are_those_of_the_records(name):
 
 def test_exits_in_many_rounds_add_up_to_the_same(monkeypatch):
     whole = exit_summary(tables_of(shared(HVM)))
-    monkeypatch.setattr(buffer, "BATCH_ROWS", 200)
-    monkeypatch.setattr(hypervisor, "working_bytes", lambda: 0)
+    patch(monkeypatch, buffer_batch_rows=200, exit_summary_bytes=lambda: 0)
     assert sum(whole["count"].to_pylist()) > 5 * 200
     assert exit_summary(tables_of(shared(HVM))) == whole
 

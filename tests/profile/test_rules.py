@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import perf_files as perf
+from tests.support.internals import patch
 from tests.support.profiles import column_by, notes_of, profile_of
 from tests.support.xentrace import BLOCKED, RUNNABLE, RUNNING, change, window
-from tracekit.analysis.profile import stacks
 from tracekit.analysis.profile.accounting import UNATTRIBUTED, build_profile
 from tracekit.analysis.profile.events import label_of, ratios_among, time_events
 from tracekit.analysis.profile.layers import with_layers
@@ -226,7 +226,7 @@ def test_coverage_counts_each_moment_once(spans, asked):
 
 
 def test_long_profiles_are_summed_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(stacks, "_FRAMES_AT_ONCE", 16)
+    patch(monkeypatch, profile_frames_at_once=16)
     random, file, chains = np.random.default_rng(1), perf.PerfFile(), []
     for time in range(1, 200):
         chains.append(random.integers(1, 5, random.integers(1, 30)).tolist())

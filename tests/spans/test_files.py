@@ -15,10 +15,9 @@ import tracekit
 from tests.spans.documents import load, zipkin
 from tests.spans.reading import problems, warnings
 from tests.support.environment import SAMPLES, shared, shared_files
+from tests.support.internals import patch
 from tests.support.perfetto import open_trace
 from tracekit.errors import InputError
-from tracekit.formats.spans import json_items
-from tracekit.formats.spans import problems as limits
 from tracekit.formats.spans.recognition import format_of
 
 FILES = [
@@ -96,7 +95,7 @@ def test_the_importer_gets_every_span_and_arrow(suffix, tmp_path):
 def test_encodings_and_piecemeal_reading_change_nothing(name, encoding, tmp_path, monkeypatch):
     name = f"corpus/spans/{name}"
     expected = contents(corpus(name))
-    monkeypatch.setattr(json_items, "_READ_BYTES", 7)
+    patch(monkeypatch, json_read_bytes=7)
     text = shared(name).read_text().replace("\n", "\r\n")
     assert contents(load(tmp_path, text.encode(encoding), no_correlate=True)) == expected
 
@@ -153,7 +152,7 @@ def test_bad_spans_are_counted(tmp_path):
 
 
 def test_damage_loses_only_the_spans_that_it_touches(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ITEM_BYTES", 1000)
+    patch(monkeypatch, json_item_bytes=1000)
     lines = [json.dumps([zipkin(number)]) for number in range(1, 7)]
     lines[1], lines[3] = lines[1][:50], json.dumps([zipkin(4, tags={"long": "x" * 5000})])
     trace = load(tmp_path, "\n".join(lines).encode()[:-20])

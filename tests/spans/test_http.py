@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import tracekit
 from tests.spans.reading import last_packet, outcomes, problems, spans_of, warnings
 from tests.support import pcaps
+from tests.support.internals import patch
 from tests.support.pcaps import ACK, RST, Tap, get, reply
-from tracekit.formats.pcap.requests import problems as limits
 
 TRACE, SPAN, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331", "00f067aa0ba902b7"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, Chunked\r\n\r\n"
@@ -235,7 +235,7 @@ def test_other_protocols_give_no_spans(tmp_path):
 
 
 def test_only_open_connections_are_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 3)
+    patch(monkeypatch, tcp_connections=3)
     tap = Tap()
     for number in range(25):
         connection = tap.connect()

@@ -6,15 +6,14 @@ import pytest
 import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
+from tests.support.internals import original, patch
 from tests.support.pcaps import Tap, get, reply
 from tracekit.analysis.latency.exchanges import exchange_rows
 from tracekit.analysis.latency.story import tell_exchange
 from tracekit.analysis.requests.endpoints import endpoints
-from tracekit.columns import budget, parallel, spool
+from tracekit.columns import budget, parallel
 from tracekit.columns.budget import GB, MB, Limits
 from tracekit.columns.groups import IdSet
-from tracekit.correlate.traffic import following
-from tracekit.model import queries as partitioning
 from tracekit.model.queries import exchanges_by_id
 from tracekit.pipeline.load import load_trace
 from tracekit.store.sql import database
@@ -27,8 +26,7 @@ def _default_budget():
 
 
 def on_machine(monkeypatch, memory, cores):
-    monkeypatch.setattr(budget, "machine_limits", lambda: Limits(memory, cores))
-    monkeypatch.setattr(budget, "_affinity", lambda: 64)
+    patch(monkeypatch, machine_limits=lambda: Limits(memory, cores), affinity=lambda: 64)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,7 @@ def test_a_users_sql_gets_the_machine_and_ours_the_budget(monkeypatch):
 
 
 def test_our_query_that_cannot_spill_still_answers(monkeypatch):
-    monkeypatch.setattr(database, "working_bytes", lambda: 10 * MB)
+    patch(monkeypatch, query_bytes=lambda: 10 * MB)
     query = "select len(list(range)) as count, current_setting('memory_limit') from range(3000000)"
     tables = load_trace([SAMPLES / "web/eth0.pcap.zst"], {}).tables
     [(count, limit)] = map(dict.values, tables.sql(query).to_pylist())
@@ -129,11 +127,12 @@ def test_partitions_and_spilling_change_nothing(tmp_path, monkeypatch):
         overlapping_requests(folder / machine / "eth0.pcap")
     tracekit.load(folder / "a", end="2ms").write(folder / "reported.otlp")
     whole = answers(folder, tmp_path)
-    counts, partitions = [], partitioning._partitions
-    monkeypatch.setattr(partitioning, "working_bytes", lambda: 100_000)
-    monkeypatch.setattr(spool, "_has_room", lambda size: False)
-    monkeypatch.setattr(
-        partitioning, "_partitions", lambda *given: counts.append(given[-1]) or partitions(*given)
+    counts, partitions = [], original("partition_spans")
+    patch(
+        monkeypatch,
+        span_partition_bytes=lambda: 100_000,
+        spool_has_room=lambda size: False,
+        partition_spans=lambda *given: counts.append(given[-1]) or partitions(*given),
     )
     assert answers(folder, tmp_path) == whole
     assert len(whole[0]) == 480
@@ -141,7 +140,7 @@ def test_partitions_and_spilling_change_nothing(tmp_path, monkeypatch):
 
 
 def test_exchanges_that_end_out_of_order_are_found_by_id(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "WINDOW_ROWS", 128)
+    patch(monkeypatch, traffic_window_rows=128)
     tables = load_trace([overlapping_requests(tmp_path / "a.pcap")], {}).tables
     ports = dict(map(dict.values, tables.table("exchanges", ["exchange", "dst_port"]).to_pylist()))
     assert list(ports) != sorted(ports)

@@ -2,13 +2,13 @@ import threading
 
 import pytest
 
-from tracekit.columns import parallel
+from tests.support.internals import patch
 from tracekit.columns.parallel import consume_behind, made_ahead, ordered_map
 
 
 @pytest.fixture(params=[1, 3], autouse=True)
 def cores(request, monkeypatch):
-    monkeypatch.setattr(parallel, "chunk_threads", lambda: request.param)
+    patch(monkeypatch, chunk_threads=lambda: request.param)
 
 
 def failing_after(count):

@@ -8,12 +8,12 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
+from tests.support.internals import patch
 from tracekit.model.catalog import TABLES
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import Problem
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Derivation
-from tracekit.pipeline import load as _pipeline
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_a_time_that_could_be_misread_is_refused(start, complaint):
 def test_a_warning_that_comes_with_a_derived_table_is_logged_once(monkeypatch, caplog):
     doubt = Problem("doubt", "warning", "in doubt")
     derivation = Derivation(("hops",), ("packets",), lambda tables, sink: sink.report(doubt))
-    monkeypatch.setattr(_pipeline, "derivations", lambda options: [derivation])
+    patch(monkeypatch, derivations=lambda options: [derivation])
     lone = tracekit.load(SAMPLES / "web/eth0.pcap.zst")
     assert caplog.messages == []
     lone.table("hops")

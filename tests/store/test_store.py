@@ -9,7 +9,7 @@ import pytest
 
 import tracekit
 from tests.support.environment import SAMPLES
-from tracekit.columns import spool
+from tests.support.internals import patch
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import is_public
 
@@ -73,7 +73,7 @@ def test_pyarrow_alone_reads_it(captures, store):
 
 
 def test_spilling_changes_nothing(captures, monkeypatch):
-    monkeypatch.setattr(spool, "_has_room", lambda size: False)
+    patch(monkeypatch, spool_has_room=lambda size: False)
     spilled = tracekit.load(SAMPLES)
     for name in PUBLIC_TABLES:
         assert spilled.table(name) == captures.table(name), name

@@ -18,11 +18,12 @@ import pytest
 import tracekit
 from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import SAMPLES
+from tests.support.internals import patch
 from tests.support.perfetto import DONE_JS, serve_ui, settle
 from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.load import load_trace
 from tracekit.pipeline.progress import Progress
-from tracekit.viewer import link as _viewing
+from tracekit.viewer import link
 from tracekit.viewer.server import origin_of
 
 # Only ever an `Origin` header: nothing connects to it.
@@ -195,10 +196,10 @@ def test_usage_errors(converted):
 def test_a_trace_too_large_for_a_tab_gets_three_choices(monkeypatch, tmp_path):
     def convert(**options):
         trace = load_trace([PCAP], options)
-        return _viewing.convert_for_viewing(trace, [PCAP], WriteOptions(), list, Progress())
+        return link.convert_for_viewing(trace, [PCAP], WriteOptions(), list, Progress())
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr(_viewing, "TAB_BYTES", 10_000)
+    patch(monkeypatch, browser_tab_bytes=10_000)
     with pytest.raises(tracekit.TracekitError, match=r"--slowest.*--start.*trace_processor"):
         convert()
     assert list(tmp_path.iterdir()) == []
@@ -220,7 +221,7 @@ def test_a_trace_too_large_for_a_tab_gets_three_choices(monkeypatch, tmp_path):
 )
 def test_converted_traces_are_told_from_captures(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
-    assert _viewing.is_converted(tmp_path / name) == expected
+    assert link.is_converted(tmp_path / name) == expected
 
 
 def test_origins_are_spelled_as_browsers_do():

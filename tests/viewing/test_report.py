@@ -13,6 +13,7 @@ import pytest
 import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
+from tests.support.internals import patch
 from tests.support.samples import lay_out, sample_bytes
 from tracekit.analysis.latency.distribution import Distribution
 from tracekit.analysis.profile.accounting import build_profile
@@ -164,8 +165,7 @@ def test_flames_are_the_folded_stacks_merged(sample, tmp_path, monkeypatch, most
         frames = tuple(stack.split(";"))
         expected.update({frames[: depth + 1]: int(weight) for depth in range(len(frames))})
 
-    monkeypatch.setattr(flames, "_MOST_BOXES", most)
-    monkeypatch.setattr(flames, "_NARROWEST_SHARE", 0)
+    patch(monkeypatch, flame_boxes=most, narrowest_flame_share=0)
     graph = flames.flame_graph(build_profile(sample.tables))
     drawn, callers = Counter(), []
     for box in sorted(graph.boxes, key=lambda box: (box.start, box.depth)):
@@ -193,8 +193,7 @@ def test_thinning_keeps_the_slowest_and_strays():
 
 def test_the_page_says_when_it_thins(tmp_path, monkeypatch):
     assert "Thinned" not in report(tmp_path, PCAP).read_text()
-    monkeypatch.setattr(thinning, "MOST_POINTS", 10)
-    monkeypatch.setattr(thinning, "SLOWEST_KEPT", 5)
+    patch(monkeypatch, chart_points=10, slowest_points_kept=5)
     assert "Thinned to" in report(tmp_path, PCAP).read_text()
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.support.environment import shared
+from tests.support.internals import patch
 from tests.support.xentrace import (
     RUNNABLE,
     RUNNING,
@@ -21,7 +22,7 @@ from tests.support.xentrace import (
     walk,
     window,
 )
-from tracekit.formats.xentrace import merging, problems, survey
+from tracekit.formats.xentrace import problems
 
 TABLES = ("events", "vcpu_states", "slices", "losses", "xen.pv_hypercall", "diagnostics")
 
@@ -134,8 +135,11 @@ def test_results_do_not_depend_on_chunk_sizes(tmp_path, monkeypatch, records, by
         return {name: Counter(map(str, trace.table(name).to_pylist())) for name in TABLES}
 
     expected = contents()
-    monkeypatch.setattr(merging, "CHUNK_RECORDS", records)
-    monkeypatch.setattr(merging, "BUFFER_BYTES", byte_count)
-    monkeypatch.setattr(survey, "CHUNK_BYTES", byte_count)
+    patch(
+        monkeypatch,
+        xentrace_chunk_records=records,
+        xentrace_buffer_bytes=byte_count,
+        xentrace_chunk_bytes=byte_count,
+    )
     assert contents() == expected
     assert all(expected.values())
