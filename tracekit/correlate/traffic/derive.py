@@ -1,12 +1,23 @@
-"""Deriving journeys, exchanges and hops, in one pass over time."""
+"""Deriving `points`, `journeys`, `sightings`, `exchanges` and `hops`, in one pass over time."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
 
 import numpy as np
 
+from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
 from tracekit.columns.parallel import made_ahead
-from tracekit.correlate.traffic.following import Follower
-from tracekit.correlate.traffic.output import Writer
-from tracekit.correlate.traffic.pairing import Pairer
+from tracekit.columns.rows import NONE
+from tracekit.correlate.traffic import hops
+from tracekit.correlate.traffic.builder import JourneyBuilder, JourneyWindow
+from tracekit.correlate.traffic.hops import Hops, exchange_hops, journey_hops
+from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome, Stops
+from tracekit.correlate.traffic.packets import PROTOCOL_NAMES, Content
+from tracekit.correlate.traffic.pairing.candidates import PairedBy
+from tracekit.correlate.traffic.pairing.pairer import Paired, Pairer
+from tracekit.correlate.traffic.retransmissions import is_keepalive
 from tracekit.model.diagnostics import Problem
+from tracekit.model.reading import Columns, Values
 from tracekit.model.tables import DerivedSink, Tables
 
 AMBIGUOUS_PACKETS = Problem(
@@ -24,16 +35,160 @@ AMBIGUOUS_REQUESTS = Problem(
 
 
 def derive(tables: Tables, sink: DerivedSink) -> None:
-    follower, pairer = Follower(tables), Pairer()
-    writer = Writer(follower, sink)
-    for window in made_ahead(follower.windows()):
-        paired = pairer.pair(window.followed, window.end, follower.is_group())
+    builder, pairer = JourneyBuilder(tables), Pairer()
+    writer = Writer(builder, sink)
+    for window in made_ahead(builder.windows()):
+        paired = pairer.pair(window.batch, window.end, builder.is_group())
         writer.write_journeys(window, paired.pool)
         writer.write_exchanges(paired)
-        journeys = window.followed.journeys
+        journeys = window.batch.journeys
         doubtful = np.count_nonzero(journeys.doubtful_origin | journeys.doubtful_fate)
         sink.report(AMBIGUOUS_PACKETS, int(doubtful))
-    if rest := pairer.finish(follower.is_group()):
+    if rest := pairer.finish(builder.is_group()):
         writer.write_exchanges(rest)
     sink.report(AMBIGUOUS_REQUESTS, pairer.doubtful_count)
     writer.write_points()
+
+
+_OUTCOME_NAMES = [outcome.name.lower() for outcome in Outcome]
+
+
+class Writer:
+    def __init__(self, builder: JourneyBuilder, sink: DerivedSink) -> None:
+        self._builder, self._points, self._sink = builder, builder.points, sink
+        self._source_names = [source.name for source in self._points.sources]
+        self._machine_names = sorted({source.machine for source in self._points.sources})
+        machines = (self._machine_names.index(source.machine) for source in self._points.sources)
+        self._machine_of_source = np.fromiter(machines, np.int32)
+
+    def write_points(self) -> None:
+        for point in self._points.all:
+            self._sink.emit("points", asdict(point))
+
+    def write_journeys(self, window: JourneyWindow, pool: JourneyBatch) -> None:
+        """The window's journeys are the last of `pool`, where their conclusions are final."""
+        journeys = pool.journeys[len(pool.journeys) - len(window.batch.journeys) :]
+        if not len(journeys):
+            return
+        conclusions, stops, last = journeys.conclusions, pool.stops, journeys.last_stop
+        ends = pool.passing_times()[last]
+        columns: dict[str, Values] = {
+            "journey": journeys.id,
+            "ts": journeys.ts,
+            "dur": ends - journeys.ts,
+            "protocol": _text(journeys.content.protocol, PROTOCOL_NAMES),
+            **self._endpoints(journeys.content, slice(None)),
+            "outcome": _text(conclusions.outcome, _OUTCOME_NAMES),
+            "retransmission": conclusions.is_resent & ~is_keepalive(journeys.content),
+            "_exchange": _numbers(conclusions.exchange),
+            "_points": _numbers(journeys.stop_count.astype(np.int32)),
+            "_first_point": self._point_names(stops.point[journeys.first_stop]),
+        }
+        if (dropped := conclusions.outcome == Outcome.DROPPED).any():
+            last = np.where(dropped, journeys.first_stop + conclusions.last_whole_stop, last)
+            reasons = np.where(dropped, stops.handling.reason[last], NONE)
+            columns["drop_reason"] = _text(reasons, self._builder.event_reader.reasons.all)
+            columns["_missed_point"] = self._point_names(
+                np.where(dropped, conclusions.missed_point, NONE)
+            )
+        self._sink.emit("journeys", columns | {"_last_point": self._point_names(stops.point[last])})
+        sightings = window.sightings
+        self._sink.emit(
+            "sightings",
+            {
+                "journey": sightings.journey + journeys.id[0],
+                "point": self._point_names(sightings.point),
+                "ts": sightings.ts,
+                "source": _text(sightings.source, self._source_names),
+                "frame": _numbers(window.frames),
+            },
+        )
+
+    def write_exchanges(self, paired: Paired) -> None:
+        pool, exchanges = paired.pool, paired.exchanges
+        journeys, stops = pool.journeys, pool.stops
+        request, reply, last = exchanges.first_request, exchanges.first_reply, exchanges.last_reply
+        exits = journeys.first_stop + journeys.exit
+        entry = journeys.first_stop[request] + journeys.entry[request]
+        starts = stops.first_ts[entry]
+        answered = (last != NONE) & (journeys.conclusions.outcome[last] != Outcome.DROPPED)
+        if (fell_short := journeys.conclusions.fell_short[last]).any():
+            answered &= ~fell_short | (stops.point[exits[last]] == stops.point[entry])
+        ends = np.maximum(stops.last_ts[exits[last]], starts)
+        first_bytes = stops.first_ts[exits[reply]].clip(starts, ends)
+        # If the first segment was dropped, it is not known which attempt brought the first byte.
+        has_first_byte = answered & (journeys.conclusions.outcome[reply] != Outcome.DROPPED)
+        self._sink.emit(
+            "exchanges",
+            {
+                "exchange": paired.ids,
+                "ts": starts,
+                "dur": nullable(ends - starts, answered),
+                "first_byte_dur": nullable(first_bytes - starts, has_first_byte),
+                "protocol": _text(exchanges.protocol, list(PairedBy.__members__)),
+                **self._endpoints(journeys.content, request),
+                "request_journey": journeys.id[request],
+                "reply_journey": nullable(journeys.id[reply], reply != NONE),
+                "_point": self._point_names(stops.point[entry]),
+                "_server_point": self._point_names(stops.point[journeys.last_stop[request]]),
+            },
+        )
+        tiles = exchange_hops(pool, exchanges[answered], paired.ids[answered], ends[answered])
+        self._write_hops(tiles, stops)
+        if len(stops) > len(journeys):
+            self._write_hops(journey_hops(pool, ~paired.is_held, tiles), stops)
+
+    def _write_hops(self, found: Hops, stops: Stops) -> None:
+        sources = stops.source[found.from_stop], stops.source[found.to_stop]
+        machines = [self._machine_of_source[source] for source in sources]
+        columns: dict[str, Values] = {
+            "journey": _numbers(found.journey),
+            "exchange": _numbers(found.exchange),
+            "hop": _numbers(found.number.astype(np.int32)),
+            "ts": found.ts,
+            "dur": found.end - found.ts,
+            "kind": _text(found.kind, hops.KIND_NAMES),
+            "from_point": self._point_names(stops.point[found.from_stop]),
+            "to_point": self._point_names(stops.point[found.to_stop]),
+            "error_ns": _numbers(self._points.errors[sources]),
+            "_from_machine": _text(machines[0], self._machine_names),
+            "_to_machine": _text(machines[1], self._machine_names),
+        }
+        if self._builder.event_reader.devices.all:
+            handling = stops.handling
+            for end, rows in (("from", found.from_stop), ("to", found.to_stop)):
+                columns[f"_{end}_cpu"] = _numbers(handling.cpu[rows].astype(np.int32))
+                columns[f"_{end}_tid"] = _numbers(handling.tid[rows].astype(np.int32))
+            freed = handling.freed_ts[found.from_stop].astype(np.int64)
+            inside = (machines[0] != machines[1]) & (freed >= found.ts) & (freed <= found.end)
+            columns["_handover_ts"] = nullable(freed, inside)
+        self._sink.emit("hops", columns)
+
+    def _endpoints(self, content: Content, rows: Int64s | slice) -> Columns:
+        addresses = self._builder.packet_reader.addresses.all
+        return {
+            "src": _text(content.src[rows], addresses),
+            "dst": _text(content.dst[rows], addresses),
+            "src_port": _numbers(content.src_port[rows]),
+            "dst_port": _numbers(content.dst_port[rows]),
+        }
+
+    def _point_names(self, codes: Array) -> Values:
+        return _text(codes, [point.point for point in self._points.all])
+
+
+def _text(codes: Array, names: Sequence[str]) -> Values:
+    """Make the column `names[codes]`. One value for all rows takes no memory."""
+    if _is_constant(codes):
+        return None if codes[0] == NONE else names[codes[0]]
+    return labels(codes, names)
+
+
+def _numbers(values: Array) -> Values:
+    if _is_constant(values):
+        return None if values[0] == NONE else int(values[0])
+    return null_if_negative(values)
+
+
+def _is_constant(values: Array) -> bool:
+    return len(values) > 0 and values[0] == values[-1] and bool((values == values[0]).all())

@@ -1,7 +1,7 @@
-"""Judging how each journey ended.
+"""Deciding how each journey ended.
 
 A packet was dropped if a later point was recording, would have seen it, and did not. No pcap states
-its capture filter, so what a tap would have seen is judged by what else it saw.
+its capture filter, so what a capture point would have seen is judged by what else it saw.
 """
 
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed, highest
 from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.rows import NONE, Rows, changes, marked, ranges
-from tracekit.correlate.traffic.assembly import Assembled, Outcome
+from tracekit.correlate.traffic.journeys import Assembled, Journeys, Outcome
 from tracekit.correlate.traffic.packets import FIN, PROTOCOL_NAMES, RST, SYN, Content, Packets
-from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.points import Points
 from tracekit.correlate.traffic.routes import Routes
+from tracekit.correlate.traffic.tcp import Segments
 
 # A filter that names a port or a protocol lets none of these through.
 _HOUSEKEEPING = {"ARP", "ICMPv6"}
@@ -25,10 +26,10 @@ _USUAL_SHARE = 0.6
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class CaptureCoverage:
     """What the judge needs besides a window's journeys."""
 
-    places: Places
+    points: Points
     # The protocols that each source saw.
     protocols: list[set[str]]
     # For each address, whether packets to it stay on one link and go to all its hosts.
@@ -39,27 +40,27 @@ class Knowledge:
 
 @dataclass(frozen=True)
 class _Steps(Rows):
-    """A journey going, or expected to go, from the site of one tap to that of the next."""
+    """A journey going, or expected to go, from the site of one point to that of the next."""
 
     journey: Int64s
     site: Int64s
     next_site: Int64s
 
 
-class Judge:
+class DropClassifier:
     def __init__(
-        self, assembled: Assembled, packets: Packets, routes: Routes, knowledge: Knowledge
+        self, assembled: Assembled, packets: Packets, routes: Routes, coverage: CaptureCoverage
     ) -> None:
-        self._journeys, self._stops = assembled.followed.journeys, assembled.followed.stops
+        self._journeys, self._stops = assembled.batch.journeys, assembled.batch.stops
         self._captured = captured = assembled.captured
-        self._packets, self._routes, self._knowledge = packets, routes, knowledge
+        self._packets, self._routes, self._coverage = packets, routes, coverage
         self._site = routes.site[captured.packet]
         self._is_entry = changes(captured.journey)
         self._exits = np.flatnonzero(np.roll(self._is_entry, -1))
         onward = np.flatnonzero(~self._is_entry[1:])
         self._steps = _Steps(captured.journey[onward], self._site[onward], self._site[onward + 1])
         times = self._stops.last_ts[captured.stop]
-        self._site_count = count = len(routes.tap_of_site)
+        self._site_count = count = len(routes.capture_of_site)
         self._slowest_to = highest(self._steps.next_site, times[onward + 1] - times[onward], count)
 
     def judge(self) -> None:
@@ -68,31 +69,31 @@ class Judge:
         goes_on = marked(self._site_count, self._steps.site)[exit_site]
         came_far = marked(self._site_count, self._steps.next_site)[exit_site]
         arrived = ~goes_on & (came_far | (journeys.stop_count > 1))
-        journeys.verdicts.outcome[arrived] = Outcome.DELIVERED
-        journeys.verdicts.fell_short[:] = goes_on
+        journeys.conclusions.outcome[arrived] = Outcome.DELIVERED
+        journeys.conclusions.fell_short[:] = goes_on
         self._judge_freed(~goes_on)
         self._judge_short()
         suspects = np.flatnonzero(goes_on & ~journeys.doubtful_fate)
-        suspects = suspects[~self._knowledge.is_link_wide[journeys.content.dst[suspects]]]
+        suspects = suspects[~self._coverage.is_link_wide[journeys.content.dst[suspects]]]
         if len(suspects):
             self._judge_absent(suspects)
 
     def _drop(self, rows: Int64s, last_whole_stop: Int64s, missed_point: Array) -> None:
-        verdicts = self._journeys.verdicts
-        verdicts.outcome[rows] = Outcome.DROPPED
-        verdicts.last_whole_stop[rows] = last_whole_stop - self._journeys.first_stop[rows]
-        verdicts.missed_point[rows] = missed_point
+        conclusions = self._journeys.conclusions
+        conclusions.outcome[rows] = Outcome.DROPPED
+        conclusions.last_whole_stop[rows] = last_whole_stop - self._journeys.first_stop[rows]
+        conclusions.missed_point[rows] = missed_point
 
-    def _judge_freed(self, past_last_tap: Mask) -> None:
+    def _judge_freed(self, past_last_capture: Mask) -> None:
         """Beyond the last pcap, tracepoints get lost too easily: a drop needs its reason too."""
         journeys, stops = self._journeys, self._stops
         last = journeys.last_stop
-        rows = np.flatnonzero(past_last_tap & (stops.handling.reason[last] != NONE))
+        rows = np.flatnonzero(past_last_capture & (stops.handling.reason[last] != NONE))
         if not len(rows):
             return
         owner = np.repeat(np.arange(len(journeys)), journeys.stop_count)
         steps = np.flatnonzero(~marked(len(stops), last))
-        is_socket = np.array([point.interface is None for point in self._knowledge.places.points])
+        is_socket = np.array([point.interface is None for point in self._coverage.points.all])
         # The stack frees much that no program was going to read, such as a repeated ACK.
         flows = hashed(journeys.content.flow, _kinds(journeys.content))
         for classes, known in (
@@ -105,7 +106,7 @@ class Judge:
             self._drop(dropped, last[dropped], stops.point[known[example] + 1])
 
     def _judge_short(self) -> None:
-        """Find the journeys of which only some pieces reached the last tap."""
+        """Find the journeys of which only some pieces reached the last capture point."""
         captured, exits = self._captured, self._exits
         for amounts in (captured.tcp_bytes, captured.fragments):
             if not amounts.any():
@@ -114,17 +115,17 @@ class Judge:
             rows = np.flatnonzero((amounts[exits] > 0) & (amounts[exits] < most[exits]))
             is_whole = np.where(amounts == most, np.arange(len(amounts)), NONE)
             whole = running_max(captured.journey, is_whole)[exits[rows]]
-            self._journeys.verdicts.outcome[rows] = Outcome.UNKNOWN
+            self._journeys.conclusions.outcome[rows] = Outcome.UNKNOWN
             sure = self._was_watching(self._site[exits[rows]], captured.stop[whole])
             sure &= ~self._journeys.doubtful_fate[rows]
             missed = self._stops.point[captured.stop[whole[sure] + 1]]
             self._drop(rows[sure], captured.stop[whole[sure]], missed)
 
     def _judge_absent(self, suspects: Int64s) -> None:
-        journeys, places = self._journeys, self._knowledge.places
+        journeys, points = self._journeys, self._coverage.points
         missing = self._next_steps(suspects)
         exit_stop = self._captured.stop[self._exits[missing.journey]]
-        point = places.point_of_tap[self._routes.tap_of_site[missing.next_site]]
+        point = points.point_of[self._routes.capture_of_site[missing.next_site]]
         absent = self._was_watching(missing.next_site, exit_stop)
         absent &= ~self._logged_at(missing.journey, point)
         missing, point = missing[absent], point[absent]
@@ -137,7 +138,7 @@ class Judge:
         self._drop(rows, journeys.last_stop[rows], point[nearest])
 
     def _next_steps(self, rows: Int64s) -> _Steps:
-        """List for each journey every step that its lane is known to take from its last tap."""
+        """List for each journey every step that its host pair takes from its last point."""
         known = self._steps[
             distinct_by_hash(self._steps.site * self._site_count + self._steps.next_site)[1]
         ]
@@ -149,25 +150,25 @@ class Judge:
 
     def _awaited(self, sites: Int64s, stops: Int64s) -> tuple[Int64s, Int64s]:
         """Return the time during which what left each stop could have come to each site."""
-        places = self._knowledge.places
-        source = places.source_of_tap[self._routes.tap_of_site[sites]]
-        slack = places.slack(self._stops.source[stops], source)
+        points = self._coverage.points
+        source = points.source_of[self._routes.capture_of_site[sites]]
+        slack = points.slack(self._stops.source[stops], source)
         slowest = np.maximum(self._slowest_to[sites], 0)
         return self._stops.first_ts[stops] - slack, self._stops.last_ts[stops] + slowest + slack
 
     def _was_watching(self, sites: Int64s, stops: Int64s) -> Mask:
         starts, ends = self._awaited(sites, stops)
-        taps = self._routes.tap_of_site[sites]
-        return self._knowledge.places.was_recording(taps, starts, ends) & (
-            ends < self._knowledge.window_end
+        capture_points = self._routes.capture_of_site[sites]
+        return self._coverage.points.was_recording(capture_points, starts, ends) & (
+            ends < self._coverage.window_end
         )
 
-    def _logged_at(self, rows: Int64s, points: Int64s) -> Mask:
+    def _logged_at(self, rows: Int64s, at: Int64s) -> Mask:
         """Tell whether a tracepoint saw what the pcap of its point missed."""
         journeys = self._journeys
         beyond = journeys.first_stop[rows] + journeys.exit[rows] + 1
         stops, owners = ranges(beyond, journeys.last_stop[rows] + 1 - beyond)
-        return marked(len(rows), owners[self._stops.point[stops] == points[owners]])
+        return marked(len(rows), owners[self._stops.point[stops] == at[owners]])
 
     def _would_have_seen(self, missing: _Steps) -> Mask:
         """The same kind of packet from the same flow settles it, and so does the kernel's word."""
@@ -180,7 +181,7 @@ class Judge:
         return seen
 
     def _seems_blocked(self, missing: _Steps) -> Mask:
-        """A flow that a tap never saw may just be filtered out, but then it would be answered."""
+        """A flow that a point never saw may just be filtered out, but then it would be answered."""
         content = self._journeys.content
         in_service, missed = self._count_like(
             missing, np.minimum(content.src_port, content.dst_port)
@@ -204,10 +205,10 @@ class Judge:
         broad = np.array(
             [
                 [name in seen and bool(seen & _HOUSEKEEPING - {name}) for name in PROTOCOL_NAMES]
-                for seen in self._knowledge.protocols
+                for seen in self._coverage.protocols
             ]
         )
-        source = self._knowledge.places.source_of_tap[self._routes.tap_of_site[missing.next_site]]
+        source = self._coverage.points.source_of[self._routes.capture_of_site[missing.next_site]]
         unfiltered: Mask = broad[source, self._journeys.content.protocol[missing.journey]]
         return unfiltered
 
@@ -238,3 +239,25 @@ def _kinds(content: Content) -> Array:
     flags = content.flags & (SYN | FIN | RST)
     kinds: Array = (content.protocol * np.int32(256) + flags) * 2 + (content.length > 0)
     return kinds
+
+
+def clear_acknowledged(
+    journeys: Journeys, journey: Int64s, found: Segments, resent: Int64s
+) -> None:
+    """Data that was acknowledged without being sent again did arrive: the capture missed it."""
+    outcome = journeys.conclusions.outcome
+    dropped = np.flatnonzero((journey != NONE) & (outcome[journey] == Outcome.DROPPED))
+    dropped = dropped[found.end[dropped] > found.start[dropped]]
+    if not len(dropped):
+        return
+    acked = highest(found.stream ^ 1, found.acked, int(found.stream.max()) + 2)
+    again = np.searchsorted(np.sort(found.start[resent]), found.end[dropped])
+    again -= np.searchsorted(np.sort(found.end[resent]), found.start[dropped], "right")
+    arrived = (acked[found.stream[dropped]] >= found.end[dropped]) & (again == 0)
+    outcome[journey[dropped[arrived]]] = Outcome.UNKNOWN
+
+
+def clear_answered(journeys: Journeys, requests: Int64s) -> None:
+    """A datagram that was answered did arrive: the capture missed it."""
+    outcome = journeys.conclusions.outcome
+    outcome[requests[outcome[requests] == Outcome.DROPPED]] = Outcome.UNKNOWN

@@ -7,8 +7,8 @@ import numpy as np
 from tracekit.columns._groups import running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.rows import NONE, Rows, changes, ranges
-from tracekit.correlate.traffic.assembly import Followed
-from tracekit.correlate.traffic.candidates import Candidates
+from tracekit.correlate.traffic.journeys import JourneyBatch
+from tracekit.correlate.traffic.pairing.candidates import Candidates
 
 KIND_NAMES = ("request_rest", "request", "turn", "reply_rest", "reply")
 _REQUEST_REST, _REQUEST, _TURN, _REPLY_REST, _REPLY = range(len(KIND_NAMES))
@@ -26,10 +26,10 @@ class Hops(Rows):
     kind: Array
 
 
-def exchange_hops(pool: Followed, exchanges: Candidates, ids: Int64s, ends: Int64s) -> Hops:
+def exchange_hops(pool: JourneyBatch, exchanges: Candidates, ids: Int64s, ends: Int64s) -> Hops:
     """Tile answered exchanges. A time that clock error puts out of order moves to the last one.
 
-    The path has four legs: the first segment's start, the way of the request's last segment, the
+    The path has four parts: the first segment's start, the way of the request's last segment, the
     start of the reply's first segment, and the way of its last. A single segment needs no start.
     """
     journeys, stops = pool.journeys, pool.stops
@@ -37,7 +37,7 @@ def exchange_hops(pool: Followed, exchanges: Candidates, ids: Int64s, ends: Int6
     answer, reply = exchanges.first_reply, exchanges.last_reply
     first_stop, entry = journeys.first_stop, journeys.entry
     request_entry, long_reply = entry[request], answer != reply
-    leg_starts = np.column_stack(
+    part_starts = np.column_stack(
         [
             first_stop[opening] + entry[opening],
             first_stop[request] + request_entry,
@@ -45,7 +45,7 @@ def exchange_hops(pool: Followed, exchanges: Candidates, ids: Int64s, ends: Int6
             first_stop[reply],
         ]
     ).ravel()
-    leg_counts = np.column_stack(
+    part_counts = np.column_stack(
         [
             opening != request,
             journeys.stop_count[request] - request_entry,
@@ -53,17 +53,17 @@ def exchange_hops(pool: Followed, exchanges: Candidates, ids: Int64s, ends: Int6
             journeys.exit[reply] + 1,
         ]
     ).ravel()
-    path, legs = ranges(leg_starts, leg_counts)
-    owner, opens_leg = legs >> 2, changes(legs)
+    path, parts = ranges(part_starts, part_counts)
+    owner, opens_part = parts >> 2, changes(parts)
     is_first = changes(owner)
-    times = np.where(opens_leg, stops.first_ts[path], stops.last_ts[path])
+    times = np.where(opens_part, stops.first_ts[path], stops.last_ts[path])
     times[np.roll(is_first, -1)] = ends
     times = running_max(owner, np.minimum(times, ends[owner]))
 
     to = np.flatnonzero(~is_first)
-    owner, leg, between = owner[to], legs[to] & 3, opens_leg[to]
-    inward = leg == 1
-    waiting = np.where(inward, _REQUEST_REST, _TURN + ((leg == 3) & long_reply[owner]))
+    owner, part, between = owner[to], parts[to] & 3, opens_part[to]
+    inward = part == 1
+    waiting = np.where(inward, _REQUEST_REST, _TURN + ((part == 3) & long_reply[owner]))
     return Hops(
         times[to - 1],
         times[to],
@@ -76,7 +76,7 @@ def exchange_hops(pool: Followed, exchanges: Candidates, ids: Int64s, ends: Int6
     )
 
 
-def journey_hops(pool: Followed, wanted: Mask, taken: Hops) -> Hops:
+def journey_hops(pool: JourneyBatch, wanted: Mask, taken: Hops) -> Hops:
     """Return the steps of the `wanted` journeys, apart from those that exchanges have `taken`."""
     journeys = pool.journeys
     owner = np.repeat(np.arange(len(journeys)), journeys.stop_count)

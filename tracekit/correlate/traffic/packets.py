@@ -1,17 +1,17 @@
 """The IP packets of the pcaps, as matching sees them: by their innermost headers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
-from tracekit.columns.groups import hashed
+from tracekit.columns.groups import IdSet, hashed
 from tracekit.columns.rows import NONE, Rows
 from tracekit.columns.strings import Names
-from tracekit.correlate.traffic.places import Places
-from tracekit.correlate.traffic.survey import tap_names
+from tracekit.correlate.identity import innermost
+from tracekit.correlate.traffic.points import Points, capture_names
 from tracekit.model.catalog.network import PROTOCOLS
 from tracekit.model.tables import Tables
 
@@ -55,7 +55,7 @@ class Content(Rows):
 @dataclass(frozen=True)
 class Packets(Rows):
     ts: Int64s
-    tap: Array
+    capture_point: Array
     frame: Int64s
     ip_id: Array
     ttl: Array
@@ -68,19 +68,28 @@ class Packets(Rows):
 class PacketReader:
     """`addresses` gives the meaning of `src` and `dst`, and grows as packets are read."""
 
-    def __init__(self, tables: Tables, places: Places) -> None:
-        self._tables, self._places = tables, places
+    def __init__(self, tables: Tables, points: Points) -> None:
+        self._tables, self._points = tables, points
         self._protocols = Names(PROTOCOL_NAMES)
-        self._taps = {(t.source, t.interface, t.direction): i for i, t in enumerate(places.taps)}
+        self._captures = {
+            (t.source, t.interface, t.direction): i for i, t in enumerate(points.capture_points)
+        }
         self.addresses = Names()
+        self._senders = IdSet()
+
+    def judge_addresses(self, rule: Callable[[str, bool], bool]) -> Mask:
+        """Ask `rule` about each address, and tell it whether that has sent a packet so far."""
+        names = self.addresses.all[:]
+        has_sent = self._senders.contains(np.arange(len(names))).tolist()
+        return np.fromiter(map(rule, names, has_sent), np.bool_)
 
     def read(self, source: int) -> Iterator[Packets]:
         """Yield the dated IP packets of each batch of a source."""
-        for batch in self._tables.batches("packets", _COLUMNS, self._places.sources[source].name):
-            content = self._content(batch, self._places.sources[source].island)
+        for batch in self._tables.batches("packets", _COLUMNS, self._points.sources[source].name):
+            content = self._content(batch, self._points.sources[source].clock_group)
             packets = Packets(
                 to_numpy(batch["ts"]),
-                self._tap_column(batch, source),
+                self._capture_column(batch, source),
                 to_numpy(batch["frame"]),
                 _innermost(batch, "ip_id", np.int64),
                 _column(batch, "_ttl", np.int16),
@@ -88,18 +97,21 @@ class PacketReader:
                 _column(batch, "len") - _column(batch, "_link_len"),
                 content,
             )
-            yield packets[(content.src != NONE) & (packets.tap != NONE) & is_valid(batch["ts"])]
+            yield packets[
+                (content.src != NONE) & (packets.capture_point != NONE) & is_valid(batch["ts"])
+            ]
 
-    def _tap_column(self, batch: pa.RecordBatch, source: int) -> Array:
-        codes, names = tap_names(batch)
+    def _capture_column(self, batch: pa.RecordBatch, source: int) -> Array:
+        codes, names = capture_names(batch)
         # A packet without an interface finds the last value.
-        taps = np.full(max(names, default=NONE) + 2, NONE, np.int32)
-        taps[list(names)] = [self._taps[source, *name] for name in names.values()]
-        return taps.take(codes)
+        capture_points = np.full(max(names, default=NONE) + 2, NONE, np.int32)
+        capture_points[list(names)] = [self._captures[source, *name] for name in names.values()]
+        return capture_points.take(codes)
 
-    def _content(self, batch: pa.RecordBatch, island: int) -> Content:
+    def _content(self, batch: pa.RecordBatch, clock_group: int) -> Content:
         protocol = self._protocols.encode(batch["protocol"]).astype(np.int8)
-        src, dst = self._addresses(batch, "src"), self._addresses(batch, "dst")
+        src, dst = (innermost(batch, end, self.addresses.encode) for end in ("src", "dst"))
+        self._senders.add(np.flatnonzero(np.bincount(src + 1)) - 1)
         ports = _innermost(batch, "src_port"), _innermost(batch, "dst_port")
         seq = _innermost(batch, "tcp_seq", np.uint32)
         flags = np.maximum(_innermost(batch, "tcp_flags", np.int16), 0)
@@ -116,7 +128,7 @@ class PacketReader:
             seq = np.where(dns, _column(batch, "_dns_id", np.uint32), seq)
             flags[dns] = np.where(to_numpy(batch["_dns_reply"], 0)[dns], ANSWERS, ASKS)
         return Content(
-            _flows(island, protocol, _end(src, ends[0]), _end(dst, ends[1])),
+            _flows(clock_group, protocol, _end(src, ends[0]), _end(dst, ends[1])),
             protocol,
             src,
             dst,
@@ -129,22 +141,15 @@ class PacketReader:
             np.maximum(_column(batch, "_lead"), 0),
         )
 
-    def _addresses(self, batch: pa.RecordBatch, name: str) -> Array:
-        outer = self.addresses.encode(batch[name])
-        if not _has_values(batch, "inner_src"):
-            return outer
-        inner = self.addresses.encode(batch[f"inner_{name}"])
-        return np.where(inner == NONE, outer, inner)
-
 
 def _end(address: Array, port: Array) -> Int64s:
     end: Int64s = address.astype(np.int64) << 20 | port + 1
     return end
 
 
-def _flows(island: int, protocol: Array, sender: Int64s, receiver: Int64s) -> Array:
+def _flows(clock_group: int, protocol: Array, sender: Int64s, receiver: Int64s) -> Array:
     """Captures whose clocks are not tied share no flow, and so no journey."""
-    kind = protocol + np.int32(island * len(PROTOCOL_NAMES))
+    kind = protocol + np.int32(clock_group * len(PROTOCOL_NAMES))
     flows = hashed(kind, np.minimum(sender, receiver), np.maximum(sender, receiver))
     flows <<= 1
     flows |= sender > receiver
@@ -156,10 +161,7 @@ def _is_echo_request(batch: pa.RecordBatch) -> Mask:
 
 
 def _innermost(batch: pa.RecordBatch, name: str, dtype: type[np.integer] = np.int32) -> Array:
-    outer = _column(batch, name, dtype)
-    if not _has_values(batch, "inner_src"):
-        return outer
-    return np.where(is_valid(batch["inner_src"]), _column(batch, f"inner_{name}", dtype), outer)
+    return innermost(batch, name).astype(dtype, copy=False)
 
 
 def _column(batch: pa.RecordBatch, name: str, dtype: type[np.integer] = np.int32) -> Array:

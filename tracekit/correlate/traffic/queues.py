@@ -1,4 +1,4 @@
-"""Pairing by order: identical packets at two points, twins, and requests without ids."""
+"""Pairing by order: identical packets at two points, tracepoints, and requests without ids."""
 
 from dataclasses import dataclass
 

@@ -1,14 +1,15 @@
-"""Marking TCP segments whose bytes were seen before, and clearing drops that TCP disproves."""
+"""Marking TCP segments whose bytes were seen before."""
 
 import numpy as np
 
 from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import Int64s, Mask
-from tracekit.columns.groups import distinct_by_hash, highest
+from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.rows import NONE, changes, marked
-from tracekit.correlate.traffic.assembly import Journeys, Outcome
+from tracekit.correlate.traffic.drops import clear_acknowledged
+from tracekit.correlate.traffic.journeys import Journeys
 from tracekit.correlate.traffic.packets import FIN, SYN, TCP, Content
-from tracekit.correlate.traffic.sequences import Segments, segments
+from tracekit.correlate.traffic.tcp import segments
 
 _MOST_REMEMBERED = 1 << 17
 
@@ -38,8 +39,8 @@ class Retransmissions:
         reached = running_max(found.stream[sent], ends[sent])
         resent = sent[_repeats_bytes(found.start[sent], ends[sent], reached)]
         journey = rows[found.rows]
-        journeys.verdicts.is_resent[journey[resent]] = True
-        _clear_acknowledged(journeys, journey, found, resent)
+        journeys.conclusions.is_resent[journey[resent]] = True
+        clear_acknowledged(journeys, journey, found, resent)
         leading = sent[(ends[sent] == reached) & (journey[sent] < final_count)]
         furthest = np.sort(found.rows[leading[np.roll(changes(found.stream[leading]), -1)]])
         self._furthest = content[furthest[-_MOST_REMEMBERED:]]
@@ -61,19 +62,3 @@ def _repeats_bytes(starts: Int64s, ends: Int64s, reached: Int64s) -> Mask:
     repeats = marked(len(starts), behind)
     repeats[in_hole[distinct_by_hash(starts[in_hole])[1]]] = False
     return repeats
-
-
-def _clear_acknowledged(
-    journeys: Journeys, journey: Int64s, found: Segments, resent: Int64s
-) -> None:
-    """Data that was acknowledged without being sent again did arrive: the capture missed it."""
-    outcome = journeys.verdicts.outcome
-    dropped = np.flatnonzero((journey != NONE) & (outcome[journey] == Outcome.DROPPED))
-    dropped = dropped[found.end[dropped] > found.start[dropped]]
-    if not len(dropped):
-        return
-    acked = highest(found.stream ^ 1, found.acked, int(found.stream.max()) + 2)
-    again = np.searchsorted(np.sort(found.start[resent]), found.end[dropped])
-    again -= np.searchsorted(np.sort(found.end[resent]), found.start[dropped], "right")
-    arrived = (acked[found.stream[dropped]] >= found.end[dropped]) & (again == 0)
-    outcome[journey[dropped[arrived]]] = Outcome.UNKNOWN

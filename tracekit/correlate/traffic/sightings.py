@@ -19,14 +19,14 @@ from tracekit.columns.rows import (
     run_numbers,
 )
 from tracekit.columns.strings import Names
+from tracekit.correlate.traffic.kernel_path import EventKind, Events, Passages, trace_passages
+from tracekit.correlate.traffic.packet_tracepoints import TracepointMatcher
 from tracekit.correlate.traffic.packets import Packets
-from tracekit.correlate.traffic.places import Places
-from tracekit.correlate.traffic.tracepoints import Events, Kind, Passages, trace_passages
-from tracekit.correlate.traffic.twins import TwinFinder
+from tracekit.correlate.traffic.points import Points
 
-# Tracepoints keep their order for this many devices before and after a twin.
+# Tracepoints keep their order for this many devices before and after a tracepoint.
 _REACH = 7
-# A tap's positions are for those of its own machine, and of a guest on either side.
+# A capture point's positions are for those of its own machine, and of a guest on either side.
 _POSITIONS_PER_TAP = 3 * (2 * _REACH + 1)
 
 
@@ -63,38 +63,38 @@ class Traced:
     owner: Int64s
 
 
-def captured_sightings(packets: Packets, journeys: Int64s, ranks: Int64s, places: Places) -> Traced:
+def captured_sightings(packets: Packets, journeys: Int64s, ranks: Int64s, points: Points) -> Traced:
     """`journeys` and `ranks` are those of each packet."""
     sightings = Sightings(
         packets.ts,
         journeys,
         ranks * _POSITIONS_PER_TAP + _POSITIONS_PER_TAP // 2,
-        places.point_of_tap.take(packets.tap),
-        places.source_of_tap.take(packets.tap),
+        points.point_of.take(packets.capture_point),
+        points.source_of.take(packets.capture_point),
         np.arange(len(packets)),
     )
     return Traced(sightings, None, NO_ROWS, NO_ROWS)
 
 
 class Tracer:
-    """Adds the tracepoints that share a buffer with a captured packet's twin."""
+    """Adds the tracepoints that share a buffer with a captured packet's tracepoint."""
 
-    def __init__(self, places: Places, devices: Names) -> None:
-        self._places, self._devices = places, devices
-        self._twins = TwinFinder(places, devices)
+    def __init__(self, points: Points, devices: Names) -> None:
+        self._points, self._devices = points, devices
+        self._matcher = TracepointMatcher(points, devices)
 
     def extend(
-        self, captured: Sightings, packets: Packets, lanes: Int64s, events: Events
+        self, captured: Sightings, packets: Packets, host_pairs: Int64s, events: Events
     ) -> Traced:
         passages = trace_passages(events)
-        twins = self._twins.find(packets, lanes, passages)
-        if not len(twins):
+        matches = self._matcher.find(packets, host_pairs, passages)
+        if not len(matches):
             return Traced(captured, None, NO_ROWS, NO_ROWS)
-        packet_of, twin_of = np.full(len(passages), NONE), np.full(len(packets), NONE)
+        packet_of, event_of = np.full(len(passages), NONE), np.full(len(packets), NONE)
         side_of = np.zeros(len(passages), np.int64)
-        packet_of[twins.event], side_of[twins.event] = twins.packet, twins.side
-        local = twins[twins.side == 0]
-        twin_of[local.packet] = local.event
+        packet_of[matches.event], side_of[matches.event] = matches.packet, matches.side
+        local = matches[matches.side == 0]
+        event_of[local.packet] = local.event
         passages = _one_departure_each(_one_journey_each(passages, packet_of, captured.journey))
         anchors = _anchors(passages.passage, packet_of)
         used = np.flatnonzero(anchors != NONE)
@@ -106,32 +106,35 @@ class Tracer:
         positions = anchored.position + distances + side_of[anchors[rows]] * (2 * _REACH + 1)
         logged = self._sightings(passages.events[rows], anchored.journey, positions)
         # A pcap speaks for its own point.
-        places = [hashed(each.journey, each.point) for each in (logged, captured)]
-        new = find(*places) == NONE
+        keys = [hashed(each.journey, each.point) for each in (logged, captured)]
+        new = find(*keys) == NONE
         return Traced(
             Sightings.joined([captured, logged[new]]),
-            _handling(passages, np.concatenate([twin_of, rows[new]])),
+            _handling(passages, np.concatenate([event_of, rows[new]])),
             passages.row[used],
             captured.journey[packet_of[anchors[used]]],
         )
 
     def _sightings(self, events: Events, journeys: Int64s, positions: Int64s) -> Sightings:
-        points = self._points(events)
+        at = self._event_points(events)
         # The pieces of a segment can reach one point from different anchors.
-        stop, firsts = distinct_by_hash(journeys, points)
+        stop, firsts = distinct_by_hash(journeys, at)
         positions = lowest(stop, positions, len(firsts))[stop]
         no_packets = np.full(len(events), NONE)
-        return Sightings(events.ts, journeys, positions, points, events.source, no_packets)
+        return Sightings(events.ts, journeys, positions, at, events.source, no_packets)
 
-    def _points(self, events: Events) -> Int64s:
-        places, names = self._places, self._devices.all
-        tapped = {(source, device): tap for (tap, source), device in self._twins.device_of.items()}
+    def _event_points(self, events: Events) -> Int64s:
+        points, names = self._points, self._devices.all
+        captured_at = {
+            (source, device): capture_point
+            for (capture_point, source), device in self._matcher.device_of.items()
+        }
 
         def point(source: int, device: int) -> int:
-            if (source, device) in tapped:
-                return int(places.point_of_tap[tapped[source, device]])
-            return places.point(
-                places.sources[source].machine, names[device] if device >= 0 else None
+            if (source, device) in captured_at:
+                return int(points.point_of[captured_at[source, device]])
+            return points.point(
+                points.sources[source].machine, names[device] if device >= 0 else None
             )
 
         groups, firsts = distinct_by_hash(events.source, events.device)
@@ -141,9 +144,9 @@ class Tracer:
 
 def _one_journey_each(passages: Passages, packet_of: Int64s, journeys: Int64s) -> Passages:
     """Where a reused buffer ran two journeys together, part them at the longest pause."""
-    passage, twins = passages.passage, np.flatnonzero(packet_of != NONE)
-    clash = changes(journeys[packet_of[twins]]) & ~changes(passage[twins])
-    ends, starts = twins[clash], twins[np.roll(clash, -1)] + 1
+    passage, matches = passages.passage, np.flatnonzero(packet_of != NONE)
+    clash = changes(journeys[packet_of[matches]]) & ~changes(passage[matches])
+    ends, starts = matches[clash], matches[np.roll(clash, -1)] + 1
     rows, owners = ranges(starts, ends + 1 - starts)
     pauses = passages.events.ts[rows] - passages.events.ts[rows - 1]
     longest = rows[pauses == highest(owners, pauses, len(ends))[owners]]
@@ -151,18 +154,18 @@ def _one_journey_each(passages: Passages, packet_of: Int64s, journeys: Int64s) -
 
 
 def _one_departure_each(passages: Passages) -> Passages:
-    """A buffer that leaves by one device again holds another packet, whose twin may be lost."""
-    sent = np.flatnonzero(passages.events.kind == Kind.TRANSMIT)
+    """A buffer that leaves by one device again holds another packet, perhaps unmatched."""
+    sent = np.flatnonzero(passages.events.kind == EventKind.TRANSMIT)
     departures, firsts = distinct_by_hash(passages.passage[sent], passages.events.device[sent])
     again = marked(len(passages), sent[sent != sent[firsts[departures]]])
     return replace(passages, passage=run_numbers(changes(passages.passage) | again))
 
 
 def _anchors(passage: Int64s, packet_of: Int64s) -> Int64s:
-    """Return for each event the twin before it in its passage, else the first after, or `NONE`."""
-    twins = np.flatnonzero(packet_of != NONE)
+    """Return for each event the last match in its passage, else the next, or `NONE`."""
+    matches = np.flatnonzero(packet_of != NONE)
     before = running_max(passage, np.where(packet_of == NONE, NONE, np.arange(len(passage))))
-    after = lowest(passage[twins], twins, int(passage[-1]) + 1)[passage]
+    after = lowest(passage[matches], matches, int(passage[-1]) + 1)[passage]
     return np.where(before != NONE, before, np.where(after == NEVER, NONE, after))
 
 
@@ -174,7 +177,7 @@ def _handling(passages: Passages, rows: Int64s) -> Handling:
     end = highest(passage, np.arange(len(passage)), count)[passage[rows]]
     is_last = marked(len(passage) + 1, highest(passage[seen], seen, count))[:-1]
     known = rows != NONE
-    freed = known & is_last[rows] & (events.kind[end] >= Kind.CONSUME)
+    freed = known & is_last[rows] & (events.kind[end] >= EventKind.CONSUME)
     return Handling(
         np.where(known, events.cpu[rows], NONE),
         np.where(known, events.tid[rows], NONE),

@@ -6,16 +6,20 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, highest, lowest
-from tracekit.columns.rows import NEVER, NONE, changes, marked
-from tracekit.correlate.traffic import candidates as kinds
-from tracekit.correlate.traffic.assembly import Followed, Outcome
-from tracekit.correlate.traffic.candidates import Candidates, Pairing, Roles
+from tracekit.columns.rows import NEVER, NONE, changes, marked, run_numbers
+from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome
 from tracekit.correlate.traffic.packets import ACK, FIN, PSH, RST, SYN, TCP, Content
-from tracekit.correlate.traffic.pipelining import pipelined_acks
-from tracekit.correlate.traffic.sequences import Segments, segments
+from tracekit.correlate.traffic.pairing.candidates import (
+    Candidates,
+    PairedBy,
+    Pairing,
+    Roles,
+    service_keys,
+)
+from tracekit.correlate.traffic.tcp import Segments, segments
 
 
-def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
+def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
     journeys, content = pool.journeys, pool.journeys.content
     matters = (content.length > 0) | (content.flags & (SYN | FIN | RST) != 0)
     found = segments(content, np.flatnonzero((content.protocol == TCP) & matters))
@@ -27,7 +31,7 @@ def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
         from_client, journeys.doubtful_origin[found.rows], journeys.doubtful_fate[found.rows]
     )
     has_data = (found.end > found.start) & ~is_copy
-    is_fresh = has_data & ~journeys.verdicts.is_resent[found.rows]
+    is_fresh = has_data & ~journeys.conclusions.is_resent[found.rows]
 
     requests, replies = (
         np.flatnonzero(is_fresh & from_client),
@@ -45,7 +49,7 @@ def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
 
     connection = found.connection[heads]
     has_answered = marked(len(firsts), connection[first_reply != NONE])
-    services = kinds.service_keys(openers, clients == openers.flow)
+    services = service_keys(openers, clients == openers.flow)
     is_request = roles.answering(services, has_answered)[connection] & ~is_doubtful
     flags = content.flags[found.rows]
     ended = found.connection[(flags & RST != 0) | ((flags & FIN != 0) & ~from_client)]
@@ -55,7 +59,7 @@ def pair_tcp(pool: Followed, roles: Roles) -> Pairing:
         last_request,
         first_reply,
         last_reply,
-        np.full(count, kinds.TCP, np.int8),
+        np.full(count, PairedBy.TCP, np.int8),
         is_request,
         (is_latest | (first_reply == NONE))
         & ~marked(len(firsts), ended)[connection]
@@ -102,7 +106,7 @@ def _adopt_resent(found: Segments, owner: Int64s, is_fresh: Mask, is_resent: Mas
 
 
 def _last_segments(
-    pool: Followed, rows: Int64s, owners: Int64s, asks: Mask, count: int
+    pool: JourneyBatch, rows: Int64s, owners: Int64s, asks: Mask, count: int
 ) -> tuple[Int64s, Int64s]:
     """Choose the segments that complete each request and each reply: the last to get through.
 
@@ -110,10 +114,43 @@ def _last_segments(
     """
     journeys = pool.journeys
     messages = 2 * owners + ~asks
-    is_dropped = journeys.verdicts.outcome[rows] == Outcome.DROPPED
+    is_dropped = journeys.conclusions.outcome[rows] == Outcome.DROPPED
     suffered = marked(2 * count, messages[is_dropped])
-    counts = ~is_dropped & (suffered[messages] | ~journeys.verdicts.is_resent[rows])
+    counts = ~is_dropped & (suffered[messages] | ~journeys.conclusions.is_resent[rows])
     # Of a message that never got through, the latest attempt stands.
     last = highest(messages[counts], rows[counts], 2 * count)
     last = np.where(last == NONE, highest(messages, rows, 2 * count), last)
     return last[::2], last[1::2]
+
+
+# Every path carries a segment this long, so a longer one may have been cut from a larger message.
+_LONGEST_REQUEST = 1200
+_SIZE_RATIO = 1.25
+
+
+def pipelined_acks(found: Segments, is_pushed: Mask, requests: Int64s, replies: Int64s) -> Int64s:
+    """Return `found.acked`, with each reply to a pipelining client acknowledging only its request.
+
+    Without the payload this asks for much: that all the client's segments are small, pushed and of
+    about one size, and that the server pushes just as often, each time after one more of them.
+    """
+    count = int(found.connection[-1]) + 1 if len(found.rows) else 0
+    asking, answering = found.connection[requests], found.connection[replies]
+    sizes = found.end[requests] - found.start[requests]
+    longest = highest(asking, sizes, count)
+    asked = np.bincount(asking, minlength=count)
+    fits = (longest <= _LONGEST_REQUEST) & (longest <= _SIZE_RATIO * lowest(asking, sizes, count))
+    fits &= ~marked(count, asking[~is_pushed[requests]])
+
+    opens_reply = changes(answering) | np.roll(is_pushed[replies], 1)
+    replied = np.bincount(answering[opens_reply], minlength=count)
+    fits &= replied == asked
+    # How many more requests than replies the connections before each one have.
+    surplus = np.cumsum(asked - replied) - (asked - replied)
+    chosen = fits[answering]
+    replies, answering = replies[chosen], answering[chosen]
+    own_ends = found.end[requests[run_numbers(opens_reply)[chosen] + surplus[answering]]]
+    fits &= ~marked(count, answering[found.acked[replies] < own_ends])
+    acked = found.acked.copy()
+    acked[replies[fits[answering]]] = own_ends[fits[answering]]
+    return acked

@@ -11,7 +11,7 @@ from tracekit.columns.groups import lowest
 from tracekit.columns.rows import NONE, Rows, changes, in_time_order, marked, ranges, run_numbers
 from tracekit.correlate.traffic.matching import Matches
 from tracekit.correlate.traffic.packets import TCP, Content, Packets
-from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.points import Points
 from tracekit.correlate.traffic.sightings import Handling, Sightings, Traced
 
 
@@ -33,11 +33,11 @@ class Stops(Rows):
 
 
 @dataclass(frozen=True)
-class Verdicts(Rows):
+class Conclusions(Rows):
     """What is concluded about a journey. Later stages fill these in, in place."""
 
     outcome: Array
-    # Others like it went on to a later tap, whether or not that proves a drop.
+    # Others like it went on to a later capture point, whether or not that proves a drop.
     fell_short: Mask
     # Of a drop: the last stop that saw all of it, counted from its first, and the point after.
     last_whole_stop: Array
@@ -59,7 +59,7 @@ class Journeys(Rows):
     doubtful_fate: Mask
     # As at `entry`, but with the length of all its pieces there.
     content: Content
-    verdicts: Verdicts
+    conclusions: Conclusions
 
     @property
     def last_stop(self) -> Int64s:
@@ -67,7 +67,7 @@ class Journeys(Rows):
 
 
 @dataclass(frozen=True)
-class Followed:
+class JourneyBatch:
     """Journeys in time order, and their stops, in the same order."""
 
     journeys: Journeys
@@ -90,19 +90,21 @@ class Followed:
         self.journeys.ts[early] = time
         self.stops.first_ts[self.journeys.first_stop[early]] = time
 
-    def only(self, rows: Int64s) -> "Followed":
+    def only(self, rows: Int64s) -> "JourneyBatch":
         journeys = self.journeys[rows]
         counts = journeys.stop_count
         stops, _ = ranges(journeys.first_stop, counts)
-        return Followed(replace(journeys, first_stop=np.cumsum(counts) - counts), self.stops[stops])
+        return JourneyBatch(
+            replace(journeys, first_stop=np.cumsum(counts) - counts), self.stops[stops]
+        )
 
-    def first(self, count: int) -> "Followed":
+    def first(self, count: int) -> "JourneyBatch":
         stop_count = int(self.journeys.stop_count[:count].sum())
-        return Followed(self.journeys[:count], self.stops[:stop_count])
+        return JourneyBatch(self.journeys[:count], self.stops[:stop_count])
 
-    def then(self, later: "Followed") -> "Followed":
+    def then(self, later: "JourneyBatch") -> "JourneyBatch":
         moved = replace(later.journeys, first_stop=later.journeys.first_stop + len(self.stops))
-        return Followed(
+        return JourneyBatch(
             Journeys.joined([self.journeys, moved]), Stops.joined([self.stops, later.stops])
         )
 
@@ -122,16 +124,16 @@ class Captured(Rows):
 
 @dataclass(frozen=True)
 class Assembled:
-    followed: Followed
+    batch: JourneyBatch
     # In order of journey, and then of stop.
     sightings: Sightings
     captured: Captured
-    # For each journey as `Traced` numbers them, its row in `followed`.
+    # For each journey as `Traced` numbers them, its row in `batch`.
     row_of: Int64s
 
 
 def assemble(
-    packets: Packets, matches: Matches, traced: Traced, first_id: int, places: Places
+    packets: Packets, matches: Matches, traced: Traced, first_id: int, points: Points
 ) -> Assembled:
     sightings, handling, row_of = _in_order(traced)
     count = len(row_of)
@@ -145,7 +147,7 @@ def assemble(
         heads.source,
         _unhandled(len(heads)) if handling is None else _per_stop(handling, firsts),
     )
-    amounts = _amounts(packets, sightings, firsts, places)
+    amounts = _amounts(packets, sightings, firsts, points)
     captured = Captured(np.arange(len(heads)), heads.journey, heads.packet, *amounts)
     captured = captured[heads.packet != NONE]
     if handling is not None:
@@ -165,9 +167,9 @@ def assemble(
         marked(count, journey_of_packet[matches.doubtful_origin]),
         marked(count, journey_of_packet[matches.doubtful_fate]),
         replace(content, length=np.maximum(content.length, entries.tcp_bytes)),
-        _no_verdicts(count),
+        _no_conclusions(count),
     )
-    return Assembled(Followed(journeys, stops), sightings, captured, row_of)
+    return Assembled(JourneyBatch(journeys, stops), sightings, captured, row_of)
 
 
 def _in_order(traced: Traced) -> tuple[Sightings, Handling | None, Int64s]:
@@ -200,10 +202,10 @@ def _before_captures(stops: Stops, heads: Sightings) -> Stops:
 
 
 def _amounts(
-    packets: Packets, sightings: Sightings, firsts: Int64s, places: Places
+    packets: Packets, sightings: Sightings, firsts: Int64s, points: Points
 ) -> tuple[Int64s, Int64s]:
-    """An undivided tap can see a segment and also its pieces, so what it saw cannot be summed."""
-    counted = ~places.is_undivided.take(packets.tap)
+    """An undivided point can see a segment and also its pieces, so what it saw cannot be summed."""
+    counted = ~points.is_undivided.take(packets.capture_point)
     is_fragment = packets.fragment_offset >= 0
     is_segment = counted & (packets.content.protocol == TCP) & ~is_fragment
 
@@ -237,8 +239,8 @@ def _unhandled(count: int) -> Handling:
     return Handling(nothing, nothing, nothing, nothing)
 
 
-def _no_verdicts(count: int) -> Verdicts:
-    return Verdicts(
+def _no_conclusions(count: int) -> Conclusions:
+    return Conclusions(
         np.full(count, Outcome.UNKNOWN, np.int8),
         np.zeros(count, np.bool_),
         np.full(count, NONE, np.int32),

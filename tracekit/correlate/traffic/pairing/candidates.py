@@ -1,6 +1,7 @@
 """What the pairing of each protocol produces, and what it remembers about clients and services."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 
@@ -10,14 +11,22 @@ from tracekit.columns.intervals import SECOND
 from tracekit.columns.rows import Rows
 from tracekit.correlate.traffic.packets import Content
 
-ICMP, DNS, UDP, TCP = range(4)
-PROTOCOL_NAMES = ("ICMP", "DNS", "UDP", "TCP")
-
-# A request that has waited this long is taken to be unanswered.
+# A request that has waited this long is taken to be unanswered. Proxies commonly give up then.
 LONGEST_WAIT = 60 * SECOND
 
+# IANA's system ports, and the start of Linux's range for clients.
 _WELL_KNOWN_PORTS, _FIRST_EPHEMERAL_PORT = 1024, 32768
+# 2 MB of keys.
 _MOST_REMEMBERED = 1 << 18
+
+
+class PairedBy(IntEnum):
+    """The values of `exchanges.protocol`."""
+
+    ICMP = 0
+    DNS = 1
+    UDP = 2
+    TCP = 3
 
 
 @dataclass(frozen=True)

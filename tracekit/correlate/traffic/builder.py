@@ -1,6 +1,5 @@
-"""Following all packets, a window of time after another."""
+"""Building journeys from all sources, one window of time after another."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,58 +9,55 @@ from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NEVER, NONE, marked, run_numbers
-from tracekit.correlate.traffic.assembly import Assembled, Followed, assemble
-from tracekit.correlate.traffic.clusters import LONGEST_HOP
-from tracekit.correlate.traffic.drops import Judge, Knowledge
+from tracekit.correlate.identity import is_group, is_link_wide
+from tracekit.correlate.traffic.drops import CaptureCoverage, DropClassifier
+from tracekit.correlate.traffic.journeys import Assembled, JourneyBatch, assemble
+from tracekit.correlate.traffic.kernel_path import EventReader, Events
+from tracekit.correlate.traffic.lookalikes import LONGEST_HOP
 from tracekit.correlate.traffic.matching import match
+from tracekit.correlate.traffic.nat import Translations
 from tracekit.correlate.traffic.packets import PacketReader, Packets
-from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.points import Points, list_captures
 from tracekit.correlate.traffic.retransmissions import Retransmissions
 from tracekit.correlate.traffic.routes import Routes
 from tracekit.correlate.traffic.sightings import Sightings, Traced, Tracer, captured_sightings
-from tracekit.correlate.traffic.survey import survey
-from tracekit.correlate.traffic.tracepoints import EventReader, Events
-from tracekit.correlate.traffic.translation import Translations
 from tracekit.correlate.traffic.windows import Stream, merged, window_ends
 from tracekit.model.tables import Tables
 
-# New packets and events in each window.
+# New packets and events in each window. Larger ones were no faster on a busy server's capture.
 WINDOW_ROWS = 1 << 18
 # At most this share of a window is left for the next, so that late sightings can join it.
 _LOOKAHEAD_SHARE = 0.25
-# A passage starts no longer than this before its first sighting, as a rule.
+# How long before its first sighting a packet may enter a kernel: a full queue of fq_codel's.
 _EVENT_MARGIN = 100 * MILLISECOND
-
-_LINK_WIDE = re.compile(r"ff.[12]:|224\.0\.0\.|.*\.255$")
-_GROUP = re.compile(r"ff..:|2(2[4-9]|3\d|55)\.")
 
 
 @dataclass(frozen=True)
-class Window:
+class JourneyWindow:
     """The journeys that start before `end` and in no earlier window."""
 
-    followed: Followed
+    batch: JourneyBatch
     sightings: Sightings
     # Each sighting's `frame`, or `NONE`.
     frames: Int64s
     end: int
 
 
-class Follower:
+class JourneyBuilder:
     def __init__(self, tables: Tables) -> None:
-        found = survey(tables)
+        found = list_captures(tables)
         self._tables, self._protocols = tables, found.protocols
-        self.places = Places(tables, found.sources, found.taps)
-        self.packet_reader = PacketReader(tables, self.places)
-        self.event_reader = EventReader(tables, self.places)
-        self._translations = Translations(self.places)
-        self._tracer = Tracer(self.places, self.event_reader.devices)
+        self.points = Points(tables, found.sources, found.capture_points)
+        self.packet_reader = PacketReader(tables, self.points)
+        self.event_reader = EventReader(tables, self.points)
+        self._translations = Translations(self.points)
+        self._tracer = Tracer(self.points, self.event_reader.devices)
         self._retransmissions = Retransmissions()
         self._next_id, self._latest_start = 1, -NEVER
         self._packets_left: list[Packets] = []
         self._events_left: list[Events] = []
 
-    def windows(self) -> Iterator[Window]:
+    def windows(self) -> Iterator[JourneyWindow]:
         """Yield the windows that hold packets, in order."""
         for end, packets, events in made_ahead(self._read()):
             self._packets_left += packets
@@ -72,7 +68,7 @@ class Follower:
                 self._events_left.clear()
 
     def _read(self) -> Iterator[tuple[int, list[Packets], list[Events]]]:
-        tables, sources = self._tables, list(enumerate(self.places.sources))
+        tables, sources = self._tables, list(enumerate(self.points.sources))
         packets = [
             Stream(tables, "packets", source.name, self.packet_reader.read(code))
             for code, source in sources
@@ -82,7 +78,7 @@ class Follower:
             for code, source in sources
         ]
         samples = [stream.samples for stream in packets] + [stream.samples for stream in events]
-        for end in window_ends(samples, WINDOW_ROWS) if self.places.taps else ():
+        for end in window_ends(samples, WINDOW_ROWS) if self.points.capture_points else ():
             yield (
                 end,
                 [part for stream in packets for part in stream.until(end)],
@@ -91,20 +87,20 @@ class Follower:
 
     def is_group(self) -> Mask:
         """Tell for each address whether it is a multicast or broadcast one."""
-        return self.packet_reader.addresses.matching(_GROUP)
+        return self.packet_reader.judge_addresses(is_group)
 
-    def _follow(self, end: int) -> Window:
+    def _follow(self, end: int) -> JourneyWindow:
         packets, events = merged(self._packets_left), None
         self._packets_left.clear()
         if any(map(len, self._events_left)):
             events = merged(self._events_left)
         self._events_left.clear()
-        if len(self.places.taps) > 1:
+        if len(self.points.capture_points) > 1:
             packets = self._translations.undo(packets)
         assembled, traced = self._assemble(packets, events, end)
-        journeys = assembled.followed.journeys
+        journeys = assembled.batch.journeys
         if journeys.ts[0] < self._latest_start:
-            assembled.followed.start_no_earlier_than(self._latest_start)
+            assembled.batch.start_no_earlier_than(self._latest_start)
         cut = self._cut(packets, end)
         count = int(np.searchsorted(journeys.ts, cut))
         self._retransmissions.mark(journeys, count)
@@ -118,23 +114,23 @@ class Follower:
                 spent = marked(len(events), traced.used[assembled.row_of[traced.owner] < count])
                 self._events_left.append(events[~spent & (events.ts >= cut - _EVENT_MARGIN)])
         frames = np.where(sightings.packet == NONE, NONE, packets.frame[sightings.packet])
-        return Window(assembled.followed.first(count), sightings, frames, cut)
+        return JourneyWindow(assembled.batch.first(count), sightings, frames, cut)
 
     def _assemble(
         self, packets: Packets, events: Events | None, end: int
     ) -> tuple[Assembled, Traced]:
-        places = self.places
-        routes = Routes(packets, places)
-        matches = match(packets, routes, places)
+        points = self.points
+        routes = Routes(packets, points)
+        matches = match(packets, routes, points)
         journeys = run_numbers(matches.root == np.arange(len(packets)))[matches.root]
-        traced = captured_sightings(packets, journeys, routes.ranks()[routes.site], places)
+        traced = captured_sightings(packets, journeys, routes.ranks()[routes.site], points)
         if events is not None:
-            traced = self._tracer.extend(traced.sightings, packets, routes.lane, events)
-        assembled = assemble(packets, matches, traced, self._next_id, places)
-        if len(assembled.followed.stops) > len(assembled.followed.journeys):
-            link_wide = self.packet_reader.addresses.matching(_LINK_WIDE)
-            knowledge = Knowledge(places, self._protocols, link_wide, end)
-            Judge(assembled, packets, routes, knowledge).judge()
+            traced = self._tracer.extend(traced.sightings, packets, routes.host_pair, events)
+        assembled = assemble(packets, matches, traced, self._next_id, points)
+        if len(assembled.batch.stops) > len(assembled.batch.journeys):
+            link_wide = self.packet_reader.judge_addresses(is_link_wide)
+            coverage = CaptureCoverage(points, self._protocols, link_wide, end)
+            DropClassifier(assembled, packets, routes, coverage).judge()
         return assembled, traced
 
     def _cut(self, packets: Packets, end: int) -> int:

@@ -12,19 +12,20 @@ from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MILLISECOND, SECOND
 from tracekit.columns.rows import NONE, Rows, changes, run_numbers
 from tracekit.columns.strings import Names
-from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.identity import ETHERNET_BYTES
+from tracekit.correlate.traffic.points import Points
 from tracekit.model.tables import Tables
 
-_ETHERNET_BYTES = 14
 # The headers that lie between an IP packet's length and that of its payload.
 _FEWEST_HEADER_BYTES, _MOST_HEADER_BYTES = 28, 128
+# A buffer may wait in a queue as long as any hop, but a call through the stack is brief.
 _LONGEST_STEP, _LONGEST_CALL = 3 * SECOND, MILLISECOND
 # The kernel logs these for packets that were delivered, too.
 _NO_REASONS = ("NOT_SPECIFIED", "CONSUMED", "NOT_DROPPED_YET")
 _COLUMNS = ["ts", "kind", "device", "len", "buffer", "reason", "cpu", "tid"]
 
 
-class Kind(IntEnum):
+class EventKind(IntEnum):
     """The values of `_net_events.kind`."""
 
     QUEUE = 0
@@ -54,14 +55,14 @@ class Events(Rows):
 class EventReader:
     """`devices` and `reasons` give the meaning of those columns."""
 
-    def __init__(self, tables: Tables, places: Places) -> None:
-        self._tables, self._places = tables, places
-        self._kinds = Names(kind.name.lower() for kind in Kind)
+    def __init__(self, tables: Tables, points: Points) -> None:
+        self._tables, self._points = tables, points
+        self._kinds = Names(kind.name.lower() for kind in EventKind)
         self.devices, self.reasons = Names(), Names(_NO_REASONS)
 
     def read(self, source: int) -> Iterator[Events]:
         """Yield the dated events of each batch of a source."""
-        name = self._places.sources[source].name
+        name = self._points.sources[source].name
         for batch in self._tables.batches("_net_events", _COLUMNS, name):
             kind, reason = self._kinds.encode(batch["kind"]), self.reasons.encode(batch["reason"])
             events = Events(
@@ -69,7 +70,7 @@ class EventReader:
                 np.full(len(batch), source, np.int32),
                 kind,
                 self.devices.encode(batch["device"]),
-                to_numpy(batch["len"]) - _ETHERNET_BYTES * (kind <= Kind.TRANSMITTED),
+                to_numpy(batch["len"]) - ETHERNET_BYTES * (kind <= EventKind.TRANSMITTED),
                 to_numpy(batch["buffer"], 0),
                 np.where(reason < len(_NO_REASONS), NONE, reason),
                 to_numpy(batch["cpu"]),
@@ -93,29 +94,33 @@ class Passages(Rows):
 def trace_passages(events: Events) -> Passages:
     """`events` are in time order."""
     events = _with_transmits(events)
-    rows = np.flatnonzero(events.kind != Kind.TRANSMITTED)
+    rows = np.flatnonzero(events.kind != EventKind.TRANSMITTED)
     buffers, _ = distinct_by_hash(events.source[rows], events.buffer[rows])
     order = order_by(buffers)
     events = events[rows[order]]
     starts = changes(buffers[order])
     starts[1:] |= ~_continues(events[:-1], events[1:])
-    is_sighting = np.isin(events.kind, (Kind.TRANSMIT, Kind.BACKLOG, Kind.RECEIVE, Kind.COPY))
+    is_sighting = np.isin(
+        events.kind, (EventKind.TRANSMIT, EventKind.BACKLOG, EventKind.RECEIVE, EventKind.COPY)
+    )
     # A packet that waited in the backlog is captured as it joins it, not as it leaves.
-    is_sighting[1:] &= starts[1:] | (events.kind[:-1] != Kind.BACKLOG)
+    is_sighting[1:] &= starts[1:] | (events.kind[:-1] != EventKind.BACKLOG)
     return Passages(rows[order], run_numbers(starts), is_sighting, events)
 
 
 def _with_transmits(events: Events) -> Events:
     """The driver's return is logged when the buffer may be gone, so it is only a stand-in."""
-    has_transmits = np.isin(events.source, np.unique(events.source[events.kind == Kind.TRANSMIT]))
-    stands_in = (events.kind == Kind.TRANSMITTED) & ~has_transmits
-    return replace(events, kind=np.where(stands_in, Kind.TRANSMIT, events.kind))
+    has_transmits = np.isin(
+        events.source, np.unique(events.source[events.kind == EventKind.TRANSMIT])
+    )
+    stands_in = (events.kind == EventKind.TRANSMITTED) & ~has_transmits
+    return replace(events, kind=np.where(stands_in, EventKind.TRANSMIT, events.kind))
 
 
 def _continues(last: Events, then: Events) -> Mask:
     """Buffers are reused at once, so only a step that the stack can take continues a passage."""
 
-    def step(before: Kind, after: Kind) -> Mask:
+    def step(before: EventKind, after: EventKind) -> Mask:
         taken: Mask = (last.kind == before) & (then.kind == after)
         return taken
 
@@ -123,18 +128,22 @@ def _continues(last: Events, then: Events) -> Mask:
     same_call = (last.cpu == then.cpu) & (last.tid == then.tid)
     same_call &= then.ts - last.ts <= _LONGEST_CALL
     headers = last.size - then.size
-    within_device = step(Kind.QUEUE, Kind.TRANSMIT) | step(Kind.BACKLOG, Kind.RECEIVE)
+    within_device = step(EventKind.QUEUE, EventKind.TRANSMIT) | step(
+        EventKind.BACKLOG, EventKind.RECEIVE
+    )
     # Forwarding, and devices on top of others, such as bridges and tunnels.
-    onward = np.isin(last.kind, (Kind.RECEIVE, Kind.TRANSMIT)) & (then.kind <= Kind.TRANSMIT)
-    onward |= step(Kind.RECEIVE, Kind.RECEIVE)
-    across_veth = step(Kind.TRANSMIT, Kind.BACKLOG)
-    read = step(Kind.RECEIVE, Kind.COPY)
+    onward = np.isin(last.kind, (EventKind.RECEIVE, EventKind.TRANSMIT)) & (
+        then.kind <= EventKind.TRANSMIT
+    )
+    onward |= step(EventKind.RECEIVE, EventKind.RECEIVE)
+    across_veth = step(EventKind.TRANSMIT, EventKind.BACKLOG)
+    read = step(EventKind.RECEIVE, EventKind.COPY)
     continues: Mask = (
         (within_device & same_device & same_size)
         | (onward & ~same_device & same_call & (abs(headers) <= _MOST_HEADER_BYTES))
         | (across_veth & same_call & same_size)
         | (read & (headers >= _FEWEST_HEADER_BYTES) & (headers <= _MOST_HEADER_BYTES))
-        | ((last.kind < Kind.CONSUME) & (then.kind >= Kind.CONSUME))
+        | ((last.kind < EventKind.CONSUME) & (then.kind >= EventKind.CONSUME))
     )
     continues &= then.ts - last.ts <= _LONGEST_STEP
     return continues

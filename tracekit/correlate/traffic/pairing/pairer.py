@@ -6,14 +6,20 @@ import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE, in_time_order, marked
-from tracekit.correlate.traffic import candidates as kinds
-from tracekit.correlate.traffic.assembly import Followed, Outcome
-from tracekit.correlate.traffic.candidates import LONGEST_WAIT, Candidates, Pairing, Roles
-from tracekit.correlate.traffic.datagrams import pair_by_id
+from tracekit.correlate.traffic.drops import clear_answered
+from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome
 from tracekit.correlate.traffic.packets import TCP, UDP
-from tracekit.correlate.traffic.streams import pair_tcp
-from tracekit.correlate.traffic.udp import pair_udp
+from tracekit.correlate.traffic.pairing.candidates import (
+    LONGEST_WAIT,
+    Candidates,
+    PairedBy,
+    Pairing,
+    Roles,
+)
+from tracekit.correlate.traffic.pairing.datagrams import pair_by_id, pair_udp
+from tracekit.correlate.traffic.pairing.turns import pair_tcp
 
+# Unfinished exchanges that are held over: a quarter of a window.
 _MOST_HELD = 1 << 16
 
 
@@ -21,7 +27,7 @@ _MOST_HELD = 1 << 16
 class Paired:
     """`exchanges` are finished, in order of `ids`, and refer to the journeys of `pool`."""
 
-    pool: Followed
+    pool: JourneyBatch
     exchanges: Candidates
     ids: Int64s
     # The journeys that will come again with the next window.
@@ -33,7 +39,7 @@ class Pairer:
 
     def __init__(self) -> None:
         self._roles = Roles()
-        self._held: Followed | None = None
+        self._held: JourneyBatch | None = None
         self._next_id = 1
         self.doubtful_count = 0
 
@@ -42,18 +48,19 @@ class Pairer:
         held = self._held
         return self.pair(held.first(0), NEVER, is_group) if held and len(held.journeys) else None
 
-    def pair(self, new: Followed, end: int, is_group: Mask) -> Paired:
+    def pair(self, new: JourneyBatch, end: int, is_group: Mask) -> Paired:
         """`new` are all the journeys before `end` that were not given yet. They end the pool."""
         pool = self._held.then(new) if self._held else new
         journeys = pool.journeys
         found = self._pair_protocols(pool, is_group)
         self.doubtful_count += found.doubtful_count
         candidates = found.candidates
-        _clear_answered(pool, candidates)
+        got_through = (candidates.first_reply != NONE) & (candidates.protocol != PairedBy.TCP)
+        clear_answered(journeys, candidates.first_request[got_through])
         is_held = self._choose_held(pool, candidates, end)
         ids = self._number(pool, candidates, candidates.is_request | is_held, len(new.journeys))
         is_held &= ids != NONE
-        exchange = journeys.verdicts.exchange
+        exchange = journeys.conclusions.exchange
         exchange[found.members] = ids[found.owners]
         exchange[candidates.first_request] = ids
         answered = candidates.first_reply != NONE
@@ -62,7 +69,7 @@ class Pairer:
         held = _key_journeys(pool, found, is_held)
         self._held = pool.only(np.flatnonzero(held))
         keeps_id = marked(len(journeys), candidates.first_request[is_held])[held]
-        self._held.journeys.verdicts.exchange[~keeps_id] = NONE
+        self._held.journeys.conclusions.exchange[~keeps_id] = NONE
         # The id was only reserved, in case the service turns out to answer.
         exchange[candidates.first_request[~candidates.is_request]] = NONE
         exchange[found.members[~candidates.is_request[found.owners]]] = NONE
@@ -70,7 +77,7 @@ class Pairer:
         done = done[in_time_order(ids[done])]
         return Paired(pool, candidates[done], ids[done], held)
 
-    def _pair_protocols(self, pool: Followed, is_group: Mask) -> Pairing:
+    def _pair_protocols(self, pool: JourneyBatch, is_group: Mask) -> Pairing:
         protocols = pool.journeys.content.protocol
         found = [pair_by_id(pool, is_group)]
         if (protocols == UDP).any():
@@ -85,7 +92,7 @@ class Pairer:
             sum(each.doubtful_count for each in found),
         )
 
-    def _choose_held(self, pool: Followed, candidates: Candidates, end: int) -> Mask:
+    def _choose_held(self, pool: JourneyBatch, candidates: Candidates, end: int) -> Mask:
         rows = np.flatnonzero(candidates.is_open) if end != NEVER else NO_ROWS
         latest = np.maximum(candidates.last_request[rows], candidates.last_reply[rows])
         recent = pool.journeys.ts[latest] >= end - LONGEST_WAIT
@@ -96,11 +103,11 @@ class Pairer:
         )
 
     def _number(
-        self, pool: Followed, candidates: Candidates, wanted: Mask, new_count: int
+        self, pool: JourneyBatch, candidates: Candidates, wanted: Mask, new_count: int
     ) -> Int64s:
         """A held request has its id already. One that has none would come out of order."""
         journeys = pool.journeys
-        ids: Int64s = journeys.verdicts.exchange[candidates.first_request]
+        ids: Int64s = journeys.conclusions.exchange[candidates.first_request]
         new = np.flatnonzero(wanted & (candidates.first_request >= len(journeys) - new_count))
         requests = candidates.first_request[new]
         starts = pool.stops.first_ts[journeys.first_stop[requests] + journeys.entry[requests]]
@@ -109,19 +116,11 @@ class Pairer:
         return ids
 
 
-def _clear_answered(pool: Followed, candidates: Candidates) -> None:
-    """A datagram that was answered did arrive: the capture missed it."""
-    outcome = pool.journeys.verdicts.outcome
-    answered = (candidates.first_reply != NONE) & (candidates.protocol != kinds.TCP)
-    requests = candidates.first_request[answered]
-    outcome[requests[outcome[requests] == Outcome.DROPPED]] = Outcome.UNKNOWN
-
-
-def _key_journeys(pool: Followed, found: Pairing, is_held: Mask) -> Mask:
+def _key_journeys(pool: JourneyBatch, found: Pairing, is_held: Mask) -> Mask:
     """Mark the journeys from which the held exchanges can be made again."""
     held = found.candidates[is_held]
     members = found.members[is_held[found.owners]]
-    dropped = members[pool.journeys.verdicts.outcome[members] == Outcome.DROPPED]
+    dropped = members[pool.journeys.conclusions.outcome[members] == Outcome.DROPPED]
     ends = held.first_request, held.last_request, held.first_reply, held.last_reply
     rows = np.concatenate([*ends, dropped])
     return marked(len(pool.journeys), rows[rows != NONE])

@@ -8,10 +8,9 @@ from tracekit.columns._groups import connect
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed
 from tracekit.columns.rows import NO_ROWS, NONE, marked
-from tracekit.correlate.traffic.clusters import cluster
-from tracekit.correlate.traffic.followers import repeats
+from tracekit.correlate.traffic.lookalikes import cluster, repeats
 from tracekit.correlate.traffic.packets import TCP, Packets
-from tracekit.correlate.traffic.places import Places
+from tracekit.correlate.traffic.points import Points
 
 # This many packets with the same id and payload prove a renaming that leaves no address as it was.
 _PROOF = 3
@@ -20,15 +19,15 @@ _PROOF = 3
 class Translations:
     """Remembers each renamed flow, so that it keeps one name from window to window."""
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, points: Points) -> None:
+        self._points = points
         self._renamed = self._original = np.empty(0, np.uint64)
 
     def undo(self, packets: Packets) -> Packets:
         """Give each packet the flow that it was first seen in."""
         packets = self._with_known_names(packets)
         flow, firsts = distinct_by_hash(packets.content.flow)
-        one, other = _renamings(packets, flow, self._places)
+        one, other = _renamings(packets, flow, self._points)
         if not len(one):
             return packets
         self._learn(packets.content.flow[firsts], one, other)
@@ -59,32 +58,32 @@ class Translations:
         return replace(packets, content=content)
 
 
-def _renamings(packets: Packets, flow: Int64s, places: Places) -> tuple[Int64s, Int64s]:
-    """Return pairs of flows that no tap has both of, and that carry the same packets."""
-    _, sites = distinct_by_hash(flow * len(places.taps) + packets.tap)
-    flow_of_site, tap_of_site = flow[sites], packets.tap[sites]
-    on_island = np.bincount(places.island_of_tap)[places.island_of_tap[tap_of_site]]
-    partial = marked(len(sites), flow_of_site[np.bincount(flow_of_site)[flow_of_site] < on_island])
+def _renamings(packets: Packets, flow: Int64s, points: Points) -> tuple[Int64s, Int64s]:
+    """Return pairs of flows that no capture point has both of, and that carry the same packets."""
+    _, sites = distinct_by_hash(flow * len(points.capture_points) + packets.capture_point)
+    flow_of_site, capture_of_site = flow[sites], packets.capture_point[sites]
+    in_group = np.bincount(points.clock_group_of)[points.clock_group_of[capture_of_site]]
+    partial = marked(len(sites), flow_of_site[np.bincount(flow_of_site)[flow_of_site] < in_group])
     rows = np.flatnonzero(partial[flow] & (packets.fragment_offset <= 0))
     if not len(rows):
         return rows, rows
     candidates, flow = packets[rows], flow[rows]
-    first, then = _lookalikes(candidates, places)
+    first, then = _lookalikes(candidates, points)
     differ = flow[first] != flow[then]
     first, then = first[differ], then[differ]
     pair, examples = distinct_by_hash(flow[first], flow[then])
     votes = np.bincount(pair, _weights(candidates[first], candidates[then]))
     proved = examples[votes >= _PROOF]
     one, other = flow[first[proved]], flow[then[proved]]
-    apart = ~_share_a_tap(one, other, flow_of_site, tap_of_site, places)
+    apart = ~_share_a_point(one, other, flow_of_site, capture_of_site, points)
     return one[apart], other[apart]
 
 
-def _lookalikes(packets: Packets, places: Places) -> tuple[Int64s, Int64s]:
-    """Pair packets at different taps that agree in everything but addresses and ports."""
+def _lookalikes(packets: Packets, points: Points) -> tuple[Int64s, Int64s]:
+    """Pair packets at different capture points that agree in everything but addresses and ports."""
     content = packets.content
     keys = hashed(
-        places.island_of_tap[packets.tap],
+        points.clock_group_of[packets.capture_point],
         packets.ip_id,
         *(content.protocol, content.seq, content.ack, content.flags, content.length),
     )
@@ -92,7 +91,7 @@ def _lookalikes(packets: Packets, places: Places) -> tuple[Int64s, Int64s]:
     group, firsts = distinct_by_hash(keys)
     blind = marked(len(firsts), group[content.fingerprint == 0])[group]
     keys = hashed(keys, content.fingerprint * ~blind)
-    leads = ~marked(len(keys), repeats(packets, keys, places)[0])
+    leads = ~marked(len(keys), repeats(packets, keys, points)[0])
     has_id = (packets.ip_id > 0) | (content.protocol == TCP)
     pairs = [(NO_ROWS, NO_ROWS)]
     # Without an id, a packet and its echo differ only in their ends, so one of those must stay.
@@ -102,7 +101,9 @@ def _lookalikes(packets: Packets, places: Places) -> tuple[Int64s, Int64s]:
         (~has_id, (content.dst, content.dst_port)),
     ):
         if len(rows := np.flatnonzero(chosen & leads)):
-            clusters = cluster(hashed(keys, *kept_end)[rows], packets.ts[rows], packets.tap[rows])
+            clusters = cluster(
+                hashed(keys, *kept_end)[rows], packets.ts[rows], packets.capture_point[rows]
+            )
             clusters = clusters.where(clusters.plain)
             at = clusters.neighbours()
             pairs.append((rows[clusters.rows[at]], rows[clusters.rows[at + 1]]))
@@ -123,10 +124,12 @@ def _weights(one: Packets, other: Packets) -> Array:
     return np.where(proves | (a.protocol == TCP), _PROOF, has_id)
 
 
-def _share_a_tap(one: Int64s, other: Int64s, flows: Int64s, taps: Array, places: Places) -> Mask:
-    """`flows` and `taps` list where each flow was seen. An undivided tap can be on both sides."""
+def _share_a_point(
+    one: Int64s, other: Int64s, flows: Int64s, capture_points: Array, points: Points
+) -> Mask:
+    """The arrays list where each flow was seen. An undivided point can be on both sides."""
     shared = np.zeros(len(one), np.bool_)
-    for tap in np.unique(taps[~places.is_undivided[taps]]).tolist():
-        seen = marked(len(flows), flows[taps == tap])
+    for capture_point in np.unique(capture_points[~points.is_undivided[capture_points]]).tolist():
+        seen = marked(len(flows), flows[capture_points == capture_point])
         shared |= seen[one] & seen[other]
     return shared

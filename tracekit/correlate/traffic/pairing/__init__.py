@@ -1,0 +1,1 @@
+"""Finding which journeys are a request and its reply."""
