@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support.internals import patch
 from tests.support.journeys import column, counted, followed, rows
 from tests.support.pcaps import ACK, MS, PSH, START_NS, SYN, US, Flow, S, Wire, numbered
-from tracekit.correlate.traffic import following
+from tracekit.correlate.traffic import builder
 
 # How each protocol asks and answers, and its port.
 PROTOCOLS = {
@@ -51,7 +51,7 @@ def timed(trace):
 
 
 @pytest.mark.parametrize("protocol", WITH_IDS)
-@pytest.mark.parametrize("window_rows", [following.WINDOW_ROWS, 128])
+@pytest.mark.parametrize("window_rows", [builder.WINDOW_ROWS, 128])
 def test_many_in_flight_with_replies_out_of_order_and_lost(
     wire, protocol, window_rows, monkeypatch
 ):
@@ -156,7 +156,7 @@ class Connection:
         self._next[1] -= 100
 
 
-@pytest.mark.parametrize("window_rows", [following.WINDOW_ROWS, 64])
+@pytest.mark.parametrize("window_rows", [builder.WINDOW_ROWS, 64])
 def test_many_connections_with_long_requests_and_replies(wire, window_rows, monkeypatch):
     expected = []
     for client in range(8):
