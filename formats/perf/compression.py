@@ -9,7 +9,7 @@ import zstandard
 from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.records import MalformedError
-from tracekit.formats.perf import layouts, problems
+from tracekit.formats.perf import layouts, limits, problems
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.metadata import Metadata
@@ -55,7 +55,7 @@ class Unpacker:
         return Segment(file, f"the zstd stream of {self._packed.name}", 0, file.size)
 
     def _write(self, unpacked: bytes) -> None:
-        if self._output.tell() + len(unpacked) > problems.MAX_EXPANSION * self._packed.file.size:
-            cause = f"its zstd records pass the expansion limit of {problems.MAX_EXPANSION} times"
+        if self._output.tell() + len(unpacked) > limits.MAX_EXPANSION * self._packed.file.size:
+            cause = f"its zstd records pass the expansion limit of {limits.MAX_EXPANSION} times"
             raise InputError(self._metadata.source, cause, "record without `-z`")
         self._output.write(unpacked)

@@ -5,25 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array, labels, null_if_negative, nullable
-from tracekit.columns.rows import Fields
 from tracekit.columns.strings import Names
-from tracekit.formats.perf import constants, problems
+from tracekit.formats.linux.hits import Hits
+from tracekit.formats.linux.recording import Recording
+from tracekit.formats.linux.tracepoints import Tracepoints
+from tracekit.formats.perf import constants, limits, problems
 from tracekit.formats.perf.address_spaces import AddressSpaces
-from tracekit.formats.perf.constants import Mode, Record
-from tracekit.formats.perf.counters import CounterLayouts, CounterTotals
+from tracekit.formats.perf.constants import Mode
 from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.metadata import Metadata
-from tracekit.formats.perf.net_events import emit_net_events
 from tracekit.formats.perf.ordering import Bound
-from tracekit.formats.perf.samples import Samples, decode_samples
-from tracekit.formats.perf.slices import Slices, slice_kinds
+from tracekit.formats.perf.samples import CounterLayouts, CounterTotals, Samples, decode_samples
 from tracekit.formats.perf.stacks import Resolve, Sites, Stacks, find_sites
-from tracekit.formats.perf.survey import Survey
-from tracekit.formats.perf.syscalls import SyscallNames
-from tracekit.formats.perf.thread_states import ThreadStates
-from tracekit.formats.perf.threads import Threads
-from tracekit.formats.perf.tracepoints import EventTables, Hits
-from tracekit.formats.perf.transitions import SWITCH, from_switch_records
+from tracekit.formats.perf.tracepoints import HitDecoder
+from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Sink
 
 _MODE_NAMES = [mode.name.lower() for mode in Mode]
@@ -38,8 +34,8 @@ class Decoded:
     samples: Samples
     thread_names: Array
     sites: Sites
-    hits: dict[int, Hits]
-    switch_records: Fields | None
+    hits: list[Hits]
+    switches: list[Hits]
     last_time: int
 
 
@@ -49,55 +45,43 @@ class Decoder:
     def __init__(
         self,
         metadata: Metadata,
-        survey: Survey,
+        first_pass: FirstPass,
         events: EventSet,
         resolve: Resolve,
+        kept: KeptEvents,
         sink: Sink,
     ) -> None:
-        self._index, self._events, self._sink = survey.index, events, sink
+        self._index, self._events, self._sink = first_pass.index, events, sink
         self._counter_layouts = CounterLayouts(events, metadata.big_endian)
         self._totals = CounterTotals(events, self._counter_layouts)
-        self._threads = Threads(survey.tasks)
-        self._spaces = AddressSpaces(survey.tasks, metadata.build_ids, metadata.arch)
+        self._threads = first_pass.tasks.threads()
+        self._spaces = AddressSpaces(first_pass.tasks, metadata.build_ids, metadata.arch)
         self._stacks = Stacks(self._spaces, resolve, sink)
-        self._tables = EventTables(events.events)
+        self._hits = HitDecoder(events, first_pass)
         self._event_names = Names()
         self._event_codes = self._event_names.codes(event.name for event in events.events)
         self._sample_counts = np.zeros(len(events.events), np.int64)
-        self._hit_count = self._last_time = 0
+        self._last_time = 0
 
-        gaps = survey.losses.emit(survey.index, events, sink)
-        described = {each.name for each in self._tables.tracepoints if each.fields and events.timed}
-        self._slices = [
-            Slices(kind, gaps, sink)
-            for kind in slice_kinds(SyscallNames(metadata.arch, sink))
-            if {kind.entry, kind.exit} <= described
-        ]
-        # A recording of chosen threads has `sched_switch` only for when they leave a CPU.
-        self._uses_switch_records = events.timed and bool(
-            survey.type_counts[Record.SWITCH]
-            or (survey.type_counts[Record.SWITCH_CPU_WIDE] and SWITCH not in described)
-        )
-        if self._uses_switch_records:
-            described.discard(SWITCH)
-        elif SWITCH not in described:
-            described.clear()
-        self._states = ThreadStates(described, self._threads, gaps, sink)
-        self._drawn = self._states.drawn.union(*(slices.drawn for slices in self._slices))
+        gaps = first_pass.losses.emit(first_pass.index, events, sink)
+        cgroups, self._cgroup_codes = first_pass.tasks.cgroups()
+        recorded, symbols = self._hits.recorded, self._stacks.kernel_symbols
+        recording = Recording(sink, recorded, self._threads, gaps, metadata.arch, symbols, cgroups)
+        self._tracepoints = Tracepoints("perf", recording, kept)
 
     def decode(self, bounds: tuple[Bound, Bound]) -> Decoded:
         window = self._index.load(self._events, *bounds)
         samples = decode_samples(window, self._events, self._counter_layouts)
         samples.rows["mode"] = self._spaces.true_modes(samples.rows["ip"], samples.rows["mode"])
-        switches = None
-        if self._uses_switch_records:
-            switches = from_switch_records(window, self._events, self._threads)
+        samples.rows["cgroup"] = self._cgroup_codes(samples.rows["cgroup"])
+        hits = self._hits.hits(samples)
+        self._tracepoints.decode_fields(hits)
         return Decoded(
             samples,
             self._threads.names_at(samples.rows["tid"], samples.rows["sort_time"]),
             find_sites(samples, self._spaces),
-            self._tables.decode(samples),
-            switches,
+            hits,
+            self._hits.switches(window),
             int(window.times.max(initial=0)),
         )
 
@@ -106,21 +90,11 @@ class Decoder:
         self._count_flaws(decoded.samples, decoded.sites)
         if len(decoded.samples):
             self._emit_samples(decoded)
-        for table, hits in decoded.hits.items():
-            name, columns = self._tables.columns(table, hits, self._hit_count)
-            self._sink.emit(name, columns | {"_drawn": hits.tracepoint.name in self._drawn})
-            emit_net_events(hits, self._stacks, self._sink)
-        self._hit_count += sum(map(len, decoded.hits.values()))
-        by_name = {hits.tracepoint.name: hits for hits in decoded.hits.values()}
-        self._states.add(by_name, decoded.switch_records)
-        for slices in self._slices:
-            slices.add(by_name)
+        self._tracepoints.tabulate(decoded.hits)
+        self._tracepoints.interpret(decoded.hits + decoded.switches)
 
     def finish(self) -> None:
-        self._states.finish(self._last_time)
-        for slices in self._slices:
-            slices.finish()
-        self._threads.finish(self._sink)
+        self._tracepoints.finish(self._last_time)
         for name, kind in {event.name: event.kind for event in self._events.events}.items():
             row = np.zeros(1, np.int32)
             self._sink.emit(
@@ -129,11 +103,16 @@ class Decoder:
         self._report_undecoded()
 
     def _emit_samples(self, decoded: Decoded) -> None:
+        """Emit the samples, and give each hit its stack."""
         rows = dict(decoded.samples.rows, site=decoded.sites.of_sample, name=decoded.thread_names)
         self._threads.mention(rows["sort_time"], rows["pid"], rows["tid"], rows["name"])
         if "counters" in rows:
             rows = self._totals.split(decoded.samples.chunk.data, rows)
         sites, site = self._stacks.add(decoded.sites), rows["site"].astype(np.intp)
+        for hits in decoded.hits:
+            own = hits.rows.pop("sample")
+            stacks = sites["stack"].take(decoded.sites.of_sample.take(own))
+            hits.rows["stack"] = np.where(decoded.samples.rows["chain_length"][own], stacks, -1)
         has_ip = self._events.heads.has("ip")
         columns = {
             "raw_ts": null_if_negative(rows["time"]),
@@ -154,7 +133,7 @@ class Decoder:
             self._sink.report(
                 problems.BAD_RECORDS, len(samples.malformed), file=file, offset=offset
             )
-        too_deep = np.count_nonzero(samples.rows["chain_length"] > problems.MAX_STACK_DEPTH)
+        too_deep = np.count_nonzero(samples.rows["chain_length"] > limits.MAX_STACK_DEPTH)
         self._sink.report(problems.DEEP_STACKS, int(too_deep))
         if (dumps_stack := self._events.sampling(constants.SAMPLE_USER_STACK)).any():
             # simpleperf unwinds as it records.

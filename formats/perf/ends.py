@@ -8,9 +8,9 @@ import numpy as np
 
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.quiet import QuietSink
+from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.header import read_header
 from tracekit.formats.perf.metadata import Metadata
-from tracekit.formats.perf.survey import Survey
 from tracekit.model.rotation import Seam
 
 
@@ -50,12 +50,14 @@ class RecordEnds:
         with ExitStack() as files:
             sink = QuietSink()
             metadata, segment = read_header(files.enter_context(ByteFile(self._path)), "", sink)
-            survey = Survey(metadata, sink, files)
-            survey.add(segment)
-            events, windows = survey.events, survey.index.windows()
+            first_pass = FirstPass(metadata, sink, files)
+            first_pass.add(segment)
+            events, windows = first_pass.events, first_pass.index.windows()
             if not (events and events.timed and windows):
                 return None, 0
-            ends = [survey.index.load(events, *each).times for each in {windows[0], windows[-1]}]
+            ends = [
+                first_pass.index.load(events, *each).times for each in {windows[0], windows[-1]}
+            ]
         ends = [times[times > 0] for times in ends if times.max(initial=0) > 0]
         if not ends:
             return None, 0

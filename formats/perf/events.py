@@ -9,9 +9,9 @@ import construct as c
 from tracekit.columns.arrow import Int64s
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import parse
+from tracekit.formats.linux.event_formats import Tracepoint
 from tracekit.formats.perf import layouts
 from tracekit.formats.perf.constants import EventType
-from tracekit.formats.perf.tracing_data import Tracepoint
 
 _HARDWARE = (
     "cycles",

@@ -11,10 +11,11 @@ from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.layout import fields_of, size_of
 from tracekit.formats.binary.records import gather_field
 from tracekit.formats.perf import layouts
-from tracekit.formats.perf.constants import KERNEL_RECORDS, Record
+from tracekit.formats.perf.constants import KERNEL_RECORDS, SAMPLE_AUX, Record
 from tracekit.formats.perf.events import Event, layout_of
 from tracekit.formats.perf.framing import Chunk
 
+# Ids that lie this close are looked up in a table (8 MB), which is quicker than searching.
 _LARGEST_ID_TABLE = 1 << 20
 
 
@@ -66,6 +67,10 @@ class EventSet:
         trailed = [event.sample_type * event.flags["sample_id_all"] for event in events]
         self.trailers = LayoutPerEvent(
             [layout_of(layouts.TRAILER_MEMBERS, bits, big_endian) for bits in trailed], True
+        )
+        tailed = [0 if e.sample_type & SAMPLE_AUX else e.sample_type for e in events]
+        self.tails = LayoutPerEvent(
+            [layout_of(layouts.TAIL_MEMBERS, bits, big_endian) for bits in tailed], True
         )
         self.timed = bool(self.heads.has("time").any())
         ids = np.concatenate([event.ids for event in events])

@@ -13,7 +13,7 @@ from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.chunks import CHUNK_BYTES, ByteFile
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.binary.records import Records
-from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.perf import constants, layouts, limits, problems
 from tracekit.formats.perf._framing import Framer, Role
 from tracekit.formats.perf.constants import Record
 from tracekit.model.diagnostics import Problem
@@ -127,7 +127,7 @@ def read_chunks(segment: Segment, big_endian: bool) -> Iterator[tuple[int, Chunk
         if damaged or not used:
             damaged_places += 1
             resumed = end
-            if damaged_places <= problems.MAX_DAMAGED_PLACES:
+            if damaged_places <= limits.MAX_DAMAGED_PLACES:
                 resumed = _next_record(segment.file, position + 1, end, framer(big_endian))
             if resumed == end and not damaged:
                 break

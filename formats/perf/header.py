@@ -6,12 +6,13 @@ from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import MalformedError
-from tracekit.formats.perf import BIG_ENDIAN_MAGICS, layouts, problems
+from tracekit.formats.perf import BIG_ENDIAN_MAGICS, layouts, limits, problems
 from tracekit.formats.perf.constants import Feature
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.metadata import Metadata
 from tracekit.model.reading import Sink
 
+# The kernel refuses an attribute that is larger than a page.
 _LONGEST_ATTRIBUTE = 4096
 
 
@@ -82,7 +83,7 @@ def _features(bitmap: bytes, metadata: Metadata) -> list[int]:
 def _section(file: ByteFile, offset: int, size: int, what: str) -> bytes:
     if size and offset + size > file.size:
         raise MalformedError(f"{what} is cut short", min(offset, file.size))
-    if size > problems.MAX_SECTION_BYTES:
-        limit = problems.MAX_SECTION_BYTES >> 20
+    if size > limits.MAX_SECTION_BYTES:
+        limit = limits.MAX_SECTION_BYTES >> 20
         raise MalformedError(f"{what} passes the section limit of {limit} MiB", offset)
     return file.read(offset, size)

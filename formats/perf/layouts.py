@@ -6,9 +6,10 @@ numbers free to mean "not recorded".
 
 import construct as c
 
+from tracekit.formats.linux.layouts import C_STRING
+
 U8, U16, U32, U64 = c.Int8ul, c.Int16ul, c.Int32ul, c.Int64ul
 S32, S64 = c.Int32sl, c.Int64sl
-C_STRING = c.NullTerminated(c.GreedyBytes, require=False)
 
 # The file
 
@@ -80,32 +81,6 @@ EVENT_DESCRIPTIONS = c.Struct(
 )
 CLOCK_DATA = c.Struct("version" / U32, "clockid" / U32, "wall_ns" / S64, "clock_ns" / S64)
 
-TRACING_MAGIC = b"\x17\x08\x44tracing"
-_SIZED_TEXT = c.Prefixed(U64, c.GreedyBytes)
-TRACING_DATA = c.Struct(
-    c.Const(TRACING_MAGIC),
-    "version" / C_STRING,
-    "big_endian" / U8,
-    "long_size" / U8,
-    "page_size" / U32,
-    c.Const(b"header_page\0"),
-    _SIZED_TEXT,
-    c.Const(b"header_event\0"),
-    _SIZED_TEXT,
-    "ftrace_count" / U32,
-    "ftrace_formats" / c.Array(c.this.ftrace_count, _SIZED_TEXT),
-    "system_count" / U32,
-    "systems"
-    / c.Array(
-        c.this.system_count,
-        c.Struct("name" / C_STRING, "count" / U32, "formats" / c.Array(c.this.count, _SIZED_TEXT)),
-    ),
-)
-# Where a tracepoint's field of variable length lies.
-DATA_LOCATION = c.Struct(
-    c.ByteSwapped(c.BitStruct("length" / c.BitsInteger(16), "offset" / c.BitsInteger(16)))
-)
-
 # simpleperf lists the symbols that were hit, file by file.
 SIMPLEPERF_FILES = c.GreedyRange(c.Prefixed(U32, c.GreedyBytes))
 SIMPLEPERF_FILE = c.Struct(
@@ -162,8 +137,15 @@ GROUP_COUNTER_MEMBERS = (_READ_VALUE, *_READ_TAIL)
 CALLCHAIN = c.Struct("count" / U64)
 CALLCHAIN_ENTRY = c.Struct("address" / U64)
 RAW_DATA = c.Struct("size" / U32)
+# What ends a sample, unless it has AUX data.
+TAIL_MEMBERS = (
+    (1 << 21, "cgroup" / S64),
+    (1 << 22, "data_page" / U64),
+    (1 << 23, "code_page" / U64),
+)
 
-# A name follows each of these four.
+# A name follows each of these five.
+CGROUP = c.Struct(RECORD_HEADER, "id" / S64)
 COMM = c.Struct(RECORD_HEADER, _TASK)
 MMAP = c.Struct(RECORD_HEADER, _TASK, "start" / U64, "length" / U64, "file_offset" / U64)
 MMAP2 = c.Struct(

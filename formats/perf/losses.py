@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
+from tracekit.columns.arrow import Array, Int64s, null_if_negative
 from tracekit.columns.intervals import History
 from tracekit.columns.rows import Fields, join, take
+from tracekit.formats.linux.recording import MAX_CPUS, Gaps
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
@@ -12,31 +13,8 @@ from tracekit.formats.perf.ordering import BlockIndex, Window
 from tracekit.model.reading import Sink
 
 _LOSS_RECORDS = (Record.LOST, Record.LOST_SAMPLES, Record.THROTTLE, Record.UNTHROTTLE)
+# A damaged count is held to this, so that sums cannot overflow.
 _LARGEST_COUNT = 1 << 40
-
-
-class Gaps:
-    """The times in which a CPU's records were lost, sorted by start. CPU -1 is unknown."""
-
-    def __init__(self, starts: Int64s, ends: Int64s, cpus: Array) -> None:
-        order = np.argsort(starts, kind="stable")
-        self.starts, self.cpus = starts[order], cpus[order]
-        self._reach = np.append(np.maximum.accumulate(ends[order]), -1)
-        self._latest_start = History(cpus, starts, starts)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def cover(self, times: Int64s) -> Mask:
-        """Tell which times lie inside a gap of any CPU."""
-        covered: Mask = times < self._reach[np.searchsorted(self.starts, times) - 1]
-        return covered
-
-    def interrupt(self, cpus: Array, starts: Int64s, ends: Int64s) -> Mask:
-        """Tell which intervals have a gap of their CPU, or of an unknown one, begin in them."""
-        own, unknown = (self._latest_start.at(c, ends - 1) for c in (cpus, np.full(len(cpus), -1)))
-        interrupted: Mask = np.maximum(own, unknown) >= starts
-        return interrupted
 
 
 class LossRecords:
@@ -58,7 +36,7 @@ class LossRecords:
             "type": chunk.types,
             "time": records.times,
             "number": records.numbers,
-            "cpu": np.where((cpus >= 0) & (cpus < problems.MAX_CPUS), cpus, -1),
+            "cpu": np.where((cpus >= 0) & (cpus < MAX_CPUS), cpus, -1),
             "count": np.clip(counts, 0, _LARGEST_COUNT),
             "stream": chunk.read(layouts.THROTTLE)["stream_id"],
         }

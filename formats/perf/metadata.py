@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import construct as c
@@ -12,7 +13,10 @@ from tracekit.errors import InputError
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
 from tracekit.formats.binary.records import MalformedError, parse
-from tracekit.formats.perf import layouts, problems, simpleperf
+from tracekit.formats.linux.event_formats import Tracepoint, parse_formats
+from tracekit.formats.linux.layouts import MAGIC, TRACING_DATA
+from tracekit.formats.linux.recording import MAX_TIME
+from tracekit.formats.perf import layouts, limits, problems, simpleperf
 from tracekit.formats.perf.constants import (
     MISC_BUILD_ID_SIZE,
     UPDATE_NAME,
@@ -21,7 +25,7 @@ from tracekit.formats.perf.constants import (
     Record,
 )
 from tracekit.formats.perf.events import Event, parse_event
-from tracekit.formats.perf.tracing_data import Tracepoint, parse_tracing_data
+from tracekit.model.clocks import WALL_CLOCK, ClockKind, StatedClock
 from tracekit.model.reading import Sink
 
 METADATA_RECORDS = (
@@ -33,10 +37,20 @@ METADATA_RECORDS = (
     Record.FEATURE,
     Record.SIMPLEPERF_TRACING_DATA,
 )
+# By the number that `clock_gettime` takes.
+_CLOCKS: dict[int, ClockKind] = {
+    0: "wall",
+    1: "monotonic",
+    4: "monotonic_raw",
+    7: "boottime",
+    11: "tai",
+}
+# perf reads the wall clock in whole microseconds, and the other clock in a separate call.
+_CLOCK_DATA_ERROR_NS = 10_000
 
 
 class Metadata:
-    """Only the attributes are vital. Anything else that cannot be read is reported and skipped."""
+    """A file's events and features. A feature that cannot be read is reported and skipped."""
 
     def __init__(self, source: str, big_endian: bool, sink: Sink) -> None:
         self.source = source
@@ -71,8 +85,8 @@ class Metadata:
     def check_limits(self, events: int, ids: int, offset: int) -> None:
         """Refuse the file if it cannot have this many more events and event ids."""
         for what, count, limit in (
-            ("attributes", len(self.events) + events, problems.MAX_EVENTS),
-            ("event ids", self._id_count + ids, problems.MAX_EVENT_IDS),
+            ("attributes", len(self.events) + events, limits.MAX_EVENTS),
+            ("event ids", self._id_count + ids, limits.MAX_EVENT_IDS),
         ):
             if count > limit:
                 cause = f"{count} {what} pass the limit of {limit}"
@@ -87,7 +101,10 @@ class Metadata:
     def add_feature(self, feature: int, content: bytes, offset: int) -> None:
         match feature:
             case Feature.TRACING_DATA:
-                self._tracepoints |= parse_tracing_data(content, self.big_endian, offset)
+                data = self.parse(TRACING_DATA, content, "the description of tracepoints", offset)
+                self._tracepoints |= parse_formats(
+                    data.ftrace.formats, data.systems, data.long_size
+                )
             case Feature.BUILD_ID:
                 self._add_build_ids(content, offset)
             case Feature.HOSTNAME:
@@ -110,7 +127,7 @@ class Metadata:
             case Record.ATTR:
                 self._add_attribute_record(record[size_of(layouts.RECORD_HEADER) :], offset)
             case Record.TRACING_DATA | Record.SIMPLEPERF_TRACING_DATA:
-                start = max(0, record.find(layouts.TRACING_MAGIC))
+                start = max(0, record.find(MAGIC))
                 self.add_feature(Feature.TRACING_DATA, record[start:], offset)
             case Record.BUILD_ID:
                 self._add_build_ids(record, offset)
@@ -166,3 +183,28 @@ class Metadata:
             if any(build_id):
                 self.build_ids[decode_name(entry.path)] = build_id.hex()
             at += size
+
+
+def stated_clock(metadata: Metadata) -> StatedClock:
+    first = metadata.events[0]
+    if not first.flags["use_clockid"]:
+        return _with_tsc(StatedClock("perf"), metadata)
+    clock = StatedClock(_CLOCKS.get(first.clockid, "perf"))
+    if clock.kind == "wall":
+        return WALL_CLOCK
+    pair = metadata.clock_data
+    if pair and 0 < pair.wall_ns < MAX_TIME and 0 <= pair.clock_ns < MAX_TIME:
+        offset = pair.wall_ns - pair.clock_ns
+        return replace(clock, wall_minus_raw_ns=offset, wall_error_ns=_CLOCK_DATA_ERROR_NS)
+    return clock
+
+
+def _with_tsc(clock: StatedClock, metadata: Metadata) -> StatedClock:
+    """The TIME_CONV record describes perf's own clock only, and is all zeros if it cannot."""
+    relation = metadata.time_conv
+    if not relation or not relation.multiplier or relation.shift >= 64:
+        return clock
+    if relation.extension and (not relation.extension.has_zero or relation.extension.wraps):
+        return clock
+    ns_per_cycle = relation.multiplier / (1 << relation.shift)
+    return replace(clock, tsc_ns_per_cycle=ns_per_cycle, raw_at_tsc_zero=relation.zero)

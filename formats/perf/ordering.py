@@ -19,8 +19,10 @@ from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
 from tracekit.formats.perf.framing import Chunk, Segment, framer
 
+# A block ends at either size: its row in the index costs about 0.3% of the records' bytes.
 BLOCK_RECORDS = 256
 BLOCK_BYTES = 64 << 10
+# Large enough to hide Python's cost per window; each decoding thread holds one.
 WINDOW_BYTES = 12 << 20
 # The records that are read in time order. The first pass deals with all others.
 ORDERED_RECORDS = (Record.SAMPLE, Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT)

@@ -1,16 +1,7 @@
-"""The reader's limits, and every diagnostic that it can report."""
+"""The diagnostics that the reader can report."""
 
+from tracekit.formats.perf.limits import MAX_STACK_DEPTH
 from tracekit.model.diagnostics import Problem
-
-MAX_EVENTS = 16384
-MAX_EVENT_IDS = 1 << 22
-MAX_CPUS = 1 << 16
-MAX_STACK_DEPTH = 4096
-MAX_SECTION_BYTES = 256 << 20
-MAX_EXPANSION = 2000
-MAX_DAMAGED_PLACES = 1000
-# About 146 years. A later time is damage, and would overflow on its way to the timeline.
-MAX_TIME = 1 << 62
 
 CUT_SHORT = Problem(
     "perf_cut_short",
@@ -91,15 +82,4 @@ THROTTLED = Problem(
     "perf_throttled",
     "warning",
     "the kernel paused sampling {count} times; record at a lower frequency (`-F`)",
-)
-MISSING_SWITCHES = Problem(
-    "perf_missing_switches",
-    "info",
-    "{count} thread states have no recorded end and are marked `lost`; "
-    "record with `-a` or `--switch-events` to see every switch",
-)
-UNKNOWN_SYSCALLS = Problem(
-    "perf_unknown_syscalls",
-    "info",
-    "{count} system calls are shown by number: their names on {arch} are not known",
 )

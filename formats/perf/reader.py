@@ -6,12 +6,11 @@ from functools import partial
 from tracekit.columns.parallel import ordered_map
 from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
-from tracekit.formats.perf.clock import stated_clock
 from tracekit.formats.perf.decoder import Decoder
+from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.header import read_header
-from tracekit.formats.perf.metadata import Metadata
-from tracekit.formats.perf.survey import Survey
+from tracekit.formats.perf.metadata import Metadata, stated_clock
 from tracekit.formats.symbols.resolver import SymbolResolver
 from tracekit.model.reading import Capture, Piece, Sink
 
@@ -23,22 +22,24 @@ def read(capture: Capture, sink: Sink) -> None:
         headers = [read_header(f, p.source, p.sink) for f, p in zip(opened, pieces, strict=True)]
         metadata = _merged([metadata for metadata, _ in headers])
         parts = [files.enter_context(ByteFile(path)) for path in capture.parts]
-        survey = Survey(metadata, sink, files)
+        first_pass = FirstPass(metadata, sink, files)
         for piece, (_, segment) in zip(pieces, headers, strict=True):
-            before = survey.record_count
-            survey.add_piece(segment, piece)
+            before = first_pass.record_count
+            first_pass.add_piece(segment, piece)
             for number, part in enumerate(parts):
-                survey.add(Segment(part, f"part {number} of {capture.source}", 0, part.size))
-            piece.sink.describe(survey.record_count - before, metadata.hostname)
-        if survey.events is None:
+                first_pass.add(Segment(part, f"part {number} of {capture.source}", 0, part.size))
+            piece.sink.describe(first_pass.record_count - before, metadata.hostname)
+        if first_pass.events is None:
             raise InputError(capture.source, "it declares no events", "record the file again")
         metadata.describe_events()
         sink.state_clock(stated_clock(metadata))
 
         resolver = SymbolResolver(capture, sink)
         resolve = partial(metadata.embedded_symbols.resolve, otherwise=resolver)
-        decoder = Decoder(metadata, survey, survey.events, resolve, sink)
-        windows = survey.index.windows()
+        decoder = Decoder(
+            metadata, first_pass, first_pass.events, resolve, capture.kept_events, sink
+        )
+        windows = first_pass.index.windows()
         share, rest = divmod(sum(file.size for file in (*opened, *parts)), len(windows) + 1)
         sink.advance(share + rest)
         for decoded in ordered_map(decoder.decode, windows):

@@ -1,26 +1,101 @@
-"""Decoding sample records into columns."""
+"""Sample records as columns, with the counter totals of a sampled group (`-e '{a,b}:S'`)."""
 
 from dataclasses import dataclass
 
+import construct as c
 import numpy as np
 
-from tracekit.columns.arrow import Int64s
-from tracekit.columns.rows import Fields, take
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.rows import Fields, spread, take
+from tracekit.formats.binary.interning import Interner, intern_rows
 from tracekit.formats.binary.layout import size_of
-from tracekit.formats.perf import constants, layouts, problems
-from tracekit.formats.perf.counters import CounterLayouts
-from tracekit.formats.perf.fields import EventFields, EventSet
+from tracekit.formats.linux.recording import MAX_CPUS
+from tracekit.formats.perf import constants, layouts
+from tracekit.formats.perf.events import Event, layout_of
+from tracekit.formats.perf.fields import EventFields, EventSet, LayoutPerEvent
 from tracekit.formats.perf.framing import Chunk, bounded
 from tracekit.formats.perf.ordering import Window
+
+_NOTHING = c.Struct()
+
+
+class CounterLayouts:
+    """A group has a heading and then a counter for each member. A lone event has one counter."""
+
+    def __init__(self, events: EventSet, big_endian: bool) -> None:
+        headings, counters = zip(*(_layouts(e, big_endian) for e in events.events), strict=True)
+        self.headings, self.counters = LayoutPerEvent(headings), LayoutPerEvent(counters)
+
+    def locate(self, data: Array, at: Int64s, event: Array) -> tuple[Int64s, Int64s, Int64s]:
+        """Return where each sample's counters start, how many there are, and where they end."""
+        sizes = self.counters.sizes[event]
+        stated = bounded(self.headings.read("count", data, at, lambda: event))
+        counts = np.where(self.headings.has("count")[event], stated, sizes > 0)
+        starts = at + self.headings.sizes[event]
+        return starts, counts, starts + counts * sizes
+
+
+def _layouts(event: Event, big_endian: bool) -> tuple[c.Struct, c.Struct]:
+    if not event.sample_type & constants.SAMPLE_READ:
+        return _NOTHING, _NOTHING
+    if not event.read_format & constants.READ_GROUP:
+        return _NOTHING, layout_of(layouts.COUNTER_MEMBERS, event.read_format, big_endian)
+    return (
+        layout_of(layouts.GROUP_MEMBERS, event.read_format, big_endian),
+        layout_of(layouts.GROUP_COUNTER_MEMBERS, event.read_format, big_endian),
+    )
+
+
+class CounterTotals:
+    """Remembers each counter's last total. Give it samples in time order."""
+
+    def __init__(self, events: EventSet, counter_layouts: CounterLayouts) -> None:
+        self._events = events
+        self._layouts = counter_layouts.counters
+        self._counters = Interner()
+        self._totals = np.zeros(0, np.int64)
+
+    def split(self, data: Array, samples: Fields) -> Fields:
+        """Give each counter that rose a row, with the rise as its period. Other samples stay."""
+        counts = np.maximum(samples["counters"], 1)
+        rows = take(samples, np.repeat(np.arange(len(counts)), counts))
+        read = np.flatnonzero(rows["counters"])
+        leader = rows["event"][read]
+        member = spread(np.zeros_like(counts), counts)[read]
+        at = rows["counters_at"][read] + member * self._layouts.sizes[leader]
+        ids = self._layouts.read("id", data, at, lambda: leader)
+        # Without ids, the members follow their leader in the list of events.
+        event = np.where(ids < 0, leader + member, self._events.with_ids(ids))
+        # An inherited counter has a total for each thread.
+        inherited = np.array([each.flags["inherit"] for each in self._events.events])
+        thread = rows["tid"][read] * inherited[leader]
+        counters = intern_rows(self._counters, ids, event, thread)
+        rises = self._rises(counters, self._layouts.read("value", data, at, lambda: leader))
+        rows["event"][read], rows["period"][read] = event, rises
+        keep = np.ones(len(rows["event"]), np.bool_)
+        keep[read] = (rises != 0) & (event >= 0) & (event < len(inherited))
+        return take(rows, keep)
+
+    def _rises(self, counters: Array, totals: Int64s) -> Int64s:
+        self._totals = np.pad(self._totals, (0, len(self._counters) - len(self._totals)))
+        order = order_by(counters)
+        counters, totals = counters[order], totals[order]
+        is_first = np.diff(counters, prepend=-1) != 0
+        is_last = np.roll(is_first, -1)
+        rises = np.empty_like(totals)
+        rises[order] = totals - np.where(is_first, self._totals[counters], np.roll(totals, 1))
+        self._totals[counters[is_last]] = totals[is_last]
+        return rises
 
 
 @dataclass(frozen=True)
 class Samples:
     """The sound samples of a window, in order. A number that was not recorded is -1.
 
-    `rows` has event, time, sort_time, mode, ip, pid, tid, cpu and period. It also places the parts
-    of variable size in `chunk.data`: counters_at and counters, chain_at and chain_length, raw_at
-    and raw_size.
+    `rows` has event, time, sort_time, mode, ip, pid, tid, cpu, cgroup and period. It also places
+    the parts of variable size in `chunk.data`: counters_at and counters, chain_at and chain_length,
+    raw_at and raw_size.
     """
 
     chunk: Chunk
@@ -40,6 +115,7 @@ def decode_samples(window: Window, events: EventSet, counters: CounterLayouts) -
     rows["event"] = head.events
     rows["ip"] = head["ip"].view(np.uint64)
     rows["mode"] = (chunk.read(layouts.RECORD_HEADER)["misc"] & constants.MISC_MODE).astype(np.int8)
+    rows["cgroup"] = events.tails.read("cgroup", chunk.data, chunk.ends, lambda: head.events)
     rows["sort_time"] = window.times
     rows["time"] = window.times if events.timed else np.full(len(chunk), -1)
     if not (stated := events.heads.has("period")).all():
@@ -47,7 +123,7 @@ def decode_samples(window: Window, events: EventSet, counters: CounterLayouts) -
         rows["period"] = np.where(stated[head.events], rows["period"], fixed[head.events])
 
     ends = _locate_parts(chunk, rows, events, counters)
-    sound = (ends <= chunk.ends) & (head.events >= 0) & (rows["cpu"] < problems.MAX_CPUS)
+    sound = (ends <= chunk.ends) & (head.events >= 0) & (rows["cpu"] < MAX_CPUS)
     return Samples(chunk, rows if sound.all() else take(rows, sound), window.numbers[~sound])
 
 

@@ -12,7 +12,7 @@ from tracekit.columns.rows import Fields, lookup, spread, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import Interner, first_rows, intern_rows
 from tracekit.formats.binary.layout import size_of
-from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.perf import constants, layouts, limits
 from tracekit.formats.perf.address_spaces import AddressSpaces, module_name
 from tracekit.formats.perf.framing import Chunk
 from tracekit.formats.perf.samples import Samples
@@ -42,7 +42,7 @@ class Sites:
 def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
     """Do the part of the work that needs no state, and so can run on any thread."""
     rows = samples.rows
-    lengths = np.minimum(rows["chain_length"], problems.MAX_STACK_DEPTH)
+    lengths = np.minimum(rows["chain_length"], limits.MAX_STACK_DEPTH)
     chained = np.flatnonzero(lengths)
     chains = np.full(len(samples), -1, np.int32)
     chains[chained] = Interner().intern(

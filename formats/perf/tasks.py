@@ -1,16 +1,18 @@
 """The records that say what threads were called and what their processes had mapped."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import construct as c
 import numpy as np
 
 from tracekit.columns.arrow import Array
+from tracekit.columns.intervals import History
 from tracekit.columns.rows import Fields, join, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import offset_of, size_of
+from tracekit.formats.linux.recording import IDLE_TID, Threads
 from tracekit.formats.perf import constants, layouts
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.framing import Chunk
@@ -22,7 +24,9 @@ _READ_FIELDS = {
     Record.MMAP: (layouts.MMAP, ("pid", "start", "length", "file_offset")),
     Record.MMAP2: (layouts.MMAP2, ("pid", "start", "length", "file_offset")),
     Record.KSYMBOL: (layouts.KSYMBOL, ("start", "length", "flags")),
+    Record.CGROUP: (layouts.CGROUP, ("id",)),
 }
+# Keeps the Python objects of a replay to a few MB.
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -62,6 +66,27 @@ class TaskRecords:
             for start in range(0, len(order), _ROWS_AT_ONCE):
                 some = take(rows, order[start : start + _ROWS_AT_ONCE])
                 yield from zip(*(some[name].tolist() for name in columns), strict=True)
+
+    def threads(self) -> Threads:
+        """Follow COMM and FORK records. A new thread has its parent's name."""
+        names: dict[int, str | None] = {IDLE_TID: "swapper"}
+        changes = []
+        for kind, time, pid, tid, parent, name in self.replay(
+            (Record.COMM, Record.FORK), "type", "time", "pid", "tid", "parent_tid", "name"
+        ):
+            names[tid] = self.texts[name] if kind == Record.COMM else names.get(parent)
+            changes.append((tid, time, pid, names[tid]))
+        return Threads(changes)
+
+    def cgroups(self) -> tuple[Names, Callable[[Array], Array]]:
+        """Return the cgroups' paths, and a function from cgroup ids to codes among them."""
+        paths, listed = Names(), self.replay((Record.CGROUP,), "id", "name")
+        coded = [(id_, -1, paths.code(self.texts[name])) for id_, name in listed]
+        history = History(*np.array(coded, np.int64).reshape(-1, 3).T)
+        return (
+            paths,
+            lambda ids: history.at(ids, np.zeros_like(ids)) if coded else np.full_like(ids, -1),
+        )
 
     def _names(self, chunk: Chunk, layout: c.Struct) -> Array:
         starts = chunk.offsets + size_of(layout)

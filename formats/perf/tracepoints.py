@@ -1,169 +1,69 @@
-"""Tracepoint hits, with their fields decoded as the file describes them."""
-
-import re
-from dataclasses import dataclass
+"""A file's tracepoint samples and switch records, as the hits that `formats/linux` takes."""
 
 import numpy as np
-import pyarrow as pa
 
-from tracekit.columns._groups import order_by
-from tracekit.columns.arrow import Array, Int64s, null_if_negative, nullable, to_numpy
-from tracekit.columns.rows import Fields, spread, take
-from tracekit.formats.binary.interning import gather_text
-from tracekit.formats.binary.layout import Field, size_of
-from tracekit.formats.binary.records import gather_field
-from tracekit.formats.perf import layouts
-from tracekit.formats.perf.constants import EventType
+from tracekit.columns.arrow import nullable
+from tracekit.formats.linux.event_formats import Tracepoint
+from tracekit.formats.linux.hits import Hits, decode_hits
+from tracekit.formats.linux.interpreters.thread_states import SWITCH, SWITCH_RECORDS, State
+from tracekit.formats.perf import constants, layouts
+from tracekit.formats.perf.constants import EventType, Record
 from tracekit.formats.perf.events import Event
-from tracekit.formats.perf.framing import Chunk
+from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.first_pass import FirstPass
+from tracekit.formats.perf.ordering import Window
 from tracekit.formats.perf.samples import Samples
-from tracekit.formats.perf.tracing_data import TraceField, Tracepoint
-from tracekit.model.catalog.records import EVENTS
-from tracekit.model.reading import Values
 
-_RESERVED = {column.name for column in EVENTS.columns} | {"trace", "dur", "_raw_end"}
-_CONTEXT = ("time", "cpu", "pid", "tid")
+_CONTEXT = ("time", "cpu", "pid", "tid", "cgroup", "raw_at", "raw_size")
 
 
-@dataclass(frozen=True)
-class Hits:
-    """The hits of one tracepoint in one window. `rows` has their time, cpu, pid and tid.
+class HitDecoder:
+    """Several events can record the same tracepoint. Any thread may use this."""
 
-    Its `rank` column counts the window's hits of all tracepoints.
-    """
-
-    tracepoint: Tracepoint
-    rows: Fields
-    fields: dict[str, pa.Array]
-
-    def __len__(self) -> int:
-        return len(self.rows["time"])
-
-    def integers(self, name: str) -> Int64s:
-        """Return a field, with -1 where it is missing or is no number."""
-        column = self.fields.get(name)
-        if column is None or not pa.types.is_integer(column.type):
-            return np.full(len(self), -1)
-        return to_numpy(column).astype(np.int64, copy=False)
-
-    def text(self, name: str) -> pa.DictionaryArray:
-        """Return a field, with null where it is missing or is no text."""
-        column = self.fields.get(name)
-        if column is None or not pa.types.is_dictionary(column.type):
-            return pa.nulls(len(self), pa.string()).dictionary_encode()
-        return column
-
-
-class EventTables:
-    """A table for each tracepoint. Several events can record the same one."""
-
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: EventSet, first_pass: FirstPass) -> None:
+        self._events = events
+        codes = [e.config if e.type == EventType.TRACEPOINT else None for e in events.events]
         by_code = {
-            event.config: event.tracepoint or Tracepoint(_name_without_format(event), {}, "")
-            for event in events
-            if event.type == EventType.TRACEPOINT
+            c: _tracepoint(e) for c, e in zip(codes, events.events, strict=True) if c is not None
         }
-        self.tracepoints = list(by_code.values())
-        self._codes = [code % (1 << 63) for code in by_code]
-        self._table_names = _distinct([_table_name(each.name) for each in self.tracepoints], set())
-        numbered = {code: number for number, code in enumerate(by_code)}
-        self._of_event = np.array(
-            [numbered[e.config] if e.type == EventType.TRACEPOINT else -1 for e in events], np.int32
+        self._tracepoints = list(by_code.values())
+        kinds: dict[int | None, int] = {code: kind for kind, code in enumerate(by_code)}
+        self._kinds = np.array([kinds.get(code, -1) for code in codes], np.int32)
+        self.recorded = {each.name for each in self._tracepoints if each.fields and events.timed}
+        # A recording of chosen threads has `sched_switch` only for when they leave a CPU.
+        counts = first_pass.type_counts
+        cpu_wide = counts[Record.SWITCH_CPU_WIDE] and SWITCH not in self.recorded
+        if events.timed and (counts[Record.SWITCH] or cpu_wide):
+            self.recorded.add(SWITCH_RECORDS)
+
+    def hits(self, samples: Samples) -> list[Hits]:
+        """Return the hits, with each one's row in `samples` as the column `sample`."""
+        kinds, chunk = self._kinds.take(samples.rows["event"]), samples.chunk
+        rows = {name: samples.rows[name] for name in _CONTEXT} | {"sample": np.arange(len(kinds))}
+        return decode_hits(self._tracepoints, kinds, rows, chunk.data, chunk.big_endian)
+
+    def switches(self, window: Window) -> list[Hits]:
+        """Switch records tell only whether a thread was preempted. An exit is its last switch."""
+        if SWITCH_RECORDS not in self.recorded:
+            return []
+        window = window.take(window.chunk.is_a(Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT))
+        chunk = window.chunk
+        misc = chunk.read(layouts.RECORD_HEADER)["misc"]
+        states = np.select(
+            [
+                chunk.is_a(Record.EXIT),
+                misc & constants.MISC_SWITCH_OUT == 0,
+                misc & constants.MISC_SWITCH_PREEMPTED != 0,
+            ],
+            [State.DEAD, State.RUNNING, State.RUNNABLE],
+            State.SLEEPING,
         )
-
-    def decode(self, samples: Samples) -> dict[int, Hits]:
-        """Return the hits of each tracepoint that has any, by its index in `tracepoints`."""
-        tables = self._of_event.take(samples.rows["event"])
-        hit_rows = np.flatnonzero(tables >= 0)
-        tables = tables[hit_rows]
-        counts = np.bincount(tables)
-        order, ends = order_by(tables), np.cumsum(counts)
-        context = {name: samples.rows[name] for name in (*_CONTEXT, "raw_at", "raw_size")}
-        decoded = {}
-        for table in np.flatnonzero(counts).tolist():
-            ranks = order[ends[table] - counts[table] : ends[table]]
-            rows = take(context, hit_rows[ranks]) | {"rank": ranks}
-            raw = _RawData(samples.chunk, rows.pop("raw_at"), rows.pop("raw_size"))
-            tracepoint = self.tracepoints[table]
-            fields = {
-                name: raw.column(field)
-                for name, field in tracepoint.fields.items()
-                if not name.startswith("common_")
-            }
-            decoded[table] = Hits(tracepoint, rows, fields)
-        return decoded
-
-    def columns(self, table: int, hits: Hits, first_rank: int) -> tuple[str, dict[str, Values]]:
-        """Return the name of a tracepoint's table, and some hits as its columns."""
-        names = [f"arg_{name}" if name.lower() in _RESERVED else name for name in hits.fields]
-        columns: dict[str, Values] = {
-            "raw_ts": null_if_negative(hits.rows["time"]),
-            "name": hits.tracepoint.name,
-            "code": self._codes[table],
-            "_order": hits.rows["rank"] + first_rank,
-        }
-        columns |= {name: null_if_negative(hits.rows[name]) for name in ("cpu", "pid", "tid")}
-        columns |= zip(_distinct(names, set(_RESERVED)), hits.fields.values(), strict=True)
-        return self._table_names[table], columns
+        rows = dict.fromkeys(("rank", "stack", "cgroup"), np.full(len(chunk), -1))
+        rows |= {name: self._events.common(name, chunk) for name in ("cpu", "pid", "tid")}
+        rows["time"] = window.times
+        return [Hits(Tracepoint(SWITCH_RECORDS), rows, {"state": nullable(states)})]
 
 
-@dataclass(frozen=True)
-class _RawData:
-    """The raw data of some hits. A field that does not lie inside it is null."""
-
-    chunk: Chunk
-    starts: Int64s
-    sizes: Int64s
-
-    def column(self, field: TraceField) -> pa.Array:
-        if field.shape == "number":
-            values = self._items(self.starts + field.offset, field)
-            return nullable(values, self.sizes >= field.offset + field.size)
-        offsets, lengths = self._content(field)
-        inside = (lengths >= 0) & (offsets + lengths <= self.sizes)
-        if field.shape == "text":
-            return gather_text(
-                self.chunk.data, self.starts + offsets, np.where(inside, lengths, -1)
-            )
-        counts = lengths // field.item_size * inside
-        items = self._items(spread(self.starts + offsets, counts, field.item_size), field)
-        bounds = np.append(0, np.cumsum(counts)).astype(np.int32)
-        return pa.ListArray.from_arrays(nullable(bounds), nullable(items), mask=nullable(~inside))
-
-    def _items(self, offsets: Int64s, field: TraceField) -> Array:
-        """Read numbers, as int64 unless they need uint64, so that sums in SQL cannot wrap."""
-        order, kind = ">" if self.chunk.big_endian else "<", "i" if field.signed else "u"
-        stored = Field(0, np.dtype(f"{order}{kind}{field.item_size}"))
-        values = gather_field(self.chunk.data, offsets, stored)
-        return values if values.dtype == np.uint64 else values.astype(np.int64, copy=False)
-
-    def _content(self, field: TraceField) -> tuple[Int64s | int, Int64s]:
-        """Return where the content of a text or list lies in the raw data, and its length."""
-        if field.place == "inline":
-            return field.offset, np.full(len(self.starts), field.size)
-        if field.place == "tail":
-            return field.offset, self.sizes - field.offset
-        pointers = self.chunk.read(layouts.DATA_LOCATION, self.starts + field.offset)
-        pointer_end = field.offset + size_of(layouts.DATA_LOCATION)
-        offsets = pointers["offset"].astype(np.int64) + pointer_end * (field.place == "relative")
-        return offsets, np.where(pointer_end <= self.sizes, pointers["length"].astype(np.int64), -1)
-
-
-def _name_without_format(event: Event) -> str:
-    """Drop any options that follow the name, as in `sched:sched_switch/call-graph=fp/`."""
-    return event.name.partition("/")[0]
-
-
-def _table_name(tracepoint: str) -> str:
-    return "perf." + re.sub(r"\W", "_", tracepoint.replace(":", "__"), flags=re.ASCII)[:200]
-
-
-def _distinct(names: list[str], taken: set[str]) -> list[str]:
-    """Lengthen names until they differ in more than case, as SQL requires."""
-    result = []
-    for name in names:
-        while name.lower() in taken:
-            name += "_"
-        taken.add(name.lower())
-        result.append(name)
-    return result
+def _tracepoint(event: Event) -> Tracepoint:
+    """Without a format, drop the options from a name like `sched:sched_switch/call-graph=fp/`."""
+    return event.tracepoint or Tracepoint(event.name.partition("/")[0], event.config % (1 << 63))

@@ -11,7 +11,8 @@ import numpy as np
 from tracekit.columns.arrow import Mask
 from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary.layout import size_of
-from tracekit.formats.perf import constants, layouts, problems
+from tracekit.formats.linux.recording import MAX_TIME
+from tracekit.formats.perf import constants, layouts, limits, problems
 from tracekit.formats.perf.constants import Record
 from tracekit.formats.perf.fields import EventSet
 from tracekit.formats.perf.framing import Chunk, Flaw, Segment, payload_sizes, read_chunks
@@ -31,6 +32,7 @@ _LAYOUTS = {
     Record.FORK: layouts.FORK_OR_EXIT,
     Record.EXIT: layouts.FORK_OR_EXIT,
     Record.KSYMBOL: layouts.KSYMBOL,
+    Record.CGROUP: layouts.CGROUP,
     Record.LOST: layouts.LOST,
     Record.LOST_SAMPLES: layouts.LOST_SAMPLES,
     Record.THROTTLE: layouts.THROTTLE,
@@ -41,8 +43,8 @@ _LEAST_SIZES[list(_LAYOUTS)] = [size_of(layout) for layout in _LAYOUTS.values()]
 _KNOWN = (*constants.KERNEL_RECORDS, *constants.TOOL_RECORDS, *constants.SIMPLEPERF_RECORDS)
 
 
-class Survey:
-    """Temporary files stay open for as long as `files` does."""
+class FirstPass:
+    """What one scan of the records finds. Temporary files stay open for as long as `files` does."""
 
     def __init__(self, metadata: Metadata, sink: Sink, files: ExitStack) -> None:
         self.index = BlockIndex(metadata.big_endian)
@@ -113,7 +115,7 @@ class Survey:
             if kind not in _KNOWN:
                 self._sink.report(problems.UNKNOWN_RECORDS, count, type=kind)
         aux = payload_sizes(chunk.take(chunk.is_a(Record.AUXTRACE)))
-        self._sink.report(problems.AUX_SKIPPED, min(sum(aux.tolist()), problems.MAX_TIME))
+        self._sink.report(problems.AUX_SKIPPED, min(sum(aux.tolist()), MAX_TIME))
 
     def _read_metadata(self, segment: Segment, position: int, chunk: Chunk) -> None:
         for kind, record, offset in _each(segment, position, chunk, *METADATA_RECORDS):
@@ -131,7 +133,7 @@ class Survey:
 
     def _index(self, segment: Segment, position: int, records: Window, events: EventSet) -> None:
         chunk, times = records.chunk, records.times
-        bad = (chunk.sizes < _LEAST_SIZES.take(chunk.types)) | (times >= problems.MAX_TIME)
+        bad = (chunk.sizes < _LEAST_SIZES.take(chunk.types)) | (times >= MAX_TIME)
         bad |= times < -1
         if bad.any():
             offset = position + int(chunk.offsets[bad.argmax()])
@@ -163,7 +165,7 @@ def _each(
     """Yield the type, the bytes with any payload, and the offset of some rare records."""
     chosen = chunk.take(chunk.is_a(*kinds))
     if len(chosen):
-        sizes = np.minimum(chosen.sizes + payload_sizes(chosen), problems.MAX_SECTION_BYTES)
+        sizes = np.minimum(chosen.sizes + payload_sizes(chosen), limits.MAX_SECTION_BYTES)
         offsets = (position + chosen.offsets).tolist()
         for kind, offset, size in zip(chosen.types.tolist(), offsets, sizes.tolist(), strict=True):
             yield kind, segment.file.read(offset, size), offset

@@ -1,0 +1,12 @@
+"""The interpreters of tracepoints. Each window of hits goes through them in this order."""
+
+from tracekit.formats.linux.interpreters import net_events, slices, thread_states
+from tracekit.formats.linux.recording import Interpreter
+
+INTERPRETERS: tuple[type[Interpreter], ...] = (
+    net_events.NetEvents,
+    thread_states.ThreadStates,
+    slices.Interrupts,
+    slices.Softirqs,
+    slices.SystemCalls,
+)
