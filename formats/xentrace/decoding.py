@@ -13,11 +13,11 @@ from tracekit.formats.binary.on_demand import OnDemand
 from tracekit.formats.binary.records import gather_field
 from tracekit.formats.xentrace._grouping import group_rows
 from tracekit.formats.xentrace.dialect import FORMS, Dialect
+from tracekit.formats.xentrace.first_pass import FRAMING
 from tracekit.formats.xentrace.layouts import framing
-from tracekit.formats.xentrace.layouts.form import Form
+from tracekit.formats.xentrace.layouts.framing import Form
 from tracekit.formats.xentrace.layouts.host import UNKNOWN
 from tracekit.formats.xentrace.merging import Chunk
-from tracekit.formats.xentrace.survey import FRAMING
 
 _WORD = fields_of(framing.WORD)["word"]
 _LARGEST_ID = np.iinfo(np.int16).max

@@ -11,9 +11,9 @@ from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.sidefiles.xl import HostInfo
 from tracekit.formats.xentrace import problems
+from tracekit.formats.xentrace.first_pass import FirstPass
 from tracekit.formats.xentrace.layouts import framing, host, hvm, pv, scheduler
-from tracekit.formats.xentrace.layouts.form import VERSIONS, Form
-from tracekit.formats.xentrace.survey import Survey
+from tracekit.formats.xentrace.layouts.framing import VERSIONS, Form
 from tracekit.model.reading import Sink
 
 Vendor = Literal["intel", "amd"]
@@ -40,7 +40,7 @@ class Kind:
 
 @dataclass(frozen=True)
 class Dialect:
-    """`kinds` and `forms` follow the numbering of the survey's headers."""
+    """How to read one file. `kinds` and `forms` are numbered as `FirstPass.headers` are."""
 
     kinds: Sequence[Kind]
     forms: Sequence[Form]
@@ -52,7 +52,7 @@ class Dialect:
         ]
 
 
-def find_dialect(found: Survey, info: HostInfo, sink: Sink) -> Dialect:
+def find_dialect(found: FirstPass, info: HostInfo, sink: Sink) -> Dialect:
     kinds = _kinds(found)
     candidates = _candidates(kinds)
     versions = _likely_versions(kinds, candidates, info)
@@ -72,7 +72,7 @@ def find_dialect(found: Survey, info: HostInfo, sink: Sink) -> Dialect:
     return Dialect(kinds, forms, vendor or "intel")
 
 
-def _kinds(found: Survey) -> list[Kind]:
+def _kinds(found: FirstPass) -> list[Kind]:
     keys = found.headers.keys().astype("<u4")
     offsets = np.arange(len(keys), dtype=np.int64) * keys.itemsize
     headers = Records(framing.HEADER, keys.view(np.uint8), offsets)

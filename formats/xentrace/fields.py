@@ -10,8 +10,8 @@ from tracekit.formats.binary.layout import fields_of
 from tracekit.formats.xentrace import names
 from tracekit.formats.xentrace.decoding import Event
 from tracekit.formats.xentrace.dialect import Dialect
+from tracekit.formats.xentrace.first_pass import FRAMING
 from tracekit.formats.xentrace.layouts import hvm, pv, scheduler
-from tracekit.formats.xentrace.survey import FRAMING
 from tracekit.model.catalog.records import EVENTS
 
 Fields = dict[str, pa.Array]

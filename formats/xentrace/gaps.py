@@ -4,7 +4,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.formats.xentrace import problems
-from tracekit.formats.xentrace.survey import Survey
+from tracekit.formats.xentrace.first_pass import FirstPass
 from tracekit.model.reading import Sink
 
 # Five to ten seconds. A host that is being traced runs xentrace itself ten times a second.
@@ -19,7 +19,7 @@ _GAP = np.dtype(
 )
 
 
-def find_gaps(found: Survey, has_runstates: bool, sink: Sink) -> Array:
+def find_gaps(found: FirstPass, has_runstates: bool, sink: Sink) -> Array:
     """List the gaps in order of their start, and emit and report them."""
     sink.report(problems.LOST_RECORDS, int(found.lost["count"].sum()), gaps=len(found.lost))
     if not found.has_times:
@@ -46,7 +46,7 @@ def _gaps(cause: int, cpus: Array, starts: Array | int, ends: Array | int) -> Ar
     return gaps
 
 
-def _lost(found: Survey) -> Array:
+def _lost(found: FirstPass) -> Array:
     losses = found.losses
     ends = np.minimum(losses["time"], found.cpus["last"][losses["cpu"]])
     starts = np.maximum(found.lost["first_tsc"].astype(np.int64), losses["time_before"].clip(0))
@@ -56,7 +56,7 @@ def _lost(found: Survey) -> Array:
     return gaps
 
 
-def _damaged(found: Survey) -> Array:
+def _damaged(found: FirstPass) -> Array:
     """Damage inside a window costs its own CPU records. Beyond it, any CPU may have lost some."""
     broken = found.broken
     if not broken[:-1].any():
@@ -71,7 +71,7 @@ def _damaged(found: Survey) -> Array:
     return _gaps(_DAMAGED, resumed["cpu"], resumed["time_before"], resumed["first_time"])
 
 
-def _stale_start(found: Survey) -> Array:
+def _stale_start(found: FirstPass) -> Array:
     """Find a silence of all CPUs, within their first windows, that is longer than all before it."""
     numbers = np.flatnonzero(found.cpus["first"] >= 0)
     cpus = found.cpus[numbers]

@@ -8,9 +8,10 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.xentrace._framing import PAYLOAD_ROOM, Merger
+from tracekit.formats.xentrace.first_pass import FRAMING, FirstPass
 from tracekit.formats.xentrace.layouts.framing import TIMESTAMP
-from tracekit.formats.xentrace.survey import FRAMING, Survey
 
+# About 20 MB of columns: enough to hide Python's cost per chunk.
 CHUNK_RECORDS = 1 << 19
 # Each CPU's stream is read through a buffer of this size, unless that would exceed the total.
 BUFFER_BYTES = 256 << 10
@@ -74,7 +75,7 @@ class _Stream:
             part[max(0, at) :][: len(inside)] = list(inside)
 
 
-def merged_chunks(file: ByteFile, found: Survey) -> Iterator[Chunk]:
+def merged_chunks(file: ByteFile, found: FirstPass) -> Iterator[Chunk]:
     windows = found.windows[["cpu", "start", "stop"]]
     windows = windows[np.argsort(windows["cpu"], kind="stable")]
     cpus, firsts = np.unique(windows["cpu"], return_index=True)

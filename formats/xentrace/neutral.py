@@ -28,9 +28,6 @@ _MARKS = {
     "credit_boost_end": _Mark("unboost", "credit"),
     "credit_rate_limit": _Mark("rate_limit", "credit", "ran_ns"),
     "credit2_rate_limit": _Mark("rate_limit", "credit2", "ran_ns"),
-    "credit_stolen": _Mark("migrate", "credit"),
-    "credit2_migrate": _Mark("migrate", "credit2"),
-    "null_migrate": _Mark("migrate", "null", "new_cpu"),
 }
 
 
@@ -75,10 +72,7 @@ def _frequencies(event: Event) -> Columns:
 def _marks(event: Event) -> dict[str, Array]:
     mark = _MARKS[event.name]
     values = np.full(len(event), -1, np.int64)
-    if event.name == "credit_stolen":
-        # The CPU that steals a vCPU is the one that logs it.
-        values[:] = event.cpus
-    elif mark.value:
+    if mark.value:
         values[:] = event.fields[mark.value]
         values[values == NO_SLICE_LIMIT] = -1
     scheduler = names.SCHEDULERS.index(mark.scheduler) if mark.scheduler else -1

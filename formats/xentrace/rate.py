@@ -16,6 +16,7 @@ ASSUMED_HZ = 2.4e9
 
 # More switches than this add little to the estimate.
 MAX_SWITCHES = 1 << 17
+# A line through fewer runs leaves no residual to bound its error with.
 _FEWEST_RUNS = 3
 # From Arm's slowest timers to well past the fastest x86.
 _PLAUSIBLE_HZ = (1e6, 2e10)
@@ -77,6 +78,8 @@ def _consistent(cycles: Array, ns: Array) -> Mask:
     """Reject runs whose `ran_ns` wrapped, or that span records which are silently missing."""
     long = ns >= np.quantile(ns, 0.75, method="lower") if len(ns) > 8 * _FEWEST_RUNS else ns > 0
     misfit = np.abs(cycles / np.median(cycles[long] / ns[long]) - ns)
+    # A missing record or a wrap is off by a whole run, far beyond 20 times the usual jitter or
+    # the 0.1% by which the median rate can be wrong.
     tolerance = 20 * max(float(np.median(misfit)), _LEAST_JITTER_NS) + 1e-3 * ns
     consistent: Mask = misfit <= tolerance
     return consistent

@@ -1,4 +1,4 @@
-"""Reads a xentrace file: survey it, then merge, decode and follow its records."""
+"""Reading a xentrace file: a first pass, then merging, decoding and following its records."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,12 @@ from tracekit.formats.xentrace import names, problems
 from tracekit.formats.xentrace.decoding import Decoder, Event
 from tracekit.formats.xentrace.dialect import Dialect, find_dialect
 from tracekit.formats.xentrace.fields import public_fields
+from tracekit.formats.xentrace.first_pass import FirstPass, scan
 from tracekit.formats.xentrace.gaps import find_gaps
 from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.merging import Chunk, merged_chunks
 from tracekit.formats.xentrace.neutral import neutral_rows
 from tracekit.formats.xentrace.rate import RateEstimator, choose_clock
-from tracekit.formats.xentrace.survey import Survey, survey
 from tracekit.formats.xentrace.tracking import Steps, Tracking, steps_of
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Capture, Columns, Sink, Values
@@ -48,7 +48,7 @@ _DRAWN = {
 def read(capture: Capture, sink: Sink) -> None:
     info = xl.host_info(capture)
     with ByteFile(capture.path) as file:
-        found = survey(file, sink)
+        found = scan(file, sink)
         if not len(found.headers.keys()):
             cause = "this xentrace file holds no whole record"
             raise InputError(capture.source, cause, "copy or record it again", offset=0)
@@ -74,7 +74,7 @@ class _Decoded:
 class _Reading:
     """One file being read. `decode` runs on any thread, and `emit` takes its results in order."""
 
-    def __init__(self, found: Survey, dialect: Dialect, kept: KeptEvents, sink: Sink) -> None:
+    def __init__(self, found: FirstPass, dialect: Dialect, kept: KeptEvents, sink: Sink) -> None:
         self._found, self._dialect, self._kept, self._sink = found, dialect, kept, sink
         gaps = find_gaps(found, bool(dialect.kinds_of(*_RUNSTATES)), sink)
         self._decoder = Decoder(dialect)

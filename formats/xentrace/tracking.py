@@ -13,9 +13,9 @@ from tracekit.formats.xentrace._tracking import Action, Tracker
 from tracekit.formats.xentrace.decoding import Event
 from tracekit.formats.xentrace.dialect import Dialect
 from tracekit.formats.xentrace.fields import exit_names, state_changes
+from tracekit.formats.xentrace.first_pass import FirstPass
 from tracekit.formats.xentrace.merging import Chunk
 from tracekit.formats.xentrace.names import IDLE_DOMAIN, STATES
-from tracekit.formats.xentrace.survey import Survey
 from tracekit.model.reading import Sink
 
 _RUNNING = STATES.index("running")
@@ -107,7 +107,7 @@ class Vcpus:
 class Tracking:
     """Feeds a `Tracker` with chunks in order, and emits what it closes."""
 
-    def __init__(self, found: Survey, dialect: Dialect, gaps: Array, sink: Sink) -> None:
+    def __init__(self, found: FirstPass, dialect: Dialect, gaps: Array, sink: Sink) -> None:
         self.vcpus = Vcpus()
         self._found, self._dialect, self._sink = found, dialect, sink
         self._tracker = Tracker(problems.MAX_VCPUS, found.cpus["first"], self._interruptions(gaps))

@@ -16,8 +16,8 @@ import tracekit
 from tests.support.environment import run_peer, shared, shared_files
 from tests.support.xentrace import IDLE, diagnostics, rows
 from tracekit.formats.binary.chunks import ByteFile
+from tracekit.formats.xentrace.first_pass import scan
 from tracekit.formats.xentrace.merging import merged_chunks
-from tracekit.formats.xentrace.survey import survey
 
 CORPUS = "corpus/xentrace/credit2-hvm.bin"
 HVM = "captures/extras/xentrace-hvm/xentrace.bin"
@@ -44,7 +44,7 @@ def merged_records(name):
     """List each record's event, time, words and timed bit, as they leave the merge."""
     records = []
     with ByteFile(shared(name)) as file:
-        for chunk in merged_chunks(file, survey(file, Mock())):
+        for chunk in merged_chunks(file, scan(file, Mock())):
             words, bounds = chunk.payloads.view("<u4").tolist(), (chunk.starts // 4).tolist()
             payloads = [tuple(words[a:b]) for a, b in pairwise(bounds)]
             events = (chunk.headers & 0xFFFFFFF).tolist()

@@ -172,7 +172,6 @@ def test_scheduler_marks(tmp_path):
     assert sorted(marks) == [
         (10, "slice", 30, None),
         (11, "slice", None, None),
-        (13, "migrate", 4, "credit"),
         (14, "unboost", None, "credit"),
     ]
 

@@ -120,7 +120,8 @@ class _Handlers(Slices):
     track: str
 
     def keys(self, hits: Hits) -> Array:
-        return hits.integers(self.number) << 32 | hits.rows["cpu"] + 1
+        keys: Array = hits.integers(self.number) << 32 | hits.rows["cpu"] + 1
+        return keys
 
     def places(self, entries: Fields) -> Columns:
         track, cpus = self.track, entries["cpu"]

@@ -2,8 +2,15 @@
 
 from construct import Padding, Struct
 
-from tracekit.formats.xentrace.layouts.form import EMPTY, REVERSED_ID, U16, U32, U64, Form
-from tracekit.formats.xentrace.layouts.framing import LOST_RECORDS
+from tracekit.formats.xentrace.layouts.framing import (
+    EMPTY,
+    LOST_RECORDS,
+    REVERSED_ID,
+    U16,
+    U32,
+    U64,
+    Form,
+)
 
 # It names the vCPU that runs at the end of the gap.
 LOST = Form("lost_records", LOST_RECORDS, Struct("count" / U32, *REVERSED_ID, "first_tsc" / U64))

@@ -2,7 +2,7 @@
 
 from construct import Padding, Struct
 
-from tracekit.formats.xentrace.layouts.form import EMPTY, S32, U32, U64, Form
+from tracekit.formats.xentrace.layouts.framing import EMPTY, S32, U32, U64, Form
 
 # Set in the id of an entry or exit on AMD while a nested guest runs.
 NESTED = 0x400

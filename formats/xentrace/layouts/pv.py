@@ -2,7 +2,7 @@
 
 from construct import BitsInteger, BitStruct, ByteSwapped, Struct
 
-from tracekit.formats.xentrace.layouts.form import EMPTY, U16, U32, U64, Form
+from tracekit.formats.xentrace.layouts.framing import EMPTY, U16, U32, U64, Form
 
 # `present` has two bits for each argument: how many words it takes among those that follow.
 HYPERCALL = Struct(

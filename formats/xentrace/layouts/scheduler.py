@@ -2,7 +2,7 @@
 
 from construct import BitsInteger, BitStruct, ByteSwapped, Padding, Struct
 
-from tracekit.formats.xentrace.layouts.form import (
+from tracekit.formats.xentrace.layouts.framing import (
     DOMAIN_VCPU,
     EMPTY,
     ID,

@@ -71,7 +71,6 @@ SCHEDULER_MARKS = Table(
                 "boost": "it was raised to BOOST",
                 "unboost": "it lost BOOST",
                 "rate_limit": "it kept its CPU, having run for only this many ns",
-                "migrate": "it was moved to this physical CPU, where that is known",
             },
         ),
         Column("value", INT64, "See `kind`"),

@@ -42,7 +42,7 @@ FRAMING = {
 
 
 @dataclass(frozen=True)
-class Survey:
+class FirstPass:
     """The findings of a `Scanner`, whose contract describes the arrays."""
 
     size: int
@@ -76,7 +76,7 @@ class Survey:
         return broken
 
 
-def survey(file: ByteFile, sink: Sink) -> Survey:
+def scan(file: ByteFile, sink: Sink) -> FirstPass:
     scanner = Scanner(FRAMING, problems.MAX_CPUS, problems.MAX_KINDS, STRAY_CYCLES)
     lost_size = size_of(LOST.layout)
     # The pieces overlap, so that the next can be read before this one's last record is known.
@@ -93,7 +93,7 @@ def survey(file: ByteFile, sink: Sink) -> Survey:
         if final:
             break
     windows, losses, payloads, strays = map(np.concatenate, zip(*findings, strict=True))
-    found = Survey(
+    found = FirstPass(
         file.size,
         windows,
         losses,
@@ -112,7 +112,7 @@ def survey(file: ByteFile, sink: Sink) -> Survey:
     return found
 
 
-def _report_damage(found: Survey, sink: Sink) -> None:
+def _report_damage(found: FirstPass, sink: Sink) -> None:
     broken = found.broken
     stops = found.windows["stop"]
     skipped = found.next_headers - stops
@@ -126,7 +126,7 @@ def _report_damage(found: Survey, sink: Sink) -> None:
         sink.report(problems.DAMAGED, len(offsets), offset=offsets[0], skipped=total)
 
 
-def _is_cut(found: Survey) -> bool:
+def _is_cut(found: FirstPass) -> bool:
     """Tell whether what follows the last whole record is only part of a record or a header."""
     last = found.windows[-1]
     left = found.size - last["stop"]
