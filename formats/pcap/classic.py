@@ -12,8 +12,8 @@ from tracekit.formats.pcap import layouts
 from tracekit.formats.pcap._framing import PcapFramer
 from tracekit.formats.pcap.frames import ALL, NS_PER_SECOND, Frames, InterfaceRows
 from tracekit.formats.pcap.framing import whole_records
+from tracekit.formats.pcap.limits import MAX_RECORD_BYTES
 from tracekit.formats.pcap.magic import PCAP_VARIANTS, PcapVariant
-from tracekit.formats.pcap.problems import MAX_RECORD_BYTES
 from tracekit.model.reading import Sink
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from tracekit.columns.arrow import labels, nullable
 from tracekit.formats.pcap._ranges import address_text, hash_ranges
 from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, within
+from tracekit.formats.pcap.protocols.columns import Flaw, PacketColumns, Payloads
 from tracekit.formats.pcap.protocols.dissect import dissect
-from tracekit.formats.pcap.protocols.findings import Findings, Flaw, Payloads
 from tracekit.model.catalog.network import FINGERPRINT_BYTES, LEAD_BITS, LEAD_BYTES, PROTOCOLS
 from tracekit.model.reading import Columns, Values
 
@@ -52,7 +52,7 @@ def decode(frames: Frames) -> Decoded:
     return Decoded(frames, present, payloads, interfaces, found.flaws())
 
 
-def _name_interfaces(frames: Frames, found: Findings) -> Iterator[tuple[str, Rows]]:
+def _name_interfaces(frames: Frames, found: PacketColumns) -> Iterator[tuple[str, Rows]]:
     """A capture on `any` is divided by the interface index that SLL2 gives each packet."""
     indices = found.take("interface_index")
     for interface in frames.interfaces:
@@ -74,7 +74,7 @@ def _interface_column(interfaces: Sequence[tuple[str, Rows]], count: int) -> Val
     return labels(codes, list(names))
 
 
-def _address_names(found: Findings) -> pa.Array:
+def _address_names(found: PacketColumns) -> pa.Array:
     offsets, text = address_text(*found.addresses.keys())
     return pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
 

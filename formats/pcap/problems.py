@@ -1,13 +1,7 @@
-"""The reader's limits, and everything that it can report."""
+"""Everything that the reader can report about a file and its packets."""
 
+from tracekit.formats.pcap.limits import MAX_HEADERS, MAX_INTERFACES, MAX_OPTIONS, MAX_RECORD_BYTES
 from tracekit.model.diagnostics import Problem
-
-# BIG TCP packets reach 512 KiB.
-MAX_RECORD_BYTES = 16 << 20
-# Tags, labels, extension headers, tunnels and NFLOG attributes all count.
-MAX_HEADERS = 64
-MAX_OPTIONS = 256
-MAX_INTERFACES = 1 << 16
 
 CUT_SHORT = Problem(
     "pcap_cut_short",

@@ -13,10 +13,10 @@ from tracekit.formats.pcap import classic
 from tracekit.formats.pcap.decoding import Decoded, decode
 from tracekit.formats.pcap.frames import within
 from tracekit.formats.pcap.magic import is_pcap
+from tracekit.formats.pcap.messages.rebuilding import Rebuilder
 from tracekit.formats.pcap.ng import sections
 from tracekit.formats.pcap.ng.drops import DropLedger
 from tracekit.formats.pcap.ng.interfaces import Interfaces
-from tracekit.formats.pcap.requests.rebuilding import Rebuilder
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.reading import HEAD_BYTES, Capture, Piece, Sink

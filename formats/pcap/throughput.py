@@ -8,6 +8,7 @@ from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.pcap.frames import NS_PER_SECOND
 from tracekit.model.reading import Sink
 
+# Wide enough for several packets at 10 Mbit/s, so that the rate is not one packet's.
 NARROWEST_BIN_NS = 10_000_000
 # Bins widen tenfold until no more than this many hold traffic. Idle time costs nothing, so one
 # stray timestamp does not coarsen the rest.

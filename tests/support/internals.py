@@ -12,7 +12,7 @@ _PLACES = {
     "advance_progress": "tracekit.pipeline.progress.Progress.advance",
     # Readers
     "pcap_chunk_bytes": "tracekit.formats.binary.chunks.CHUNK_BYTES",
-    "tcp_connections": "tracekit.formats.pcap.requests.problems.MAX_CONNECTIONS",
+    "tcp_connections": "tracekit.formats.pcap.limits.MAX_CONNECTIONS",
     "perf_chunk_bytes": "tracekit.formats.perf.framing.CHUNK_BYTES",
     "perf_window_bytes": "tracekit.formats.perf.ordering.WINDOW_BYTES",
     "perf_block_records": "tracekit.formats.perf.ordering.BLOCK_RECORDS",

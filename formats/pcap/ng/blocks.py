@@ -11,7 +11,7 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import Records
-from tracekit.formats.pcap import layouts, problems
+from tracekit.formats.pcap import layouts, limits, problems
 from tracekit.formats.pcap.frames import Rows
 from tracekit.formats.pcap.magic import SECTION_MAGIC
 from tracekit.model.diagnostics import Problem
@@ -92,12 +92,12 @@ class Options:
         blocks, header_size = self._blocks, size_of(layouts.OPTION)
         rows = np.flatnonzero(at < blocks.ends)
         at = at[rows]
-        for number in range(problems.MAX_OPTIONS + 1):
+        for number in range(limits.MAX_OPTIONS + 1):
             header = blocks.read(layouts.OPTION, at)
             codes, sizes, values = header["code"], header["size"], at + header_size
             whole = (codes != END_OF_OPTIONS) & (values + sizes <= blocks.ends[rows])
             rows, at = rows[whole], (values + padded(sizes))[whole]
-            if not len(rows) or number == problems.MAX_OPTIONS:
+            if not len(rows) or number == limits.MAX_OPTIONS:
                 break
             yield rows, codes[whole], values[whole], sizes[whole]
         sink.report(problems.TOO_MANY_OPTIONS, len(rows))

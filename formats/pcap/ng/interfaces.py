@@ -10,9 +10,9 @@ from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap import layouts
 from tracekit.formats.pcap.frames import NS_PER_SECOND
+from tracekit.formats.pcap.limits import MAX_INTERFACES
 from tracekit.formats.pcap.ng.blocks import Blocks, Options
 from tracekit.formats.pcap.ng.drops import DropLedger
-from tracekit.formats.pcap.problems import MAX_INTERFACES
 from tracekit.model.reading import Sink
 
 IF_NAME, IF_TSRESOL, IF_TSOFFSET = 2, 9, 14

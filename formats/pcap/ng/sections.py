@@ -9,7 +9,7 @@ from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.binary.records import MalformedError, Records
-from tracekit.formats.pcap import layouts, problems
+from tracekit.formats.pcap import layouts, limits, problems
 from tracekit.formats.pcap._framing import BlockFramer
 from tracekit.formats.pcap.frames import Frames, InterfaceRows, groups
 from tracekit.formats.pcap.framing import Chunk, whole_records
@@ -49,7 +49,7 @@ def _framer() -> BlockFramer:
         byte_order_at=offset_of(layouts.SECTION_BLOCK, "byte_order"),
         byte_order_magic=BYTE_ORDER_MAGIC,
         last_common_type=BlockType.ENHANCED_PACKET,
-        max_size=problems.MAX_RECORD_BYTES,
+        max_size=limits.MAX_RECORD_BYTES,
     )
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import construct as c
 import numpy as np
 
-from tracekit.formats.pcap import problems
+from tracekit.formats.pcap import limits, problems
 from tracekit.formats.pcap.frames import ALL, Frames
 from tracekit.formats.pcap.protocols import ip, layouts, link, transport, tunnels, wifi
+from tracekit.formats.pcap.protocols.columns import PacketColumns
 from tracekit.formats.pcap.protocols.cursor import Cursor, Steps, merge
-from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.numbers import LINK_TYPES, Header
 from tracekit.model.catalog.network import PROTOCOLS
 
@@ -20,7 +20,7 @@ from tracekit.model.catalog.network import PROTOCOLS
 class Decoder(NamedTuple):
     """`decode` gets only packets that hold `layout`. `protocol` is their name from then on."""
 
-    decode: Callable[[Cursor, Findings], Steps]
+    decode: Callable[[Cursor, PacketColumns], Steps]
     layout: c.Struct
     protocol: str | None = None
 
@@ -64,19 +64,19 @@ DECODERS = {
 _PROTOCOL_CODES = {name: code for code, name in enumerate(PROTOCOLS)}
 
 
-def dissect(frames: Frames) -> Findings:
-    found = Findings(frames)
+def dissect(frames: Frames) -> PacketColumns:
+    found = PacketColumns(frames)
     if frames.directions is not None:
         found.put(ALL, direction=frames.directions)
     steps = _merged(_link_layers(frames, found))
-    for _ in range(problems.MAX_HEADERS):
+    for _ in range(limits.MAX_HEADERS):
         steps = _merged(step for header, cursor in steps for step in _decode(header, cursor, found))
     for _, cursor in steps:
         found.flag(problems.TOO_MANY_HEADERS, cursor.rows)
     return found
 
 
-def _link_layers(frames: Frames, found: Findings) -> Steps:
+def _link_layers(frames: Frames, found: PacketColumns) -> Steps:
     # Some writers state a length on the wire that is less than what they captured.
     lengths = np.maximum(np.minimum(frames.wire_len, ip.MAX_PACKET_BYTES), frames.cap_len)
     positions = frames.starts, frames.starts + lengths, frames.starts + frames.cap_len
@@ -89,7 +89,7 @@ def _link_layers(frames: Frames, found: Findings) -> Steps:
             found.flag(problems.UNKNOWN_LINK_TYPE, rows, link_type=interface.link_type)
 
 
-def _decode(header: Header, cursor: Cursor, found: Findings) -> Steps:
+def _decode(header: Header, cursor: Cursor, found: PacketColumns) -> Steps:
     decoder = DECODERS[header]
     cursor = found.require(cursor, cursor.holds(decoder.layout))
     if decoder.protocol:

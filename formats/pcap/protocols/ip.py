@@ -9,8 +9,8 @@ import numpy as np
 from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import fields_of, size_of
 from tracekit.formats.pcap.protocols import layouts, numbers
+from tracekit.formats.pcap.protocols.columns import PacketColumns
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
-from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.numbers import Header
 
 # Fragment offsets and most extension headers count in these.
@@ -20,13 +20,13 @@ JUMBO_OPTION = 0xC2
 MAX_PACKET_BYTES = (1 << 31) - 1
 
 
-def either_version(cursor: Cursor, found: Findings) -> Steps:
+def either_version(cursor: Cursor, found: PacketColumns) -> Steps:
     versions = cursor.read(layouts.IP_VERSION)["version"]
     found.require(cursor, np.isin(versions, list(numbers.IP_VERSIONS)))
     return cursor.branch(versions, numbers.IP_VERSIONS)
 
 
-def ipv4(cursor: Cursor, found: Findings) -> Steps:
+def ipv4(cursor: Cursor, found: PacketColumns) -> Steps:
     header = cursor.read(layouts.IPV4)
     sizes, lengths = header["header_words"] * WORD_BYTES, header["total_len"]
     # Segmentation offload and BIG TCP leave the length 0. The packet then fills its frame.
@@ -42,7 +42,7 @@ def ipv4(cursor: Cursor, found: Findings) -> Steps:
     return _first_fragments(cursor, layouts.IPV4, kept(sizes, sound), numbers.IPV4_PROTOCOLS, found)
 
 
-def ipv6(cursor: Cursor, found: Findings) -> Steps:
+def ipv6(cursor: Cursor, found: PacketColumns) -> Steps:
     cursor = found.require(cursor, cursor.read(layouts.IPV6)["version"] == 6)
     cursor = _enter(cursor, layouts.IPV6, found)
     header, rest = cursor.read(layouts.IPV6), cursor.past(layouts.IPV6)
@@ -62,15 +62,15 @@ def _long_payload(cursor: Cursor, protocols: Array) -> Array:
     return np.where(has_option, stated, cursor.stated_end - cursor.at)
 
 
-def extension(cursor: Cursor, found: Findings) -> Steps:
+def extension(cursor: Cursor, found: PacketColumns) -> Steps:
     return _past_extension(cursor, OCTET_GROUP, found)
 
 
-def authentication(cursor: Cursor, found: Findings) -> Steps:
+def authentication(cursor: Cursor, found: PacketColumns) -> Steps:
     return _past_extension(cursor, WORD_BYTES, found)
 
 
-def _past_extension(cursor: Cursor, unit: int, found: Findings) -> Steps:
+def _past_extension(cursor: Cursor, unit: int, found: PacketColumns) -> Steps:
     """An extension's size leaves out its first eight bytes."""
     header = cursor.read(layouts.EXTENSION)
     protocols = header["protocol"]
@@ -79,13 +79,13 @@ def _past_extension(cursor: Cursor, unit: int, found: Findings) -> Steps:
     return _carried(rest, protocols, numbers.IPV6_PROTOCOLS, found)
 
 
-def fragment(cursor: Cursor, found: Findings) -> Steps:
+def fragment(cursor: Cursor, found: PacketColumns) -> Steps:
     layout = layouts.FRAGMENT_EXTENSION
     found.put_layer(cursor, ip_id=cursor.read(layout)["id"])
     return _first_fragments(cursor, layout, size_of(layout), numbers.IPV6_PROTOCOLS, found)
 
 
-def _enter(cursor: Cursor, layout: c.Struct, found: Findings) -> Cursor:
+def _enter(cursor: Cursor, layout: c.Struct, found: PacketColumns) -> Cursor:
     """Begin an IP layer, with the fields that both versions have."""
     if cursor.inside_ip:
         found.forget_inner(cursor.rows)
@@ -108,7 +108,7 @@ def _first_fragments(
     layout: c.Struct,
     sizes: Array | int,
     known: Mapping[int, Header],
-    found: Findings,
+    found: PacketColumns,
 ) -> Steps:
     """Go on past a header that can fragment. Only a packet's first piece has the next header."""
     header, rest = cursor.read(layout), cursor.skip(sizes)
@@ -123,7 +123,7 @@ def _first_fragments(
 
 
 def _carried(
-    cursor: Cursor, protocols: Array, known: Mapping[int, Header], found: Findings
+    cursor: Cursor, protocols: Array, known: Mapping[int, Header], found: PacketColumns
 ) -> Steps:
     """Send packets on to their protocol. All that an unknown one carries counts as payload."""
     steps = list(cursor.branch(protocols, known))

@@ -7,8 +7,8 @@ from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of
 from tracekit.formats.pcap.frames import Direction
 from tracekit.formats.pcap.protocols import layouts, numbers
+from tracekit.formats.pcap.protocols.columns import NULL, PacketColumns
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
-from tracekit.formats.pcap.protocols.findings import NULL, Findings
 from tracekit.formats.pcap.protocols.numbers import Header
 
 MAX_802_3_LENGTH = 1500
@@ -29,7 +29,7 @@ _FAMILIES_IN_EITHER_ORDER = {
 }
 
 
-def ethernet(cursor: Cursor, found: Findings) -> Steps:
+def ethernet(cursor: Cursor, found: PacketColumns) -> Steps:
     if not cursor.inside_ip:
         found.put(
             cursor.rows,
@@ -39,7 +39,7 @@ def ethernet(cursor: Cursor, found: Findings) -> Steps:
     return _by_type_or_length(cursor, layouts.ETHERNET)
 
 
-def vlan(cursor: Cursor, found: Findings) -> Steps:
+def vlan(cursor: Cursor, found: PacketColumns) -> Steps:
     return _by_type_or_length(cursor, layouts.VLAN)
 
 
@@ -53,7 +53,7 @@ def _mac(cursor: Cursor, layout: c.Struct, field: str) -> Array:
     return cursor.read(layouts.MAC_ADDRESS, offset_of(layout, field))["address"].view(np.int64)
 
 
-def llc(cursor: Cursor, found: Findings) -> Steps:
+def llc(cursor: Cursor, found: PacketColumns) -> Steps:
     cursor = cursor.where(cursor.read(layouts.LLC)["saps"] == SNAP_SAPS)
     cursor = found.require(cursor, cursor.holds(layouts.SNAP))
     organisations = cursor.read(layouts.SNAP)["organisation"]
@@ -66,7 +66,7 @@ def _by_ether_type(cursor: Cursor, layout: c.Struct) -> Steps:
     return cursor.past(layout).branch(cursor.read(layout)["ether_type"], numbers.ETHER_TYPES)
 
 
-def mpls(cursor: Cursor, found: Findings) -> Steps:
+def mpls(cursor: Cursor, found: PacketColumns) -> Steps:
     """Nothing says what follows the last label. Like routers, go by what would be its version."""
     bottom, rest = cursor.read(layouts.MPLS)["bottom"] == 1, cursor.past(layouts.MPLS)
     yield Header.MPLS, rest.where(~bottom)
@@ -74,7 +74,7 @@ def mpls(cursor: Cursor, found: Findings) -> Steps:
     yield from rest.branch(rest.read(layouts.IP_VERSION)["version"], numbers.IP_VERSIONS)
 
 
-def cooked(layout: c.Struct, cursor: Cursor, found: Findings) -> Steps:
+def cooked(layout: c.Struct, cursor: Cursor, found: PacketColumns) -> Steps:
     """Either version of the header that Linux makes up for captures on `any`."""
     header = cursor.read(layout)
     kinds = header["packet_type"]
@@ -88,19 +88,19 @@ def cooked(layout: c.Struct, cursor: Cursor, found: Findings) -> Steps:
     return _by_ether_type(cursor, layout)
 
 
-def loopback(cursor: Cursor, found: Findings) -> Steps:
+def loopback(cursor: Cursor, found: PacketColumns) -> Steps:
     """Some systems write a header like Cisco's instead, which ends in an Ethernet type."""
     families = cursor.read(layouts.LOOPBACK)["family"]
     yield from cursor.past(layouts.LOOPBACK).branch(families, _FAMILIES_IN_EITHER_ORDER)
     yield from _by_ether_type(cursor, layouts.CISCO_HDLC)
 
 
-def nflog(cursor: Cursor, found: Findings) -> Steps:
+def nflog(cursor: Cursor, found: PacketColumns) -> Steps:
     is_ip = np.isin(cursor.read(layouts.NFLOG)["family"], list(numbers.ADDRESS_FAMILIES))
     yield Header.NFLOG_ATTRIBUTE, cursor.past(layouts.NFLOG).where(is_ip)
 
 
-def nflog_attribute(cursor: Cursor, found: Findings) -> Steps:
+def nflog_attribute(cursor: Cursor, found: PacketColumns) -> Steps:
     layout = in_byte_order(layouts.NFLOG_ATTRIBUTE, found.frames.big_endian)
     cursor = found.require(cursor, cursor.read(layout)["size"] >= size_of(layout))
     attribute = cursor.read(layout)
@@ -114,11 +114,11 @@ def rounded_up(sizes: Array, multiple: int) -> Array:
     return -(-sizes.astype(np.int64) // multiple) * multiple
 
 
-def pppoe(cursor: Cursor, found: Findings) -> Steps:
+def pppoe(cursor: Cursor, found: PacketColumns) -> Steps:
     yield Header.PPP, cursor.past(layouts.PPPOE)
 
 
-def ppp(cursor: Cursor, found: Findings) -> Steps:
+def ppp(cursor: Cursor, found: PacketColumns) -> Steps:
     """The address and control bytes may be left out, and so may a protocol's leading zero."""
     addresses = cursor.read(layouts.HDLC)["address"]
     is_cisco = np.isin(addresses, CISCO_ADDRESSES)
@@ -132,10 +132,10 @@ def ppp(cursor: Cursor, found: Findings) -> Steps:
     yield from rest.branch(np.where(short, protocols >> 8, protocols), numbers.PPP_PROTOCOLS)
 
 
-def cisco_hdlc(cursor: Cursor, found: Findings) -> Steps:
+def cisco_hdlc(cursor: Cursor, found: PacketColumns) -> Steps:
     return _by_ether_type(cursor, layouts.CISCO_HDLC)
 
 
-def arp(cursor: Cursor, found: Findings) -> Steps:
+def arp(cursor: Cursor, found: PacketColumns) -> Steps:
     """Its addresses are not those of an IP layer, so it fills no column."""
     return iter(())

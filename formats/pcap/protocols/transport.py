@@ -5,8 +5,8 @@ import numpy as np
 from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts
+from tracekit.formats.pcap.protocols.columns import PacketColumns
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
-from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.tunnels import tunnel_steps
 
 MIN_TCP_BYTES = 20
@@ -15,7 +15,7 @@ ICMP_ECHOES = (8, 0)
 ICMPV6_ECHOES = (128, 129)
 
 
-def tcp(cursor: Cursor, found: Findings) -> Steps:
+def tcp(cursor: Cursor, found: PacketColumns) -> Steps:
     _put_ports(cursor, found)
     cursor = found.require(cursor, cursor.holds(layouts.TCP))
     header = cursor.read(layouts.TCP)
@@ -28,7 +28,7 @@ def tcp(cursor: Cursor, found: Findings) -> Steps:
     return iter(())
 
 
-def udp(cursor: Cursor, found: Findings) -> Steps:
+def udp(cursor: Cursor, found: PacketColumns) -> Steps:
     src_ports, dst_ports = _put_ports(cursor, found)
     whole = cursor.holds(layouts.UDP)
     cursor = found.require(cursor, whole)
@@ -49,7 +49,7 @@ def udp(cursor: Cursor, found: Findings) -> Steps:
     return tunnel_steps(rest.where(others), kept(src_ports, others), kept(dst_ports, others))
 
 
-def icmp(echo_types: tuple[int, int], cursor: Cursor, found: Findings) -> Steps:
+def icmp(echo_types: tuple[int, int], cursor: Cursor, found: PacketColumns) -> Steps:
     types = cursor.read(layouts.ICMP)["type"]
     found.put(cursor.rows, _icmp_type=types)
     echoes = cursor.where(np.isin(types, echo_types))
@@ -59,17 +59,17 @@ def icmp(echo_types: tuple[int, int], cursor: Cursor, found: Findings) -> Steps:
     return iter(())
 
 
-def _put_ports(cursor: Cursor, found: Findings) -> tuple[Array, Array]:
+def _put_ports(cursor: Cursor, found: PacketColumns) -> tuple[Array, Array]:
     header = cursor.read(layouts.PORTS)
     src_ports, dst_ports = header["src_port"], header["dst_port"]
     found.put_layer(cursor, src_port=src_ports, dst_port=dst_ports)
     return src_ports, dst_ports
 
 
-def _put_payload(cursor: Cursor, found: Findings) -> None:
+def _put_payload(cursor: Cursor, found: PacketColumns) -> None:
     found.put_layer(cursor, payload_len=found.put_payload(cursor))
 
 
-def _put_dns(cursor: Cursor, found: Findings) -> None:
+def _put_dns(cursor: Cursor, found: PacketColumns) -> None:
     header = cursor.read(layouts.DNS)
     found.put(cursor.rows, _dns_id=header["id"], _dns_reply=header["reply"])

@@ -5,8 +5,8 @@ import numpy as np
 from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts, numbers
+from tracekit.formats.pcap.protocols.columns import PacketColumns
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps, kept
-from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.numbers import Header
 
 PPTP_VERSION = 1
@@ -24,7 +24,7 @@ _MARKS = {
 }
 
 
-def gre(cursor: Cursor, found: Findings) -> Steps:
+def gre(cursor: Cursor, found: PacketColumns) -> Steps:
     header = cursor.read(layouts.GRE)
     types, versions, has_seq = header["ether_type"], header["version"], header["has_seq"]
     words = header["has_checksum"] + header["has_key"] + has_seq
@@ -37,19 +37,19 @@ def gre(cursor: Cursor, found: Findings) -> Steps:
     return rest.where(readable).branch(kept(types, readable), _GRE_TYPES)
 
 
-def vxlan(cursor: Cursor, found: Findings) -> Steps:
+def vxlan(cursor: Cursor, found: PacketColumns) -> Steps:
     header, rest = cursor.read(layouts.VXLAN), cursor.past(layouts.VXLAN)
     protocols = np.where(header["has_protocol"], header["protocol"], numbers.VXLAN_ETHERNET)
     return rest.branch(protocols, numbers.VXLAN_PROTOCOLS)
 
 
-def geneve(cursor: Cursor, found: Findings) -> Steps:
+def geneve(cursor: Cursor, found: PacketColumns) -> Steps:
     header = cursor.read(layouts.GENEVE)
     rest = cursor.past(layouts.GENEVE).skip(header["option_words"] * WORD_BYTES)
     return rest.branch(header["ether_type"], numbers.ETHER_TYPES)
 
 
-def l2tp(cursor: Cursor, found: Findings) -> Steps:
+def l2tp(cursor: Cursor, found: PacketColumns) -> Steps:
     header = cursor.read(layouts.L2TP)
     optional = header["has_length"] * size_of(layouts.L2TP_LENGTH)
     optional += header["has_sequence"] * size_of(layouts.L2TP_SEQUENCE)

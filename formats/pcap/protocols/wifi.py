@@ -5,8 +5,8 @@ import numpy as np
 from tracekit.columns.arrow import Mask
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.protocols import layouts
+from tracekit.formats.pcap.protocols.columns import PacketColumns
 from tracekit.formats.pcap.protocols.cursor import WORD_BYTES, Cursor, Steps
-from tracekit.formats.pcap.protocols.findings import Findings
 from tracekit.formats.pcap.protocols.link import rounded_up
 from tracekit.formats.pcap.protocols.numbers import LINK_TYPES, Header
 
@@ -16,7 +16,7 @@ BETWEEN_ACCESS_POINTS = 3
 MAX_PRESENCE_WORDS = 16
 
 
-def radiotap(cursor: Cursor, found: Findings) -> Steps:
+def radiotap(cursor: Cursor, found: PacketColumns) -> Steps:
     smallest = size_of(layouts.RADIOTAP) + size_of(layouts.RADIOTAP_PRESENT)
     cursor = found.require(cursor, cursor.read(layouts.RADIOTAP)["size"] >= smallest)
     padded, rest = _pads_header(cursor), cursor.skip(cursor.read(layouts.RADIOTAP)["size"])
@@ -40,13 +40,13 @@ def _pads_header(cursor: Cursor) -> Mask:
     return padded
 
 
-def ppi(cursor: Cursor, found: Findings) -> Steps:
+def ppi(cursor: Cursor, found: PacketColumns) -> Steps:
     cursor = found.require(cursor, cursor.read(layouts.PPI)["size"] >= size_of(layouts.PPI))
     header = cursor.read(layouts.PPI)
     return cursor.skip(header["size"]).branch(header["link_type"], LINK_TYPES)
 
 
-def wifi(cursor: Cursor, found: Findings, padded: bool = False) -> Steps:
+def wifi(cursor: Cursor, found: PacketColumns, padded: bool = False) -> Steps:
     """Of an aggregate frame (A-MSDU), only the first packet is decoded."""
     control = cursor.read(layouts.WIFI_CONTROL)
     is_data = (control["version"] == 0) & (control["type"] == DATA_FRAME)

@@ -5,7 +5,8 @@ from heapq import heappop, heappush
 
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
-from tracekit.formats.pcap.requests import problems
+from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages import problems
 
 cdef enum:
     # The columns of `segments`, in the order of `segments.Segment`.
@@ -81,7 +82,7 @@ cdef class Stream:
 
     cdef bint is_hopeless(self, int64_t seq):
         """Bytes were missed, and are not just late, if the other side has acknowledged them."""
-        if self.held_bytes > problems.MAX_HELD_BYTES or len(self.held) > problems.MAX_HELD_PIECES:
+        if self.held_bytes > limits.MAX_HELD_BYTES or len(self.held) > limits.MAX_HELD_PIECES:
             return True
         return self.acked != UNKNOWN and distance(self.acked, seq) >= 0
 

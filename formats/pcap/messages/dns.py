@@ -5,16 +5,17 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from tracekit.columns.arrow import is_valid
+from tracekit.columns.arrow import Array, is_valid
 from tracekit.formats.binary.interning import decode_name
+from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.decoding import Decoded
-from tracekit.formats.pcap.requests import layouts, problems
-from tracekit.formats.pcap.requests._tcp import Piece
-from tracekit.formats.pcap.requests.conversation import Conversation
-from tracekit.formats.pcap.requests.headed import HeadedRecords
-from tracekit.formats.pcap.requests.innermost import routes
-from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.requests.unpacking import unpacker
+from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import Conversation, HeadedRecords, Opening
+from tracekit.formats.pcap.messages.layouts import unpacker
+from tracekit.formats.pcap.messages.rows import Request, RequestRows, Route
+from tracekit.formats.pcap.messages.segments import Starts, routes
+from tracekit.formats.pcap.protocols.transport import DNS_PORT
 
 _LENGTH = unpacker(layouts.DNS_LENGTH)
 _HEADER = unpacker(layouts.DNS_HEADER)
@@ -108,7 +109,7 @@ class Queries:
                 return
             self._rows.add(self._open.pop(key))
         self._open[key] = request
-        if len(self._open) > problems.MAX_OPEN_QUERIES:
+        if len(self._open) > limits.MAX_OPEN_QUERIES:
             self._rows.add(self._open.pop(next(iter(self._open))))
             self._rows.problems[problems.FORGOTTEN] += 1
 
@@ -163,3 +164,7 @@ def _question(question: bytes) -> tuple[str | None, str | None]:
         return None, None
     kind, _ = _QUESTION.unpack_from(question, at + 1)
     return _TYPES.get(kind, f"TYPE{kind}"), decode_name(b".".join(labels)) or "."
+
+
+def detect(starts: Starts) -> Array:
+    return np.where((starts.src_port == DNS_PORT) | (starts.dst_port == DNS_PORT), Opening.DNS, 0)

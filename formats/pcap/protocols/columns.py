@@ -1,4 +1,4 @@
-"""What the decoders find in a chunk, gathered into columns."""
+"""The columns of `packets` for one chunk, as the header decoders fill them in."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ class Payloads:
     captured: Int64s
 
 
-class Findings:
+class PacketColumns:
     """Columns of numbers, filled in for some rows at a time. A later value replaces an earlier.
 
     Nothing is copied until a column is taken, and not then if one path set all of its rows.
@@ -60,7 +60,7 @@ class Findings:
                 self._pieces[name].append((rows, values))
 
     def put_layer(self, cursor: Cursor, **columns: Array | int) -> None:
-        """Set columns of the cursor's IP layer: the outer ones, or their `inner_` twins."""
+        """Set columns of the cursor's IP layer: the outer ones, or the `inner_` ones."""
         prefix = "inner_" if cursor.inner else ""
         self.put(cursor.rows, **{prefix + name: values for name, values in columns.items()})
 

@@ -1,10 +1,21 @@
 """TLS, timed by turns: what the client sends, and what the server sends until it sends again."""
 
-from tracekit.formats.pcap.requests import problems
-from tracekit.formats.pcap.requests._tcp import UNTIL_OPENING, Piece
-from tracekit.formats.pcap.requests.conversation import Conversation
-from tracekit.formats.pcap.requests.openings import Opening
-from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
+import numpy as np
+
+from tracekit.columns.arrow import Array
+from tracekit.formats.binary.layout import size_of
+from tracekit.formats.binary.records import Records
+from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._tcp import UNTIL_OPENING, Piece
+from tracekit.formats.pcap.messages.conversation import Conversation, Opening
+from tracekit.formats.pcap.messages.rows import Request, RequestRows, Route
+from tracekit.formats.pcap.messages.segments import Starts
+
+_ALERT, _HANDSHAKE, _DATA = 21, 22, 23
+_CLIENT_HELLO = 1
+_TLS_MAJOR, _LAST_TLS_MINOR = 3, 4
+# TLS 1.3 disguises an alert as data: two bytes, their real type and a tag.
+_DISGUISED_ALERT_BYTES = 19
 
 
 class Tls(Conversation):
@@ -41,3 +52,20 @@ class Tls(Conversation):
             self.rows.problems[problems.TIMING_ONLY] += 1
         self._turn = None
         return 0
+
+
+def detect(starts: Starts) -> Array:
+    """Three bytes match by chance in any large download, so a record must also fill its segment."""
+    records = Records(layouts.TLS_HANDSHAKE, starts.data, starts.at)
+    types, stated = records["type"], records["length"]
+    is_tls = (records["major"] == _TLS_MAJOR) & (records["minor"] <= _LAST_TLS_MINOR)
+    is_tls &= starts.captured >= size_of(layouts.TLS_HANDSHAKE)
+    fills = is_tls & (stated == starts.length - size_of(layouts.TLS_RECORD))
+    return np.select(
+        [
+            is_tls & (types == _HANDSHAKE) & (records["message"] == _CLIENT_HELLO),
+            fills & ((types == _ALERT) | (types == _DATA) & (stated == _DISGUISED_ALERT_BYTES)),
+            fills & (types == _DATA),
+        ],
+        [Opening.TLS_HELLO, Opening.TLS_ALERT, Opening.TLS_DATA],
+    )

@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memchr, memcmp, strlen
 
-from tracekit.formats.pcap.requests import heads
+from tracekit.formats.pcap.messages import http1
 
 cdef extern from "<strings.h>" nogil:
     int strncasecmp(const char *one, const char *other, size_t count)
@@ -14,11 +14,11 @@ cdef struct Text:
     Py_ssize_t size
 
 cdef enum:
-    # The places in `NAMES`. From `OTHER_IDS` on they are `heads.OTHER_ID_HEADERS`.
+    # The places in `NAMES`. From `OTHER_IDS` on they are `http1.OTHER_ID_HEADERS`.
     LENGTH, CODING, HOST, TRACEPARENT, OTHER_IDS, MOST_NAMES = 16
 
 cdef tuple NAMES = (
-    b"content-length", b"transfer-encoding", b"host", b"traceparent", *heads.OTHER_ID_HEADERS
+    b"content-length", b"transfer-encoding", b"host", b"traceparent", *http1.OTHER_ID_HEADERS
 )
 cdef bytes name
 cdef Text names[MOST_NAMES]
@@ -51,19 +51,19 @@ def read_request(bytes head not None):
     cdef Text target = take_while(&rest, is_of_target), after = rest
     is_whole, is_simple = True, False
     if not (target.size and take(&rest, b" ") and take_version(&rest) and take_line_end(&rest)):
-        if (form := heads.versionless(copied(target), copied(after))) is None:
+        if (form := http1.versionless(copied(target), copied(after))) is None:
             return None
         is_whole = is_simple = form
     find_headers(after, headers)
     host = copied(headers[HOST])
     if target.at[0] != b"/":
-        host, path = heads.split_target(copied(target), host, is_whole)
+        host, path = http1.split_target(copied(target), host, is_whole)
         target = Text(path, len(path))
     target = take_while(&target, is_of_path)
     return (
         method.at[: method.size].decode("ascii"),
         target.at[: target.size].decode("utf-8", "backslashreplace") or None,
-        heads.host_name(host),
+        http1.host_name(host),
         *trace_ids(headers),
     ), body_length(headers), is_simple
 
@@ -118,7 +118,7 @@ cdef tuple trace_ids(const Text *headers):
     cdef int place
     for place in range(OTHER_IDS, name_count):
         if headers[place].size:
-            return heads.other_ids(*[copied(headers[i]) for i in range(OTHER_IDS, name_count)])
+            return http1.other_ids(*[copied(headers[i]) for i in range(OTHER_IDS, name_count)])
     return None, None, None
 
 

@@ -1,19 +1,35 @@
 """Choosing the TCP segments of a chunk that matter, and sorting them by connection."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s, contiguous, to_numpy
+from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap.decoding import Decoded
-from tracekit.formats.pcap.protocols.transport import DNS_PORT
-from tracekit.formats.pcap.requests.innermost import innermost, routes
-from tracekit.formats.pcap.requests.openings import Opening, openings
-from tracekit.formats.pcap.requests.rows import Route
+from tracekit.formats.pcap.messages import layouts
+from tracekit.formats.pcap.messages.conversation import Opening
+from tracekit.formats.pcap.messages.rows import Route
 
 PORTS = 1 << 16
 _FIN, _SYN, _RST, _ACK = 0x01, 0x02, 0x04, 0x10
+
+
+class Starts(NamedTuple):
+    """The payloads that detectors judge. `letters` is their first four bytes, or 0 if cut off."""
+
+    data: Array
+    at: Int64s
+    length: Int64s
+    captured: Int64s
+    letters: Array
+    src_port: Array
+    dst_port: Array
+
+
+Detectors = Sequence[Callable[[Starts], Array]]
 
 
 class Segment(NamedTuple):
@@ -43,14 +59,14 @@ class Segments(NamedTuple):
     opens: bool
 
 
-def by_connection(decoded: Decoded, busy_ports: Array) -> Iterator[Segments]:
+def by_connection(decoded: Decoded, busy_ports: Array, detectors: Detectors) -> Iterator[Segments]:
     """Yield the segments with data, SYN, FIN or RST that may be on a connection that we read.
 
     `busy_ports` is not zero for both ports of every connection that is being read already.
     """
     if "tcp_flags" not in decoded.columns and "inner_tcp_flags" not in decoded.columns:
         return
-    rows, opens = _chosen(decoded, busy_ports)
+    rows, opens = _chosen(decoded, busy_ports, detectors)
     if not len(rows):
         return
     src, dst = (
@@ -69,14 +85,23 @@ def by_connection(decoded: Decoded, busy_ports: Array) -> Iterator[Segments]:
     yield from map(Segments, routes(decoded, rows[firsts]), np.split(table, firsts[1:]), any_opens)
 
 
-def _chosen(decoded: Decoded, busy_ports: Array) -> tuple[Int64s, Array]:
+def _openings(decoded: Decoded, src: Array, dst: Array, detectors: Detectors) -> Array:
+    """Return the `Opening` of each payload. The first detector that finds one decides."""
+    payloads, data = decoded.payloads, decoded.frames.data
+    rows = np.flatnonzero(payloads.lengths > 0)
+    at, length, captured = payloads.starts[rows], payloads.lengths[rows], payloads.captured[rows]
+    kept = np.minimum(length, 4)
+    letters = Records(layouts.FIRST_LETTERS, data, at)["letters"] & (1 << 8 * kept) - 1
+    starts = Starts(data, at, length, captured, letters * (captured >= kept), src[rows], dst[rows])
+    opens, found = np.zeros(len(src), np.int8), [detect(starts) for detect in detectors]
+    opens[rows] = np.select([each != 0 for each in found], found)
+    return opens
+
+
+def _chosen(decoded: Decoded, busy_ports: Array, detectors: Detectors) -> tuple[Int64s, Array]:
     payloads = decoded.payloads
-    opens = openings(decoded.frames.data, payloads)
     src, dst = innermost(decoded, "src_port"), innermost(decoded, "dst_port")
-    dns = np.flatnonzero((src == DNS_PORT) | (dst == DNS_PORT))
-    opens[dns[(payloads.lengths[dns] > 0) & (opens[dns] == Opening.NONE)]] = Opening.DNS
-    if not (opens.any() or busy_ports.any()):
-        return dns[:0], opens[:0]
+    opens = _openings(decoded, src, dst, detectors)
     flags = innermost(decoded, "tcp_flags")
     matters = (flags >= 0) & (payloads.lengths >= (flags & (_FIN | _SYN | _RST) == 0))
     if decoded.frames.timed is not None:
@@ -106,3 +131,26 @@ def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array) -> Segm
         time=frames.times[rows],
         frame=rows + frames.first_frame,
     )
+
+
+def innermost(decoded: Decoded, name: str) -> Array:
+    """Return a numeric column, or the codes of a column of addresses. Unknown is -1."""
+    outer = _numbers(decoded, name)
+    if "inner_src" not in decoded.columns:
+        return outer
+    return np.where(_numbers(decoded, "inner_src") >= 0, _numbers(decoded, f"inner_{name}"), outer)
+
+
+def routes(decoded: Decoded, rows: Int64s) -> list[Route]:
+    # All address columns of a chunk share one dictionary.
+    names = contiguous(decoded.columns["src"]).dictionary
+    src, dst, src_port, dst_port = (innermost(decoded, name)[rows] for name in Route._fields)
+    addresses = (names.take(codes).to_pylist() for codes in (src, dst))
+    return list(map(Route, *addresses, src_port.tolist(), dst_port.tolist()))
+
+
+def _numbers(decoded: Decoded, name: str) -> Array:
+    column = decoded.columns.get(name)
+    if column is None:
+        return np.full(len(decoded.frames), -1)
+    return to_numpy(column.indices if isinstance(column, pa.DictionaryArray) else column)

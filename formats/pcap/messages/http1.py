@@ -1,9 +1,23 @@
-"""The rarer parts of an HTTP/1 request's head, which the kernel leaves to these functions."""
+"""HTTP/1: its detector, and the rarer parts of a head, which the kernels leave to Python."""
 
 import re
 from functools import lru_cache
 
+import numpy as np
+
+from tracekit.columns.arrow import Array
+from tracekit.formats.pcap.messages.conversation import Opening
+from tracekit.formats.pcap.messages.segments import Starts
 from tracekit.model import span_ids
+
+# Other methods are read too, but only on a connection that is already known to carry HTTP.
+_HTTP_STARTS = (
+    *("HTTP", "GET ", "POST", "PUT ", "HEAD", "DELETE", "PATCH", "OPTIONS", "CONNECT", "TRACE"),
+    *("QUERY", "PURGE", "PROPFIND", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"),
+    *("NOTIFY", "SUBSCRIBE", "UNSUBSCRIBE"),
+)
+# A segment may be as short as one byte.
+_PREFIXES = [int.from_bytes(s[:n].encode(), "little") for s in _HTTP_STARTS for n in (1, 2, 3, 4)]
 
 # These are the arguments of `other_ids`.
 OTHER_ID_HEADERS = (b"b3", b"uber-trace-id", b"x-b3-traceid", b"x-b3-spanid", b"x-b3-parentspanid")
@@ -55,3 +69,7 @@ def other_ids(b3: bytes, uber: bytes, *b3_parts: bytes) -> Ids:
         except ValueError:
             continue
     return None, None, None
+
+
+def detect(starts: Starts) -> Array:
+    return np.isin(starts.letters, _PREFIXES) * Opening.HTTP

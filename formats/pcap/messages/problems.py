@@ -1,17 +1,7 @@
-"""The limits on what is held while requests are rebuilt, and everything that can be reported."""
+"""Everything that can be reported while requests are rebuilt."""
 
+from tracekit.formats.pcap.limits import MAX_CONNECTIONS, MAX_HEAD_BYTES, MAX_PIPELINED
 from tracekit.model.diagnostics import Problem
-
-# Beyond this, the connection that has been idle longest is forgotten.
-MAX_CONNECTIONS = 1 << 16
-# Beyond either, the missing bytes that a stream waits for are given up.
-MAX_HELD_BYTES = 4 << 20
-MAX_HELD_PIECES = 4096
-# A longer head counts as cut off there.
-MAX_HEAD_BYTES = 64 << 10
-# Beyond these, the oldest request counts as unanswered: on one connection, and for all of DNS.
-MAX_PIPELINED = 1024
-MAX_OPEN_QUERIES = 1 << 16
 
 TIMING_ONLY = Problem(
     "requests_timing_only",

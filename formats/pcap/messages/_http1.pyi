@@ -1,5 +1,5 @@
-from tracekit.formats.pcap.requests._tcp import Piece
-from tracekit.formats.pcap.requests.conversation import Conversation
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import Conversation
 
 class Http1(Conversation):
     """HTTP/0.9 to 1.1. Bodies are passed over by their length, and never read.

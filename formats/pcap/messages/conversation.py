@@ -1,12 +1,50 @@
-"""Walking a stream of records, each of which starts with a header that gives its length."""
+"""What the readers of all protocols share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from enum import IntEnum
 
-from tracekit.formats.pcap.requests._tcp import Piece
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.rows import RequestRows, Route
+
+
+class Opening(IntEnum):
+    """What a segment starts with, as the `detect` function of its protocol tells."""
+
+    NONE = 0
+    HTTP = 1
+    HTTP2 = 2
+    DNS = 3
+    TLS_HELLO = 4
+    TLS_DATA = 5
+    TLS_ALERT = 6
+
+
+class Conversation(ABC):
+    """Reads both directions of a connection. Side `i` sends along `routes[i]`."""
+
+    def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
+        self.routes = routes
+        self.rows = rows
+
+    @abstractmethod
+    def unwanted(self, side: int) -> int:
+        """Tell how many of a side's next bytes need not be seen, or return `UNTIL_OPENING`."""
+
+    @abstractmethod
+    def take(self, side: int, piece: Piece) -> None:
+        """Read a side's next piece."""
+
+    @abstractmethod
+    def close(self, ended: bool) -> int:
+        """Add the open requests to `rows`, and return how many are left without an end.
+
+        `ended` tells that the connection was closed, and not that we stopped following it.
+        """
 
 
 class HeadedRecords:
-    """Where a header is missing or makes no sense, it tries again at the next segment.
+    """A stream of records whose headers give their lengths. A bad one costs its segment.
 
     `wanted` is given the start of a record, and says how much of it it needs in all. `on_start`
     is given that much, or what was captured of it, with the piece and the byte at which it began;

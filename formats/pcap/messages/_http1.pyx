@@ -6,10 +6,12 @@ import re
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memchr
 
-from tracekit.formats.pcap.requests import _tcp, problems
-from tracekit.formats.pcap.requests._heads import CHUNKED, UNKNOWN_LENGTH, UNSTATED
-from tracekit.formats.pcap.requests._heads import read_reply, read_request
-from tracekit.formats.pcap.requests.openings import Opening
+from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages import _tcp
+from tracekit.formats.pcap.messages import problems
+from tracekit.formats.pcap.messages._heads import CHUNKED, UNKNOWN_LENGTH, UNSTATED
+from tracekit.formats.pcap.messages._heads import read_reply, read_request
+from tracekit.formats.pcap.messages.conversation import Opening
 
 cdef enum Part:
     # What comes after the unwanted bytes.
@@ -101,7 +103,7 @@ cdef class Http1:
                 framer.unwanted -= passed
                 at += passed
             elif at >= len(data) or (
-                framer.partial and len(framer.partial) >= problems.MAX_HEAD_BYTES
+                framer.partial and len(framer.partial) >= limits.MAX_HEAD_BYTES
             ):
                 self.give_up(side)
             elif framer.part == HEAD:
@@ -205,7 +207,7 @@ cdef class Http1:
             replies.unwanted, replies.part = UNTIL_CLOSE, END
             return
         self.waiting.append(asked)
-        if len(self.waiting) > 1 and len(self.waiting) > problems.MAX_PIPELINED:
+        if len(self.waiting) > 1 and len(self.waiting) > limits.MAX_PIPELINED:
             self.finish(self.waiting.pop(0), None)
             self.rows.problems[problems.FORGOTTEN] += 1
 

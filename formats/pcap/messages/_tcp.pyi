@@ -1,8 +1,8 @@
 from collections.abc import Callable, Mapping
 
 from tracekit.columns.arrow import Array, Int64s
-from tracekit.formats.pcap.requests.conversation import Conversation
-from tracekit.formats.pcap.requests.rows import RequestRows, Route
+from tracekit.formats.pcap.messages.conversation import Conversation
+from tracekit.formats.pcap.messages.rows import RequestRows, Route
 
 UNTIL_OPENING: int
 

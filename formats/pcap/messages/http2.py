@@ -2,12 +2,16 @@
 
 from functools import partial
 
-from tracekit.formats.pcap.requests import layouts, problems
-from tracekit.formats.pcap.requests._tcp import Piece
-from tracekit.formats.pcap.requests.conversation import Conversation
-from tracekit.formats.pcap.requests.headed import HeadedRecords
-from tracekit.formats.pcap.requests.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.requests.unpacking import unpacker
+import numpy as np
+
+from tracekit.columns.arrow import Array
+from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import Conversation, HeadedRecords, Opening
+from tracekit.formats.pcap.messages.layouts import unpacker
+from tracekit.formats.pcap.messages.rows import Request, RequestRows, Route
+from tracekit.formats.pcap.messages.segments import Starts
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FRAME = unpacker(layouts.HTTP2_FRAME)
@@ -63,7 +67,7 @@ class Http2(Conversation):
         route, identity = self.routes[side], start.identity(at)
         self._open[stream] = Request(route, "HTTP/2", start.first_time, start.frame, identity)
         self.rows.problems[problems.TIMING_ONLY] += 1
-        if len(self._open) > problems.MAX_PIPELINED:
+        if len(self._open) > limits.MAX_PIPELINED:
             self.rows.add(self._open.pop(next(iter(self._open))))
             self.rows.problems[problems.FORGOTTEN] += 1
 
@@ -75,3 +79,7 @@ class Http2(Conversation):
 
 def _header_size(known: bytes) -> int:
     return _FRAME.size
+
+
+def detect(starts: Starts) -> Array:
+    return np.where(starts.letters == int.from_bytes(_PREFACE[:4], "little"), Opening.HTTP2, 0)
