@@ -1,6 +1,5 @@
 """Reading a capture: frame it in order, decode its chunks in parallel, and emit their rows."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -20,15 +19,13 @@ from tracekit.formats.pcap.ng.interfaces import Interfaces
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.reading import HEAD_BYTES, Capture, Piece, Sink
-
-# `tcpdump -C` numbers its files after the suffix.
-_SUFFIXES = re.compile(r"(?<=.)(\.(pcapng|pcap\d*|cap|dmp|ntar|gz|zst|zstd|xz))+$", re.IGNORECASE)
+from tracekit.model.suffixes import COUNTED_PCAP, stem
 
 
 def read(capture: Capture, sink: Sink) -> None:
     """Emit the `packets`, `counters`, `losses` and `_requests` of a pcap or pcapng capture."""
     sink.state_clock(WALL_CLOCK)
-    name = _SUFFIXES.sub("", capture.series or PurePosixPath(capture.source).name)
+    name = stem(capture.series or PurePosixPath(capture.source).name, COUNTED_PCAP)
     throughput, requests = Throughput(), Rebuilder(sink)
     ledgers: dict[str, DropLedger] = {}
     before = 0

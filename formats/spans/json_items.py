@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO
 
-from tracekit.formats.binary.text import encoding_of
 from tracekit.formats.spans import problems
 from tracekit.model.diagnostics import DiagnosticLog
 
@@ -66,7 +65,7 @@ class _Text:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._decoder = codecs.getincrementaldecoder(encoding_of(file.read(8)))("replace")
+        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(file.read(4)))("replace")
         file.seek(0)
         self._text = ""
         self._at = self._document_at = self._dropped_lines = 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.formats.binary.interning import Interner, decode_name, distinct_keys
-from tracekit.formats.binary.text import decode_text, encoding_of
+from tracekit.formats.binary.text import decode_text
 from tracekit.formats.symbols._lines import split_lines
 from tracekit.formats.symbols.findings import UnusableError
 from tracekit.formats.symbols.table import PAGE_BYTES, SymbolTable, implied_ends
@@ -84,11 +84,7 @@ def read_perf_map(path: Path) -> SymbolTable:
 
 
 def _read_text(path: Path) -> bytearray:
-    """Read a file as UTF-8 that ends with a newline. The usual file needs no decoding."""
+    """Read a file as UTF-8 that ends with a newline."""
     if path.stat().st_size > MAX_LISTING_BYTES:
         raise UnusableError(f"it is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
-    data = path.read_bytes()
-    is_plain_utf8 = encoding_of(data[:8]) == "utf-8-sig" and data[:1].isascii()
-    if not is_plain_utf8 or b"\n" not in data or b"\x1b" in data:
-        data = decode_text(data).encode()
-    return bytearray().join((data, b"\n"))
+    return bytearray().join((decode_text(path.read_bytes()).encode(), b"\n"))

@@ -183,7 +183,7 @@ def test_a_crash_an_exception_or_a_timeout_fails_that_job_alone(tmp_path):
 
 
 def test_a_worker_that_dies_while_idle_fails_nothing():
-    workers = LocalWorkers(1, 1, "spawn")
+    workers = LocalWorkers(1, 1, None, "spawn")
     try:
         ((_, pid),) = workers.run(os.readlink, ["/proc/self"], None)
         os.kill(int(pid), signal.SIGKILL)

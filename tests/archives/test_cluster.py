@@ -23,7 +23,7 @@ from tests.archives.support import (
 from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import package
 from tests.support.samples import lay_out
-from tracekit.batch.cluster import ClusterWorkers
+from tracekit.batch.execution import ClusterWorkers
 from tracekit.errors import TracekitError
 
 ON_LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")

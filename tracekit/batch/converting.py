@@ -1,12 +1,16 @@
-"""One job, as a worker runs it."""
+"""One job: running it in a worker, and measuring or removing its outputs."""
 
+import os
+import shutil
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from tracekit.batch.index import Record, Status
-from tracekit.batch.loading import load_one_of_many
-from tracekit.batch.outputs import total_bytes
 from tracekit.batch.planning import LEFT_OUT, Job
+from tracekit.batch.source_options import load_one_of_many
 from tracekit.errors import InputError, TracekitError
 from tracekit.inputs.files import display_name, why_unread
 from tracekit.model.diagnostics import DiagnosticLog, warnings_among
@@ -14,6 +18,8 @@ from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.export import choose_destination, export
 from tracekit.pipeline.load import NO_CAPTURE
 from tracekit.pipeline.select import UnmatchedGlobError
+from tracekit.store.disk.atomic import is_partial
+from tracekit.store.disk.manifest import is_store
 
 
 def convert(job: Job) -> Record:
@@ -71,3 +77,38 @@ def _explained(error: InputError, job: Job) -> str:
 
 def _encodable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def total_bytes(outputs: Iterable[Path]) -> int | None:
+    """Sum the sizes of files and stores. None if one is missing."""
+    try:
+        return sum(map(_size, outputs))
+    except OSError:
+        return None
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(part.stat().st_size for part in os.scandir(path))
+    except NotADirectoryError:
+        return path.stat().st_size
+
+
+def remove_outputs(outputs: Iterable[Path]) -> None:
+    """Remove files and stores. Any other folder is not ours, and stays."""
+    for path in outputs:
+        if is_store(path) or not os.path.isdir(path):  # noqa: PTH112, as it never raises.
+            _remove(path)
+
+
+def remove_partial_outputs(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            for name in filter(is_partial, os.listdir(folder)):  # noqa: PTH208
+                _remove(folder / name)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -92,7 +92,7 @@ def read_records(folder: Path) -> dict[str, Record]:
 
 
 class Index:
-    """Whatever `add` was given survives `kill -9`."""
+    """The rows of a running batch. Whatever `add` was given survives `kill -9`."""
 
     def __init__(self, folder: Path, journal: TextIO) -> None:
         self._folder = folder

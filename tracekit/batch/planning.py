@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tracekit.batch.discovery import Entry, discover
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
-from tracekit.batch.loading import require_matches
-from tracekit.batch.source_options import SourceOptions
-from tracekit.batch.survey import Entry, Kind, survey
+from tracekit.batch.source_options import SourceOptions, require_matches
 from tracekit.errors import InputError, UsageError
 from tracekit.inputs.files import display_name
+from tracekit.inputs.walking import Kind
 from tracekit.model.catalog import TABLES
 from tracekit.pipeline.options import check_options
 from tracekit.pipeline.registry import converters, plugins
@@ -21,7 +21,7 @@ from tracekit.version import VERSION
 
 LEFT_OUT = "--only or --skip leaves it out"
 
-_STARTS_A_JOB = (Kind.CAPTURE, Kind.DAMAGED)
+_STARTS_A_JOB = (Kind.CAPTURE, Kind.UNREADABLE)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class _Group:
 
 
 def plan(request: Request) -> Plan:
-    """Reads the archive and writes nothing."""
+    """List the jobs, and the files that are in none. Nothing is written."""
     archive, output = request.archive.resolve(), request.output.resolve()
     suffixes = _suffixes(request.formats)
     checked = check_options(request.options)
@@ -84,7 +84,7 @@ def plan(request: Request) -> Plan:
         raise UsageError(f"{request.output} is a file; give -o a folder")
     if archive == output:
         raise UsageError("a batch never writes among its inputs; give -o a folder of its own")
-    entries = survey(request.archive.absolute(), output)
+    entries = discover(request.archive.absolute(), output)
     groups = list(_groups(entries, archive, request.depth))
     if not groups:
         raise InputError(display_name(request.archive), "it holds no capture", "check the path")
@@ -101,7 +101,7 @@ def plan(request: Request) -> Plan:
         outputs = names.claim(group.name)
         record = _pending_record(group, list(outputs.values()), (settings, sorted(own.items())))
         paths = {to: output / name for to, name in outputs.items()}
-        damage = [f"{e.name}: {e.reason}" for e in group.entries if e.kind is Kind.DAMAGED]
+        damage = [f"{e.name}: {e.reason}" for e in group.entries if e.kind is Kind.UNREADABLE]
         jobs.append(
             Job(record, group.inputs, paths, own, request.all_events, request.strict, damage)
         )
@@ -128,7 +128,7 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
     alone = []
     for entry in entries:
         parts = entry.name.parts
-        if entry.kind is Kind.BUNDLE:
+        if entry.kind is Kind.ARCHIVE:
             yield _Group(entry.name, [entry.path], [entry], None)
         elif depth is not None and len(parts) > depth:
             in_folder[parts[:depth]].append(entry)
@@ -141,7 +141,7 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
         name = entry.name if entry.name.parts else whole
         yield _Group(name, [member.path for member in members], members, [name.name])
     for parts, inside in in_folder.items():
-        members = [entry for entry in inside if entry.kind is not Kind.OTHER]
+        members = [entry for entry in inside if entry.kind not in (Kind.OTHER, Kind.STORE)]
         if any(entry.kind in _STARTS_A_JOB for entry in members):
             folder = members[0].path.parents[len(members[0].name.parts) - len(parts) - 1]
             captures = [entry for entry in members if entry.kind is Kind.CAPTURE]
@@ -150,7 +150,7 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
 
 
 def _refuse_typos(globs: Sequence[str], groups: Sequence[_Group]) -> None:
-    """Event tables, and the sources in a tar or zip, are not known until their jobs run."""
+    """Refuse globs that cannot match. Event tables, and what a tar holds, are not known yet."""
     if all(group.sources is not None for group in groups):
         sources = [source for group in groups for source in group.sources or ()]
         require_matches((glob for glob in globs if not {".", "*"} & set(glob)), sources, [*TABLES])
@@ -185,7 +185,7 @@ def _pending_record(group: _Group, outputs: list[str], settings: object) -> Reco
 
 
 class _OutputNames:
-    """An output is its input's whole name plus a suffix, so that `a.pcap` and `a.cap` differ."""
+    """Names each output by its input's whole name and a suffix, so `a.pcap` and `a.cap` differ."""
 
     def __init__(self, groups: Sequence[_Group], suffixes: Mapping[str, str]) -> None:
         self._suffixes = suffixes

@@ -1,6 +1,7 @@
 """Asking one question of every store under a folder."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -8,16 +9,21 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from tracekit.batch.execution import Execution
 from tracekit.batch.index import INDEX_NAME
-from tracekit.batch.workers import Execution, Failure
-from tracekit.errors import TracekitError, UsageError
+from tracekit.batch.source_options import SourceOptions, load_one_of_many, require_matches
+from tracekit.batch.workers import Failure
+from tracekit.errors import InputError, TracekitError, UsageError
+from tracekit.inputs.files import display_name
+from tracekit.inputs.walking import Walk
 from tracekit.model.catalog import TABLES
 from tracekit.model.diagnostics import Diagnostic, Problem
 from tracekit.model.tables import Tables
 from tracekit.pipeline.options import check_options
 from tracekit.pipeline.progress import Progress
-from tracekit.store.disk.archive import TRACE, ArchiveTables, EventSchemas
-from tracekit.store.disk.finding import Store, find_stores
+from tracekit.store.disk.archive import TRACE, ArchiveTables, EventSchemas, Store
+from tracekit.store.disk.atomic import is_partial
+from tracekit.store.disk.manifest import MANIFEST_NAME, STORE_SUFFIX, is_store, read_manifest
 
 
 class _Part(NamedTuple):
@@ -26,11 +32,11 @@ class _Part(NamedTuple):
 
 
 class Archive:
-    """`options` select from each trace. One that they leave nothing of has no rows."""
+    """The stores under a folder. `options` select from each, and may leave nothing of some."""
 
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         self._folder = folder
-        self._stores = find_stores(folder)
+        self._stores = _find_stores(folder)
         self._event_schemas = EventSchemas(self._stores)
         given = {name: options[name] for name in check_options(options)}
         if given.keys() & {"only", "skip"}:
@@ -75,8 +81,6 @@ class Archive:
 
     def _narrowed(self, options: Mapping[str, Any]) -> list[_Part]:
         """Give each store the globs that concern it, and leave out those that they exclude."""
-        from tracekit.batch.loading import require_matches
-        from tracekit.batch.source_options import SourceOptions
 
         whole = ArchiveTables(self._stores, self._event_schemas)
         rows = whole.sql("select trace, list(source) as sources from sources group by all")
@@ -93,6 +97,41 @@ class Archive:
         raise UsageError("--only and --skip leave no source to read")
 
 
+def _find_stores(folder: Path) -> list[Store]:
+    """List them in order of `trace`. One that cannot be read is an error: totals would be wrong."""
+    top = Path(os.path.abspath(folder))  # noqa: PTH100
+    root = top.parent if is_store(top) else top
+    stores: dict[str, Store] = {}
+    for path in _store_paths(top):
+        trace = str(path.relative_to(root)).removesuffix(STORE_SUFFIX)
+        if trace in stores:
+            raise InputError(str(path), f"another store is named {trace} too", "rename one")
+        if str(path) != display_name(path):
+            raise InputError(
+                ascii(str(path)), "SQL cannot open a path that is not UTF-8", "rename it"
+            )
+        stores[trace] = Store(trace, root, path, frozenset(read_manifest(path).tables))
+    if not stores:
+        raise InputError(str(folder), "it holds no store", "make some with `tracekit batch`")
+    return [stores[trace] for trace in sorted(stores)]
+
+
+def _store_paths(top: Path) -> Iterator[Path]:
+    walk = Walk(top)
+    for path, name in walk:
+        if name.parts and (is_partial(path.name) or not os.path.isdir(path)):  # noqa: PTH112
+            continue
+        try:
+            if not walk.is_new(path):
+                continue
+            if is_store(path) or (path.suffix == STORE_SUFFIX and (path / MANIFEST_NAME).exists()):
+                yield path
+            else:
+                walk.enter(path, name)
+        except OSError as error:
+            raise InputError(str(path), error.strerror or "", "name a folder of stores") from error
+
+
 def _tables(parts: Sequence[_Part], schemas: EventSchemas) -> Tables:
     is_whole = not any(part.options for part in parts)
     stores = [part.store for part in parts]
@@ -101,7 +140,6 @@ def _tables(parts: Sequence[_Part], schemas: EventSchemas) -> Tables:
 
 def _select(parts: Sequence[_Part]) -> dict[str, Tables]:
     """Raise `UsageError` if the options fit no trace at all."""
-    from tracekit.batch.loading import load_one_of_many
 
     selected, misfits = {}, []
     for store, options in parts:

@@ -5,11 +5,17 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracekit.batch.converting import convert, failed
+from tracekit.batch.converting import (
+    convert,
+    failed,
+    remove_outputs,
+    remove_partial_outputs,
+    total_bytes,
+)
+from tracekit.batch.execution import Execution
 from tracekit.batch.index import Index, Record, Status, locked_index, read_records
-from tracekit.batch.outputs import remove_outputs, remove_partial_outputs, total_bytes
 from tracekit.batch.planning import Job, Plan, Request, plan
-from tracekit.batch.workers import Execution, Failure
+from tracekit.batch.workers import Failure
 from tracekit.pipeline.progress import Progress
 
 _SUCCEEDED = (Status.DONE, Status.WARNED)
@@ -17,7 +23,7 @@ _SUCCEEDED = (Status.DONE, Status.WARNED)
 
 @dataclass(frozen=True)
 class Outcome:
-    """`records` are the rows of the index, and `unchanged` names the jobs that needed no work."""
+    """The rows of the index, and the names of the jobs that needed no work."""
 
     records: list[Record]
     unchanged: frozenset[str]

@@ -9,23 +9,21 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from tracekit.columns.budget import chosen_budget, default_workers, set_budget
+from tracekit.columns.budget import set_budget
 from tracekit.errors import TracekitError, describe_fault
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A forked worker is warm at once. Only Linux's system libraries are safe to fork.
-_QUICKEST_START = "fork" if sys.platform == "linux" else "spawn"
 _POLL_SECONDS = 1
 
 
@@ -36,43 +34,8 @@ class Failure:
     reason: str
 
 
-class Workers(Protocol):
-    def run(
-        self, function: Callable[[Item], Result], items: Sequence[Item], timeout: float | None
-    ) -> Iterator[tuple[Item, Result | Failure]]:
-        """Yield each item with its outcome, as they finish. `timeout` is in seconds per item."""
-
-    def close(self) -> None:
-        """Stop whatever still runs."""
-
-
-@dataclass(frozen=True)
-class Execution:
-    """Where work runs: on a Dask `scheduler`, or else in `jobs` processes, or as many as fit."""
-
-    jobs: int | None = None
-    scheduler: str | None = None
-    timeout: float | None = None
-
-    def run(
-        self, function: Callable[[Item], Result], items: Sequence[Item]
-    ) -> Generator[tuple[Item, Result | Failure], None, None]:
-        """As `Workers.run`. Closing the generator stops the workers."""
-        if items:
-            with closing(self._start(len(items))) as workers:
-                yield from workers.run(function, items, self.timeout)
-
-    def _start(self, item_count: int) -> Workers:
-        if self.scheduler is None:
-            processes = min(self.jobs or default_workers(), item_count)
-            return LocalWorkers(processes, processes, chosen_budget(), _QUICKEST_START)
-        from tracekit.batch.cluster import ClusterWorkers
-
-        return ClusterWorkers(self.scheduler)
-
-
 class LocalWorkers:
-    """`sharing` is how many workers, these included, share the machine and `memory`."""
+    """A pool of processes. `sharing` workers, these included, share the machine and `memory`."""
 
     def __init__(self, processes: int, sharing: int, memory: int | None, start_method: str) -> None:
         from pebble import ProcessPool
@@ -91,6 +54,7 @@ class LocalWorkers:
     def run(
         self, function: Callable[[Item], Result], items: Sequence[Item], timeout: float | None
     ) -> Iterator[tuple[Item, Result | Failure]]:
+        """Yield each item with its outcome, as they finish. `timeout` is in seconds per item."""
         waiting = deque((item, True) for item in items)
         running: dict[Future[Any], tuple[Item, bool]] = {}
         while waiting or running:

@@ -7,7 +7,7 @@ from typer import Option
 from tracekit.errors import UsageError
 
 if TYPE_CHECKING:
-    from tracekit.batch.workers import Execution
+    from tracekit.batch.execution import Execution
 
 JobsFlag = Annotated[
     int | None,
@@ -26,7 +26,7 @@ TimeoutFlag = Annotated[
 
 
 def execution(jobs: int | None, scheduler: str | None, timeout: str | None) -> "Execution":
-    from tracekit.batch.workers import Execution
+    from tracekit.batch.execution import Execution
 
     if jobs and scheduler:
         raise UsageError("--jobs does not apply with --scheduler; size the workers themselves")

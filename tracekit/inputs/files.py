@@ -1,16 +1,23 @@
-"""A file among the inputs, seen through its compression."""
+"""A file among the inputs, seen through its compression, and watched while it is read."""
 
 import os
 import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from tracekit.errors import InputError, writing_temporary_files
-from tracekit.inputs.compression import decompress, decompressed_head, decompressor_for
-from tracekit.inputs.workspace import Workspace
+from tracekit.formats.binary.chunks import TAIL_BYTES
+from tracekit.inputs.workspace import Workspace, decompress, decompressed_head, decompressor_for
+from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import HEAD_BYTES
 
 MAX_COMPRESSION_LAYERS = 3
+
+_CAUSE = "it shrank or was overwritten while it was read"
+_ADVICE = "read a copy of it, or stop the recorder first"
+CHANGED = Problem("input_changed", "warning", f"{_CAUSE}, so records may be missing; {_ADVICE}")
 
 
 def display_name(path: str | os.PathLike[str]) -> str:
@@ -31,7 +38,7 @@ def why_unread(error: InputError) -> str:
 
 
 class InputFile:
-    """`head` is the start of the plain content. `name` is what diagnostics call the file."""
+    """A file that may be compressed. `head` is the start of its plain content."""
 
     def __init__(self, path: Path, name: str, workspace: Workspace) -> None:
         self.path = path
@@ -78,3 +85,40 @@ def saved_stream(stream: BinaryIO, name: str, workspace: Workspace) -> Path:
         with path.open("wb") as file:
             shutil.copyfileobj(stream, file, 1 << 20)
     return path
+
+
+@contextmanager
+def watching(
+    source: str, files: Sequence[Path], report: Callable[[Problem], None]
+) -> Iterator[None]:
+    """Report if a file loses its last bytes during the block. Growing is no change.
+
+    Its size would not tell: a recorder that writes on after a truncation leaves a hole of zeros.
+    """
+    before = [(file, status := file.stat(), _tail(file, status.st_size)) for file in files]
+
+    def changed() -> bool:
+        return any(_has_changed(*each) for each in before)
+
+    try:
+        yield
+    except Exception as error:
+        # A reader's second pass relies on what its first one found.
+        if changed():
+            raise InputError(source, _CAUSE, _ADVICE) from error
+        raise
+    if changed():
+        report(CHANGED)
+
+
+def _has_changed(path: Path, status: os.stat_result, tail: bytes) -> bool:
+    """A file that was removed or renamed stays whole for the reader that has it open."""
+    try:
+        return os.path.samestat(path.stat(), status) and _tail(path, status.st_size) != tail
+    except FileNotFoundError:
+        return False
+
+
+def _tail(path: Path, end: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(end - file.seek(max(0, end - TAIL_BYTES)))

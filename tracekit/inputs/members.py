@@ -6,21 +6,40 @@ import stat
 import struct
 import tarfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import IO
 
-from tracekit.inputs.compression import DAMAGE
-from tracekit.inputs.cut_zip import members_from_front
+import construct as c
+
+from tracekit.inputs.workspace import DAMAGE
 
 ARCHIVE_DAMAGE = (*DAMAGE, tarfile.TarError, zipfile.BadZipFile, struct.error, ValueError)
 _TAR_MAGIC_OFFSET = 257
 _ZIP_NAME_IS_UTF8 = 0x800
 _BLOCK_BYTES = 1 << 20
+
+_ZIP_LOCAL_HEADER = c.Struct(
+    c.Const(b"PK\x03\x04"),
+    "version" / c.Int16ul,
+    "flags" / c.FlagsEnum(c.Int16ul, encrypted=0x1, sizes_follow=0x8),
+    "method" / c.Int16ul,
+    "modified" / c.Int32ul,
+    "crc" / c.Int32ul,
+    "packed_size" / c.Int32ul,
+    "size" / c.Int32ul,
+    "name_length" / c.Int16ul,
+    "extra_length" / c.Int16ul,
+    "name" / c.Bytes(c.this.name_length),
+    c.Bytes(c.this.extra_length),
+)
+
+_LONGEST_DESCRIPTOR = 24
+_PACKED_BLOCK_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -108,7 +127,7 @@ def _zip_entries(path: Path) -> Iterator[Member]:
             archive = zipfile.ZipFile(file)
         except (zipfile.BadZipFile, NotImplementedError):
             file.seek(0)
-            yield from starmap(Member, members_from_front(file))
+            yield from _members_from_front(file)
         else:
             yield from (_zip_member(archive, entry) for entry in archive.infolist())
 
@@ -128,3 +147,35 @@ def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Member:
 def _zip_blocks(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Iterator[bytes]:
     with archive.open(entry) as content:
         yield from iter(partial(content.read, _BLOCK_BYTES), b"")
+
+
+def _members_from_front(file: IO[bytes]) -> Iterator[Member]:
+    """Read a zip that a cut has robbed of its directory, which zipfile needs. Always raises."""
+    while True:
+        offset = file.tell()
+        try:
+            header = _ZIP_LOCAL_HEADER.parse_stream(file)
+        except c.ConstructError as error:
+            raise zipfile.BadZipFile(f"no member or directory at offset {offset}") from error
+        is_deflated = header.method == zipfile.ZIP_DEFLATED
+        is_sized = header.method == zipfile.ZIP_STORED and not header.flags.sizes_follow
+        if header.flags.encrypted or not (is_deflated or is_sized):
+            raise zipfile.BadZipFile(f"the member at offset {offset} needs the lost directory")
+        name = header.name.decode("utf-8", "backslashreplace")
+        yield Member(name, _inflated(file) if is_deflated else _stored(file, header.size))
+        if header.flags.sizes_follow:
+            start = file.tell()
+            file.seek(start + max(0, file.read(_LONGEST_DESCRIPTOR + 4).find(b"PK\x03\x04")))
+
+
+def _stored(file: IO[bytes], size: int) -> Iterator[bytes]:
+    while size and (block := file.read(min(size, _PACKED_BLOCK_BYTES))):
+        size -= len(block)
+        yield block
+
+
+def _inflated(file: IO[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    while not inflater.eof and (block := file.read(_PACKED_BLOCK_BYTES)):
+        yield inflater.decompress(block)
+    file.seek(file.tell() - len(inflater.unused_data))

@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from tracekit.errors import UsageError
-from tracekit.inputs.walking import Contents, FoundCapture
+from tracekit.inputs.contents import Contents, FoundCapture
 from tracekit.model.reading import SideFile
 
 DEFAULT_MACHINE = "host"
@@ -16,7 +16,7 @@ DEFAULT_MACHINE = "host"
 
 @dataclass(frozen=True)
 class NamedCapture:
-    """`home` is the machine that its place among the inputs gives it."""
+    """A capture with its name. `home` is the machine that its place among the inputs gives it."""
 
     source: str
     home: str
@@ -53,7 +53,7 @@ def matches_source(glob: str, source: str) -> bool:
 
 
 def name_captures(inputs: Sequence[Contents], machines: Mapping[str, str]) -> list[NamedCapture]:
-    """`machines` maps globs of sources to names; the last that matches counts."""
+    """Name the captures of all inputs. In `machines`, the last glob that matches counts."""
     several_folders = sum(bool(c.folder and c.captures) for c in inputs) > 1
     captures: dict[PurePosixPath, tuple[FoundCapture, _Place]] = {}
     side_files = []
@@ -130,7 +130,7 @@ def _default(place: _Place) -> str:
 
 
 def _real_folder(place: _Place) -> dict[Path, str]:
-    """Name it as side files are, by its path in the input: an archive's is a temporary one."""
+    """Map the machine's folder on disk, which may be temporary, to its name in the input."""
     contents = place.contents
     if contents.folder is None:
         return {}

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
-from tracekit.inputs.compression import COMPRESSION_SUFFIXES
+from tracekit.model.suffixes import PCAP, stem
 
-_PACKED = re.compile(rf"(\.({COMPRESSION_SUFFIXES}))+$", re.IGNORECASE)
 # dumpcap and editcap write x_00002_20240131235959.pcapng. Newer ones can put the time first.
 _RING = re.compile(r"_(?P<count>\d{5})_\d{14}|_\d{14}_(?P<late_count>\d{5})")
 # A date, a time of day or Unix time, from `tcpdump -G` or perf.
@@ -17,7 +16,7 @@ _STAMP = re.compile(
 )
 # `tcpdump -C` counts after the whole name, from nothing or, with `-W`, from 0.
 _COUNT = re.compile(r"\d{1,5}$")
-_PCAP_SUFFIX = re.compile(r"\.(p?cap|dmp)$", re.IGNORECASE)
+_PCAP_SUFFIX = re.compile(rf"\.({PCAP})$", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
@@ -35,7 +34,7 @@ class SeriesName:
 
     @classmethod
     def of(cls, path: PurePosixPath) -> "SeriesName":
-        plain = _PACKED.sub("", path.name) or path.name
+        plain = stem(path.name)
         if ring := _RING.search(plain):
             series, count = _RING.sub("", plain), int(ring["count"] or ring["late_count"])
             return cls(path.parent / series, path.parent / plain, count, True, None)

@@ -11,10 +11,9 @@ import pyarrow as pa
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.spool import Spool
 from tracekit.errors import InputError
-from tracekit.inputs.changes import watching
-from tracekit.inputs.files import display_name, unreadable, why_unread
+from tracekit.inputs.contents import UNREADABLE
+from tracekit.inputs.files import display_name, unreadable, watching, why_unread
 from tracekit.inputs.streams import Member, Stream
-from tracekit.inputs.walking import UNREADABLE
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.options import KeptEvents, Options

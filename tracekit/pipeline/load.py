@@ -14,10 +14,10 @@ from tracekit.correlate.clocks.solve import solve_clocks
 from tracekit.correlate.derivations import derivations
 from tracekit.errors import InputError, UsageError
 from tracekit.formats.binary.text import decode_text
+from tracekit.inputs.contents import STDIN, Contents, Walker
 from tracekit.inputs.files import InputFile, display_name
 from tracekit.inputs.naming import name_captures
 from tracekit.inputs.streams import for_streams, join_pieces
-from tracekit.inputs.walking import STDIN, Contents, Walker
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import DiagnosticLog, Problem
@@ -82,7 +82,7 @@ def load_trace(
     try:
         return _load_captures(inputs, checked, kept_events, workspace, progress or Progress())
     finally:
-        workspace.remove()
+        workspace.close()
 
 
 def options_for_another_run(path: Input, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tracekit.errors import UsageError
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from tracekit.batch.workers import Execution
+    from tracekit.batch.execution import Execution
 
 NAME = "query"
 EXAMPLE = 'tracekit query "select src, dst, count(*) from packets group by all" incident/'

@@ -6,10 +6,10 @@ from itertools import count
 from pathlib import PurePosixPath
 
 from tracekit.errors import UsageError
+from tracekit.model import suffixes
 from tracekit.model.tables import Tables
 
 DOM0_NAMES = ("dom0", "domain-0")
-_FILE_SUFFIXES = (".gz", ".zst", ".xz", ".pcap", ".pcapng", ".cap", ".data", ".bin")
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,8 @@ class Machines:
 
     def split_off(self, sources: Sequence[str], name: str | None = None) -> None:
         """Make a new machine of `sources`, named after the first one's file unless told."""
-        path = PurePosixPath(sources[0])
-        while path.suffix in _FILE_SUFFIXES:
-            path = path.with_suffix("")
         taken = {machine for source, machine in self.of_source.items() if source not in sources}
-        stem = name or path.name
+        stem = name or suffixes.stem(PurePosixPath(sources[0]).name, suffixes.CAPTURE)
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         self.move(sources, next(name for name in names if name not in taken))
 

@@ -3,7 +3,9 @@
 import glob
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -12,7 +14,6 @@ from tracekit.columns.arrow import narrowed, plain_schema
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import TEXT, is_event_table, unknown_table
 from tracekit.model.tables import Tables
-from tracekit.store.disk.finding import Store
 from tracekit.store.disk.manifest import STORE_SUFFIX, table_file_name
 from tracekit.store.disk.stored import StoredTables
 from tracekit.store.memory.columns import common_type, conform
@@ -22,6 +23,16 @@ from tracekit.store.sql.running import run_query
 TRACE = "trace"
 
 _FILE_COLUMN = "_tracekit_file"
+
+
+@dataclass(frozen=True)
+class Store:
+    """A store, and the `tables` that have a file in it. `trace` is its name below `root`."""
+
+    trace: str
+    root: Path
+    path: Path
+    tables: frozenset[str]
 
 
 class EventSchemas:

@@ -1,25 +1,53 @@
-"""The same work on Dask `distributed`. Only paths go out, and only small results come back."""
+"""Where the work on an archive runs: in local processes, or on Dask `distributed`."""
 
 import logging
 import multiprocessing
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 
 from tracekit.batch.workers import Failure, Item, LocalWorkers, Result
-from tracekit.columns.budget import chosen_budget
+from tracekit.columns.budget import chosen_budget, default_workers
 from tracekit.errors import TracekitError, describe_fault
 from tracekit.version import VERSION
 
+# A forked worker is warm at once. Only Linux's system libraries are safe to fork.
+_QUICKEST_START = "fork" if sys.platform == "linux" else "spawn"
 _CONNECT_SECONDS = 10
 
 _logger = logging.getLogger("tracekit")
 _of_this_thread = threading.local()
 
 
+@dataclass(frozen=True)
+class Execution:
+    """Where work runs: on a Dask `scheduler`, or else in `jobs` processes, or as many as fit."""
+
+    jobs: int | None = None
+    scheduler: str | None = None
+    timeout: float | None = None
+
+    def run(
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Generator[tuple[Item, Result | Failure], None, None]:
+        """As `LocalWorkers.run`. Closing the generator stops the workers."""
+        if items:
+            with closing(self._start(len(items))) as workers:
+                yield from workers.run(function, items, self.timeout)
+
+    def _start(self, item_count: int) -> "LocalWorkers | ClusterWorkers":
+        if self.scheduler is not None:
+            return ClusterWorkers(self.scheduler)
+        processes = min(self.jobs or default_workers(), item_count)
+        return LocalWorkers(processes, processes, chosen_budget(), _QUICKEST_START)
+
+
 class ClusterWorkers:
-    """Dask gives the items of a worker that is lost to the others."""
+    """A Dask cluster, used as `LocalWorkers` is. It gives a lost worker's items to the others."""
 
     def __init__(self, address: str) -> None:
         try:

@@ -1,0 +1,176 @@
+"""What one input holds: its captures, its side files and its options."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path, PurePosixPath
+
+from tracekit.errors import InputError, UsageError
+from tracekit.inputs.archives import unpack_archive
+from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable, why_unread
+from tracekit.inputs.walking import Finder, Found, Kind
+from tracekit.inputs.workspace import Workspace
+from tracekit.model.diagnostics import Problem
+from tracekit.model.reading import HEAD_BYTES, Reader, SideKind
+from tracekit.model.suffixes import ARCHIVE, stem
+
+STDIN = "-"
+
+IGNORED = Problem("ignored_file", "info", "ignored: {reason}")
+IGNORED_MORE = Problem("ignored_files", "info", "{count} more files were ignored")
+UNREADABLE = Problem("unreadable_file", "error", "not read: {reason}")
+PART_OF_FOLDER = Problem(
+    "part_of_folder",
+    "warning",
+    "this is only the first file of a recording; name its folder to read the rest",
+)
+
+_MOST_IGNORED_LISTED = 50
+
+
+@dataclass(frozen=True)
+class FoundCapture:
+    relative: PurePosixPath
+    reader: Reader
+    file: InputFile
+    parts: Sequence[InputFile] = ()
+
+
+@dataclass(frozen=True)
+class FoundSideFile:
+    relative: PurePosixPath
+    kind: SideKind
+    file: InputFile
+
+
+@dataclass
+class Contents:
+    """What one input holds. Paths are relative to `folder`, which is None for a single file.
+
+    `location` is the full path that the folder has, or would have if unpacked in place.
+    """
+
+    location: PurePosixPath
+    folder: Path | None
+    is_archive: bool = False
+    captures: list[FoundCapture] = field(default_factory=list)
+    side_files: list[FoundSideFile] = field(default_factory=list)
+    configs: list[InputFile] = field(default_factory=list)
+    # The stores and archives in the folder, which are read only as inputs of their own.
+    unopened: list[PurePosixPath] = field(default_factory=list)
+
+    def paths(self) -> list[Path]:
+        """List the files that are of use."""
+        captures = [file for capture in self.captures for file in (capture.file, *capture.parts)]
+        side_files = [side.file for side in self.side_files]
+        return [file.path for file in (*captures, *side_files, *self.configs)]
+
+
+class Walker:
+    """Looks into inputs, and reports what it cannot use. `failures` are the unreadable files."""
+
+    def __init__(self, readers: Sequence[Reader], workspace: Workspace) -> None:
+        self._finder = Finder(readers, workspace)
+        self._workspace = workspace
+        self._ignored = 0
+        self.failures: list[InputError] = []
+
+    def contents_of(self, given: str | os.PathLike[str]) -> Contents:
+        """Look into a file, folder, archive or pipe. A file that is of no use is an error here."""
+        path, name = self._seekable(given)
+        location = PurePosixPath(display_name(os.path.abspath(name)))  # noqa: PTH100
+        own_name = PurePosixPath(location.name)
+        if path.is_dir():
+            if whole := self._finder.folder(path, own_name):
+                return self._filled(Contents(location.parent, None), [whole])
+            return self._filled(Contents(location, path), self._finder.under(path))
+        found = self._finder.file(file := InputFile(path, name, self._workspace), own_name)
+        if found.kind is Kind.ARCHIVE:
+            size = path.stat().st_size
+            folder = unpack_archive(file.unpacked(), file.head, name, size, self._workspace)
+            contents = Contents(location.with_name(stem(location.name, ARCHIVE)), folder, True)
+            return self._filled(contents, self._finder.under(folder))
+        if found.kind is Kind.OTHER:
+            raise InputError(name, found.reason, self.what_is_read())
+        if found.reader and found.reader.folder_entry == path.name:
+            around = self._finder.folder(path.parent, PurePosixPath(location.parent.name))
+            if around and around.kind is Kind.CAPTURE:
+                self._workspace.log.report(PART_OF_FOLDER, source=location.name)
+        return self._filled(Contents(location.parent, None), [found])
+
+    def what_is_read(self) -> str:
+        formats = ", ".join(dict.fromkeys(reader.format for reader in self._finder.readers))
+        return f"tracekit reads these formats: {formats}"
+
+    def why_empty(self, name: str, contents: Contents) -> str:
+        """Advise on an input that holds no capture."""
+        damage = [entry for entry in self._workspace.log if entry.source == name]
+        if contents.is_archive and damage:
+            return damage[0].message
+        if not contents.unopened:
+            return self.what_is_read()
+        step = "unpack it and name" if contents.is_archive else "name"
+        return f"{step} the stores or archives in it, such as {contents.unopened[0]}"
+
+    def _seekable(self, given: str | os.PathLike[str]) -> tuple[Path, str]:
+        if given == STDIN:
+            if sys.stdin is None or sys.stdin.isatty():
+                raise UsageError("`-` reads a capture from standard input, but nothing is piped in")
+            return saved_stream(sys.stdin.buffer, "stdin", self._workspace), "stdin"
+        path, name = Path(given), display_name(given)
+        try:
+            os.stat(given)  # noqa: PTH116, as Path takes "" for the current folder.
+            if path.is_dir() or path.is_file():
+                return path, name
+            if path.is_char_device():
+                raise InputError(name, "it is a device, not a capture", self.what_is_read())
+            with path.open("rb") as pipe:
+                return saved_stream(pipe, path.name, self._workspace), name
+        except OSError as error:
+            raise unreadable(name, error) from error
+
+    def _filled(self, contents: Contents, everything: Iterable[Found]) -> Contents:
+        for found in everything:
+            try:
+                self._add(contents, found)
+            except InputError as error:
+                self.failures.append(error)
+                self._workspace.log.report(UNREADABLE, source=error.file, reason=why_unread(error))
+        contents.captures = sorted(self._distinct(contents.captures), key=attrgetter("relative"))
+        return contents
+
+    def _add(self, contents: Contents, found: Found) -> None:
+        if found.error:
+            raise found.error
+        if found.reader:
+            first, *parts = found.files
+            contents.captures.append(FoundCapture(found.relative, found.reader, first, parts))
+        elif found.side_kind:
+            contents.side_files.append(FoundSideFile(found.relative, found.side_kind, *found.files))
+        elif found.kind is Kind.CONFIG:
+            contents.configs += found.files
+        else:
+            self._ignore(found.relative, found.reason)
+            if found.kind in (Kind.STORE, Kind.ARCHIVE):
+                contents.unopened.append(found.relative)
+            if found.files and len(found.files[0].head) < HEAD_BYTES:
+                # Reports a stream that was cut too early to show what it held.
+                found.files[0].unpacked()
+
+    def _distinct(self, captures: Sequence[FoundCapture]) -> list[FoundCapture]:
+        """Drop the links to captures that are there already, such as `latest.pcap`."""
+        distinct: dict[Path, FoundCapture] = {}
+        for capture in captures:
+            first = distinct.setdefault(capture.file.path.resolve(), capture)
+            if first is not capture:
+                self._ignore(capture.relative, f"it is the same file as {first.relative}")
+        return list(distinct.values())
+
+    def _ignore(self, relative: PurePosixPath, reason: str) -> None:
+        self._ignored += 1
+        if self._ignored <= _MOST_IGNORED_LISTED:
+            self._workspace.log.report(IGNORED, source=str(relative), reason=reason)
+        else:
+            self._workspace.log.report(IGNORED_MORE)
