@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from tracekit.columns.arrow import Array, Int64s, as_text, is_valid, nullable, to_numpy
 from tracekit.columns.strings import byte_ranges, in_hex, joined, map_to_text
-from tracekit.converters.timeline.arguments import Kind, classify, list_items
+from tracekit.converters.timeline.shapes import ArgumentKind, classify, list_items
 
 _TEXT = pa.large_string()
 _FINAL_BACKSLASH = re.compile(r'(?<!\\)((?:\\\\)*)\\\\"')
@@ -44,15 +44,15 @@ def strings(column: pa.Array) -> pa.Array:
 def values(column: pa.Array) -> pa.Array:
     """Write a column of arguments."""
     kind, column = classify(column)
-    if kind is Kind.LIST:
+    if kind is ArgumentKind.LIST:
         text = _lists(column)
-    elif kind is Kind.TEXT:
+    elif kind is ArgumentKind.TEXT:
         text = strings(column)
-    elif kind is Kind.ADDRESS:
+    elif kind is ArgumentKind.ADDRESS:
         text = _addresses(column)
     else:
         text = column.cast(_TEXT)
-    if kind is Kind.REAL:
+    if kind is ArgumentKind.REAL:
         # JSON has no NaN or infinity, and a bare one makes Perfetto's importer spin.
         text = pc.if_else(pc.is_finite(column), text, joined('"', text, '"'))
     return only(is_valid(column), text)

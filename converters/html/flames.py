@@ -11,6 +11,7 @@ from tracekit.analysis.profile.measures import Measure, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 
+# Each box is an element of the page, so these keep the report small and quick to open.
 _MOST_BOXES = 2500
 _NARROWEST_SHARE = 0.0002
 

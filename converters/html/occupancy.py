@@ -13,13 +13,14 @@ from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.columns.intervals import Coverage
 
 _STATES = ("running", "runnable", "lost")
+# A stretch is then about five pixels wide, and the plot fits one screen.
 _STRETCHES = 150
 _MOST_VCPUS = 16
 
 
 @dataclass(frozen=True)
-class Lane:
-    """`shares` holds the part of each stretch that each state took; the rest was idle.
+class VcpuShares:
+    """The part of each stretch that one vCPU spent in each state. The rest was idle.
 
     `traced` is the part that the host's trace covers, which is less in a selection.
     """
@@ -32,10 +33,10 @@ class Lane:
 
 @dataclass(frozen=True)
 class Occupancy:
-    """Of too many vCPUs, `lanes` keeps those that waited longest, and then the busiest."""
+    """The vCPUs that are plotted. Of too many, those that waited longest, then the busiest."""
 
     edges: Int64s
-    lanes: list[Lane]
+    lanes: list[VcpuShares]
     vcpu_count: int
 
 
@@ -71,5 +72,5 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
     lanes = []
     for host, domain, number in sorted(sorted(times, key=importance)[-_MOST_VCPUS:]):
         shares = dict(zip(_STATES, times[host, domain, number] / lengths, strict=True))
-        lanes.append(Lane(names.of(host, domain), number, shares, traced[host]))
+        lanes.append(VcpuShares(names.of(host, domain), number, shares, traced[host]))
     return Occupancy(edges, lanes, len(times))

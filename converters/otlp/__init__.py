@@ -12,8 +12,7 @@ def _write_protobuf(tables: Tables, output: Output, options: WriteOptions) -> No
 
 
 def _write_json(tables: Tables, output: Output, options: WriteOptions) -> None:
-    from tracekit.converters.otlp.json_lines import json_line
-    from tracekit.converters.otlp.messages import documents
+    from tracekit.converters.otlp.messages import documents, json_line
 
     for document in documents(tables, output):
         output.write(json_line(document))

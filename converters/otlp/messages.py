@@ -1,11 +1,13 @@
 """Rows of `spans` as OTLP messages."""
 
+import base64
 import json
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from tracekit.converters.otlp.rows import span_rows
@@ -113,3 +115,18 @@ def _set_value(typed: Any, value: object) -> None:
         case dict():
             typed.kvlist_value.SetInParent()
             _set_attributes(typed.kvlist_value.values, value)
+
+
+_IDS = {"traceId", "spanId", "parentSpanId"}
+
+
+def json_line(document: Any) -> bytes:
+    """Write OTLP's JSON, which unlike protobuf's has hex ids and numbers for enumerations."""
+    tree = MessageToDict(document, use_integers_for_enums=True)
+    for resource in tree["resourceSpans"]:
+        for scope in resource["scopeSpans"]:
+            for span in scope["spans"]:
+                for holder in (span, *span.get("links", ())):
+                    for key in _IDS & holder.keys():
+                        holder[key] = base64.b64decode(holder[key]).hex()
+    return json.dumps(tree, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"

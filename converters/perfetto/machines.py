@@ -8,15 +8,15 @@ import numpy as np
 from tracekit.columns.arrow import filtered, nullable, to_numpy
 from tracekit.columns.strings import map_to_text
 from tracekit.converters.perfetto.packets import Job, packets
-from tracekit.converters.perfetto.profiles import Profile
+from tracekit.converters.perfetto.profiles import SampleWriter
 from tracekit.converters.perfetto.scheduling import Scheduler
 from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Samples, Threads, ThreadStates
 
 
-class Machine:
-    """`number` 0 is Perfetto's default machine. `sequences` yields unused sequence ids."""
+class MachineWriter:
+    """Writes one machine. `number` 0 is Perfetto's default; `sequences` yields unused ids."""
 
     def __init__(
         self, canvas: Canvas, name: str, number: int, sequences: Iterator[int], origin: int
@@ -26,7 +26,7 @@ class Machine:
         self._sequences = sequences
         self._origin = origin
         self._header = self._new_sequence()
-        self._profiles: dict[str, Profile] = {}
+        self._profiles: dict[str, SampleWriter] = {}
         self._scheduler = Scheduler(canvas, name, self._header, origin)
 
     def start(self) -> list[memoryview]:
@@ -41,7 +41,7 @@ class Machine:
             yield from self._scheduler.add(shape.rows)
         else:
             if shape.event not in self._profiles:
-                self._profiles[shape.event] = Profile(self._new_sequence(), self._origin)
+                self._profiles[shape.event] = SampleWriter(self._new_sequence(), self._origin)
             yield self._profiles[shape.event].add(shape)
 
     def finish(self) -> list[memoryview]:

@@ -29,7 +29,7 @@ _MODES = {
 _ROOT_MODULE = "[machine]"
 
 
-class Profile:
+class SampleWriter:
     """The samples of one event on one machine: a sequence, which Perfetto calls a session."""
 
     def __init__(self, header: Fields, origin: int) -> None:

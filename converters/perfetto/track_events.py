@@ -14,8 +14,15 @@ from tracekit.columns.groups import unmasked
 from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
-from tracekit.converters.timeline.arguments import Kind, classify, list_items
-from tracekit.converters.timeline.shapes import Colour, Counters, NewTracks, Slices
+from tracekit.converters.timeline.shapes import (
+    ArgumentKind,
+    Colour,
+    Counters,
+    NewTracks,
+    Slices,
+    classify,
+    list_items,
+)
 from tracekit.converters.timeline.tracks import TOP
 
 SEQUENCE = 1
@@ -39,10 +46,10 @@ _ID_OF_COLOUR = {
 _CORRELATION_IDS = np.array([_ID_OF_COLOUR[colour] for colour in Colour], np.int32)
 
 _NUMBER_FIELDS = {
-    Kind.BOOLEAN: "bool_value",
-    Kind.INTEGER: "int_value",
-    Kind.ADDRESS: "pointer_value",
-    Kind.REAL: "double_value",
+    ArgumentKind.BOOLEAN: "bool_value",
+    ArgumentKind.INTEGER: "int_value",
+    ArgumentKind.ADDRESS: "pointer_value",
+    ArgumentKind.REAL: "double_value",
 }
 
 
@@ -134,10 +141,10 @@ class _Annotations:
 
     def _value(self, column: pa.Array) -> Fields:
         kind, column = classify(column)
-        if kind is Kind.LIST:
+        if kind is ArgumentKind.LIST:
             bounds, items = list_items(column)
             return {"array_values": Repeated(bounds, When(is_valid(items), self._value(items)))}
-        if kind is Kind.TEXT:
+        if kind is ArgumentKind.TEXT:
             codes, strings = used_text(column)
             first_id = 1 + sum(map(len, self._strings))
             self._strings.append(strings)

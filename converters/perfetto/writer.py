@@ -11,7 +11,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 
 from tracekit.columns.parallel import consume_behind, ordered_map
 from tracekit.converters.perfetto import track_events
-from tracekit.converters.perfetto.machines import Machine
+from tracekit.converters.perfetto.machines import MachineWriter
 from tracekit.converters.perfetto.packets import Job, packets
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
@@ -57,7 +57,7 @@ def _clock_snapshot(canvas: Canvas, origin: int) -> memoryview:
 
 
 def _jobs(canvas: Canvas, shapes: Iterable[Shape], origin: int) -> Iterator[Job]:
-    machines: dict[str, Machine] = {}
+    machines: dict[str, MachineWriter] = {}
     sequences = count(track_events.SEQUENCE + 1)
     for shape in arranged(canvas.tracks, shapes):
         if isinstance(shape, NewTracks):
@@ -69,7 +69,7 @@ def _jobs(canvas: Canvas, shapes: Iterable[Shape], origin: int) -> Iterator[Job]
         else:
             name = shape.machine
             if name not in machines:
-                machines[name] = Machine(canvas, name, len(machines), sequences, origin)
+                machines[name] = MachineWriter(canvas, name, len(machines), sequences, origin)
                 yield machines[name].start
             yield from machines[name].add(shape)
     for machine in machines.values():

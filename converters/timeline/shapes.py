@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from enum import IntEnum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.strings import in_hex
 from tracekit.converters.timeline.tracks import Track
 
 
@@ -122,3 +123,34 @@ class Samples:
 
 
 Shape = NewTracks | Slices | Counters | Threads | ThreadStates | Samples
+
+
+class ArgumentKind(Enum):
+    BOOLEAN = auto()
+    INTEGER = auto()
+    ADDRESS = auto()
+    REAL = auto()
+    TEXT = auto()
+    LIST = auto()
+
+
+def classify(column: pa.Array) -> tuple[ArgumentKind, pa.Array]:
+    """Return a column's kind, and the column itself, or its text if it holds bytes."""
+    kind = column.type
+    if pa.types.is_boolean(kind):
+        return ArgumentKind.BOOLEAN, column
+    if pa.types.is_integer(kind):
+        return ArgumentKind.ADDRESS if kind == pa.uint64() else ArgumentKind.INTEGER, column
+    if pa.types.is_floating(kind):
+        return ArgumentKind.REAL, column
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return ArgumentKind.LIST, column
+    if kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind):
+        return ArgumentKind.TEXT, in_hex(column)
+    return ArgumentKind.TEXT, column
+
+
+def list_items(column: pa.Array) -> tuple[Int64s, pa.Array]:
+    """Return bounds and items: row `i` holds `items[bounds[i]:bounds[i + 1]]`."""
+    lengths = to_numpy(column.value_lengths(), 0)
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), column.flatten()

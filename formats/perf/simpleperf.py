@@ -13,8 +13,8 @@ from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.records import MalformedError, parse
 from tracekit.formats.perf import layouts
 from tracekit.formats.perf.constants import EventType, Feature
-from tracekit.formats.symbols.demangling import demangled
 from tracekit.formats.symbols.resolver import Module, SymbolResolver
+from tracekit.formats.symbols.table import demangled
 
 # The kind of file whose symbols are placed by ELF address. Others are placed as `offsets` are.
 _ELF = 2

@@ -8,22 +8,19 @@ import construct as c
 from google.protobuf.message import DecodeError
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
-from tracekit.formats.spans import layouts, problems
-from tracekit.formats.spans.rows import (
-    KINDS,
-    STATUSES,
-    Attributes,
-    Event,
-    Link,
-    Origin,
-    Span,
-    SpanRows,
-    real,
-)
+from tracekit.formats.binary.json_items import MAX_ITEM_BYTES
+from tracekit.formats.spans import problems
+from tracekit.formats.spans.rows import Attributes, Event, Link, Origin, Span, SpanRows, real
 from tracekit.model import span_ids
+from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
 from tracekit.model.diagnostics import DiagnosticLog
 
-_KIND_NAMES, _STATUS_NAMES = dict(enumerate(KINDS)), dict(enumerate(STATUSES))
+# The collector's file exporter writes this before each `TracesData`.
+_LIST_LENGTH = c.Int32ub
+# Field 1 of `TracesData`: a `ResourceSpans` of this length follows.
+_RESOURCE_HEADER = c.Struct("tag" / c.Const(b"\x0a"), "length" / c.VarInt)
+
+_KIND_NAMES, _STATUS_NAMES = dict(enumerate(SPAN_KINDS, 1)), dict(enumerate(SPAN_STATUSES))
 
 
 def protobuf_items(
@@ -35,15 +32,15 @@ def protobuf_items(
         place = f"offset {offset}"
         try:
             if offset >= list_end:
-                list_end = layouts.LIST_LENGTH.parse_stream(file) + file.tell()
+                list_end = _LIST_LENGTH.parse_stream(file) + file.tell()
                 continue
-            length = layouts.RESOURCE_HEADER.parse_stream(file).length
+            length = _RESOURCE_HEADER.parse_stream(file).length
         except c.ConstructError:
             length = size
         if length > size - file.tell():
             flaws.report(problems.DAMAGED, place=place, reason="no whole resource starts there")
             return
-        if length > problems.MAX_ITEM_BYTES:
+        if length > MAX_ITEM_BYTES:
             flaws.report(problems.TOO_LARGE, place=place)
             file.seek(file.tell() + length)
         else:
@@ -98,3 +95,5 @@ def _value(typed: Any) -> Any:
         case "kvlist_value":
             return _attributes(typed.kvlist_value.values)
     return kind and getattr(typed, kind)
+
+

@@ -1,10 +1,8 @@
-"""The readers' limits, and everything that they can report."""
+"""Everything that the span readers can report, and the limit of their clocks."""
 
+from tracekit.formats.binary.json_items import MAX_ITEM_BYTES
 from tracekit.model.diagnostics import Problem
 
-# Files are streamed, but one item is held whole: an OTLP resource with its spans, a Jaeger trace,
-# or a Zipkin span or trace.
-MAX_ITEM_BYTES = 64 << 20
 # Services and hosts beyond these share one clock. `clocks` holds the error between each two.
 MAX_CLOCKS = 1024
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from tracekit.errors import InputError
+from tracekit.formats.binary.json_items import Damage, json_items
 from tracekit.formats.spans import jaeger, otlp_json, problems, recognition, zipkin
-from tracekit.formats.spans.json_items import json_items
 from tracekit.formats.spans.rows import SpanRows
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.reading import HEAD_BYTES, Capture, Sink
@@ -22,7 +22,12 @@ def read(format_name: str, capture: Capture, sink: Sink) -> None:
         done = 0
         for item in items:
             try:
-                add_item(item, rows)
+                if not isinstance(item, Damage):
+                    add_item(item, rows)
+                elif item.reason:
+                    flaws.report(problems.DAMAGED, place=item.place, reason=item.reason)
+                else:
+                    flaws.report(problems.TOO_LARGE, place=item.place)
             except problems.MALFORMED as error:
                 rows.reject(error)
             sink.advance(file.tell() - done)
@@ -45,4 +50,4 @@ def _items(
 
         return protobuf_items(file, size, recognition.has_length_prefixes(head), flaws), add_item
     decoder = _JSON_FORMATS[format_name]
-    return json_items(file, decoder.LISTS, flaws), decoder.add_item
+    return json_items(file, decoder.LISTS), decoder.add_item

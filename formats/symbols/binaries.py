@@ -10,10 +10,10 @@ import numpy as np
 from tracekit.columns.arrow import Array
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.elf_symbols import has_full_symbols, read_symbols
-from tracekit.formats.symbols.findings import UNCHECKED, Findings, Refusals, UnusableError
 from tracekit.formats.symbols.module import Module, id_spellings
-from tracekit.formats.symbols.places import Candidate, Places, plain_name
 from tracekit.formats.symbols.plt import Plt
+from tracekit.formats.symbols.problems import UNCHECKED, Refusals, SymbolDiagnostics, UnusableError
+from tracekit.formats.symbols.search_path import Candidate, SearchPath, plain_name
 from tracekit.formats.symbols.table import SymbolTable
 
 # An old cache's entry is the file itself; a newer one's is a folder.
@@ -59,10 +59,10 @@ def check_id(elf: ElfFile, wanted: str | None, supplied: bool) -> bool:
 class BinaryFinder:
     """Finds one module's binary and, if that is stripped, its debug file."""
 
-    def __init__(self, module: Module, places: Places, findings: Findings) -> None:
+    def __init__(self, module: Module, search: SearchPath, diagnostics: SymbolDiagnostics) -> None:
         self._module = module
-        self._places = places
-        self._findings = findings
+        self._search = search
+        self._diagnostics = diagnostics
         self._refusals = Refusals()
 
     def run(self) -> Binary | None:
@@ -74,10 +74,10 @@ class BinaryFinder:
             is_complete = True
         else:
             is_complete = binary is not None and has_full_symbols(binary.elf)
-        self._findings.add_refusals(self._refusals, is_complete)
+        self._diagnostics.add_refusals(self._refusals, is_complete)
         if binary and not binary.proven:
             lacking = "the file" if self._module.known_id else "the recording"
-            self._findings.add(UNCHECKED, f"{binary.label} ({lacking} has no build id)")
+            self._diagnostics.add(UNCHECKED, f"{binary.label} ({lacking} has no build id)")
         return binary
 
     def _find_binary(self) -> Binary | None:
@@ -98,7 +98,7 @@ class BinaryFinder:
             name, crc = binary.elf.debug_link() or (name, crc)
         for candidate in self._candidates(binary.elf.build_id, posixpath.basename(name)):
             with self._refusals.trying(candidate.label, candidate.supplied):
-                elf = self._places.elf(candidate)
+                elf = self._search.elf(candidate)
                 if has_full_symbols(elf) and (candidate.supplied or binary.proven):
                     debug = self._load(candidate, binary.elf.build_id)
                     if not debug.proven and crc is not None and crc != elf.crc():
@@ -107,7 +107,7 @@ class BinaryFinder:
         return None
 
     def _load(self, candidate: Candidate, wanted: str | None) -> Binary:
-        elf = self._places.elf(candidate)
+        elf = self._search.elf(candidate)
         proven = check_id(elf, wanted, candidate.supplied)
         if elf.is_relocatable != (self._module.kind == "kernel_module"):
             raise UnusableError("it is the wrong type of ELF file")
@@ -116,22 +116,22 @@ class BinaryFinder:
 
     def _candidates(self, build_id: str | None, debug_name: str) -> Iterator[Candidate]:
         """Yield the likeliest places first: the later ones cost more to search."""
-        module, places = self._module, self._places
+        module, search = self._module, self._search
         paths = _usual_paths(module, build_id, debug_name)
         names = (plain_name(module.file_name), debug_name)
-        side_files = places.side_files("elf")
-        yield from places.in_folders([*paths, module.file_name, debug_name])
-        yield from places.cached(module, _CACHE_LEAVES, local=False)
+        side_files = search.side_files("elf")
+        yield from search.in_folders([*paths, module.file_name, debug_name])
+        yield from search.cached(module, _CACHE_LEAVES, local=False)
         yield from (file for file in side_files if _same_name(file.name, names))
         if build_id:
             yield from (file for file in side_files if self._id_of(file) == build_id)
         if module.known_id:
-            yield from places.on_this_machine(paths)
-            yield from places.cached(module, _CACHE_LEAVES, local=True)
+            yield from search.on_this_machine(paths)
+            yield from search.cached(module, _CACHE_LEAVES, local=True)
 
     def _id_of(self, candidate: Candidate) -> str | None:
         with suppress(UnusableError, OSError):
-            return self._places.elf(candidate).build_id
+            return self._search.elf(candidate).build_id
         return None
 
 

@@ -16,10 +16,11 @@ import pyarrow as pa
 
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import Records
-from tracekit.formats.symbols.findings import UnusableError
 from tracekit.formats.symbols.module import padded_id
+from tracekit.formats.symbols.problems import UnusableError
 from tracekit.formats.symbols.table import string_at
 
+# Sections and headers are held whole, so these bound what a damaged file can ask for.
 MAX_SECTION_BYTES = 512 << 20
 MAX_HEADERS = 1 << 16
 

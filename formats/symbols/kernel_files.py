@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tracekit.formats.symbols import places as locations
+from tracekit.formats.symbols import search_path as locations
 from tracekit.formats.symbols.binaries import check_id
 from tracekit.formats.symbols.elf_symbols import read_symbols
-from tracekit.formats.symbols.findings import Refusals, UnusableError
 from tracekit.formats.symbols.listings import KernelSymbols, read_kallsyms
 from tracekit.formats.symbols.module import Module
-from tracekit.formats.symbols.places import Candidate, Places
+from tracekit.formats.symbols.problems import Refusals, UnusableError
+from tracekit.formats.symbols.search_path import Candidate, SearchPath
 from tracekit.formats.symbols.table import PAGE_BYTES
 
 _LISTINGS = ("kallsyms", "proc/kallsyms", "System.map*", "boot/System.map*", "xen-syms*.map")
@@ -57,21 +57,21 @@ class KernelFile:
 class KernelFiles:
     """Reads each file once, however many kernels it is tried for."""
 
-    def __init__(self, places: Places) -> None:
-        self._places = places
+    def __init__(self, search: SearchPath) -> None:
+        self._search = search
         self._read: dict[Path, KernelFile] = {}
 
     def listings(self, refusals: Refusals) -> list[KernelFile]:
         """Read the listings that the user supplied."""
-        candidates = [*self._places.side_files("kallsyms"), *self._places.matching(_LISTINGS)]
+        candidates = [*self._search.side_files("kallsyms"), *self._search.matching(_LISTINGS)]
         return list(self._listings([file for file in candidates if file.supplied], refusals))
 
     def supplied(self, module: Module, refusals: Refusals) -> list[KernelFile]:
-        places = self._places
-        images = [*filter(self._is_image, places.side_files("elf"))]
-        images += [file for file in places.matching(_IMAGES) if not file.name.endswith(".map")]
-        images += places.cached(module, ["elf", "debug"], local=False)
-        cached = self._listings(list(places.cached(module, ["kallsyms"], local=False)), refusals)
+        search = self._search
+        images = [*filter(self._is_image, search.side_files("elf"))]
+        images += [file for file in search.matching(_IMAGES) if not file.name.endswith(".map")]
+        images += search.cached(module, ["elf", "debug"], local=False)
+        cached = self._listings(list(search.cached(module, ["kallsyms"], local=False)), refusals)
         return [
             *self._images(images, module, refusals),
             *(replace(file, proven=True) for file in cached),
@@ -82,9 +82,9 @@ class KernelFiles:
         """Read this machine's files of the recorded build."""
         if module.known_id is None:
             return []
-        places, unreported = self._places, Refusals()
-        listings = [*places.cached(module, ["kallsyms"], local=True), *_running(module.known_id)]
-        images = [*places.cached(module, ["elf"], local=True), *places.matching(_IMAGES, True)]
+        search, unreported = self._search, Refusals()
+        listings = [*search.cached(module, ["kallsyms"], local=True), *_running(module.known_id)]
+        images = [*search.cached(module, ["elf"], local=True), *search.matching(_IMAGES, True)]
         return [
             *(replace(file, proven=True) for file in self._listings(listings, unreported)),
             *self._images(images, module, unreported),
@@ -105,7 +105,7 @@ class KernelFiles:
     ) -> Iterator[KernelFile]:
         for candidate in candidates:
             with refusals.trying(candidate.label, candidate.supplied):
-                elf = self._places.elf(candidate)
+                elf = self._search.elf(candidate)
                 proven = check_id(elf, module.known_id, candidate.supplied)
                 table = read_symbols(elf)
                 if not len(table):
@@ -119,7 +119,7 @@ class KernelFiles:
         if candidate.name.startswith(("vmlinux", "xen-syms")):
             return True
         with suppress(UnusableError, OSError):
-            elf = self._places.elf(candidate)
+            elf = self._search.elf(candidate)
             return not elf.is_relocatable and any(map(elf.section, _KERNEL_SECTIONS))
         return False
 

@@ -6,20 +6,21 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Mask
 from tracekit.formats.symbols.binaries import module_name
-from tracekit.formats.symbols.findings import (
-    AMBIGUOUS,
-    UNCHECKED,
-    Findings,
-    Refusals,
-    UnusableError,
-)
 from tracekit.formats.symbols.kernel_files import KernelFile, KernelFiles
 from tracekit.formats.symbols.module import Module
-from tracekit.formats.symbols.places import Places
+from tracekit.formats.symbols.problems import (
+    AMBIGUOUS,
+    UNCHECKED,
+    Refusals,
+    SymbolDiagnostics,
+    UnusableError,
+)
+from tracekit.formats.symbols.search_path import SearchPath
 from tracekit.formats.symbols.table import PAGE_BYTES, Namer, SymbolTable, moved
 
 # perf ends the kernel's mapping at one of these, depending on its version.
 _END_SYMBOLS = ("_etext", "_edata")
+# A distribution's kernel maps under 100 MB, so a larger mapping reaches beyond it.
 _MAX_KERNEL_BYTES = 256 << 20
 
 
@@ -52,9 +53,9 @@ class _Fit:
 
 
 class Kernels:
-    def __init__(self, places: Places, findings: Findings) -> None:
-        self._files = KernelFiles(places)
-        self._findings = findings
+    def __init__(self, search: SearchPath, diagnostics: SymbolDiagnostics) -> None:
+        self._files = KernelFiles(search)
+        self._diagnostics = diagnostics
         # The files that fit the host's kernel, best first, and those that are of another build.
         self._host_files: list[KernelFile] = []
         self._foreign: set[str] = set()
@@ -65,7 +66,7 @@ class Kernels:
         files = self._files.supplied(module, refusals)
         fits = self._fits(module, files, refusals)
         fits = fits or self._fits(module, self._files.local(module), Refusals())
-        self._findings.add_refusals(refusals, found_better=bool(fits))
+        self._diagnostics.add_refusals(refusals, found_better=bool(fits))
         if not fits:
             return None
         fits.sort(key=lambda fit: fit.evidence(addresses), reverse=True)
@@ -86,7 +87,9 @@ class Kernels:
                 return _limited(file.symbols.table, extent)
         for file in self._host_files:
             if extent := file.symbols.modules.get(name):
-                self._findings.add(UNCHECKED, f"{file.label} (its modules were loaded elsewhere)")
+                self._diagnostics.add(
+                    UNCHECKED, f"{file.label} (its modules were loaded elsewhere)"
+                )
                 return moved(_limited(file.symbols.table, extent), start - extent.start)
         return None
 
@@ -114,11 +117,13 @@ class Kernels:
             return
         if rivals:
             choice = f"{best.file.label} was used for {module.path}, and not {', '.join(rivals)}"
-            self._findings.add(AMBIGUOUS, choice)
+            self._diagnostics.add(AMBIGUOUS, choice)
         elif _anchor(module) is None:
-            self._findings.add(UNCHECKED, f"{best.file.label} (no address was recorded to check)")
+            self._diagnostics.add(
+                UNCHECKED, f"{best.file.label} (no address was recorded to check)"
+            )
         elif best.shift and not best.has_recorded_size:
-            self._findings.add(UNCHECKED, f"{best.file.label} (moved by {best.shift:#x})")
+            self._diagnostics.add(UNCHECKED, f"{best.file.label} (moved by {best.shift:#x})")
 
 
 def _may_play_role(module: Module, file: KernelFile, file_count: int) -> bool:

@@ -9,9 +9,10 @@ from tracekit.columns.arrow import Int64s, Mask
 from tracekit.formats.binary.interning import Interner, decode_name, distinct_keys
 from tracekit.formats.binary.text import decode_text
 from tracekit.formats.symbols._lines import split_lines
-from tracekit.formats.symbols.findings import UnusableError
+from tracekit.formats.symbols.problems import UnusableError
 from tracekit.formats.symbols.table import PAGE_BYTES, SymbolTable, implied_ends
 
+# A listing is held whole. A large kernel's kallsyms is under a tenth of this.
 MAX_LISTING_BYTES = 256 << 20
 
 

@@ -8,9 +8,8 @@ from tracekit.columns.arrow import Array
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.symbols import layouts
-from tracekit.formats.symbols.demangling import demangled
 from tracekit.formats.symbols.elf import ElfFile, Section
-from tracekit.formats.symbols.table import SymbolTable, string_at
+from tracekit.formats.symbols.table import SymbolTable, demangled, string_at
 
 _SECTIONS = (".plt", ".plt.sec", ".plt.got")
 _USUAL_STUB_BYTES = 16

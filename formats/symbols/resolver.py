@@ -7,11 +7,11 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, labels, to_numpy
 from tracekit.formats.symbols.binaries import BinaryFinder
-from tracekit.formats.symbols.findings import MISSING, Findings, Refusals
 from tracekit.formats.symbols.kernels import Kernels
 from tracekit.formats.symbols.listings import read_perf_map
 from tracekit.formats.symbols.module import Module, id_spellings
-from tracekit.formats.symbols.places import Places
+from tracekit.formats.symbols.problems import MISSING, Refusals, SymbolDiagnostics
+from tracekit.formats.symbols.search_path import SearchPath
 from tracekit.formats.symbols.table import Namer, moved, no_names
 from tracekit.model.reading import Capture, Sink
 
@@ -33,9 +33,9 @@ class SymbolResolver:
 
     def __init__(self, capture: Capture, sink: Sink) -> None:
         self._sink = sink
-        self._places = Places(capture)
-        self._findings = Findings()
-        self._kernels = Kernels(self._places, self._findings)
+        self._search = SearchPath(capture)
+        self._diagnostics = SymbolDiagnostics()
+        self._kernels = Kernels(self._search, self._diagnostics)
         self._namers: dict[Module, Namer | None] = {}
         self._unnamed: Counter[Module] = Counter()
 
@@ -55,9 +55,9 @@ class SymbolResolver:
             was_found = self._namers[module] is not None
             # An address between a kernel's symbols is in code that no file describes.
             if module.kind == "user" or not was_found:
-                self._findings.add(MISSING, _wanted_file(module, was_found))
+                self._diagnostics.add(MISSING, _wanted_file(module, was_found))
         self._unnamed.clear()
-        self._findings.report(self._sink)
+        self._diagnostics.report(self._sink)
 
     def _find(self, module: Module, addresses: Array) -> Namer | None:
         if module.kind == "jit":
@@ -66,7 +66,7 @@ class SymbolResolver:
             return self._kernels.find_kernel(module, addresses)
         if module.kind == "kernel_module" and (namer := self._kernels.find_module(module)):
             return namer
-        binary = BinaryFinder(module, self._places, self._findings).run()
+        binary = BinaryFinder(module, self._search, self._diagnostics).run()
         if binary is None:
             return None
         if module.kind == "kernel_module":
@@ -76,15 +76,15 @@ class SymbolResolver:
     def _find_perf_map(self, name: str) -> Namer | None:
         """This machine's /tmp is never searched: nothing shows that a map is of the same run."""
         candidates = [
-            file for file in self._places.side_files("perf-map") if file.name.startswith(name)
+            file for file in self._search.side_files("perf-map") if file.name.startswith(name)
         ]
-        candidates += self._places.in_folders([f"tmp/{name}", name])
+        candidates += self._search.in_folders([f"tmp/{name}", name])
         refusals, namer = Refusals(), None
         for candidate in candidates:
             if namer is None and candidate.supplied:
                 with refusals.trying(candidate.label):
                     namer = read_perf_map(candidate.locate()).names_at
-        self._findings.add_refusals(refusals, found_better=namer is not None)
+        self._diagnostics.add_refusals(refusals, found_better=namer is not None)
         return namer
 
 

@@ -1,12 +1,12 @@
 """Symbols in address order. Ends and aliases follow perf's rules, so that profiles agree."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.interning import decode_name
-from tracekit.formats.symbols.demangling import demangled
 
 PAGE_BYTES = 4096
 
@@ -99,3 +99,26 @@ class SymbolTable:
         if row not in self._decoded:
             self._decoded[row] = demangled(string_at(self._strings, int(self._names[row])))
         return self._decoded[row]
+
+
+# The GNU demangler keeps the ABI's four abbreviations, except in their own constructors and
+# destructors. The space that parts two closing brackets goes with the bracket before it.
+_ABBREVIATED = re.compile(
+    r"std::basic_(?:(string)<char, std::char_traits<char>, std::allocator<char> >"
+    r"|(istream|ostream|iostream)<char, std::char_traits<char> >)(?!::~?basic_)(?: (?=>))?"
+)
+
+
+def demangled(name: str) -> str:
+    """Spell a C++ or Rust symbol as perf does: with its scope, without parameters or hashes."""
+    if not name.startswith(("_Z", "_R")):
+        return name
+    import demangle
+
+    try:
+        parts = demangle.signature(name, style="gnu")
+    except demangle.DemanglingError:
+        return name
+    # Thunks and the like are named after a whole declaration, parameters included.
+    text = parts.demangled if parts.special else parts.qualified_name
+    return _ABBREVIATED.sub(lambda match: f"std::{match[1] or match[2]}", text)

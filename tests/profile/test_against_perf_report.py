@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.environment import run_peer, shared
 from tests.support.profiles import column_by, notes_of, profile_of, rows_by
+from tracekit.analysis.profile.breakdown import rank
 from tracekit.analysis.profile.measures import choose_measures
-from tracekit.analysis.profile.ranking import rank
 from tracekit.pipeline.load import load_trace
 
 MACHINES = ["contended-credit/web", "quiet/dom0", "sample/hog", "tcp-http/web", "tcp-http/dom0"]

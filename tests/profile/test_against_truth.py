@@ -10,8 +10,7 @@ from tests.support.profiles import column_by, notes_of, profile_of, rows_by
 from tests.support.truth import Truth
 from tracekit.analysis.profile.accounting import UNATTRIBUTED, build_profile
 from tracekit.analysis.profile.comparison import as_run, compare
-from tracekit.analysis.profile.measures import CPU_TIME
-from tracekit.analysis.profile.units import count_units
+from tracekit.analysis.profile.measures import CPU_TIME, count_units
 from tracekit.pipeline.load import load_trace
 
 KEYS = ("machine", "module", "symbol")

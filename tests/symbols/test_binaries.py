@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from tests.support.environment import run_peer, shared
-from tracekit.formats.symbols.demangling import demangled
 from tracekit.formats.symbols.resolver import Module
+from tracekit.formats.symbols.table import demangled
 
 BUILD_ID = "12" * 16
 APP = Module("/opt/app", "user", BUILD_ID + "0" * 8)

@@ -10,8 +10,9 @@ from tracekit.model.tables import Tables
 
 @dataclass(frozen=True)
 class SourceSummary:
-    """`offset_ns` is what placing it added to the wall time that its first record states, if any.
+    """A source, and how its clock was placed.
 
+    `offset_ns` is what placing it added to the wall time that its first record states, if any.
     `drift_ppm` is positive for a clock that runs fast. Both it and `error_ns` speak for the
     whole source: the mean rate between any steps, and the largest error.
     """

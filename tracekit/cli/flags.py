@@ -85,7 +85,7 @@ def _trace_flags(
 
 @dataclass(frozen=True)
 class TraceFlags:
-    """`options` are the keywords of `tracekit.load`."""
+    """The common flags, as given. `options` are the keywords of `tracekit.load`."""
 
     options: dict[str, Any]
     strict: bool

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from tracekit.pipeline.progress import Progress
 from tracekit.text import printable
 
+# Work that ends sooner than this shows no bar, which would only flicker.
 _QUIET_SECONDS = 0.5
 _REFRESH_SECONDS = 0.1
 

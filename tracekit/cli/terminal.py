@@ -46,6 +46,13 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], indent:
     print(indent + styled(heading, "dim"), *(indent + line for line in lines), sep="\n")
 
 
+def print_section(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table under its title, unless it is empty."""
+    if rows:
+        print(f"\n{styled(title, 'bold')}")
+        print_table(header, rows, indent="  ")
+
+
 def styled(text: str, style: str) -> str:
     """Apply a rich style if stdout is a terminal. `text` must be printable already."""
     if not sys.stdout.isatty():

@@ -11,21 +11,25 @@ from tracekit.analysis.outliers.features import OTHER_NAMES, Subject
 from tracekit.columns.arrow import Array
 
 # The Hellinger distance between two mixes: 0 if they are the same, 1 if they share nothing.
+# Half of a mix moving to new names gives 0.54, and a quarter 0.37, so the limit lies between.
 MIX_DISTANCE = 0.45
+# A share of fewer counts than this has a standard error above 7 points.
 FEWEST_COUNTED = 50
 
-# A latency must change by this factor, after the floor is added to both sides.
+# A latency must change by this factor, after the floor is added to both sides. Both are a
+# judgement: healthy machines of different makes often differ twofold, and by tens of µs.
 LATENCY_FACTOR = 4
 LATENCY_FLOOR_NS = 100_000
 
 # Chance alone puts this many times its expected distance between two samples of one mix.
 _NOISE_MARGIN = 2
+# This bounds a table of 10,000 machines to 40 MB.
 _MOST_COLUMNS = 512
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`value` and `usual` are the shares of `name` in a mix, or ns if `name` is None."""
+    """How a machine differs from the usual: in the share of `name`, or else in ns."""
 
     aspect: str
     name: str | None
@@ -35,7 +39,7 @@ class Difference:
 
 
 class Aspect(Protocol):
-    """Rows are positions in `subjects`, which lists those with enough data."""
+    """One thing to compare machines by. Rows index `subjects`: those with enough data."""
 
     subjects: list[Subject]
 

@@ -26,9 +26,10 @@ _RARE_OF_LARGEST, _RARE_OF_ALL, _ALWAYS_FEW = 1 / 3, 1 / 10, 3
 
 
 @dataclass
-class Verdict:
-    """`cluster` counts from 1, largest first, and is None if there was too little to compare.
+class Assessment:
+    """How one machine of one trace compares with its peers.
 
+    `cluster` counts from 1, largest first, and is None if there was too little to compare.
     An outlier has `differences`, the largest first.
     """
 
@@ -41,12 +42,12 @@ class Verdict:
         return self.differences[0].distance if self.differences else 0.0
 
 
-def find_outliers(archive: Tables) -> list[Verdict]:
+def find_outliers(archive: Tables) -> list[Assessment]:
     """Judge each machine of each trace. The tables must have a column `trace`."""
-    verdicts = {subject: Verdict(subject) for subject in list_subjects(archive)}
+    assessments = {subject: Assessment(subject) for subject in list_subjects(archive)}
     mixes, latencies = count_mixes(archive), measure_latencies(archive)
     clusters: list[list[Subject]] = []
-    for peers in _peer_groups(list(verdicts)):
+    for peers in _peer_groups(list(assessments)):
         aspects: list[Aspect] = [Mix(name, own) for name, own in _among(peers, mixes)]
         aspects += [Latency(name, own) for name, own in _among(peers, latencies)]
         labels: dict[Subject, dict[int, int]] = defaultdict(dict)
@@ -56,13 +57,13 @@ def find_outliers(archive: Tables) -> list[Verdict]:
                 for subject, label in zip(aspect.subjects, linked.tolist(), strict=True):
                     labels[subject][number] = label
                 for subject, difference in _exceptions(aspect, linked):
-                    verdicts[subject].differences.append(difference)
+                    assessments[subject].differences.append(difference)
         clusters += _agreeing(labels)
     for number, members in enumerate(sorted(clusters, key=len, reverse=True), 1):
         for subject in members:
-            verdicts[subject].cluster = number
-            verdicts[subject].differences.sort(key=lambda difference: -difference.distance)
-    return sorted(verdicts.values(), key=lambda verdict: -verdict.score)
+            assessments[subject].cluster = number
+            assessments[subject].differences.sort(key=lambda difference: -difference.distance)
+    return sorted(assessments.values(), key=lambda each: -each.score)
 
 
 def _peer_groups(subjects: Sequence[Subject]) -> list[set[Subject]]:

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.budgets import (
+from tracekit.analysis.profile.attribution import (
     SampledEvent,
-    plan_division,
+    plan_attribution,
     sampled_events,
     sampled_spans,
 )
@@ -28,13 +28,13 @@ from tracekit.model.tables import Tables
 UNATTRIBUTED = "[unattributed]"
 
 # Measured time varies between runs too. It is taken to vary as if it were sampled, at this period
-# on a machine that has no samples.
+# on a machine that has no samples. That is 500 Hz, near the 499 Hz that the manual advises.
 _USUAL_PERIOD_NS = 2_000_000
 
 
 @dataclass(frozen=True)
 class MachineTime:
-    """`cpu_ns` includes `unattributed_ns`. What was not measured is None."""
+    """A machine's times. `cpu_ns` includes `unattributed_ns`, and None was not measured."""
 
     machine: str
     dur: int
@@ -87,8 +87,8 @@ class Profile:
 
 def build_profile(tables: Tables) -> Profile:
     log, domains = DiagnosticLog(), traced_domains(tables)
-    events, budgets = plan_division(tables, sampled_events(tables), domains, log)
-    sites = find_sites(tables, events, budgets, set(domains))
+    events, run_times = plan_attribution(tables, sampled_events(tables), domains, log)
+    sites = find_sites(tables, events, run_times, set(domains))
     rows = _with_rounding_returned(sites.rows, domains)
     keys = ["machine", "event", "is_idle"]
     totals = tally(rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)
@@ -110,7 +110,7 @@ def require_content(profile: Profile) -> None:
 
 
 def _with_rounding_returned(sites: pa.Table, domains: Mapping[str, Domain]) -> pa.Table:
-    """Each site was rounded down. If no more than that is left over, the largest site gets it."""
+    """Give each machine's largest site the nanoseconds that rounding the sites down left over."""
     times, stacks = to_numpy(sites["cpu_ns"], 0).copy(), to_numpy(sites["stack"])
     codes, names = codes_and_names(sites["machine"])
     for code, name in enumerate(names):

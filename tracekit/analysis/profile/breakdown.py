@@ -1,18 +1,21 @@
-"""Summing a profile's sites by some keys, both where they were sampled and along their stacks."""
+"""Summing a profile's sites by some keys, in self and in total cost, and ranking the sums."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.events import ratios_among
+from tracekit.analysis.profile.events import Ratio, ratios_among
 from tracekit.analysis.profile.layers import IDLE
+from tracekit.analysis.profile.measures import CPU_TIME, Measure
 from tracekit.analysis.profile.sites import KEYS, same
 from tracekit.analysis.profile.stacks import FUNCTION
+from tracekit.analysis.profile.tally import Key
 from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.groups import distinct_rows
 from tracekit.errors import UsageError
@@ -81,7 +84,7 @@ def _shares(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Table:
 def _callers(
     profile: Profile, sites: pa.Table, of_samples: Sequence[str], of_frames: Sequence[str]
 ) -> list[pa.Table]:
-    """A group is a value of `of_samples`, and a place one of `of_frames`. Pairs are one integer."""
+    """Sum the sites by the keys `of_samples`, and by the keys `of_frames` of each caller."""
     functions, counted = profile.functions, np.ones(len(profile.functions), np.bool_)
     if of_frames == ["layer"]:
         sites = sites.filter(~is_in(sites["layer"], IDLE))
@@ -121,7 +124,7 @@ def _named(summed: pa.Table, *names: pa.Table, is_own: bool) -> pa.Table:
 
 
 def _with_build_ids(profile: Profile, rows: pa.Table, keys: Sequence[str]) -> pa.Table:
-    """A row that joins several machines' builds of one module lists them all."""
+    """Add `build_id`. A row that joins several machines' builds of a module lists them all."""
     builds = defaultdict(set)
     for (machine, module), build_id in profile.build_ids.items():
         builds[(machine, module) if "machine" in keys else (module,)].add(build_id)
@@ -132,3 +135,67 @@ def _with_build_ids(profile: Profile, rows: pa.Table, keys: Sequence[str]) -> pa
         for place in places.take(firsts).to_pylist()
     ]
     return rows.add_column(len(keys), "build_id", pa.array(listed, pa.string()).take(numbering))
+
+
+@dataclass
+class Entry:
+    """A row of a ranking: its self cost by measure, and `total` and `samples` of the first."""
+
+    own: Counter[str] = field(default_factory=Counter)
+    total: int = 0
+    samples: int = 0
+    build_id: str | None = None
+
+    def ratio(self, ratio: Ratio) -> float | None:
+        below = self.own[ratio.denominator]
+        return ratio.factor * self.own[ratio.numerator] / below if below else None
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A profile by some keys, with its measures side by side. Idle time is left out."""
+
+    keys: Sequence[str]
+    measures: Sequence[Measure]
+    ratios: Sequence[Ratio]
+    # The costliest first.
+    entries: dict[Key, Entry]
+    whole: Entry
+    # The idle task's part of each event, which `whole` does not include.
+    idle: Counter[str]
+
+
+def rank(
+    profile: Profile, keys: Sequence[str], measures: Sequence[Measure], by_total: bool = False
+) -> Ranking:
+    first, names = measures[0], [measure.name for measure in measures]
+    sites = profile.sites
+    wanted = is_in(sites["label"], *names)
+    if first == CPU_TIME:
+        wanted |= is_valid(sites["cpu_ns"])
+    is_idle = to_numpy(sites["is_idle"])
+    entries: dict[Key, Entry] = defaultdict(Entry)
+    whole = Entry()
+    for row in breakdown(profile, sites.filter(wanted & ~is_idle), keys).to_pylist():
+        entry = entries[tuple(row[key] for key in keys)]
+        entry.build_id = row.get("build_id")
+        for measure in measures:
+            if row[measure.column] is not None and measure.name in (CPU_TIME.name, row["label"]):
+                for each in (entry, whole):
+                    each.own[measure.name] += row[measure.column]
+                    each.samples += row["samples"] * (measure == first)
+                entry.total += row[f"total_{measure.column}"] * (measure == first)
+
+    def amounts(key: Key) -> list[int]:
+        entry = entries[key]
+        return [entry.total * by_total, *(entry.own[name] for name in names), entry.total]
+
+    ranked = sorted(filter(lambda key: any(amounts(key)), entries), key=amounts, reverse=True)
+    idle = Counter(
+        {
+            name: pc.sum(sites["period"].filter(is_idle & is_in(sites["label"], name))).as_py() or 0
+            for name in names
+        }
+    )
+    ordered = {key: entries[key] for key in ranked}
+    return Ranking(keys, measures, ratios_among(names), ordered, whole, idle)

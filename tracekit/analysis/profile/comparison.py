@@ -7,18 +7,18 @@ from statistics import NormalDist
 import pyarrow as pa
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.measures import Measure
+from tracekit.analysis.profile.measures import Measure, count_units
 from tracekit.analysis.profile.sites import same
-from tracekit.analysis.profile.units import count_units
 from tracekit.errors import TracekitError
 
-# The chance that noise alone makes any row of a comparison pass for a change.
+# The chance that noise alone makes any row of a comparison pass for a change: the usual
+# 1% level, shared among the rows as Bonferroni's correction does.
 _FALSE_ALARMS = 0.01
 
 
 @dataclass(frozen=True)
 class Run:
-    """`exposure` is what its amounts are divided by: its seconds, or its units of work."""
+    """One side of a comparison. Amounts are divided by `exposure`: seconds, or units of work."""
 
     profile: Profile
     exposure: float

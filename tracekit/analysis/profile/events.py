@@ -40,7 +40,7 @@ def time_events(kinds: Mapping[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Ratio:
-    """`name` heads a column, which shows `factor` times the ratio of two labels' periods."""
+    """A column such as IPC: `factor` times the ratio of two events' periods."""
 
     name: str
     numerator: str

@@ -18,8 +18,8 @@ BY_MODE = {
 
 
 @dataclass(frozen=True)
-class Rule:
-    """Patterns match the start of a symbol after any underscores, or a whole module's name."""
+class LayerRule:
+    """A layer's code. Patterns match a symbol's start after underscores, or a module's name."""
 
     layer: str
     symbols: str
@@ -32,18 +32,18 @@ class Rule:
 
 # The first rule that matches wins. They apply to a kernel's and Xen's functions alike.
 RULES = (
-    Rule(
+    LayerRule(
         IDLE,
         "do_idle$ default_idle cpuidle_ intel_idle acpi_idle acpi_processor_idle mwait_idle "
         "poll_idle (native|xen|pv_native|acpi)_safe_halt (arch_)?cpu_(do_)?idle idle_loop$",
     ),
-    Rule(
+    LayerRule(
         "netback and netfront",
         "xenvif_ xennet_ netback_ netfront_",
         "xen_netback xen_netfront",
         interrupts_idle=True,
     ),
-    Rule(
+    LayerRule(
         "grant tables",
         "gnttab_ gntdev_ (do|compat)_grant_table_op (un)?map_grant_ (acquire|release)_grant_ "
         "(set|clear)_foreign_p2m_mapping",
@@ -51,7 +51,7 @@ RULES = (
         interrupts_idle=True,
         owns_hypercalls=True,
     ),
-    Rule(
+    LayerRule(
         "event channels",
         "evtchn_ xen_(pv_|hvm_)?evtchn_ notify_remote_via_ (un)?mask_evtchn do_event_channel_op "
         "xen_send_IPI xen_irq_lateeoi handle_irq_for_port consume_one_event",
@@ -59,14 +59,14 @@ RULES = (
         interrupts_idle=True,
         owns_hypercalls=True,
     ),
-    Rule(
+    LayerRule(
         HYPERCALLS,
         "(xen|pv|hvm|kvm_emulate)_hypercall hypercall_page HYPERVISOR_ xen_mc_flush privcmd_ "
         "xen_force_evtchn_callback do_multicall do_(mmu_update|mmuext_op|memory_op|vcpu_op)$",
         "xen_privcmd",
     ),
-    Rule("bridge", "br_ ovs_", "bridge br_netfilter openvswitch", interrupts_idle=True),
-    Rule(
+    LayerRule("bridge", "br_ ovs_", "bridge br_netfilter openvswitch", interrupts_idle=True),
+    LayerRule(
         "network stack",
         "(tcp|udp|inet|icmp|ip)v?[46]?_ ipt_ nft?_ net_ netif_ netdev_ napi_ gro_ skb_ "
         "(alloc|kfree|consume|pskb|build)_skb sk_ sock_ neigh_ arp_ ndisc_ fib6?_ eth_ veth_ "
@@ -76,22 +76,22 @@ RULES = (
         r"ipv6 veth tun tap vhost_net virtio_net vxlan bonding 8021q x_tables (nf|nft|xt|sch)_\w+",
         interrupts_idle=True,
     ),
-    Rule(
+    LayerRule(
         "block I/O",
         "blk_ bio_ submit_bio xen_blk blkif_ blkfront_ nvme_ scsi_",
         "xen_blkback xen_blkfront virtio_blk nvme",
         interrupts_idle=True,
     ),
-    Rule("KVM", "kvm_(arch_)?vcpu_ vcpu_enter_guest", "kvm kvm_intel kvm_amd"),
-    Rule(
+    LayerRule("KVM", "kvm_(arch_)?vcpu_ vcpu_enter_guest", "kvm kvm_intel kvm_amd"),
+    LayerRule(
         "scheduler",
         "(preempt_|io_|do_)?schedule sched_ csched2?_ pick_next_ put_prev_ (en|de)queue_task "
         "try_to_wake_up ttwu_ wake_up (finish_task|context)_switch switch_to update_curr "
         "update_load_avg (load|newidle)_balance run_rebalance_domains select_task_rq "
         "vcpu_(wake|block|unblock|sleep)",
     ),
-    Rule("tracing", "perf_ trace_ tracing_ tpacket_ packet_rcv dev_queue_xmit_nit"),
-    Rule(
+    LayerRule("tracing", "perf_ trace_ tracing_ tpacket_ packet_rcv dev_queue_xmit_nit"),
+    LayerRule(
         "interrupts",
         "handle_softirqs do_softirq softirqentry_text_start do_IRQ handle_irq irq_exit "
         "(asm_)?(sysvec_|common_interrupt) hrtimer_interrupt run_timer_softirq",
@@ -114,7 +114,7 @@ def with_layers(functions: pa.Table) -> pa.Table:
     )
     names = pc.replace_substring_regex(modules, _MODULE_FILE, r"\1")
     names = pc.replace_substring(pc.utf8_trim(names, "[]"), "-", "_")
-    rules = [Rule(APPLICATION, ""), *RULES]
+    rules = [LayerRule(APPLICATION, ""), *RULES]
     matches = [pc.invert(in_kernel), *(_matches(rule, names, symbols) for rule in RULES)]
     chosen = pc.case_when(pc.make_struct(*matches), *range(len(rules)))
     for column in ("layer", "interrupts_idle", "owns_hypercalls"):
@@ -123,7 +123,9 @@ def with_layers(functions: pa.Table) -> pa.Table:
     return functions
 
 
-def _matches(rule: Rule, modules: pa.ChunkedArray, symbols: pa.ChunkedArray) -> pa.ChunkedArray:
+def _matches(
+    rule: LayerRule, modules: pa.ChunkedArray, symbols: pa.ChunkedArray
+) -> pa.ChunkedArray:
     found = pc.match_substring_regex(symbols, f"^_*({'|'.join(rule.symbols.split())})")
     if not rule.modules:
         return found

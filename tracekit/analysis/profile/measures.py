@@ -1,4 +1,4 @@
-"""What a profile can be ranked by: CPU time, or the periods of an event."""
+"""What a profile is ranked by (CPU time, or an event), and the work that `--per` divides it by."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from fnmatch import fnmatchcase
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import MachineTime, Profile
-from tracekit.analysis.profile.budgets import SampledEvent, sampled_spans
+from tracekit.analysis.profile.attribution import SampledEvent, sampled_spans
 from tracekit.analysis.profile.events import CYCLES
 from tracekit.columns.arrow import is_in
-from tracekit.columns.intervals import length
-from tracekit.errors import UsageError
+from tracekit.columns.intervals import ALL_TIME, Window, length, union
+from tracekit.errors import TracekitError, UsageError
+from tracekit.model.clocks import RelativeErrors
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ CPU_TIME = Measure("CPU time", "cpu_ns", is_time=True)
 
 
 def matching_events(profile: Profile, globs: Sequence[str]) -> list[SampledEvent]:
-    """A glob matches an event's name, its label, or its label without the modes."""
+    """Return the events that a glob matches: by name, by label, or by label without the modes."""
     chosen = []
     for glob in globs:
         found = [
@@ -73,7 +75,10 @@ def _names_of(event: SampledEvent) -> list[str]:
 
 
 def choose_measures(profile: Profile, globs: Sequence[str] = ()) -> list[Measure]:
-    """With no globs: CPU time and the counters, or tracepoints if there is nothing else."""
+    """Return the measures that `globs` name. The default is CPU time and the hardware counters.
+
+    Tracepoints are the default only if there is nothing else.
+    """
     measures = []
     if globs:
         events = matching_events(profile, globs)
@@ -85,3 +90,45 @@ def choose_measures(profile: Profile, globs: Sequence[str] = ()) -> list[Measure
             events = list(profile.events)
     measures += [Measure(each.label, "period", each.kind == "clock") for each in events]
     return list(dict.fromkeys(measures))
+
+
+# A journey is one packet, however many points saw it and however offload cut it up.
+_UNITS = {
+    "packet": "select ts, 1 as amount from journeys",
+    "byte": """
+        select journeys.ts, max(payload) as amount from journeys join (
+            select journey, sum(coalesce(inner_payload_len, payload_len)) as payload
+            from sightings join packets using (source, frame) group by journey, point
+        ) using (journey) group by journey, journeys.ts""",
+    "exchange": "select ts, 1 as amount from exchanges where dur is not null",
+}
+
+
+def count_units(profile: Profile, unit: str) -> int:
+    """Count those that began while the profile was recorded: a pcap often lasts longer."""
+    starts, ends = zip(*_profiled_spans(profile), strict=True)
+    count = profile.tables.sql(
+        f"""select sum(amount)::bigint from ({_UNITS[unit]}) units
+        asof join profiled on units.ts >= profiled.first_ts where units.ts <= profiled.last_ts""",
+        profiled=pa.table({"first_ts": starts, "last_ts": ends}),
+    )[0][0].as_py()
+    if not count:
+        raise TracekitError(
+            f"--per {unit} found no {unit} in the profiled time; add a pcap that was recorded "
+            "with it, and leave out --no-correlate"
+        )
+    return int(count)
+
+
+def _profiled_spans(profile: Profile) -> list[Window]:
+    hosted = {machine.machine for machine in profile.machines if machine.host}
+    others = [each for each in profile.events if each.machine not in hosted]
+    spans = union([*sampled_spans(others), *(s for host in profile.hosts for s in host.spans)])
+    profiled = {each.source for each in others}.union(*(host.sources for host in profile.hosts))
+    clocks = profile.tables.rows("clocks")
+    errors = RelativeErrors(clocks)
+    captured = [row["clock"] for row in clocks if profile.tables.has_rows("packets", row["source"])]
+    if spans and any(errors.tied(one, other) for one in profiled for other in captured or profiled):
+        return spans
+    profile.log.report(problems.UNITS_UNALIGNED)
+    return [ALL_TIME]

@@ -2,7 +2,8 @@
 
 from tracekit.model.diagnostics import Problem
 
-# Captures that share less of their time than this get `PARTLY_SAMPLED`.
+# Captures that share less of their time than this get `PARTLY_SAMPLED`. Recorders that are started
+# by hand never overlap wholly, and that deserves no note.
 NOTABLE_OVERLAP = 0.8
 
 NO_STATES = Problem(

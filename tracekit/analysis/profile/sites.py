@@ -1,16 +1,28 @@
-"""Grouping samples into sites, each with its layer and its share of the CPU time."""
+"""The one pass over all samples: it merges them into sites, and gives each its CPU time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.analysis.profile import layers
-from tracekit.analysis.profile.budgets import Budget, SampledEvent
-from tracekit.analysis.profile.grouping import compact, group_samples
+from tracekit.analysis.profile.attribution import RunTime, SampledEvent
 from tracekit.analysis.profile.stacks import FUNCTION, CallStacks, Functions, read_stacks
-from tracekit.columns.arrow import as_text, contiguous, is_in, is_valid, null_if_negative, to_numpy
+from tracekit.columns.arrow import (
+    Int64s,
+    as_text,
+    contiguous,
+    is_in,
+    is_valid,
+    null_if_negative,
+    nullable,
+    plain_schema,
+    to_numpy,
+)
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.catalog import TABLES
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
 from tracekit.model.tables import Tables
 
@@ -33,10 +45,10 @@ _EVENTS = pa.schema(
     [
         *((name, pa.string()) for name in ("source", "machine", "event", "kind", "label")),
         ("ns_per_period", FLOAT),
-        *((name, BOOL) for name in ("is_exhaustive", "has_budget")),
+        *((name, BOOL) for name in ("is_exhaustive", "has_run_time")),
     ]
 )
-_BUDGETS = pa.schema([("machine", pa.string()), ("cpu", INT32), ("ran_ns", INT64)])
+_RUN_TIMES = pa.schema([("machine", pa.string()), ("cpu", INT32), ("ran_ns", INT64)])
 
 
 def same(left: str, right: str, columns: Sequence[str]) -> str:
@@ -64,7 +76,7 @@ with processes as (
         end as site_layer,
         coalesce(site_layer = '{layers.IDLE}' and kind != 'tracepoint', false) as is_idle,
         -- What a domain samples of other domains is no part of its own time.
-        case when has_budget and grouped.mode like 'guest%' then 0 else timely_period
+        case when has_run_time and grouped.mode like 'guest%' then 0 else timely_period
             end * ns_per_period as claimed_ns
     from grouped join recorded using (source, event)
         join functions leaf using (function)
@@ -76,12 +88,12 @@ with processes as (
     from layered group by all
 ), scales as (
     select claims.machine, claims.cpu, coalesce(ran_ns, 0) / greatest(claimed_ns, 1) as scale
-    from claims left join budgets on {same("claims", "budgets", ("machine", "cpu"))}
+    from claims left join run_times on {same("claims", "run_times", ("machine", "cpu"))}
 )
 select layered.machine, mode, site_layer as layer, process, comm as thread, function, event,
     label, stack, is_idle, samples, period,
     try_cast(floor(claimed_ns * case
-        when is_idle then 0 when not has_budget then 1 when is_exhaustive then scale
+        when is_idle then 0 when not has_run_time then 1 when is_exhaustive then scale
         else least(scale, 1) end) as bigint) as cpu_ns,
     period_variance,
     period_variance * pow(cpu_ns / greatest(timely_period, 1), 2) as cpu_ns_variance
@@ -98,17 +110,17 @@ class Sites:
 
 
 def find_sites(
-    tables: Tables, events: Sequence[SampledEvent], budgets: Sequence[Budget], divided: set[str]
+    tables: Tables, events: Sequence[SampledEvent], run_times: Sequence[RunTime], divided: set[str]
 ) -> Sites:
-    """The samples of a machine in `divided` get no more CPU time than its `budgets`."""
+    """Return the sites. Those of a machine in `divided` share no more than its `run_times`."""
     numbering = Functions()
     stacks = read_stacks(tables, numbering)
     if not events:
         return Sites(SITES.empty_table(), layers.with_layers(numbering.table()), stacks)
-    grouped = group_samples(tables, events, numbering, stacks.models())
+    grouped = _group_samples(tables, events, numbering, stacks.canonical())
     functions = layers.with_layers(numbering.table())
-    described = [vars(each) | {"has_budget": each.machine in divided} for each in events]
-    rows = compact(
+    described = [vars(each) | {"has_run_time": each.machine in divided} for each in events]
+    rows = _compact(
         tables.sql_batches(
             _SITES,
             grouped=grouped,
@@ -116,7 +128,9 @@ def find_sites(
             functions=functions.append_column("function", pa.arange(0, len(functions))),
             callers=_layers_of_stacks(stacks, functions),
             modes=pa.table({"mode": list(layers.BY_MODE), "layer": list(layers.BY_MODE.values())}),
-            budgets=pa.Table.from_pylist([asdict(budget) for budget in budgets], _BUDGETS),
+            run_times=pa.Table.from_pylist(
+                [asdict(run_time) for run_time in run_times], _RUN_TIMES
+            ),
         )
     ).combine_chunks()
     for name in FUNCTION:
@@ -125,7 +139,7 @@ def find_sites(
 
 
 def _layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
-    """`hypercall_owner` is the innermost other layer, if hypercalls count as its own."""
+    """Return each stack's innermost layer, and the layer that owns its hypercalls, if any."""
     layer = as_text(contiguous(functions["layer"]))
     in_kernel = is_valid(layer) & ~is_in(layer, layers.APPLICATION)
     callers = stacks.innermost(in_kernel & ~is_in(layer, layers.HYPERCALLS))
@@ -138,3 +152,70 @@ def _layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
             "interrupts_idle": stacks.innermost(to_numpy(functions["interrupts_idle"], False)) >= 0,
         }
     )
+
+
+_COPIED = ("source", "event", "pid", "comm", "mode", "cpu")
+# The stack alone would not do: its leaf need not be the sampled function.
+_DERIVED = {"function": INT32, "stack": INT64, "is_main_thread": BOOL}
+_KEYS = (*_COPIED, *_DERIVED)
+# `timely_period` is that of the samples within their event's `window`.
+_SUMS = {"samples": INT64, "period": INT64, "period_variance": FLOAT, "timely_period": FLOAT}
+_GROUPS = plain_schema(
+    pa.schema([*map(TABLES["samples"].schema.field, _COPIED), *(_DERIVED | _SUMS).items()])
+)
+
+
+def _group_samples(
+    tables: Tables, events: Sequence[SampledEvent], functions: Functions, canonical: Int64s
+) -> pa.Table:
+    """Merge the samples that a profile cannot tell apart, with `canonical[stack]` for each stack.
+
+    Arrow groups each batch first, by dictionary codes, which is far cheaper than DuckDB's text.
+    """
+    sums = ", ".join(
+        f"try_cast(sum({name}) as {'bigint' if kind == INT64 else 'double'}) as {name}"
+        for name, kind in _SUMS.items()
+    )
+    batches = _grouped_batches(tables, events, functions, canonical)
+    query = f"select {', '.join(_KEYS)}, {sums} from parts group by all"
+    return _compact(tables.sql_batches(query, parts=SpooledRows(_GROUPS, batches)))
+
+
+def _compact(rows: pa.RecordBatchReader) -> pa.Table:
+    """Keep each name once for each batch, not once for each row."""
+    schema = pa.schema([(f.name, TEXT if f.type == pa.string() else f.type) for f in rows.schema])
+    return pa.Table.from_batches((batch.cast(schema) for batch in rows), schema)
+
+
+def _grouped_batches(
+    tables: Tables, events: Sequence[SampledEvent], functions: Functions, canonical: Int64s
+) -> Iterator[pa.RecordBatch]:
+    for source in dict.fromkeys(each.source for each in events):
+        # The events of a source that tell time all have the same `window`.
+        timed = next((e for e in events if e.source == source and e.window), None)
+        columns = [*_COPIED, *FUNCTION, "stack", "tid", "period", *(["ts"] if timed else [])]
+        for batch in tables.batches("samples", columns, source):
+            # Without the table `stacks`, every id is out of range and so gets the empty stack.
+            stacks = canonical[to_numpy(batch["stack"]).clip(max=len(canonical) - 1)]
+            numbered = {"function": functions.number(batch), "stack": stacks}
+            rows = pa.table(_with_sums(batch, timed) | numbered)
+            grouped = rows.group_by(_KEYS, use_threads=False)
+            summed = grouped.aggregate([(name, "sum") for name in _SUMS])
+            summed = summed.select([*_KEYS, *(f"{name}_sum" for name in _SUMS)])
+            yield from summed.rename_columns(_GROUPS.names).cast(_GROUPS).to_batches()
+
+
+def _with_sums(batch: pa.RecordBatch, timed: SampledEvent | None) -> dict[str, pa.Array]:
+    columns = {name: batch[name] for name in (*_COPIED, "period")}
+    periods = timely = to_numpy(batch["period"], 0).astype(np.float64)
+    if timed and timed.window:
+        times = to_numpy(batch["ts"])
+        timely = periods * ((times >= timed.window[0]) & (times <= timed.window[1]))
+    if not (timed and timed.has_cpus):
+        columns["cpu"] = pa.nulls(batch.num_rows, batch["cpu"].type)
+    return columns | {
+        "is_main_thread": pc.equal(batch["tid"], batch["pid"]),
+        "samples": nullable(np.ones(batch.num_rows, np.int64)),
+        "period_variance": nullable(periods * periods),
+        "timely_period": nullable(timely),
+    }

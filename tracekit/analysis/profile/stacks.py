@@ -13,6 +13,7 @@ from tracekit.model.tables import Tables
 
 FUNCTION = ("module", "symbol")
 
+# A part's working arrays then take some 20 MB.
 _FRAMES_AT_ONCE = 1 << 19
 
 
@@ -35,7 +36,7 @@ class Functions:
 
 
 def _texts(column: pa.Array) -> Array:
-    """This is several times as fast as `to_pylist`."""
+    """Return Python strings, several times as fast as `to_pylist` does."""
     texts: Array = column.cast(pa.string()).to_numpy(zero_copy_only=False)
     return texts
 
@@ -54,7 +55,7 @@ class Frames:
 
 @dataclass(frozen=True)
 class CallStacks:
-    """`starts` and `lengths` are by stack id. Their last entry is empty, and stands for id -1."""
+    """All stacks, end to end. `starts` and `lengths` are by id, and id -1 is the empty stack."""
 
     starts: Int64s
     lengths: Int64s
@@ -79,7 +80,7 @@ class CallStacks:
             found[frames.part][frames.owners[rows]] = frames.functions[rows]
         return found
 
-    def models(self) -> Int64s:
+    def canonical(self) -> Int64s:
         """Return for each stack the first that has the same functions, whatever their offsets."""
         hashes = np.zeros(len(self.starts), np.uint64)
         for frames in self.frames_of(np.arange(len(hashes))):

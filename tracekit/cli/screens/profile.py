@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import UNATTRIBUTED, Profile
+from tracekit.analysis.profile.breakdown import Entry, Ranking
 from tracekit.analysis.profile.hosts import Host
 from tracekit.analysis.profile.measures import Measure
-from tracekit.analysis.profile.ranking import Entry, Ranking
 from tracekit.cli.screens.profile_figures import (
     Section,
     Work,
@@ -25,7 +25,7 @@ from tracekit.cli.screens.profile_figures import (
 )
 from tracekit.text import Figure, format_count, format_duration, format_share
 
-# The table of layers has a column for each of this many machines.
+# The table of layers has a column for at most this many machines, to fit 100 characters.
 _LAYER_MACHINES = 6
 
 

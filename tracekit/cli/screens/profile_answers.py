@@ -9,11 +9,9 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile import hypervisor
 from tracekit.analysis.profile.accounting import MACHINE_TIMES, Profile, require_content
-from tracekit.analysis.profile.breakdown import breakdown
+from tracekit.analysis.profile.breakdown import breakdown, rank
 from tracekit.analysis.profile.comparison import as_run, compare
-from tracekit.analysis.profile.measures import choose_measures, matching_events
-from tracekit.analysis.profile.ranking import rank
-from tracekit.analysis.profile.units import count_units
+from tracekit.analysis.profile.measures import choose_measures, count_units, matching_events
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
 from tracekit.cli.screens import profile_xen as xen_screen
@@ -32,6 +30,8 @@ _XEN_PARTS = {
 
 @dataclass(frozen=True)
 class Question:
+    """The flags `--by`, `--event`, `--total`, `--per`, `--show` and `--top`."""
+
     keys: Sequence[str]
     events: Sequence[str]
     by_total: bool

@@ -19,6 +19,8 @@ class Work:
 
 @dataclass(frozen=True)
 class Section:
+    """A table with its title and footnotes."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -33,7 +35,7 @@ class Section:
 
 
 def print_sections(sections: Sequence[Section]) -> None:
-    """A column that is blank in every row is left out."""
+    """Print each section, without the columns that are blank in every row."""
     for number, section in enumerate(sections):
         print("\n" * (number > 0) + styled(printable(section.title), "bold"))
         filled = [

@@ -1,4 +1,4 @@
-"""How much CPU time each machine's samples may divide, and what one unit of period is worth."""
+"""How much CPU time each machine's samples share out, and what one unit of period is worth."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,8 @@ from tracekit.model.clocks import RelativeErrors
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.tables import Tables, selected_windows
 
-# Samples are matched to vCPU states only if the clocks agree to this share of a selected window.
+# Samples are matched to vCPU states only if the clocks agree to this share of a selected window,
+# so that nine in ten of the samples are truly from inside it.
 _TOLERATED_CLOCK_ERROR = 0.1
 
 
@@ -37,7 +38,7 @@ class SampledEvent:
 
 
 @dataclass(frozen=True)
-class Budget:
+class RunTime:
     """The time that a vCPU ran while it was sampled. With no `cpu`, that of the whole machine."""
 
     machine: str
@@ -69,17 +70,17 @@ def sampled_events(tables: Tables) -> list[SampledEvent]:
     ]
 
 
-def plan_division(
+def plan_attribution(
     tables: Tables,
     events: Sequence[SampledEvent],
     domains: Mapping[str, Domain],
     log: DiagnosticLog,
-) -> tuple[list[SampledEvent], list[Budget]]:
-    """Return `events` with their worth, and the budgets of the machines that are in `domains`."""
+) -> tuple[list[SampledEvent], list[RunTime]]:
+    """Return `events` with their worth, and the run times of the machines in `domains`."""
     planned = {(each.source, each.event): each for each in events}
     clocks = tables.rows("clocks")
     errors, tick_ns = RelativeErrors(clocks), {row["source"]: row["ns_per_tick"] for row in clocks}
-    aligned, budgets = {}, []
+    aligned, run_times = {}, []
     for machine, timing in _time_events_by_machine(events, log).items():
         if (domain := domains.get(machine)) is None:
             timing = _without_states(machine, timing, log)
@@ -90,10 +91,10 @@ def plan_division(
                 timing = aligned[machine] = [replace(each, window=hull) for each in timing]
             else:
                 log.report(problems.UNALIGNED, source=timing[0].source, machine=machine)
-                timing, budget = _unaligned(machine, timing, domain)
-                budgets.append(budget)
+                timing, run_time = _unaligned(machine, timing, domain)
+                run_times.append(run_time)
         planned |= {(each.source, each.event): each for each in timing}
-    return list(planned.values()), budgets + _aligned_budgets(tables, aligned, domains, log)
+    return list(planned.values()), run_times + _aligned_run_times(tables, aligned, domains, log)
 
 
 def sampled_spans(events: Sequence[SampledEvent]) -> list[Window]:
@@ -127,7 +128,7 @@ def _without_states(
 
 
 def _with_worth(timing: Sequence[SampledEvent], ns_per_cycle: float) -> list[SampledEvent]:
-    """Cycles of only some modes or threads are worth what the hypervisor's counter makes them."""
+    """Give each event its `ns_per_period`. A cycle is worth one tick of the host's counter."""
     has_cpus = all(each.has_cpus for each in timing)
     is_exhaustive = has_cpus and all(each.label == CYCLES for each in timing)
     return [
@@ -150,35 +151,35 @@ def _is_aligned(timing: Sequence[SampledEvent], domain: Domain, errors: Relative
 
 def _unaligned(
     machine: str, timing: Sequence[SampledEvent], domain: Domain
-) -> tuple[list[SampledEvent], Budget]:
+) -> tuple[list[SampledEvent], RunTime]:
     """Take the shorter of the two recordings to be typical of the longer."""
     sampled, traced = length(sampled_spans(timing)), domain.host.dur
     overlap = sampled / traced if sampled and traced else 1
     timing = [
         replace(each, ns_per_period=(each.ns_per_period or 0) / max(overlap, 1)) for each in timing
     ]
-    return timing, Budget(machine, None, int(domain.ns_by_state["running"] * min(overlap, 1)))
+    return timing, RunTime(machine, None, int(domain.ns_by_state["running"] * min(overlap, 1)))
 
 
-def _aligned_budgets(
+def _aligned_run_times(
     tables: Tables,
     timings: Mapping[str, Sequence[SampledEvent]],
     domains: Mapping[str, Domain],
     log: DiagnosticLog,
-) -> list[Budget]:
+) -> list[RunTime]:
     keys = {machine: (domains[machine].host.name, domains[machine].domain) for machine in timings}
     spans = {machine: sampled_spans(timing) for machine, timing in timings.items()}
     ran = running_within(tables, {keys[machine]: spans[machine] for machine in timings})
-    budgets = []
+    run_times = []
     for machine, timing in timings.items():
         by_vcpu, host = ran[keys[machine]], domains[machine].host
         if timing[0].has_cpus:
-            budgets += [Budget(machine, vcpu, ns) for vcpu, ns in by_vcpu.items()]
+            run_times += [RunTime(machine, vcpu, ns) for vcpu, ns in by_vcpu.items()]
         else:
-            budgets.append(Budget(machine, None, by_vcpu.total()))
+            run_times.append(RunTime(machine, None, by_vcpu.total()))
         shared = length(intersection(spans[machine], host.spans))
         if shared < problems.NOTABLE_OVERLAP * max(host.dur, length(spans[machine])):
             seconds = {"shared": shared / 1e9, "traced": host.dur / 1e9}
             seconds["sampled"] = length(spans[machine]) / 1e9
             log.report(problems.PARTLY_SAMPLED, 1, timing[0].source, machine=machine, **seconds)
-    return budgets
+    return run_times

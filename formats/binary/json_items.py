@@ -4,10 +4,13 @@ import codecs
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from tracekit.formats.spans import problems
 from tracekit.model.diagnostics import DiagnosticLog
+
+# One item is held whole, and takes about ten times this as Python objects.
+MAX_ITEM_BYTES = 64 << 20
 
 _READ_BYTES = 1 << 20
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -17,36 +20,41 @@ _LONGEST_CUT_TOKEN = 16
 _DECODER = json.JSONDecoder(parse_constant=str, strict=False)
 
 
-class _TooLargeError(Exception):
+class Damage(NamedTuple):
+    """Where the text stops being readable. With no `reason`, an item is above the limit."""
+
+    place: str
+    reason: str | None
+
+
+class _TooLargeError(ValueError):
     pass
 
 
-def json_items(file: BinaryIO, lists: Collection[str], flaws: DiagnosticLog) -> Iterator[Any]:
-    """Yield the items of any number of documents. After damage, go on at a line that starts one.
+def json_items(file: BinaryIO, lists: Collection[str]) -> Iterator[Any]:
+    """Yield the items of any number of documents, and a `Damage` wherever one breaks off.
 
     The items of an array are its elements. Those of an object are the elements of its members
-    named in `lists`, or if it has none, the object itself.
+    named in `lists`, or if it has none, the object itself. After damage, reading goes on at a
+    line that starts a document.
     """
-    text = _Text(file)
+    text = JsonText(file)
     while text.peek():
         text.begin_document()
         try:
             yield from _elements(text) if text.peek() == "[" else _listed(text, lists)
             continue
-        except _TooLargeError:
-            flaws.report(problems.TOO_LARGE, place=text.place())
         except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "a value is too long or too deep").lower()
-            flaws.report(problems.DAMAGED, place=text.place(), reason=reason.removesuffix(" at"))
+            yield text.damage(error)
         text.skip_to_document()
 
 
-def _elements(text: "_Text") -> Iterator[Any]:
+def _elements(text: "JsonText") -> Iterator[Any]:
     for _ in text.entries("[", "]"):
         yield text.value()
 
 
-def _listed(text: "_Text", lists: Collection[str]) -> Iterator[Any]:
+def _listed(text: "JsonText", lists: Collection[str]) -> Iterator[Any]:
     others, has_list = {}, False
     for _ in text.entries("{", "}"):
         key = str(text.value())
@@ -60,7 +68,7 @@ def _listed(text: "_Text", lists: Collection[str]) -> Iterator[Any]:
         yield others
 
 
-class _Text:
+class JsonText:
     """A position in a file's text, of which only the part still needed is held."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -73,6 +81,12 @@ class _Text:
     def place(self) -> str:
         lines = self._dropped_lines + self._text.count("\n", 0, self._at)
         return f"line {lines + 1}"
+
+    def damage(self, error: Exception) -> Damage:
+        """Describe what reading at this position raised."""
+        reason = getattr(error, "msg", "a value is too long or too deep").lower()
+        is_too_large = isinstance(error, _TooLargeError)
+        return Damage(self.place(), None if is_too_large else reason.removesuffix(" at"))
 
     def begin_document(self) -> None:
         self._document_at = self._at
@@ -125,9 +139,9 @@ class _Text:
     def _read_more(self) -> bool:
         """Double the unread text, so that retrying a long value costs linear time."""
         unread = len(self._text) - self._at
-        if unread >= problems.MAX_ITEM_BYTES:
+        if unread >= MAX_ITEM_BYTES:
             raise _TooLargeError
-        data = self._file.read(min(max(_READ_BYTES, unread), problems.MAX_ITEM_BYTES - unread))
+        data = self._file.read(min(max(_READ_BYTES, unread), MAX_ITEM_BYTES - unread))
         # One character stays, to tell whether the next one starts a line.
         dropped = max(self._at - 1, 0)
         self._dropped_lines += self._text.count("\n", 0, dropped)

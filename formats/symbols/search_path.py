@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tracekit.errors import InputError
 from tracekit.formats.symbols.elf import ElfFile
-from tracekit.formats.symbols.findings import UnusableError
 from tracekit.formats.symbols.module import Module, id_spellings
+from tracekit.formats.symbols.problems import UnusableError
 from tracekit.model.reading import Capture, SideFile, SideKind
 
 LOCAL_ROOT = Path("/")
@@ -37,7 +37,7 @@ def plain_name(name: str) -> str:
     return stem if suffix in _COMPRESSION_SUFFIXES else name
 
 
-class Places:
+class SearchPath:
     """Lists the candidates that exist, and opens each ELF file once."""
 
     def __init__(self, capture: Capture) -> None:

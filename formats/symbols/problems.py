@@ -49,7 +49,7 @@ class Refusals(list[str]):
                 self.append(f"{label}: {getattr(error, 'strerror', None) or error}")
 
 
-class Findings:
+class SymbolDiagnostics:
     """Gathers the files that each problem concerns, so that one diagnostic can list them."""
 
     def __init__(self) -> None:
