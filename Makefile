@@ -46,6 +46,7 @@ fuzz: install
 
 docs: install
 	$(BIN)/python -m tests.support.table_docs > docs/tables.md
+	$(BIN)/python -m tests.support.diagnostic_docs > docs/diagnostics.md
 
 clean:
 	rm -rf .venv build dist *.egg-info sample.pftrace

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.hosts import batches_in_state
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.columns.intervals import Coverage
+from tracekit.model.topology import Topology
 
 _STATES = ("running", "runnable", "lost")
 # A stretch is then about five pixels wide, and the plot fits one screen.
@@ -64,7 +64,7 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
         running, waiting, _ = times[vcpu].sum(axis=1)
         return waiting, running
 
-    names, lengths = DomainNames(profile.tables), np.diff(edges)
+    topology, lengths = Topology(profile.tables), np.diff(edges)
     traced = {
         host: Coverage.of(own).within(edges[:-1], edges[1:]) / lengths
         for host, own in hosts.items()
@@ -72,5 +72,5 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
     lanes = []
     for host, domain, number in sorted(sorted(times, key=importance)[-_MOST_VCPUS:]):
         shares = dict(zip(_STATES, times[host, domain, number] / lengths, strict=True))
-        lanes.append(VcpuShares(names.of(host, domain), number, shares, traced[host]))
+        lanes.append(VcpuShares(topology.unique_name(host, domain), number, shares, traced[host]))
     return Occupancy(edges, lanes, len(times))

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from tracekit.analysis.latency.summary import Latency, summarise_latency
 from tracekit.analysis.overview import start_of, summarise_sources
 from tracekit.analysis.profile.accounting import build_profile
+from tracekit.analysis.profile.hosts import SHOWN_PREFIX
 from tracekit.analysis.profile.tally import tally
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.converters.html import plots, thinning
@@ -50,7 +51,7 @@ def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, An
     origin = start_of(whole)
     sources = summarise_sources(tables)
     latency = summarise_latency(tables, whole, where, _SLOWEST_LISTED)
-    profile = build_profile(tables)
+    profile = build_profile(tables, SHOWN_PREFIX)
     for entry in profile.log:
         output.report(entry.problem, entry.count, **entry.details)
     occupancy = vcpu_occupancy(profile)

@@ -24,12 +24,11 @@ _BELOW_VCPUS = 1 << 20
 
 def below_vcpus(canvas: Canvas, name: str, place: int, machine: str) -> int:
     """Return a track of a machine, or of a domain that recorded nothing, under its vCPUs."""
-    places = ((row["machine"], row["domain"]) for row in canvas.tables.rows("_domains"))
-    domain = next((each for each in places if canvas.domain_name(*each) == machine), None)
-    if domain is None or machine in canvas.machine_of.values():
-        group = canvas.machine_group(machine)
+    known = next((each for each in canvas.topology.machines if each.name == machine), None)
+    if known and known.host and known.domain is not None:
+        group = canvas.domain_group(known.host, known.domain)
     else:
-        group = canvas.domain_group(*domain)
+        group = canvas.machine_group(machine)
     return canvas.tracks.get(group, name, Section.VCPUS, _BELOW_VCPUS + place)
 
 
@@ -37,11 +36,8 @@ def draw_exchanges(canvas: Canvas) -> Iterator[Shape]:
     machines = {row["point"]: row["machine"] for row in canvas.tables.rows("points")}
 
     def track(point: str) -> int:
-        machine = machines[point]
-        if machine in canvas.domain_of:
-            group = canvas.host_group(canvas.domain_of[machine][0])
-        else:
-            group = canvas.machine_group(machine)
+        domain = canvas.domain_of(machines[point])
+        group = canvas.host_group(domain[0]) if domain else canvas.machine_group(machines[point])
         return canvas.tracks.get(group, "Exchanges", Section.REQUESTS)
 
     columns = ["dur", "exchange", "protocol", "dst", "dst_port", "_point"]

@@ -17,7 +17,7 @@ _COLUMNS = (
 def draw(canvas: Canvas) -> Iterator[Shape]:
     # A viewer that only numbers machines, as they appear, then tends to show their domain ids.
     for source, machine in sorted(
-        canvas.machine_of.items(), key=lambda item: canvas.domain_of.get(item[1], ("~", 0))
+        canvas.machine_of.items(), key=lambda item: canvas.domain_of(item[1]) or ("~", 0)
     ):
         for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm"], source):
             yield Threads(machine, rows)

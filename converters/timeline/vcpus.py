@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
 
@@ -82,7 +81,11 @@ def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
     host = canvas.machine_of[source]
 
     def name(domain: int, vcpu: int) -> str:
-        return f"{canvas.domain_name(host, domain)} v{vcpu}"
+        return f"{canvas.topology.guest(host, domain).name} v{vcpu}"
+
+    def colour(domain: int) -> int:
+        """Count the host's domains from 0, however sparse their ids are."""
+        return sum((guest.domain or 0) < domain for guest in canvas.topology.guests(host))
 
     return Slices(
         "vcpu_run",
@@ -90,5 +93,5 @@ def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
         to_numpy(rows["ts"]),
         to_numpy(rows["dur"]),
         map_to_text(name, rows["domain"], rows["vcpu"]),
-        colour=map_to_ids(partial(canvas.domain_index, host), rows["domain"]) % NEUTRAL_COLOURS,
+        colour=map_to_ids(colour, rows["domain"]) % NEUTRAL_COLOURS,
     )

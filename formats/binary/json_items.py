@@ -6,9 +6,6 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from tracekit.formats.spans import problems
-from tracekit.model.diagnostics import DiagnosticLog
-
 # One item is held whole, and takes about ten times this as Python objects.
 MAX_ITEM_BYTES = 64 << 20
 

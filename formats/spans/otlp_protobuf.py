@@ -95,5 +95,3 @@ def _value(typed: Any) -> Any:
         case "kvlist_value":
             return _attributes(typed.kvlist_value.values)
     return kind and getattr(typed, kind)
-
-

@@ -20,6 +20,7 @@ Attributes = Mapping[str, Any]
 KINDS = (None, *SPAN_KINDS)
 STATUSES = tuple(SPAN_STATUSES)
 
+# Spans are Python objects until their batch leaves, at about 1 kB each.
 _BATCH_SPANS = 1 << 15
 _LATEST_NS = (1 << 63) - 1
 # The first of these that a process has tells whose clock it read.

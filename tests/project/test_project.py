@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import tomllib
 
-from tests.support import table_docs
+from tests.support import diagnostic_docs, table_docs
 from tests.support.environment import ROOT, SAMPLES, peer
 
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -35,6 +35,10 @@ def test_every_package_and_kernel_is_declared():
 
 def test_the_table_reference_is_current():
     assert (ROOT / "docs/tables.md").read_text() == table_docs.render(), "run `make docs`"
+
+
+def test_the_list_of_diagnostics_is_current():
+    assert (ROOT / "docs/diagnostics.md").read_text() == diagnostic_docs.render(), "run `make docs`"
 
 
 def test_a_wheel_built_from_a_git_url_converts_the_sample(tmp_path):

@@ -21,7 +21,7 @@ _PLACES = {
     "xentrace_chunk_records": "tracekit.formats.xentrace.merging.CHUNK_RECORDS",
     "xentrace_buffer_bytes": "tracekit.formats.xentrace.merging.BUFFER_BYTES",
     "json_read_bytes": "tracekit.formats.binary.json_items._READ_BYTES",
-    "json_item_bytes": "tracekit.formats.spans.problems.MAX_ITEM_BYTES",
+    "json_item_bytes": "tracekit.formats.binary.json_items.MAX_ITEM_BYTES",
     # Memory and cores
     "machine_limits": "tracekit.columns.budget.machine_limits",
     "affinity": "tracekit.columns.budget._affinity",

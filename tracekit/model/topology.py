@@ -67,7 +67,10 @@ class Topology:
             for name in [row["machine"]]
         ]
         self._numbers = {machine.name: number for number, machine in enumerate(self.machines)}
-        self._guests = {(m.host, m.domain): number for number, m in enumerate(self.machines)}
+        # Of two machines that claim one domain, one with samples wins, and else the later.
+        sampled = {row["machine"] for row in tables.rows("_sampled_events")}
+        claims = sorted(enumerate(self.machines), key=lambda claim: claim[1].name in sampled)
+        self._guests = {(m.host, m.domain): number for number, m in claims}
         for row in domains:
             host, domain, name = row["machine"], row["domain"], row["name"]
             if self._guests.setdefault((host, domain), len(self.machines)) == len(self.machines):

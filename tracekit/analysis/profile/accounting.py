@@ -14,7 +14,7 @@ from tracekit.analysis.profile.attribution import (
     sampled_events,
     sampled_spans,
 )
-from tracekit.analysis.profile.hosts import Domain, Host, traced_domains
+from tracekit.analysis.profile.hosts import SAVED_PREFIX, Domain, Host, traced_domains
 from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
 from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
@@ -85,8 +85,9 @@ class Profile:
         return sum(machine.cpu_ns or 0 for machine in self.machines)
 
 
-def build_profile(tables: Tables) -> Profile:
-    log, domains = DiagnosticLog(), traced_domains(tables)
+def build_profile(tables: Tables, prefix: str = SAVED_PREFIX) -> Profile:
+    """Weigh every sample. A domain that has no name is called `prefix` and its id."""
+    log, domains = DiagnosticLog(), traced_domains(tables, prefix)
     events, run_times = plan_attribution(tables, sampled_events(tables), domains, log)
     sites = find_sites(tables, events, run_times, set(domains))
     rows = _with_rounding_returned(sites.rows, domains)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.domains import DomainNames
 from tracekit.analysis.profile.tally import rows_by_vcpu, tally
 from tracekit.columns.arrow import is_in, to_numpy
 from tracekit.columns.intervals import Coverage, Window, length, union
 from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology, vcpu_state_batches
 
-STATE_TABLES = ("vcpu_states", "_vcpu_edge_states")
+# A domain that has no name is `d2` on screens, as in `latency`. Files and rows keep `dom2`.
+SHOWN_PREFIX, SAVED_PREFIX = "d", "dom"
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,16 @@ class Domain:
     ns_by_state: Counter[str] = field(default_factory=Counter)
 
 
-def traced_domains(tables: Tables) -> dict[str, Domain]:
+def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
     """Map the name of each machine whose vCPUs have states to its times, edges included."""
-    hosts, names = _hosts(tables), DomainNames(tables)
+    hosts, topology = _hosts(tables), Topology(tables)
     keys = ["machine", "domain", "vcpu", "state"]
-    batches = (batch for name in STATE_TABLES for batch in tables.batches(name, [*keys, "dur"]))
+    batches = vcpu_state_batches(tables, [*keys, "dur"])
     domains: dict[str, Domain] = {}
     for (host, number, vcpu, state), total in sorted(tally(batches, keys).items()):
         if host in hosts:
-            domain = domains.setdefault(names.of(host, number), Domain(hosts[host], number))
+            name = topology.unique_name(host, number, prefix)
+            domain = domains.setdefault(name, Domain(hosts[host], number))
             domain.vcpus.add(vcpu)
             domain.ns_by_state[state] += total["dur"]
     return domains
@@ -82,6 +84,5 @@ def running_within(
 
 
 def batches_in_state(tables: Tables, state: str) -> Iterator[pa.RecordBatch]:
-    for name in STATE_TABLES:
-        for batch in tables.batches(name, ["machine", "domain", "vcpu", "state", "ts", "dur"]):
-            yield batch.filter(is_in(batch["state"], state))
+    for batch in vcpu_state_batches(tables, ["machine", "domain", "vcpu", "state", "ts", "dur"]):
+        yield batch.filter(is_in(batch["state"], state))

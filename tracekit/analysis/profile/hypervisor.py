@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.domains import DomainNames
-from tracekit.analysis.profile.hosts import batches_in_state
+from tracekit.analysis.profile.hosts import SAVED_PREFIX, batches_in_state
 from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
 from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.budget import working_bytes
 from tracekit.columns.intervals import Coverage
 from tracekit.model.tables import BATCH_ROWS, Tables
+from tracekit.model.topology import Topology
 
 _VCPU = ["machine", "domain", "vcpu"]
 _STATES = ("running", "runnable", "blocked", "offline", "lost")
@@ -31,7 +31,7 @@ _BYTES_PER_EXIT = 200
 _Schedule = tuple[Coverage, Int64s]
 
 
-def vcpu_summary(tables: Tables) -> pa.Table:
+def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     """One row for each vCPU. As in xenalyze, the states at the trace's edges are left out."""
     keys = [*_VCPU, "state", "prev_state"]
     states = tally(tables.batches("vcpu_states", [*keys, "dur"]), keys)
@@ -48,7 +48,7 @@ def vcpu_summary(tables: Tables) -> pa.Table:
         vcpu: {name: own[name] for name in counted} | latencies.get(vcpu, {})
         for vcpu, own in vcpus.items()
     }
-    return _as_table(tables, rows, [], [*counted, *_PERCENTILES, "wake_max_ns"])
+    return _as_table(tables, prefix, rows, [], [*counted, *_PERCENTILES, "wake_max_ns"])
 
 
 def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
@@ -77,17 +77,17 @@ def _percentiles(counts: Mapping[int, int]) -> dict[str, int]:
     }
 
 
-def hypercall_summary(tables: Tables) -> pa.Table:
+def hypercall_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     """One row for each vCPU and hypercall. Xen records no return, so there is no cost."""
     keys = [*_VCPU, "name"]
     calls: dict[Key, Counter[str]] = defaultdict(Counter)
     for (*vcpu, name), total in tally(_slices(tables, "hypercall", keys), keys).items():
         batched = total["count"] * name.startswith(_BATCHED)
         calls[*vcpu, name.removeprefix(_BATCHED)].update(total, in_multicall=batched)
-    return _as_table(tables, calls, ["hypercall"], ["count", "in_multicall"])
+    return _as_table(tables, prefix, calls, ["hypercall"], ["count", "in_multicall"])
 
 
-def exit_summary(tables: Tables) -> pa.Table:
+def exit_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     """One row for each vCPU and reason, of the exits that the trace holds the end of.
 
     `elapsed_ns` lasts until the guest is entered or only lacks a CPU, as in xenalyze. `cpu_ns` is
@@ -98,7 +98,7 @@ def exit_summary(tables: Tables) -> pa.Table:
         key: dict(total, cpu_ns=total["cpu_ns"] if total["has_states"] else None)
         for key, total in exits.items()
     }
-    return _as_table(tables, rows, ["reason"], ["count", "cpu_ns", "elapsed_ns"])
+    return _as_table(tables, prefix, rows, ["reason"], ["count", "cpu_ns", "elapsed_ns"])
 
 
 def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
@@ -172,10 +172,14 @@ def _slices(tables: Tables, category: str, columns: Sequence[str]) -> Iterator[p
 
 
 def _as_table(
-    tables: Tables, rows: Mapping[Key, Mapping[str, Any]], texts: list[str], figures: list[str]
+    tables: Tables,
+    prefix: str,
+    rows: Mapping[Key, Mapping[str, Any]],
+    texts: list[str],
+    figures: list[str],
 ) -> pa.Table:
-    """A key holds the host, domain and vCPU, and then the columns `texts`."""
-    names, key_names = DomainNames(tables), ["host", "domain", "vcpu", *texts]
+    """Make a table of `rows`. A key holds the host, domain and vCPU, and then `texts`."""
+    topology, key_names = Topology(tables), ["host", "domain", "vcpu", *texts]
     schema = pa.schema(
         [(name, pa.string()) for name in ("machine", "host")]
         + [(name, pa.int32()) for name in ("domain", "vcpu")]
@@ -183,7 +187,7 @@ def _as_table(
         + [(name, pa.int64()) for name in figures]
     )
     listed = [
-        {"machine": None if key[1] is None else names.of(*key[:2]), **row}
+        {"machine": None if key[1] is None else topology.unique_name(key[0], key[1], prefix), **row}
         | dict(zip(key_names, key, strict=True))
         for key, row in rows.items()
     ]

@@ -98,6 +98,8 @@ select layered.machine, mode, site_layer as layer, process, comm as thread, func
     period_variance,
     period_variance * pow(cpu_ns / greatest(timely_period, 1), 2) as cpu_ns_variance
 from layered join scales on {same("layered", "scales", ("machine", "cpu"))}
+-- Groups leave DuckDB in any order, which must not reach a flame graph's file.
+order by layered.machine, stack, function, process, thread, event, mode, samples, period
 """
 
 

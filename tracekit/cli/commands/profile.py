@@ -68,6 +68,7 @@ def command(
     """Show where CPU time and hardware events went, across all machines."""
     from tracekit.analysis.profile.accounting import build_profile
     from tracekit.analysis.profile.breakdown import parse_keys
+    from tracekit.analysis.profile.hosts import SAVED_PREFIX, SHOWN_PREFIX
     from tracekit.cli.screens.profile_answers import Question, answer
 
     if show and (by or event or total or baseline):
@@ -81,10 +82,9 @@ def command(
         trace = flags.load(inputs, progress, KeptEvents.NONE)
         other = None if baseline is None else _load_baseline(baseline, flags, progress)
         progress.begin("Profiling")
-        profile, before = (
-            build_profile(trace.tables),
-            build_profile(other.tables) if other else None,
-        )
+        prefix = SHOWN_PREFIX if row_format is RowFormat.TABLE else SAVED_PREFIX
+        profile = build_profile(trace.tables, prefix)
+        before = build_profile(other.tables, prefix) if other else None
         print_answer = answer(question, profile, before, row_format)
     notes = [*profile.log, *_of_baseline(list(before.log) if before else [])]
     flags.warn([*trace.log, *_of_baseline(list(other.log) if other else []), *notes])

@@ -11,6 +11,7 @@ from tracekit.analysis.profile import hypervisor
 from tracekit.analysis.profile.accounting import MACHINE_TIMES, Profile, require_content
 from tracekit.analysis.profile.breakdown import breakdown, rank
 from tracekit.analysis.profile.comparison import as_run, compare
+from tracekit.analysis.profile.hosts import SHOWN_PREFIX
 from tracekit.analysis.profile.measures import choose_measures, count_units, matching_events
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
@@ -83,7 +84,8 @@ def _sections(question: Question, profile: Profile, work: Work | None) -> list[S
 
 def _xen_section(part: str, profile: Profile, work: Work | None, top: int | None) -> Section:
     summarise, lay_out = _XEN_PARTS[part]
-    return lay_out(summarise(profile.tables).to_pylist(), work).cut(top, f"--show {part}")
+    rows = summarise(profile.tables, SHOWN_PREFIX).to_pylist()
+    return lay_out(rows, work).cut(top, f"--show {part}")
 
 
 def _rows(question: Question, profile: Profile) -> pa.Table:

@@ -56,7 +56,7 @@ DIAGNOSTICS = Table(
             TEXT,
             "How much it matters",
             {
-                "info": "results are unaffected",
+                "info": "a note on what was assumed, guessed or left out; `--strict` allows it",
                 "warning": "something is missing or estimated",
                 "error": "a whole file could not be read",
             },
