@@ -15,7 +15,7 @@ import time
 import pytest
 
 import tracekit
-from tests.support.command import TRACEKIT, run_tracekit
+from tests.support.command import TRACEKIT, heed_ctrl_c, run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.samples import lay_out, sample_bytes
 
@@ -23,7 +23,9 @@ PCAP = SAMPLES / "web/eth0.pcap.zst"
 
 
 def test_version():
-    assert run_tracekit("--version").stdout == f"tracekit {tracekit.__version__}\n"
+    assert (
+        run_tracekit("--version", own_process=True).stdout == f"tracekit {tracekit.__version__}\n"
+    )
 
 
 def test_help_imports_nothing_heavy():
@@ -142,7 +144,7 @@ def test_a_signal_leaves_the_old_output(tmp_path, name, number):
         cwd=tmp_path,
         env=os.environ | {"TMPDIR": str(tmp_path)},
         capture_output=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_ctrl_c,
     )
     assert result.returncode in (128 + number, -number)
     assert b"Traceback" not in result.stderr
@@ -199,7 +201,7 @@ def test_a_signal_ends_a_long_query(tmp_path, number):
     with subprocess.Popen(
         [*TRACEKIT, "query", f"copy (select 1) to '{started}'; {endless}", PCAP],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=heed_ctrl_c,
     ) as process:
         try:
             while not started.exists() and process.poll() is None:

@@ -63,13 +63,19 @@ def read(tmp_path, monkeypatch):
 
     def read(name, change=None, at=None):
         path.write_bytes(SPANS if name == "spans" else sample_bytes(name))
-        steps = count()
+        steps, capture = count(), path.stat()
 
         def step(*_):
             if next(steps) == at:
                 change(path)
 
-        monkeypatch.setattr(os, "preadv", lambda *arguments: step() or preadv(*arguments))
+        def stepping(descriptor, *arguments):
+            # Tables that spilled are read back through the same call.
+            if os.path.samestat(os.fstat(descriptor), capture):
+                step()
+            return preadv(descriptor, *arguments)
+
+        monkeypatch.setattr(os, "preadv", stepping)
         if name == "spans":
             patch(monkeypatch, advance_progress=step)
         trace = tracekit.load(path)

@@ -8,7 +8,7 @@ import pytest
 import tracekit
 from tests.pcap import tshark
 from tests.pcap.reading import column, diagnostics
-from tests.support.environment import run_peer, shared, shared_files
+from tests.support.environment import SAMPLES, run_peer, shared, shared_files
 
 CORPUS = [name for name in shared_files("corpus/pcap/*") if not name.endswith(".tsv")]
 RECORDED = shared_files("captures/**/captures/*/*.pcap")
@@ -23,6 +23,15 @@ TUNNELLED = (
 )
 # tshark 4.0 stops at this packet's IPv6 header. These are from tcpdump's own test suite.
 BIG_TCP = {"src_port": 43267, "dst_port": 41219, "tcp_seq": 2265425561, "payload_len": 79968}
+
+
+@pytest.mark.parametrize("name", ["dom0/veth-client", "dom0/vif1.0", "web/eth0"])
+def test_the_sample_equals_tsharks_saved_answer(name):
+    saved = shared(f"captures/sample/reference/tshark-{Path(name).name}.json")
+    expected = tshark.rows_in(saved.read_text())
+    packets = tracekit.load(SAMPLES / f"{name}.pcap.zst").table("packets")
+    assert len(expected) > 400
+    assert packets.select(tshark.COLUMNS).to_pylist() == expected
 
 
 @pytest.mark.parametrize(

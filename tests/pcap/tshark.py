@@ -30,11 +30,19 @@ def nanoseconds(text):
     return int(Decimal(text) * 10**9) if text else None
 
 
-def packets(path):
+def dissect(path):
+    """Return tshark's JSON. The sample's `reference/` holds it for each of its pcaps."""
     options = ["ip.defragment", "ipv6.defragment", "tcp.desegment_tcp_streams"]
     arguments = [f"-o{name}:FALSE" for name in options] + [f"-e{field}" for field in FIELDS]
-    frames = json.loads(run_peer("tshark", "-n", "-r", path, "-Tjson", *arguments))
-    return [_row(frame["_source"]["layers"]) for frame in frames]
+    return run_peer("tshark", "-n", "-r", path, "-Tjson", *arguments)
+
+
+def rows_in(dissection):
+    return [_row(frame["_source"]["layers"]) for frame in json.loads(dissection)]
+
+
+def packets(path):
+    return rows_in(dissect(path))
 
 
 def _row(fields):

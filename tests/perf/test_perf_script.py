@@ -21,12 +21,12 @@ def recording(name):
     """Return our trace and perf's samples."""
     if name in VARIANTS:
         folder = shared("captures/extras/perf-variants")
-        data, reference = folder / f"{name}.data", folder / f"reference/perf-script-{name}.txt.gz"
+        data, reference = folder / f"{name}.data", folder / f"reference/perf-script-{name}.txt"
     else:
         capture_set, machine = name.split("/")
         folder = shared(f"captures/{capture_set}/captures/{machine}")
         data = folder / "perf.data"
-        reference = shared(f"captures/{capture_set}/reference/perf-script-{machine}.txt.gz")
+        reference = shared(f"captures/{capture_set}/reference/perf-script-{machine}.txt")
     # perf sorts only within rounds, and prints a few samples of lost.data late.
     printed = sorted(read_script(reference), key=lambda sample: sample.time)
     return tracekit.load(data, *folder.glob("kallsyms*")), printed

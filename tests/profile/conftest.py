@@ -8,12 +8,11 @@ from tracekit.pipeline.load import load_trace
 
 @pytest.fixture(scope="session")
 def capture_set():
-    """Load a capture set once, with the workload's binaries."""
+    """Load a capture set once, with the workload's binaries, which the sample does without."""
 
     @cache
     def load(name):
-        return load_trace(
-            [shared(f"captures/{name}/captures")], {"symfs": shared("captures/symfs")}
-        )
+        options = {} if name == "sample" else {"symfs": shared("captures/symfs")}
+        return load_trace([shared(f"captures/{name}/captures")], options)
 
     return load

@@ -6,26 +6,35 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from tests.support.environment import run_peer, shared
+from tests.support.environment import shared
 from tests.support.internals import patch
 from tests.support.profiles import profile_of
-from tests.support.xentrace import BLOCKED, IDLE, RUNNABLE, RUNNING, change, record, window
+from tests.support.xentrace import (
+    BLOCKED,
+    IDLE,
+    RUNNABLE,
+    RUNNING,
+    change,
+    record,
+    truth_of,
+    window,
+    xenalyze,
+)
 from tracekit.analysis.profile.hypervisor import exit_summary, hypercall_summary, vcpu_summary
 from tracekit.pipeline.load import load_trace
 
 HVM = "captures/extras/xentrace-hvm/xentrace.bin"
 LOST = "captures/extras/xentrace-lost/xentrace.bin"
 CORPUS = "corpus/xentrace/credit2-hvm.bin"
-SETS = [f"captures/{name}/captures/dom0/xentrace.bin" for name in ("contended-credit", "tcp-http")]
+SETS = [
+    f"captures/{name}/captures/dom0/xentrace.bin"
+    for name in ("sample", "contended-credit", "tcp-http")
+]
 
 
 def tables_of(path):
     """At this rate, our nanoseconds are xenalyze's cycles."""
     return load_trace([path], {"tsc_hz": 1e9}).tables
-
-
-def xenalyze(name, option):
-    return run_peer("xenalyze", *([] if name == CORPUS else ["--svm-mode"]), option, shared(name))
 
 
 def summary_lines(name, pattern):
@@ -56,12 +65,13 @@ def test_states_and_wakes(name):
             assert row["wakes" if state == "wake" else "preemptions"] == int(count)
         elif state == "running":
             # xenalyze counts a run again at each decision to continue, and assumes 2.4 GHz.
-            assert row["running_ns"] / 2.4e9 == pytest.approx(float(seconds), abs=0.005)
+            hz = 2.4e9 if name == CORPUS else truth_of(name)["tsc_hz"]
+            assert row["running_ns"] / hz == pytest.approx(float(seconds), abs=0.005)
         else:
             assert row[f"{state}_ns"] // int(count) == int(mean)
 
 
-@pytest.mark.parametrize("name", [HVM, SETS[0]])
+@pytest.mark.parametrize("name", [HVM, *SETS[:2]])
 def test_wake_percentiles_are_those_of_the_records(name):
     woken, latencies = {}, defaultdict(list)
     pattern = r"^\* +21(\d\d)1 \d +(\d+) \[ *([0-9a-f]+)"

@@ -14,7 +14,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 import tracekit
 from tests.spans.documents import load, zipkin
 from tests.spans.reading import problems, warnings
-from tests.support.environment import SAMPLES, shared, shared_files
+from tests.support.environment import SAMPLES, SHARED, shared, shared_files
 from tests.support.internals import patch
 from tests.support.perfetto import open_trace
 from tracekit.errors import InputError
@@ -178,8 +178,8 @@ def test_other_files_are_not_claimed(tmp_path):
     for name in "a.json", "a.pftrace", "a.tracekit":
         trace.write(tmp_path / name)
     others = [tmp_path / "a.json", tmp_path / "a.pftrace", tmp_path / "a.tracekit/manifest.json"]
-    others += [*SAMPLES.glob("*/*"), *shared().glob("captures/*/truth/truth.json")]
-    others += shared().glob("corpus/*/*.expected.json")
+    others += [*SAMPLES.glob("*/*"), shared("captures/sample/truth/truth.json")]
+    others += SHARED.glob("corpus/*/*.expected.json")
     heads = [path.read_bytes()[:4096] for path in others]
     heads.append(b'{"timestamp": 1, "traceId": "ab", "id": "cd", "duration": 3, "level": "info"}')
     assert not any(map(format_of, heads))

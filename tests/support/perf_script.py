@@ -1,8 +1,9 @@
 """Reading what `perf script --ns` prints."""
 
-import gzip
 import re
 from dataclasses import dataclass, field
+
+from tests.support.environment import content_of
 
 _SAMPLE = re.compile(
     r" *(?P<comm>.*?) +(?:(?P<pid>-?\d+)/)?(?P<tid>-?\d+) +(?:\[(?P<cpu>\d+)\] +)?"
@@ -56,7 +57,7 @@ def parse_script(text):
 
 
 def read_script(path):
-    return parse_script(gzip.decompress(path.read_bytes()).decode())
+    return parse_script(content_of(path).decode())
 
 
 def _number(text):

@@ -6,6 +6,7 @@ playwright wheel supplies Node, and the perfetto wheel the RPC messages. The UI 
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import http.server
@@ -178,31 +179,48 @@ class TraceProcessor:
         return data
 
 
+class _Importer:
+    """A Node process that runs the trace processor. Loading a trace forgets the one before."""
+
+    def __init__(self) -> None:
+        (engine,) = ui_root().glob("v*/engine_bundle.js")
+        node = shutil.which("node", path=package_dir("playwright") / "driver") or "node"
+        command = [node, "-e", WORKER_HOST_JS, str(engine.parent)]
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.child = subprocess.Popen(command, stderr=self.log, **pipes)
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        self.child.kill()
+        self.child.wait()
+
+
+# Node spends a second compiling the importer, so one that served without a failure serves again.
+_IDLE: list[_Importer] = []
+
+
 @contextlib.contextmanager
 def open_trace(trace: Path, timeout: float = TIMEOUT_S) -> Iterator[TraceProcessor]:
-    """Load `trace` into a fresh trace processor that lives for at most `timeout` seconds."""
-    (engine,) = ui_root().glob("v*/engine_bundle.js")
-    node = shutil.which("node", path=package_dir("playwright") / "driver") or "node"
-    command = [node, "-e", WORKER_HOST_JS, str(engine.parent)]
-    with tempfile.TemporaryFile() as log:
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
-        deadline = time.monotonic() + timeout
-        watchdog = threading.Timer(timeout, child.kill)
-        watchdog.start()
-        try:
-            processor = TraceProcessor(child.stdin, child.stdout)
-            processor.load(trace)
-            yield processor
-        except (EOFError, BrokenPipeError):
-            if time.monotonic() >= deadline:
-                raise PerfettoError(f"the trace processor timed out after {timeout:g} s") from None
-            log.seek(0)
-            tail = log.read()[-2000:].decode(errors="replace")
-            raise PerfettoError(f"the trace processor crashed:\n{tail}") from None
-        finally:
-            watchdog.cancel()
-            child.kill()
-            child.communicate()
+    """Load `trace` into a trace processor that answers for at most `timeout` seconds."""
+    importer = _IDLE.pop() if _IDLE else _Importer()
+    deadline = time.monotonic() + timeout
+    watchdog = threading.Timer(timeout, importer.stop)
+    watchdog.start()
+    try:
+        processor = TraceProcessor(importer.child.stdin, importer.child.stdout)
+        processor.load(trace)
+        yield processor
+    except (EOFError, BrokenPipeError):
+        if time.monotonic() >= deadline:
+            raise PerfettoError(f"the trace processor timed out after {timeout:g} s") from None
+        importer.log.seek(0)
+        tail = importer.log.read()[-2000:].decode(errors="replace")
+        raise PerfettoError(f"the trace processor crashed:\n{tail}") from None
+    finally:
+        watchdog.cancel()
+    if importer.child.poll() is None:
+        _IDLE.append(importer)
 
 
 def importer_complaints(trace: Path) -> dict[str, int]:

@@ -2,18 +2,13 @@
 
 from functools import cache
 
-import pyarrow as pa
-
-from tests.support.environment import SAMPLES
+from tests.support.environment import SAMPLES, content_of
 
 
 @cache
 def sample_bytes(name):
     """`name` is without `.zst`, such as `web/eth0.pcap`."""
-    if (SAMPLES / name).exists():
-        return (SAMPLES / name).read_bytes()
-    with pa.input_stream(SAMPLES / f"{name}.zst") as stream:
-        return stream.read()
+    return content_of(SAMPLES / name)
 
 
 def lay_out(folder, files):

@@ -1,8 +1,11 @@
-"""Packs xentrace files by hand, without the reader's layouts, and loads them."""
+"""Packs xentrace files by hand, without the reader's layouts, loads them, and asks xenalyze."""
 
+import json
 import struct
+from functools import cache
 
 import tracekit
+from tests.support.environment import content_of, run_peer, shared
 
 IDLE = 0x7FFF
 RUNNING, RUNNABLE, BLOCKED, OFFLINE = range(4)
@@ -47,6 +50,29 @@ def load(folder, *windows, info=None, **options):
     if info is not None:
         (folder / "xl-info.txt").write_text(info)
     return tracekit.load(folder, **options)
+
+
+def _set_of(name):
+    return name.partition("/xentrace.bin")[0].removesuffix("/captures/dom0")
+
+
+def truth_of(name):
+    """Return what was recorded about a shared xentrace."""
+    return json.loads(next(shared(_set_of(name)).glob("**/truth.json")).read_text())
+
+
+@cache
+def xenalyze(name, option):
+    """Return what xenalyze prints for a shared file: its saved answer, if the set has one.
+
+    A saved answer counts seconds at the true rate of the TSC, and a fresh one at 2.4 GHz.
+    """
+    saved = shared(_set_of(name)) / f"reference/xenalyze-{option.removeprefix('--')}.txt"
+    if any(saved.parent.glob(f"{saved.name}*")):
+        return content_of(saved).decode(errors="backslashreplace")
+    # Our recordings come from AMD's virtualization, and the corpus from Intel's.
+    vendor = [] if name.startswith("corpus") else ["--svm-mode"]
+    return run_peer("xenalyze", *vendor, option, shared(name))
 
 
 def rows(trace, table, *columns):

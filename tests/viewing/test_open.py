@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 import tracekit
-from tests.support.command import TRACEKIT, run_tracekit
+from tests.support.command import TRACEKIT, heed_ctrl_c, run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.internals import patch
 from tests.support.perfetto import DONE_JS, serve_ui, settle
@@ -62,7 +62,9 @@ class Opened:
 def opened(*arguments, ui=UI, port=0, **environment):
     command = [*TRACEKIT, "open", *map(str, arguments), "--ui", ui, "--port", str(port)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=NO_BROWSER | environment, **pipes) as process:
+    with subprocess.Popen(
+        command, env=NO_BROWSER | environment, preexec_fn=heed_ctrl_c, **pipes
+    ) as process:
         try:
             yield Opened(process)
         finally:

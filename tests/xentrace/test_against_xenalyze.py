@@ -1,7 +1,6 @@
 """Real captures, beside xenalyze and the recorded truth."""
 
 import gzip
-import json
 import re
 from collections import Counter, defaultdict
 from functools import cache
@@ -9,12 +8,11 @@ from itertools import pairwise
 from unittest.mock import Mock
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import tracekit
-from tests.support.environment import run_peer, shared, shared_files
-from tests.support.xentrace import IDLE, diagnostics, rows
+from tests.support.environment import shared, shared_files
+from tests.support.xentrace import IDLE, diagnostics, rows, truth_of, xenalyze
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.xentrace.first_pass import scan
 from tracekit.formats.xentrace.merging import merged_chunks
@@ -24,6 +22,7 @@ HVM = "captures/extras/xentrace-hvm/xentrace.bin"
 LOST = "captures/extras/xentrace-lost/xentrace.bin"
 LARGE = "captures/extras/xentrace-large/xentrace.bin.zst"
 CREDIT = "captures/contended-credit/captures/dom0/xentrace.bin"
+SAMPLE = "captures/sample/captures/dom0/xentrace.bin"
 RECORDED = shared_files("captures/**/xentrace.bin")
 
 PADDING = 0x1F002
@@ -32,12 +31,6 @@ PADDING = 0x1F002
 @cache
 def trace_of(name):
     return tracekit.load(shared(name))
-
-
-@cache
-def xenalyze(name, option, path=None):
-    vendor = [] if name == CORPUS else ["--svm-mode"]
-    return run_peer("xenalyze", *vendor, option, path or shared(name))
 
 
 def merged_records(name):
@@ -105,13 +98,9 @@ def state_totals(summary):
 
 
 @pytest.mark.parametrize("name", [*RECORDED, CORPUS, LARGE])
-def test_state_totals_equal_xenalyze(name, tmp_path):
-    path = shared(name)
-    if name == LARGE:
-        path = tmp_path / "xentrace.bin"
-        path.write_bytes(pa.input_stream(shared(name)).read())
-    trace = tracekit.load(path) if name == LARGE else trace_of(name)
-    expected = state_totals(xenalyze(name, "--summary", path))
+def test_state_totals_equal_xenalyze(name):
+    trace = tracekit.load(shared(name)) if name == LARGE else trace_of(name)
+    expected = state_totals(xenalyze(name, "--summary"))
     query = """select domain, vcpu, state, count(*), sum(_raw_end - raw_ts)::bigint
                from vcpu_states group by all"""
     ours = {(d, v, s): rest for d, v, s, *rest in map(dict.values, trace.sql(query).to_pylist())}
@@ -178,6 +167,15 @@ PRINTED = {
         # xenalyze prints the next record's header as the data of a write that has none.
         "hvm_port_write": "io write port <address:x> ",
         "hvm_interrupt_window": r"intr_window vec <vector:d> src <origin:d>\(<origin_name:s>",
+    },
+    SAMPLE: {
+        "runstate_change": f"runstate_change {V} <old_state:s>-><new_state:s>",
+        "sched_switch": "prev d<prev_domain:d>v<prev_vcpu:d> next d<next_domain:d>v<next_vcpu:d>",
+        "sched_switch_out": f"sched_switch prev {V}, run for <ran_ns:u>us",
+        "sched_wake": f"vcpu_wake {V}",
+        "sched_block": f"vcpu_block {V}",
+        "credit_boost_start": f"csched: {V} boosted",
+        "credit_schedule": "csched:schedule cpu <arg_cpu:d>",
     },
     HVM: {
         "vmexit": f"{V} vmexit exit_reason VMEXIT_<reason_name:s> eip <ip:x>",
@@ -255,14 +253,6 @@ def test_irq_slices_equal_xenalyze():
     query = "select name, _raw_end - raw_ts from slices where category = 'irq'"
     ours = [tuple(row.values()) for row in trace_of(LOST).sql(query).to_pylist()]
     assert Counter(ours) == Counter((f"IRQ {int(irq, 16)}", int(n)) for irq, n in printed)
-
-
-def truth_of(name):
-    folder = shared(name).parent
-    beside = folder / "truth.json"
-    return json.loads(
-        (beside if beside.exists() else folder / "../../truth/truth.json").read_text()
-    )
 
 
 @pytest.mark.parametrize("name", RECORDED)
