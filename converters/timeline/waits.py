@@ -10,10 +10,12 @@ from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.journeys import below_vcpus
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
+from tracekit.model.catalog.waits import KINDS
 
 # Every packet waits a little for something to wake. Drawing that would bury the real waits.
 _SHORTEST_WAIT_NS = 100_000
 _ARGUMENTS = ("exchange", "journey", "kind", "reason", "vcpu", "tid", "cpu", "holder_tid")
+_COLOURS = {name: Colour[kind.colour.upper()] for name, kind in KINDS.items() if kind.colour}
 _NAMED_BY = ("kind", "cpu", "_comm", "_holder")
 
 
@@ -22,7 +24,7 @@ def draw_waits(canvas: Canvas) -> Iterator[Shape]:
         return
     for batch in canvas.batches("waits", ["dur", "machine", "_comm", "_holder", *_ARGUMENTS]):
         is_long = to_numpy(batch["dur"]) >= _SHORTEST_WAIT_NS
-        if len(rows := batch.filter(is_long & ~is_in(batch["kind"], "running", "unexplained"))):
+        if len(rows := batch.filter(is_long & is_in(batch["kind"], *_COLOURS))):
             yield Slices(
                 "wait",
                 map_to_ids(partial(below_vcpus, canvas, "Packets waiting", 1), rows["machine"]),
@@ -30,7 +32,7 @@ def draw_waits(canvas: Canvas) -> Iterator[Shape]:
                 to_numpy(rows["dur"]),
                 map_to_text(_wait_name, *(rows[name] for name in _NAMED_BY)),
                 {name: rows[name] for name in _ARGUMENTS},
-                colour=np.where(is_in(rows["kind"], "thread_blocked"), Colour.MIST, Colour.AMBER),
+                colour=map_to_ids(_COLOURS.__getitem__, rows["kind"]),
             )
 
 
@@ -54,10 +56,6 @@ def draw_findings(canvas: Canvas) -> Iterator[Shape]:
 
 
 def _wait_name(kind: str, cpu: int | None, thread: str | None, holder: str | None) -> str:
-    if kind == "vcpu_offline":
-        return "vCPU is offline"
-    if kind == "thread_blocked":
-        return f"{thread or 'thread'} is asleep"
-    waiter, noun = ("vCPU", "pCPU") if kind == "vcpu_runnable" else (thread or "thread", "CPU")
-    wanted = f"a {noun}" if cpu is None else f"{noun} {cpu}"
-    return f"{waiter} waits for {wanted}" + (f", held by {holder}" if holder else "")
+    known = KINDS[kind]
+    who = "vCPU" if known.is_of_vcpu else thread or "thread"
+    return known.fill(known.phrase, who, holder, cpu, past=False)

@@ -9,6 +9,7 @@ from tests.latency.staging import loaded, time_by
 from tests.support.environment import CAPTURE_SETS
 from tests.support.internals import patch
 from tests.support.truth import Truth
+from tracekit.correlate.scheduling import StateIndex
 from tracekit.correlate.waits import derive
 from tracekit.model.catalog.waits import KINDS, REASONS
 
@@ -179,5 +180,5 @@ def test_short_rounds_give_the_same_waits(monkeypatch):
         "batches",
         lambda name, *rest: iter(hops.to_batches(100)) if name == "hops" else batches(name, *rest),
     )
-    derive.derive_waits(tables, found)
+    derive.derive_waits(StateIndex(tables), found)
     assert found == expected

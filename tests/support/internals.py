@@ -35,7 +35,7 @@ _PLACES = {
     "clocks_per_patch": "tracekit.correlate.clocks.errors._PATCH_CLOCKS",
     "traffic_window_rows": "tracekit.correlate.traffic.builder.WINDOW_ROWS",
     "read_net_events": "tracekit.correlate.traffic.kernel_path.EventReader.read",
-    "wait_round_rows": "tracekit.correlate.waits.derive._ROUND_ROWS",
+    "wait_round_rows": "tracekit.correlate.waits.derive._BATCH_HOPS",
     "span_partition_bytes": "tracekit.model.queries.working_bytes",
     "partition_spans": "tracekit.model.queries._partitions",
     # Analysis and outputs

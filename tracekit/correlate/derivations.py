@@ -1,9 +1,14 @@
 """Which tables are derived, and from what. Each stage is imported only if it runs."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from tracekit.model.options import Options
 from tracekit.model.tables import Derivation, DerivedSink, Tables
+
+if TYPE_CHECKING:
+    from tracekit.correlate.scheduling import StateIndex
 
 
 def derivations(options: Options) -> list[Derivation]:
@@ -12,10 +17,11 @@ def derivations(options: Options) -> list[Derivation]:
     spans = Derivation(outputs, ("_requests",), partial(_add_spans, options))
     if options.no_correlate:
         return [spans]
+    index = cache(_state_index)
     return [
         Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
-        Derivation(("waits",), ("hops",), _lay_states),
-        Derivation(("findings", "_finding_cases"), ("journeys",), _find),
+        Derivation(("waits",), ("hops",), partial(_lay_states, index)),
+        Derivation(("findings", "_finding_cases"), ("journeys",), partial(_find, index)),
         spans,
     ]
 
@@ -26,10 +32,16 @@ def _follow(tables: Tables, sink: DerivedSink) -> None:
     derive(tables, sink)
 
 
-def _lay_states(tables: Tables, sink: DerivedSink) -> None:
+def _state_index(tables: Tables) -> "StateIndex":
+    from tracekit.correlate.scheduling import StateIndex
+
+    return StateIndex(tables)
+
+
+def _lay_states(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink) -> None:
     from tracekit.correlate.waits.derive import derive_waits
 
-    derive_waits(tables, sink)
+    derive_waits(index(tables), sink)
 
 
 def _add_spans(options: Options, tables: Tables, sink: DerivedSink) -> None:
@@ -38,7 +50,7 @@ def _add_spans(options: Options, tables: Tables, sink: DerivedSink) -> None:
     derive_spans(tables, sink, correlate=not options.no_correlate)
 
 
-def _find(tables: Tables, sink: DerivedSink) -> None:
+def _find(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink) -> None:
     from tracekit.correlate.findings.derive import derive_findings
 
-    derive_findings(tables, sink)
+    derive_findings(index(tables), sink)

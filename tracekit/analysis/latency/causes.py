@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.groups import distinct_values
+from tracekit.model.catalog.waits import KINDS
 from tracekit.text import and_others
 
 _LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
@@ -17,15 +18,6 @@ WAIT_COLUMNS = (*_LABELS, "dur")
 _Identity = tuple[str, str | None, str | None, str | None]
 
 _NEARLY_ALL = 0.9
-
-_WHY_UNEXPLAINED = {
-    "vcpu_running": "the vCPU had a CPU",
-    "in_transit": "in transit",
-    "beyond_captures": "beyond the captures",
-    "not_recorded": "no scheduling was recorded",
-    "unaligned": "the clocks are not aligned",
-    "lost": "records were lost",
-}
 
 
 @dataclass(frozen=True)
@@ -42,45 +34,21 @@ class Cause:
 
     @property
     def is_contention(self) -> bool:
-        return self.kind.endswith("_runnable") and self.holder is not None
+        return KINDS[self.kind].cause == "cpu_contention" and self.holder is not None
 
     @property
     def clause(self) -> str:
         """Such as "web's vCPU waited for pCPU 1, held by hog"."""
-        if self.kind == "unexplained":
-            why = _WHY_UNEXPLAINED.get(self.reason or "")
-            return f"unexplained ({why})" if why else "unexplained"
-        if self.kind == "running":
-            return f"{self._subject} was running"
-        if self.kind == "vcpu_offline":
-            return f"{self._subject} was offline"
-        if self.kind == "thread_blocked":
-            states = {"not_yet_woken": "not yet woken", "uninterruptible": "waiting in the kernel"}
-            return f"{self._subject} was {states.get(self.reason or '', 'asleep')}"
-        noun = "pCPU" if self.kind == "vcpu_runnable" else "CPU"
-        cpu = f"{noun} {self.cpus[0]}" if len(self.cpus) == 1 else f"a {noun}"
-        if self.reason == "idle_cpu":
-            return f"{self._subject} waited for {cpu} to leave idle"
-        return f"{self._subject} waited for {cpu}" + (
-            f", held by {self.holder}" * bool(self.holder)
-        )
+        kind, cpu = KINDS[self.kind], self.cpus[0] if len(self.cpus) == 1 else None
+        thread = f"{self.thread or 'a thread'} in {self.machine}"
+        who = f"{self.machine}'s vCPU" if kind.is_of_vcpu else thread
+        return kind.fill(kind.phrases.get(self.reason or "", kind.phrase), who, self.holder, cpu)
 
     @property
     def label(self) -> str:
         """Such as "web behind hog"."""
-        if self.kind.endswith("_runnable"):
-            waiter = self.thread or self.machine
-            return f"{waiter} behind {self.holder}" if self.holder else f"{waiter} waking"
-        states = {"running": "running", "vcpu_offline": "offline", "thread_blocked": "asleep"}
-        if self.kind in states:
-            return f"{self.thread or self.machine} {states[self.kind]}"
-        return self.kind
-
-    @property
-    def _subject(self) -> str:
-        if self.kind.startswith("vcpu"):
-            return f"{self.machine}'s vCPU"
-        return f"{self.thread or 'a thread'} in {self.machine}"
+        kind = KINDS[self.kind]
+        return kind.fill(kind.brief, f"{self.thread or self.machine}", self.holder)
 
 
 def cause_of(wait: Mapping[str, Any]) -> Cause:
@@ -129,4 +97,4 @@ def _identity(kind: str, machine: str | None, thread: str | None, holder: str | 
     """A vCPU's wait is the same whichever thread it stopped, and the unexplained is all one."""
     if kind == "unexplained":
         return kind, None, None, None
-    return kind, machine, None if kind.startswith("vcpu") else thread, holder
+    return kind, machine, None if KINDS[kind].is_of_vcpu else thread, holder

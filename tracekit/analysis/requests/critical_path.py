@@ -10,9 +10,10 @@ import pyarrow as pa
 from tracekit.analysis.requests.tree import parent_rows
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model import span_ids
+from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
 
-_CAUSE_OF_WAIT = {"vcpu_runnable": "vcpu_wait", "thread_runnable": "thread_wait"}
+_CAUSE_OF_WAIT = {name: kind.path_step[0] for name, kind in KINDS.items() if not kind.is_own_time}
 # Rounding and clock error let a span seem to end after the one that followed it began.
 _OVERLAP_SHARE, _OVERLAP_NS = 0.01, 2000
 
@@ -20,8 +21,8 @@ _OVERLAP_SHARE, _OVERLAP_NS = 0.01, 2000
 class Step(NamedTuple):
     """A stretch of the path. `holder` had the CPU that a vCPU or thread waited for.
 
-    Its `cause` is `vcpu_wait`, `thread_wait`, `network` (between a client and its server), `work`,
-    or `untraced` (in a server that has no span, or between the roots of a broken tree).
+    Its `cause` is a kind of wait's `path_step`, `network` (between a client and its server),
+    `work`, or `untraced` (in a server that has no span, or between the roots of a broken tree).
     """
 
     ts: int

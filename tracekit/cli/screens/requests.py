@@ -12,6 +12,7 @@ from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens.rows import print_rows
 from tracekit.cli.terminal import print_table, styled
 from tracekit.errors import TracekitError
+from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
 from tracekit.pipeline.load import LoadedTrace
 from tracekit.text import (
@@ -28,7 +29,7 @@ _MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
 _LONGEST_NAME = 48
 _SHARES = {"server_share": "in server", "vcpu_share": "vCPU wait", "thread_share": "thread wait"}
 _TIMES = ("p50", "p90", "p99", "max")
-_CAUSE_NAMES = {"vcpu_wait": "waiting vCPU", "thread_wait": "waiting thread"}
+_CAUSE_NAMES = dict(kind.path_step for kind in KINDS.values())
 
 
 def request_view(

@@ -36,7 +36,9 @@ _PRIORITY_WORDING = {
 }
 
 
-class VcpuFindings:
+class XenFindings:
+    """Yields a finding for each guest, and each habit of Xen's scheduler that delayed it."""
+
     def __init__(self, evidence: Evidence, names: Sequence[str], domains: Int64s) -> None:
         self._evidence, self._delays = evidence, evidence.delays
         self._names, self._domains = names, domains

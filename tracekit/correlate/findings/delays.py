@@ -5,21 +5,33 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s, Mask, is_in, is_valid, to_numpy
+from tracekit.columns.arrow import (
+    Array,
+    Int64s,
+    Mask,
+    contiguous,
+    is_in,
+    is_valid,
+    narrowed,
+    to_numpy,
+)
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND
 from tracekit.columns.rows import NONE
+from tracekit.columns.strings import Names, map_to_ids
 from tracekit.correlate.findings.cases import Cases
-from tracekit.correlate.waits.roster import Roster, translated
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology
 
+# An ordinary wake-up and switch take well under this, even on a loaded machine.
 SHORTEST_DELAY_NS = MILLISECOND
-# Of one holder's part in a delay. It is enough for the rate limit, which is 1 ms by default.
+# The least that one holder must add to a delay: a quarter of Xen's default rate limit.
 _SHORTEST_PART_NS = 250 * MICROSECOND
-# Of its exchange's round trip.
+# The least share of a round trip that a delay must have. A choice: less is not worth acting on.
 _SMALLEST_SHARE = 0.2
-# Beside exchanges, other packets are mostly acknowledgements, for which nobody waits.
+# Packets outside any exchange are mostly acknowledgements, for which nobody waits, so they must
+# be held up for longer.
 _SHORTEST_ASIDE_NS = 5 * MILLISECOND
 
 _COLUMNS = (
@@ -30,7 +42,7 @@ _COLUMNS = (
 
 @dataclass(frozen=True)
 class Delays(Cases):
-    """Machines are numbered by a `Roster`, and thread names by `read_delays`."""
+    """Waits for a CPU. Machines are numbered by the `Topology`, and threads' names by `Names`."""
 
     of_vcpu: Mask
     is_rate_limit: Mask
@@ -51,38 +63,31 @@ class Delays(Cases):
         return matter
 
 
-def read_delays(tables: Tables, roster: Roster) -> tuple[Delays, list[str]]:
-    """Return the long waits that somebody else caused, and the names of their threads."""
+def read_delays(tables: Tables, topology: Topology, names: Names) -> Delays:
+    """Return the long waits for a CPU that somebody else held. `names` numbers their threads."""
     batches = [batch.filter(_is_long(batch)) for batch in tables.batches("waits", _COLUMNS)]
-    schema = pa.schema(map(tables.schema("waits").field, _COLUMNS))
-    rows = pa.Table.from_batches(batches, schema)
-    hosts, of_vcpu = translated(rows["_host"], roster.number), is_in(rows["kind"], "vcpu_runnable")
-    names: dict[str, int] = {}
+    rows = pa.Table.from_batches(batches, narrowed(tables.schema("waits"), _COLUMNS))
+    hosts, machines = (
+        map_to_ids(topology.number, contiguous(rows[n])) for n in ("_host", "machine")
+    )
+    guests = topology.guest_numbers(hosts, to_numpy(rows["_domain"]))
     exchanges, is_rate_limit = to_numpy(rows["exchange"]), is_in(rows["reason"], "rate_limit")
-
-    def number_of_name(name: str) -> int:
-        return names.setdefault(name, len(names))
-
     delays = Delays(
         to_numpy(rows["ts"]),
         to_numpy(rows["dur"]),
         exchanges,
         to_numpy(rows["journey"]),
-        of_vcpu,
+        is_in(rows["kind"], "vcpu_runnable"),
         is_rate_limit,
-        np.where(
-            hosts == NONE,
-            translated(rows["machine"], roster.number),
-            roster.of_domains(hosts, to_numpy(rows["_domain"])),
-        ),
+        np.where(guests == NONE, machines, guests),
         to_numpy(rows["vcpu"]).astype(np.int64),
         to_numpy(rows["cpu"]).astype(np.int64),
-        roster.of_domains(hosts, to_numpy(rows["holder_domain"])),
-        translated(rows["_comm"], number_of_name),
-        translated(rows["_holder"], number_of_name),
+        topology.guest_numbers(hosts, to_numpy(rows["holder_domain"])),
+        names.encode(rows["_comm"]),
+        names.encode(rows["_holder"]),
         np.maximum(_bars(tables, exchanges), SHORTEST_DELAY_NS * ~is_rate_limit),
     )
-    return delays[delays.matter(of_vcpu) | delays.matter(~of_vcpu)], list(names)
+    return delays[delays.matter(delays.of_vcpu) | delays.matter(~delays.of_vcpu)]
 
 
 def _bars(tables: Tables, exchanges: Int64s) -> Array:
@@ -96,4 +101,5 @@ def _bars(tables: Tables, exchanges: Int64s) -> Array:
 def _is_long(waits: pa.RecordBatch) -> Mask:
     dur = to_numpy(waits["dur"])
     is_long: Mask = (dur >= _SHORTEST_PART_NS) & (dur > to_numpy(waits["_error_ns"]))
-    return is_long & is_valid(waits["_holder"])
+    is_for_cpu = is_in(waits["kind"], "vcpu_runnable", "thread_runnable")
+    return is_long & is_for_cpu & is_valid(waits["_holder"])

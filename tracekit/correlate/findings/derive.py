@@ -6,19 +6,21 @@ import numpy as np
 
 from tracekit.columns.arrow import null_if_negative
 from tracekit.columns.rows import NONE
+from tracekit.columns.strings import Names
 from tracekit.correlate.findings import network
 from tracekit.correlate.findings.cases import Finding
-from tracekit.correlate.findings.contention import VcpuFindings, thread_findings
+from tracekit.correlate.findings.contention import XenFindings, thread_findings
 from tracekit.correlate.findings.delays import read_delays
 from tracekit.correlate.findings.evidence import Evidence
-from tracekit.correlate.waits.roster import Roster
-from tracekit.correlate.waits.states import has_scheduling
-from tracekit.model.tables import DerivedSink, Tables
+from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
+from tracekit.model.tables import DerivedSink
 
 
-def derive_findings(tables: Tables, sink: DerivedSink) -> None:
+def derive_findings(index: StateIndex, sink: DerivedSink) -> None:
+    tables = index.tables
+    contention = _contention(index) if any(map(tables.has_rows, STATE_TABLES)) else ()
     drops = sorted(network.drops(tables), key=lambda finding: -len(finding.cases))
-    delays = [*_contention(tables), *network.retransmissions(tables)]
+    delays = [*contention, *network.retransmissions(tables)]
     delays.sort(key=lambda finding: -_weight(finding))
     for number, finding in enumerate([*drops, *delays], start=1):
         _emit(number, finding, sink)
@@ -29,15 +31,12 @@ def _weight(finding: Finding) -> float:
     return float(finding.cases.dur.sum()) * (0.5 if finding.code == "idle_cpu" else 1)
 
 
-def _contention(tables: Tables) -> Iterator[Finding]:
-    if not has_scheduling(tables):
-        return
-    roster = Roster(tables)
-    delays, comms = read_delays(tables, roster)
-    if delays.of_vcpu.any():
-        evidence = Evidence(delays[delays.of_vcpu], tables, roster)
-        yield from VcpuFindings(evidence, roster.names, roster.domain)
-    yield from thread_findings(delays[~delays.of_vcpu], roster.names, comms)
+def _contention(index: StateIndex) -> Iterator[Finding]:
+    topology, names = index.topology, Names()
+    delays = read_delays(index.tables, topology, names)
+    if (of_xen := delays.of_vcpu & ~topology.is_on_kvm[delays.machine]).any():
+        yield from XenFindings(Evidence(delays[of_xen], index), topology.names, topology.domain)
+    yield from thread_findings(delays[~delays.of_vcpu], topology.names, names.all)
 
 
 def _emit(number: int, finding: Finding, sink: DerivedSink) -> None:

@@ -16,13 +16,11 @@ from tracekit.columns.intervals import (
 )
 from tracekit.columns.rows import NONE
 from tracekit.correlate.findings.delays import Delays
-from tracekit.correlate.waits.roster import Roster
-from tracekit.correlate.waits.states import DECISION_NS, Marks, Scheduling, State
-from tracekit.model.tables import Tables
+from tracekit.correlate.scheduling import DECISION_NS, Marks, Scheduling, State, StateIndex
 
-# No scheduler grants a longer slice.
+# The longest slice that Xen grants: the upper limit of `sched_credit_tslice_ms`.
 _LOOK_BACK_NS = SECOND
-# A holder that ran for this much of its slice used it up.
+# A holder that ran for this much of its slice used it up. The rest allows for timers and switches.
 _FULL_SLICE = 0.9
 # A vCPU that has not slept for a whole accounting period of the credit scheduler is CPU-bound.
 _CPU_BOUND_NS = 30 * MILLISECOND
@@ -34,29 +32,31 @@ _BOOST, _UNBOOST = range(len(_BOOST_KINDS))
 class Evidence:
     """Each array has a value for each delay. `waiter` and `holder` are the two vCPUs' states."""
 
-    def __init__(self, delays: Delays, tables: Tables, roster: Roster) -> None:
-        self.delays, self._tables, self._roster = delays, tables, roster
+    def __init__(self, delays: Delays, index: StateIndex) -> None:
+        self.delays, self._index = delays, index
         ends, middles = delays.ts + delays.dur, delays.ts + delays.dur // 2
         self._scheduling = scheduling = Scheduling(
-            tables, roster, Stretches(delays.ts - _LOOK_BACK_NS, ends + DECISION_NS)
+            index, Stretches(delays.ts - _LOOK_BACK_NS, ends + DECISION_NS)
         )
+        vcpus = scheduling.vcpus
+        self._by_cpu = vcpus.runs_by_cpu(scheduling.physical_cpu(vcpus.machine, vcpus.cpu))
         self._waiters = key_of(delays.machine, delays.vcpu)
         self.waiter = scheduling.vcpus[scheduling.by_vcpu.at(self._waiters, middles)]
         self._cpus = scheduling.physical_cpu(delays.machine, delays.cpu)
-        self.holder = scheduling.vcpus[scheduling.by_physical_cpu.at(self._cpus, middles)]
+        self.holder = scheduling.vcpus[self._by_cpu.at(self._cpus, middles)]
         self._holders = key_of(self.holder.machine, self.holder.vcpu)
 
         # A priority can last for any time, and its marks are few.
-        self._boosts = Scheduling(tables, roster, ALWAYS).marks(*_BOOST_KINDS)
+        self._boosts = Scheduling(index, ALWAYS).marks(*_BOOST_KINDS)
         self._priorities = self._boosts.by_vcpu()
 
     @cached_property
     def logs_boosts(self) -> Mask:
         """Only the credit scheduler has BOOST, and only Xen 4.7 and later log it."""
-        hosts, number = self._roster.host, self._roster.number
+        hosts, number = self._index.topology.host, self._index.topology.number
         other_pools = [
-            key_of(np.array([number(row["machine"])]), row["cpu"])
-            for row in self._tables.rows("_physical_cpus")
+            self._scheduling.physical_cpu(np.array([number(row["machine"])]), row["cpu"])
+            for row in self._index.tables.rows("_physical_cpus")
             if row["scheduler"] not in ("credit", None)
         ]
         host_logs = np.isin(hosts[self.delays.machine], hosts[self._boosts.machine[:-1]])
@@ -124,9 +124,9 @@ class Evidence:
         delays, scheduling = self.delays, self._scheduling
         ends = delays.ts + delays.dur
         best, longest = np.full(len(delays), NONE), np.zeros(len(delays), np.int64)
-        for cpu in sorted({row["cpu"] for row in self._tables.rows("_physical_cpus")}):
+        for cpu in sorted({row["cpu"] for row in self._index.tables.rows("_physical_cpus")}):
             keys = scheduling.physical_cpu(delays.machine, np.full(len(delays), cpu))
-            idle = delays.dur - scheduling.by_physical_cpu.covered(keys, delays.ts, ends)
+            idle = delays.dur - self._by_cpu.covered(keys, delays.ts, ends)
             is_better = (idle > longest) & scheduling.was_traced(keys, delays.ts, ends)
             best[is_better], longest[is_better] = cpu, idle[is_better]
         return best, longest

@@ -1,23 +1,28 @@
-"""Derive `waits` from `hops`, a batch or so at a time."""
+"""Derive `waits` from `hops`, a batch at a time: each rule in turn claims the time it explains."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Int64s, is_valid, labels, null_if_negative, to_numpy
+from tracekit.columns.arrow import Int64s, filtered, is_valid, labels, null_if_negative, to_numpy
 from tracekit.columns.groups import IdSet
-from tracekit.columns.intervals import Stretches
-from tracekit.columns.rows import NONE
-from tracekit.correlate.waits.charging import KIND, REASON, Charger, Charges
-from tracekit.correlate.waits.hops import HopReader
-from tracekit.correlate.waits.legs import cut_into_legs, with_vcpus
-from tracekit.correlate.waits.roster import Roster, lookup
-from tracekit.correlate.waits.senders import PROMPT_NS, find_senders
-from tracekit.correlate.waits.states import VCPU_TABLES, Scheduling, has_scheduling
+from tracekit.columns.intervals import ALWAYS, Stretches
+from tracekit.columns.rows import NO_ROWS, NONE, changes, join, take
+from tracekit.correlate.scheduling import PROMPT_NS, STATE_TABLES, Scheduling, StateIndex, spans_of
+from tracekit.correlate.waits.hops import read_hops
+from tracekit.correlate.waits.locating import locate
+from tracekit.correlate.waits.owners import find_owners
+from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts
+from tracekit.correlate.waits.rules import RULES
+from tracekit.correlate.waits.segments import Segments, cut_into_segments, with_vcpus
+from tracekit.model.catalog.waits import WAITS
 from tracekit.model.diagnostics import Problem
-from tracekit.model.reading import Columns
+from tracekit.model.reading import Columns, Values
+from tracekit.model.schema import TEXT
 from tracekit.model.tables import DerivedSink, Tables
+from tracekit.model.topology import VCPU_TABLES
 
 UNALIGNED = Problem(
     "states_not_aligned",
@@ -38,38 +43,50 @@ INFERRED_THREADS = Problem(
     "reply left; recording net:* tracepoints would tell",
 )
 
-# States are read again for each round of hops, and only those that the round touches are kept.
-_ROUND_ROWS = 1 << 16
+# Only the states that so many hops touch are in memory at a time.
+_BATCH_HOPS = 1 << 16
 _COPIED = ("exchange", "journey", "hop")
+_NO_SEGMENTS = Segments(*(NO_ROWS for _ in fields(Segments)))
 
 
-def derive_waits(tables: Tables, sink: DerivedSink) -> None:
-    if not has_scheduling(tables):
-        _emit_unexplained(tables, sink)
-        return
-    roster = Roster(tables)
-    reader, unknown = HopReader(tables, roster), _reasons_for_no_state(tables, roster, sink)
-    for rows in _rounds(tables):
-        hops = reader.read(rows)
-        stretches = Stretches(hops.first.ts - 2 * PROMPT_NS, hops.last.ts + PROMPT_NS)
-        scheduling = Scheduling(tables, roster, stretches)
-        senders = find_senders(hops, tables, scheduling)
-        legs, is_inferred = with_vcpus(cut_into_legs(hops, senders, roster, scheduling), scheduling)
-        sink.report(INFERRED_THREADS, int(senders.is_inferred.sum()))
-        sink.report(INFERRED_VCPUS, len(np.unique(legs.hop[is_inferred])))
-        charges = Charger(legs, roster, scheduling, unknown).charges()
-        sink.emit("waits", _columns(rows, charges, roster, list(scheduling.comms)))
+def derive_waits(index: StateIndex, sink: DerivedSink) -> None:
+    tables, why_no_state = index.tables, _reasons_for_no_state(index, sink)
+    rules = [rule for rule in RULES if any(map(tables.has_rows, rule.NEEDS))]
+    has_states = any(map(tables.has_rows, STATE_TABLES))
+    for hops in _whole_exchanges(tables, None if has_states else ["ts", "dur", "kind", *_COPIED]):
+        starts, ends = spans_of(hops)
+        if has_states:
+            scheduling = Scheduling(index, Stretches(starts - 2 * PROMPT_NS, ends + PROMPT_NS))
+            segments = _segments(hops, index, scheduling, sink)
+            context = Context(index, hops, segments, scheduling, why_no_state)
+            parts = locate(context)
+        else:
+            context = Context(index, hops, _NO_SEGMENTS, Scheduling(index, ALWAYS), why_no_state)
+            lasting = np.flatnonzero(starts != ends)
+            parts = Parts.of(starts[lasting], ends[lasting], lasting)
+        claims: list[Claim] = []
+        for rule in rules:
+            parts = parts.without(claims[-1].parts) if claims else parts
+            if not len(parts):
+                break
+            claims.append(rule.claim(parts, context))
+        if claims:
+            sink.emit("waits", _columns(claims, context))
 
 
-def _emit_unexplained(tables: Tables, sink: DerivedSink) -> None:
-    for batch in _hops(tables, ["ts", "dur", *_COPIED]):
-        lasting = to_numpy(batch["dur"], 0) != 0
-        rows = batch if lasting.all() else batch.filter(lasting)
-        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
-        sink.emit("waits", {**columns, "kind": "unexplained", "reason": "not_recorded"})
+def _segments(
+    rows: pa.RecordBatch, index: StateIndex, scheduling: Scheduling, sink: DerivedSink
+) -> Segments:
+    hops = read_hops(rows, index.tables, index.topology)
+    owners = find_owners(hops, index.tables, scheduling)
+    segments = cut_into_segments(hops, owners, index.topology, scheduling)
+    segments, is_inferred = with_vcpus(segments, scheduling)
+    sink.report(INFERRED_THREADS, int(owners.is_inferred.sum()))
+    sink.report(INFERRED_VCPUS, len(np.unique(segments.hop[is_inferred])))
+    return segments
 
 
-def _hops(tables: Tables, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+def _hops(tables: Tables, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
     """Leave out the hops of a request before its exchange starts, and of a reply after it ends.
 
     They are part of neither an exchange nor a journey outside any.
@@ -80,15 +97,15 @@ def _hops(tables: Tables, columns: Sequence[str] | None = None) -> Iterator[pa.R
     )
     for batch in tables.batches("hops", columns):
         kept = is_valid(batch["exchange"]) | ~in_exchange.contains(to_numpy(batch["journey"]))
-        yield batch if kept.all() else batch.filter(kept)
+        yield filtered(batch, kept)
 
 
-def _rounds(tables: Tables) -> Iterator[pa.RecordBatch]:
+def _whole_exchanges(tables: Tables, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
     """Join batches of hops, never parting those of one exchange."""
     pending: list[pa.RecordBatch] = []
-    for batch in _hops(tables):
+    for batch in _hops(tables, columns):
         pending.append(batch)
-        if sum(map(len, pending)) >= _ROUND_ROWS:
+        if sum(map(len, pending)) >= _BATCH_HOPS:
             rows = pa.concat_batches(pending)
             cut = int(np.flatnonzero(to_numpy(rows["hop"]) == 0).max(initial=0)) or len(rows)
             yield rows.slice(0, cut)
@@ -97,51 +114,57 @@ def _rounds(tables: Tables) -> Iterator[pa.RecordBatch]:
         yield pa.concat_batches(pending)
 
 
-def _reasons_for_no_state(tables: Tables, roster: Roster, sink: DerivedSink) -> Int64s:
+def _reasons_for_no_state(index: StateIndex, sink: DerivedSink) -> Int64s:
     """Say for each machine why it may lack states, and warn of those that cannot be used."""
-    reasons = lookup([REASON["not_recorded"]] * len(roster.names))
-    observers = {roster.number(row["machine"]) for row in tables.rows("points")}
+    tables, topology = index.tables, index.topology
+    reasons = np.full(len(topology.names) + 1, REASON["not_recorded"])
+    observers = {topology.number(row["machine"]) for row in tables.rows("points")}
     unaligned = []
-    for source, name in enumerate(roster.sources):
-        owner = roster.machine_of_source[source]
+    for source, name in enumerate(topology.sources):
+        owner = topology.machine_of_source[source]
         covered = []
         if any(tables.has_rows(table, name) for table in VCPU_TABLES):
-            covered += np.flatnonzero(roster.host == owner).tolist()
+            covered += np.flatnonzero(topology.host == owner).tolist()
         if tables.has_rows("thread_states", name):
             covered.append(owner)
         for machine in covered:
-            if roster.errors[machine if machine in observers else owner, source] != NONE:
+            if index.errors[machine if machine in observers else owner, source] != NONE:
                 reasons[machine] = NONE
             elif machine in observers:
-                sink.report(UNALIGNED, source=name, machine=roster.names[machine])
+                sink.report(UNALIGNED, source=name, machine=topology.names[machine])
                 unaligned.append(machine)
     reasons[unaligned] = REASON["unaligned"]
     return reasons
 
 
-def _columns(hops: pa.RecordBatch, charges: Charges, roster: Roster, comms: list[str]) -> Columns:
-    holding_domain = np.where(charges.kind == KIND["vcpu_runnable"], charges.holder_machine, NONE)
-    holder = np.where(charges.holder_comm != NONE, charges.holder_comm + len(roster.names), NONE)
-    return {
-        "ts": charges.start,
-        "dur": charges.end - charges.start,
-        **{name: hops[name].take(charges.hop) for name in _COPIED},
-        "kind": labels(charges.kind, list(KIND)),
-        "reason": labels(charges.reason, list(REASON)),
-        "machine": roster.column(charges.machine),
-        "vcpu": _small(charges.vcpu),
-        "tid": _small(charges.tid),
-        "cpu": _small(charges.cpu),
-        "holder_machine": roster.column(charges.holder_machine),
-        "holder_domain": _small(roster.domain[holding_domain]),
-        "holder_tid": _small(charges.holder_tid),
-        "_comm": labels(charges.comm, comms),
-        "_holder": labels(np.maximum(holding_domain, holder), roster.names + comms),
-        "_host": roster.column(roster.host[charges.machine]),
-        "_domain": _small(roster.domain[charges.machine]),
-        "_error_ns": null_if_negative(charges.error),
-    }
-
-
-def _small(values: Int64s) -> pa.Array:
-    return null_if_negative(values.astype(np.int32))
+def _columns(claims: Sequence[Claim], context: Context) -> Columns:
+    """Put the claims in order, and join neighbours that differ in nothing but their times."""
+    claims = [claim for claim in claims if len(claim.parts)]
+    names = sorted({name for claim in claims for name in claim.labels})
+    rows = join(
+        [
+            {"ts": parts.start, "end": parts.end, "hop": parts.hop}
+            | {name: np.broadcast_to(given.get(name, NONE), len(parts)) for name in names}
+            for parts, given in claims
+        ]
+    )
+    rows = take(rows, np.lexsort((rows["ts"], rows["hop"])))
+    is_first = np.logical_or.reduce([changes(rows[n]) for n in {"hop", *names} - {"_error_ns"}])
+    ends = rows.pop("end")[np.roll(is_first, -1)]
+    rows = take(rows, is_first)
+    starts, hops = rows.pop("ts"), rows.pop("hop")
+    if "machine" in rows:
+        topology = context.index.topology
+        rows |= {
+            "_host": topology.host[rows["machine"]],
+            "_domain": topology.domain[rows["machine"]],
+        }
+    columns: dict[str, Values] = {"ts": starts, "dur": ends - starts}
+    columns |= {name: context.hops[name].take(hops) for name in _COPIED}
+    texts = {"kind": list(KIND), "reason": list(REASON)}
+    for name, values in rows.items():
+        if (kind := WAITS.schema.field(name).type) == TEXT:
+            columns[name] = labels(values, texts.get(name, context.scheduling.names.all))
+        else:
+            columns[name] = null_if_negative(values.astype(f"int{kind.bit_width}", copy=False))
+    return columns

@@ -1,16 +1,142 @@
 """Tables that say why packets were slow."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
 from tracekit.model.catalog.journeys import EXCHANGE, JOURNEY
 from tracekit.model.schema import DUR, INT32, INT64, TEXT, TS, Column, Table
 
-KINDS = {
-    "vcpu_runnable": "the vCPU that had the packet waited for a physical CPU",
-    "vcpu_offline": "that vCPU was paused, or being moved",
-    "thread_runnable": "the thread that had the packet waited for a CPU",
-    "thread_blocked": "that thread was asleep",
-    "running": "that thread ran",
-    "unexplained": "the captures do not say",
-}
+_IF_HELD = re.compile(r"\[([^|\]]*)\|?([^\]]*)\]")
+
+
+@dataclass(frozen=True)
+class WaitKind:
+    """A kind of wait: which rule claims it, which cause it counts towards, and how it is worded.
+
+    Its texts are templates for `fill`.
+    """
+
+    name: str
+    meaning: str
+    # Its file in `correlate/waits/rules/`.
+    rule: str
+    # The `cause` in `verdicts`.
+    cause: str
+    # A clause for sentences and slices, and a few words for a cell of a table.
+    phrase: str
+    brief: str
+    # Its slices' `Colour` on a timeline. Without one it is not drawn.
+    colour: str | None = "amber"
+    advice: str = ""
+    # The phrase for some of its reasons.
+    phrases: Mapping[str, str] = field(default_factory=dict)
+    # Its `cause` on a span's critical path, and that in words. By default both are its name.
+    step: tuple[str, str] | None = None
+    # On that path it counts as the span's own work, or as network.
+    is_own_time: bool = False
+
+    @property
+    def is_of_vcpu(self) -> bool:
+        return self.name.startswith("vcpu_")
+
+    @property
+    def path_step(self) -> tuple[str, str]:
+        return self.step or (self.name, self.name.replace("_", " "))
+
+    def fill(
+        self, template: str, who: str, holder: str | None, cpu: int | None = None, past: bool = True
+    ) -> str:
+        """Word a wait. `[a|b]` is `a` where the holder is known, and otherwise `b`."""
+        noun = "pCPU" if self.is_of_vcpu else "CPU"
+        return _IF_HELD.sub(r"\1" if holder else r"\2", template).format(
+            who=who,
+            holder=holder,
+            cpu=f"a {noun}" if cpu is None else f"{noun} {cpu}",
+            was="was" if past else "is",
+            waited="waited" if past else "waits",
+        )
+
+
+# Rules run in this order, and the first to claim a moment has it.
+_KINDS = (
+    WaitKind(
+        "vcpu_runnable",
+        "the vCPU that had the packet waited for a physical CPU",
+        rule="vcpu",
+        cause="cpu_contention",
+        phrase="{who} {waited} for {cpu}[, held by {holder}]",
+        brief="{who} [behind {holder}|waking]",
+        advice="Keep [{holder}|other guests] off its physical CPUs, or raise its weight.",
+        phrases={"idle_cpu": "{who} {waited} for {cpu} to leave idle"},
+        step=("vcpu_wait", "waiting vCPU"),
+    ),
+    WaitKind(
+        "vcpu_offline",
+        "that vCPU was paused, or being moved",
+        rule="vcpu",
+        cause="unknown",
+        phrase="{who} {was} offline",
+        brief="{who} offline",
+        is_own_time=True,
+    ),
+    WaitKind(
+        "thread_runnable",
+        "the thread that had the packet waited for a CPU",
+        rule="thread_runnable",
+        cause="cpu_contention",
+        phrase="{who} {waited} for {cpu}[, held by {holder}]",
+        brief="{who} [behind {holder}|waking]",
+        advice="Keep [{holder}|other work] off its CPUs (`taskset`, cpuset.cpus), or raise its "
+        "priority (`chrt`, `renice`, cpu.weight).",
+        step=("thread_wait", "waiting thread"),
+    ),
+    WaitKind(
+        "thread_blocked",
+        "that thread was asleep",
+        rule="thread",
+        cause="server",
+        phrase="{who} {was} asleep",
+        brief="{who} asleep",
+        colour="mist",
+        advice="Record stacks on sched_switch to see where it slept.",
+        phrases={
+            "not_yet_woken": "{who} {was} not yet woken",
+            "uninterruptible": "{who} {was} waiting in the kernel",
+        },
+        is_own_time=True,
+    ),
+    WaitKind(
+        "running",
+        "that thread ran",
+        rule="thread",
+        cause="server",
+        phrase="{who} {was} running",
+        brief="{who} running",
+        colour=None,
+        advice="See which functions ran in the slow requests with `tracekit profile --slowest 10`.",
+        is_own_time=True,
+    ),
+    WaitKind(
+        "unexplained",
+        "the captures do not say",
+        rule="unexplained",
+        cause="unknown",
+        phrase="unexplained",
+        brief="unexplained",
+        colour=None,
+        phrases={
+            "vcpu_running": "unexplained (the vCPU had a CPU)",
+            "in_transit": "unexplained (in transit)",
+            "beyond_captures": "unexplained (beyond the captures)",
+            "not_recorded": "unexplained (no scheduling was recorded)",
+            "unaligned": "unexplained (the clocks are not aligned)",
+            "lost": "unexplained (records were lost)",
+        },
+        is_own_time=True,
+    ),
+)
+KINDS = {kind.name: kind for kind in _KINDS}
 
 REASONS = {
     "preempted": "runnable: it had been running, and its CPU was taken away",
@@ -50,7 +176,12 @@ WAITS = Table(
         EXCHANGE,
         JOURNEY,
         Column("hop", INT32, "The `hop` that it is a part of"),
-        Column("kind", TEXT, "What the time was spent on; a vCPU is charged first", KINDS),
+        Column(
+            "kind",
+            TEXT,
+            "What the time was spent on; a vCPU is charged first",
+            {kind.name: kind.meaning for kind in _KINDS},
+        ),
         Column("reason", TEXT, "Why, where that is known", REASONS),
         Column("machine", TEXT, "The machine that had the packet; `d3` is a domain without a name"),
         Column("vcpu", INT32, "Its vCPU"),

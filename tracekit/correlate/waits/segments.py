@@ -1,4 +1,4 @@
-"""Hops cut into legs, in each of which one machine, vCPU and thread has the packet."""
+"""Hops cut into segments, in each of which one machine, vCPU and thread has the packet."""
 
 import re
 from dataclasses import dataclass, replace
@@ -10,17 +10,17 @@ from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, lowest
 from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NONE, Rows
+from tracekit.correlate.scheduling import PROMPT_NS, Scheduling
 from tracekit.correlate.waits.hops import Hops, Layer
-from tracekit.correlate.waits.roster import Roster
-from tracekit.correlate.waits.senders import PROMPT_NS, Senders
-from tracekit.correlate.waits.states import Scheduling
+from tracekit.correlate.waits.owners import Owners
+from tracekit.model.topology import Topology
 
 # Kernel threads that carry packets. Any other thread that receives one was merely interrupted.
 _CARRIERS = re.compile(r"ksoftirqd/|napi/|irq/|vif\d|vhost-")
 
 
-class Custody(IntEnum):
-    """How well it is known that a leg's machine has the packet."""
+class Certainty(IntEnum):
+    """How well it is known that a segment's machine has the packet."""
 
     # It has.
     SURE = 0
@@ -31,13 +31,13 @@ class Custody(IntEnum):
 
 
 @dataclass(frozen=True)
-class Legs(Rows):
-    """`observer` is the machine whose clock timed the leg."""
+class Segments(Rows):
+    """`observer` is the machine whose clock timed the segment."""
 
     hop: Int64s
     start: Int64s
     end: Int64s
-    custody: Int64s
+    certainty: Int64s
     observer: Int64s
     machine: Int64s
     cpu: Int64s
@@ -46,16 +46,18 @@ class Legs(Rows):
     other_cpu: Int64s
 
 
-def cut_into_legs(hops: Hops, senders: Senders, roster: Roster, scheduling: Scheduling) -> Legs:
-    """The legs of a hop are consecutive, and tile it."""
+def cut_into_segments(
+    hops: Hops, owners: Owners, topology: Topology, scheduling: Scheduling
+) -> Segments:
+    """The segments of a hop are consecutive, and tile it."""
     first, last = hops.first, hops.last
     crosses = first.machine != last.machine
-    hosts = roster.host[last.machine]
-    is_local = (hosts != NONE) & (hosts == roster.host[first.machine]) & hops.is_bounded
+    hosts = topology.host[last.machine]
+    is_local = (hosts != NONE) & (hosts == topology.host[first.machine]) & hops.is_bounded
     is_handed = crosses & is_local & hops.has_handover
     is_shared, is_remote = crosses & is_local & ~is_handed, crosses & ~is_local
-    stays = hops.is_stay & ~crosses
-    machine = np.where(stays, senders.machine, last.machine)
+    sending = hops.is_sending & ~crosses
+    machine = np.where(sending, owners.machine, last.machine)
     in_guest = (machine != last.machine) & (machine != NONE)
 
     middle = np.select(
@@ -63,37 +65,37 @@ def cut_into_legs(hops: Hops, senders: Senders, roster: Roster, scheduling: Sche
     )
     middle = np.maximum(np.minimum(middle, last.ts), first.ts)
     rows, nobody = np.arange(len(hops)), np.full(len(hops), NONE)
-    leaving = Legs(
+    leaving = Segments(
         rows,
         first.ts,
         middle,
-        np.where(is_handed, Custody.SURE, Custody.ARRIVING),
+        np.where(is_handed, Certainty.SURE, Certainty.ARRIVING),
         first.machine,
         np.where(is_handed, first.machine, NONE),
         *(nobody,) * 4,
     )
-    arriving = Legs(
+    arriving = Segments(
         rows,
         middle,
         last.ts,
-        np.select([is_shared, is_remote], [Custody.SHARED, Custody.ARRIVING], Custody.SURE),
+        np.select([is_shared, is_remote], [Certainty.SHARED, Certainty.ARRIVING], Certainty.SURE),
         last.machine,
         machine,
         np.where(in_guest, NONE, last.cpu),
-        np.where(stays, senders.tid, np.where(_carries(hops, scheduling), last.tid, NONE)),
+        np.where(sending, owners.tid, np.where(_carries(hops, scheduling), last.tid, NONE)),
         np.where(is_shared | in_guest, first.machine, NONE),
         np.where(in_guest, last.cpu, first.cpu),
     )
-    legs = Legs.joined([leaving, arriving])
+    segments = Segments.joined([leaving, arriving])
     in_order = np.stack([rows, rows + len(rows)], axis=1).ravel()
-    return legs[in_order[(legs.start != legs.end)[in_order]]]
+    return segments[in_order[(segments.start != segments.end)[in_order]]]
 
 
-def with_vcpus(legs: Legs, scheduling: Scheduling) -> tuple[Legs, Mask]:
-    """Fill in the vCPUs that no tracepoint named. Also mark the legs where there was a choice."""
-    cpu, is_inferred = _vcpus(legs.machine, legs.cpu, legs.end, scheduling)
-    other_cpu, _ = _vcpus(legs.other, legs.other_cpu, legs.start, scheduling)
-    return replace(legs, cpu=cpu, other_cpu=other_cpu), is_inferred
+def with_vcpus(segments: Segments, scheduling: Scheduling) -> tuple[Segments, Mask]:
+    """Fill in the vCPUs that no tracepoint named. Also mark where there was a choice."""
+    cpu, is_inferred = _vcpus(segments.machine, segments.cpu, segments.end, scheduling)
+    other_cpu, _ = _vcpus(segments.other, segments.other_cpu, segments.start, scheduling)
+    return replace(segments, cpu=cpu, other_cpu=other_cpu), is_inferred
 
 
 def _vcpus(
@@ -134,7 +136,7 @@ def _carries(hops: Hops, scheduling: Scheduling) -> Mask:
     """Tell whether the thread at each hop's end is one that the packet had to wait for."""
     first, last = hops.first, hops.last
     at_end = scheduling.by_thread.at(key_of(last.machine, last.tid), last.ts)
-    is_carrier = np.array([bool(_CARRIERS.match(name)) for name in scheduling.comms] + [False])
+    is_carrier = np.append(scheduling.names.matching(_CARRIERS), False)
     carries: Mask = is_carrier[scheduling.threads.comm[at_end]] | (last.layer == Layer.SOCKET)
     carries |= (first.machine == last.machine) & (first.tid == last.tid)
     return carries

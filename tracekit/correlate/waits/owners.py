@@ -1,8 +1,8 @@
-"""Who had a packet while it stayed at one point: in the server's turn, or in a long message.
+"""Which machine and thread had a request in the server's turn, or during a long message.
 
 A capture does not say whether the program that answers is in its own machine or far behind the
-interface. Charging a remote server's turn to local states would blame bystanders, so a stay is
-laid over a machine only on evidence.
+interface. Charging a remote server's turn to local states would blame bystanders, so such a hop
+is laid over a machine only on evidence.
 """
 
 from dataclasses import dataclass
@@ -11,44 +11,42 @@ import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names
 from tracekit.columns.groups import distinct_by_hash
-from tracekit.columns.intervals import MICROSECOND, Timeline, key_of
+from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Rows, marked, ranges
+from tracekit.correlate.scheduling import DECISION_NS, PROMPT_NS, Scheduling, State
 from tracekit.correlate.waits.hops import Hops, Layer
-from tracekit.correlate.waits.states import DECISION_NS, Scheduling, State
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
 
-# An effect within this time of a possible cause counts as prompt.
-PROMPT_NS = 500 * MICROSECOND
-# How many of the wake-ups that follow a request may be the server's.
+# How many of the wake-ups that follow a request may be the server's. It bounds the work.
 _WAKES_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Senders(Rows):
-    """For each hop; `NONE` where unknown, and for hops that are no stay."""
+class Owners(Rows):
+    """For each hop; `NONE` where unknown, and for hops that no program ends."""
 
     machine: Int64s
     tid: Int64s
     is_inferred: Mask
 
 
-def find_senders(hops: Hops, tables: Tables, scheduling: Scheduling) -> Senders:
+def find_owners(hops: Hops, tables: Tables, scheduling: Scheduling) -> Owners:
     last = hops.last
-    stays = hops.is_stay & (hops.first.machine == last.machine)
+    sending = hops.is_sending & (hops.first.machine == last.machine)
     # Of a turn: whether the request's previous hop, if any, came from another machine.
-    follows = hops.is_turn & (hops.number > 0) & ~np.roll(hops.is_stay, 1)
+    follows = hops.is_turn & (hops.number > 0) & ~np.roll(hops.is_sending, 1)
     entered = np.roll(hops.first.machine != last.machine, 1)
 
     at_backend = hops.is_turn & (last.guest != NONE)
     in_guest = at_backend & follows & ~entered
     in_guest |= _guest_answers(hops, at_backend & ~follows, tables, scheduling)
     is_here = (follows & entered & ~at_backend) | (last.layer > Layer.OTHER)
-    is_here |= _program_sends(hops, stays & ~is_here & ~at_backend, tables, scheduling)
+    is_here |= _program_sends(hops, sending & ~is_here & ~at_backend, tables, scheduling)
 
-    machine = np.select([in_guest, stays & is_here], [last.guest, last.machine], NONE)
-    tid = np.where(stays & is_here, last.tid, NONE)
-    unknown = hops.is_turn & stays & (in_guest | (last.tid == NONE))
+    machine = np.select([in_guest, sending & is_here], [last.guest, last.machine], NONE)
+    tid = np.where(sending & is_here, last.tid, NONE)
+    unknown = hops.is_turn & sending & (in_guest | (last.tid == NONE))
     suspected = np.where(in_guest, last.guest, np.where(at_backend, NONE, last.machine))
     woken = _woken_threads(hops, np.where(unknown, suspected, NONE), scheduling)
     is_inferred = woken != NONE
@@ -56,13 +54,13 @@ def find_senders(hops: Hops, tables: Tables, scheduling: Scheduling) -> Senders:
 
     # The rest of a long reply comes from where its first segment did. Acknowledgements release
     # segments in whichever thread they interrupt, so only the server's own thread counts.
-    rest = np.flatnonzero(hops.is_stay & ~hops.is_turn)
+    rest = np.flatnonzero(hops.is_sending & ~hops.is_turn)
     after_turn = rest[hops.is_turn[rest - 1] & (hops.number[rest] > 0)]
     tid[rest] = NONE
     machine[after_turn] = machine[after_turn - 1]
     own = after_turn[last.tid[after_turn] == tid[after_turn - 1]]
     tid[own] = tid[own - 1]
-    return Senders(machine, tid, is_inferred)
+    return Owners(machine, tid, is_inferred)
 
 
 def _program_sends(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduling) -> Mask:
@@ -76,9 +74,9 @@ def _program_sends(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduli
     sends, receipts = scheduling.net_events("queue", "transmit"), scheduling.net_events("receive")
     busy = Timeline(receipts.thread, receipts.ts, receipts.ts + DECISION_NS)
     senders = np.where(busy.at(sends.thread, sends.ts) == NONE, sends.thread, NONE)
-    sending = Timeline(senders, sends.ts - DECISION_NS, sends.ts + DECISION_NS)
+    sent = Timeline(senders, sends.ts - DECISION_NS, sends.ts + DECISION_NS)
     ends = hops.last[rows]
-    has_sent = sending.at(key_of(ends.machine, ends.tid), ends.ts) != NONE
+    has_sent = sent.at(key_of(ends.machine, ends.tid), ends.ts) != NONE
     return _by_majority(hops, rows, np.where(has_sent, 1, -1), tables)
 
 
