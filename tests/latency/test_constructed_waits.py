@@ -1,8 +1,16 @@
 """Who is charged in situations that no recording shows. All states here are constructed."""
 
+import re
+from types import ModuleType
+
 import pytest
 
 from tests.latency.staging import XENTRACE, Stage, time_by
+from tests.support.environment import ROOT
+from tracekit.analysis.latency.causes import cause_of
+from tracekit.correlate.waits.parts import KIND
+from tracekit.correlate.waits.rules import RULES
+from tracekit.model.catalog.waits import KINDS, WaitKind
 
 
 def preempted_web(stage, start=0, end=10_000):
@@ -151,3 +159,43 @@ def test_the_guest_behind_a_backend_is_charged_only_if_it_is_the_server(sent, an
     stage = preempted_web(Stage())
     stage.exchange(("vif1.0", sent), ("vif1.0", answered))
     assert sum(runnable(stage, "machine").values()) == charged
+
+
+def test_under_kvm_a_cpus_holder_is_a_host_thread_or_the_guest_that_it_belongs_to():
+    stage = Stage()
+    stage.rows["machines"][1] |= {"host": "far", "domain": 700}
+    for pid, name in (700, "web"), (800, "batch"):
+        stage.add("_domains", "far/perf", 0, domain=pid, name=name)
+    stage.add("vcpu_states", "far/perf", 0, 5000, domain=700, vcpu=0, cpu=1, state="runnable")
+    stage.add(
+        "thread_states", "far/perf", 0, 2000, pid=9, tid=9, comm="make", cpu=1, state="running"
+    )
+    stage.add("thread_states", "far/perf", 2000, 5000, pid=800, tid=801, cpu=1, state="running")
+    stage.exchange(("web/socket", 0, 0), ("web/socket", 5000, 0))
+    assert runnable(stage, "_holder", "holder_machine", "holder_domain", "holder_tid") == {
+        ("make", "far", None, 9): 2000,
+        ("batch", "batch", 800, 801): 3000,
+    }
+
+
+def test_the_manuals_kind_of_wait_needs_only_its_rule_and_its_entry(monkeypatch):
+    section = (ROOT / "docs/extending.md").read_text().partition("## A kind of wait")[2]
+    source, entry = re.findall(r"```python\n(.*?)```", section, re.S)[:2]
+    rule = ModuleType("softirq")
+    exec(source, vars(rule))
+    monkeypatch.setitem(KIND, "softirq", len(KIND))
+    monkeypatch.setitem(KINDS, "softirq", eval(entry, {"WaitKind": WaitKind}))
+    monkeypatch.setattr("tracekit.correlate.waits.derive.RULES", [rule, *RULES])
+
+    stage = Stage()
+    stage.thread("web", 7, "nginx", (0, "running", 0), 9000)
+    for cpu, category in (0, "softirq"), (1, "softirq"), (0, "syscall"):
+        start = 2000 if (cpu, category) == (0, "softirq") else 5000
+        stage.add("slices", "web/perf", start, start + 1000, cpu=cpu, category=category)
+    stage.exchange(("web/socket", 1000, 0, 7), ("web/socket", 7000, 0, 7))
+    told = [(cause_of(row).clause, row["dur"]) for row in stage.derive().rows("waits")]
+    assert told == [
+        ("nginx in web was running", 1_000_000),
+        ("nginx in web was interrupted by a softirq", 1_000_000),
+        ("nginx in web was running", 4_000_000),
+    ]

@@ -234,6 +234,10 @@ class Scheduling:
         ]
         return _with_none(Marks, parts)
 
+    def slices(self, category: str) -> Intervals:
+        """Return the rows of `slices` in one category."""
+        return self._intervals("slices", category=category)
+
     def net_events(self, *kinds: str) -> NetEvents:
         machines = self._topology.machine_of_source
         parts = [
@@ -312,17 +316,22 @@ class Scheduling:
 
     @cached_property
     def _cpu_coverage(self) -> list[Timeline]:
-        timelines = []
-        for table in ("_physical_cpus", "losses"):
-            parts = [
-                Intervals(*_interval(rows, source), hosts, _integers(rows["cpu"]), hosts)
-                for source, rows in self._read(table, ["dur", "cpu"])
-                if self._topology.sources[source] in self._topology.hypervisor_of_source
-                for hosts in [np.full(len(rows), self._topology.machine_of_source[source])]
-            ]
-            spans = _with_none(Intervals, parts)
-            timelines.append(spans.timeline(self.physical_cpu(spans.machine, spans.cpu)))
-        return timelines
+        hypervisors = [self._topology.sources.index(s) for s in self._topology.hypervisor_of_source]
+        return [
+            rows.timeline(
+                self.physical_cpu(rows.machine, rows.cpu), np.isin(rows.source, hypervisors)
+            )
+            for rows in map(self._intervals, ("_physical_cpus", "losses"))
+        ]
+
+    def _intervals(self, table: str, category: str | None = None) -> Intervals:
+        parts = []
+        for source, batch in self._read(table, ["dur", "cpu", *(["category"] if category else [])]):
+            rows = filtered(batch, is_in(batch["category"], category)) if category else batch
+            machines = np.full(len(rows), self._topology.machine_of_source[source])
+            cpus, states = _integers(rows["cpu"]), np.full(len(rows), NONE)
+            parts.append(Intervals(*_interval(rows, source), machines, cpus, states))
+        return _with_none(Intervals, parts)
 
     def _domains(self, source: int, rows: pa.RecordBatch) -> Int64s:
         hosts = np.full(len(rows), self._topology.machine_of_source[source])

@@ -1,4 +1,4 @@
-"""Hops cut into segments, in each of which one machine, vCPU and thread has the packet."""
+"""Hops cut into segments. In each, the packet is with one machine, one vCPU and one thread."""
 
 import re
 from dataclasses import dataclass, replace
