@@ -11,6 +11,7 @@ import tracekit
 from tests.support import perf_files as perf
 from tests.support.command import run_tracekit
 from tests.support.environment import ROOT, SAMPLES
+from tests.support.samples import lay_out
 from tracekit.cli.app import app
 from tracekit.errors import TracekitError, UsageError
 
@@ -155,3 +156,13 @@ def test_missing_data_is_explained(store):
     ]:
         with pytest.raises(TracekitError, match=message):
             profile(*arguments)
+
+
+def test_an_unnamed_domain_is_d2_on_the_screen_and_dom2_in_rows(tmp_path):
+    folder = lay_out(tmp_path, {f"dom0/{n}": f"dom0/{n}" for n in ("xentrace.bin", "xl-info.txt")})
+    screen = profile(folder).output
+    assert re.search(r"^  d2 +2 ", screen, re.MULTILINE)
+    assert "dom2" not in screen
+    for part in ("machines", "vcpus"):
+        rows = csv.DictReader(profile(folder, "--show", part, "--format=csv").stdout.splitlines())
+        assert {row["machine"] for row in rows if row["domain"] == "2"} == {"dom2"}
