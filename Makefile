@@ -7,7 +7,7 @@ KERNELS := $(shell find tracekit formats converters -name '*.pyx')
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo install test lint lowest bench fuzz docs clean
+.PHONY: demo install test exhaustive lint lowest bench fuzz docs clean
 
 demo: install
 	$(BIN)/tracekit convert samples/ -o sample.pftrace
@@ -26,7 +26,10 @@ $(INSTALLED): pyproject.toml tracekit/_building.py $(KERNELS)
 	touch $@
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+exhaustive:
+	$(MAKE) --no-print-directory test ARGS="-m ''"
 
 lint:
 	$(MAKE) --no-print-directory install EXTRAS=$(if $(findstring lint,$(EXTRAS)),$(EXTRAS),lint)

@@ -9,20 +9,13 @@ import pytest
 import tracekit
 from tests.support.environment import CAPTURE_SETS, RECORDINGS
 from tests.support.scenes import Solved, recordings, transit_times
-from tests.support.truth import Truth
+from tests.support.truth import TRUTH_NS, Truth
 from tracekit.columns.arrow import is_in, to_numpy
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 PCAPS = ("dom0/veth-client.pcap", VIF, ETH0)
 UDP_SETS = [name for name in CAPTURE_SETS if name != "tcp-http"]
 NOISY_SETS = ("extras/noisy-contended-credit", "extras/noisy-wandering-clock")
-# The truth's own readings are this wide.
-TRUTH_NS = 4_000
-
-
-def allowance(truth, source):
-    """Guests share the stray of the physical CPUs, which was measured in web."""
-    return TRUTH_NS + (0 if source.startswith("dom0") else truth.wander_ns)
 
 
 def check_against_truth(name, result, source, placed_as):
@@ -35,8 +28,8 @@ def check_against_truth(name, result, source, placed_as):
     raw = raw[(cycles >= first) & (cycles <= last)][[0, -1]]
     errors = np.abs(truth.error_ns(source, raw, result.place(placed_as, raw)))
     limit = 100_000 if source.startswith("hog") else 50_000
-    assert errors.max() <= limit + allowance(truth, source) - TRUTH_NS
-    assert (errors <= result.error_at(placed_as, raw) + allowance(truth, source)).all()
+    assert errors.max() <= limit + truth.allowance(source) - TRUTH_NS
+    assert (errors <= result.error_at(placed_as, raw) + truth.allowance(source)).all()
 
 
 def distances_from_running(name, result, source, placed_as, trace):
@@ -70,7 +63,7 @@ def cycles_at(result, source, raw):
 def check_containment(name, result, source, placed_as, trace=XENTRACE):
     distances = np.concatenate(list(distances_from_running(name, result, source, placed_as, trace)))
     assert len(distances) > 500
-    assert distances.max() <= allowance(Truth(name), source) - TRUTH_NS
+    assert distances.max() <= Truth(name).allowance(source) - TRUTH_NS
 
 
 @pytest.mark.parametrize("name", CAPTURE_SETS)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
 from tests.support.simulation import simulate
+from tests.support.truth import Truth
 from tracekit.columns.arrow import is_in, labels, to_numpy
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
@@ -27,8 +28,17 @@ def moved_by(before, after, recording, warp=lambda raw: raw):
     return moved, after.error_at(source, warp(raw))
 
 
-@examples(15)
-@given(st.sampled_from(CAPTURE_SETS), shifts, drifts, shifts, drifts)
+def check_against_truth(name, result, recording, warp=lambda raw: raw):
+    """Each record's true time lies within the claimed error. perf's default clock has no truth."""
+    truth, source, raw = Truth(name), recording.source, recording.times()
+    if truth.to_tsc(source, raw) is not None:
+        errors = np.abs(truth.error_ns(source, raw, result.place(source, warp(raw))))
+        assert (errors <= result.error_at(source, warp(raw)) + truth.allowance(source)).all()
+
+
+@pytest.mark.parametrize("name", CAPTURE_SETS)
+@examples(4)
+@given(shifts, drifts, shifts, drifts)
 def test_a_shift_and_skew_of_the_guests_is_undone(name, web_shift, web_ppm, hog_shift, hog_ppm):
     captures, changed, warps = recordings(name), [], {}
     for source, recording in captures.items():
@@ -40,21 +50,24 @@ def test_a_shift_and_skew_of_the_guests_is_undone(name, web_shift, web_ppm, hog_
     before, after = Solved.whole(name), Solved(changed)
     assert not after.warnings()
     for source, warp in warps.items():
-        moved, _ = moved_by(before, after, captures[source].part(0.02, 0.98), warp)
-        assert moved.max() < 20_000
+        inner = captures[source].part(0.02, 0.98)
+        assert moved_by(before, after, inner, warp)[0].max() < 20_000
+        check_against_truth(name, after, inner, warp)
 
 
-@examples(30)
-@given(st.sampled_from(CAPTURE_SETS), shifts, drifts)
+@pytest.mark.parametrize("name", CAPTURE_SETS)
+@examples(7)
+@given(shifts, drifts)
 def test_a_shift_and_skew_of_a_pcap_is_undone(name, shift, ppm):
     vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
     warp = skew(eth0.clock["raw_first"], shift, ppm)
-    moved, _ = moved_by(Solved([vif, eth0]), Solved([vif, eth0.retimed(warp)]), eth0, warp)
-    assert moved.max() < 1_000
+    after = Solved([vif, eth0.retimed(warp)])
+    assert moved_by(Solved([vif, eth0]), after, eth0, warp)[0].max() < 1_000
+    check_against_truth(name, after, eth0, warp)
 
 
 @pytest.mark.parametrize("step", [2_000_000, -2_000_000, 10**9, HOUR, -HOUR, -300_000_000])
-@pytest.mark.parametrize("name", ["quiet", "contended-credit"])
+@pytest.mark.parametrize("name", ["sample", "quiet", "contended-credit"])
 def test_a_step_is_followed(name, step):
     vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
     when = int(np.median(eth0.times()))
@@ -68,6 +81,7 @@ def test_a_step_is_followed(name, step):
     is_clear = np.abs(eth0.times() - when) > 100e6 + (-step if -HOUR < step < 0 else 0)
     assert (moved <= errors).all()
     assert moved[is_clear].max() < 100_000
+    check_against_truth(name, after, eth0, warp)
     assert list(after.warnings()) == [(ETH0, "clock_stepped")]
     if step > -HOUR:
         assert (np.diff(after.place(ETH0, np.sort(warp(eth0.times())))) >= 0).all()
@@ -75,7 +89,7 @@ def test_a_step_is_followed(name, step):
         assert transit_times(after, vif, eth0.retimed(warp)).min() >= 0
 
 
-@pytest.mark.parametrize("name", ["quiet", "contended-credit"])
+@pytest.mark.parametrize("name", ["sample", "quiet", "contended-credit"])
 def test_a_step_of_the_wall_clock_leaves_perf_alone(name):
     captures = recordings(name)
     when = int(np.median(captures[ETH0].times()))
@@ -84,6 +98,7 @@ def test_a_step_of_the_wall_clock_leaves_perf_alone(name):
     moved, errors = moved_by(Solved.whole(name), after, captures["web/perf.data"])
     assert moved.max() < 50_000
     assert errors.max() < 250_000
+    check_against_truth(name, after, captures["web/perf.data"])
     assert transit_times(after, captures[VIF], stepped).min() >= 0
     assert list(after.warnings()) == [(ETH0, "clock_stepped")]
 
@@ -143,6 +158,7 @@ def test_a_wrong_pair_of_packets_is_ignored():
     )
     assert not after.warnings()
     assert moved_by(Solved([vif, eth0]), after, eth0)[0].max() < 10_000
+    check_against_truth("quiet", after, eth0)
 
 
 @pytest.mark.parametrize("name", ["quiet", "contended-credit2", "tcp-http"])
@@ -160,8 +176,10 @@ def test_captures_that_partly_overlap(name, source):
 @pytest.mark.parametrize("name", CAPTURE_SETS)
 def test_pcaps_that_partly_overlap(name):
     vif, eth0 = recordings(name)[VIF].part(0, 0.55), recordings(name)[ETH0].part(0.45, 1)
-    moved, errors = moved_by(Solved.whole(name), Solved([vif, eth0]), eth0)
+    result = Solved([vif, eth0])
+    moved, errors = moved_by(Solved.whole(name), result, eth0)
     assert (moved <= errors).all()
+    check_against_truth(name, result, eth0)
 
 
 @pytest.mark.parametrize("name", ["quiet", "contended-credit", "tcp-http"])
@@ -233,6 +251,7 @@ def test_clock_data_from_before_a_step_gives_way_to_measurements():
     after = Solved((captures | {perf.source: stale}).values())
     assert list(after.warnings()) == [(perf.source, "clock_conflict")]
     assert moved_by(Solved.whole("sample"), after, perf)[0].max() < 50_000
+    check_against_truth("sample", after, perf)
 
 
 @pytest.mark.parametrize("source", [VIF, ETH0, "web/perf.data", XENTRACE])

@@ -1,11 +1,11 @@
 """Captures that resemble each other must not be aligned by chance."""
 
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
 
-from tests.support.environment import CAPTURE_SETS
+from tests.support.environment import CAPTURE_SETS, exhaustive
 from tests.support.scenes import Solved, recordings
 from tracekit.columns.arrow import to_numpy
 
@@ -13,11 +13,17 @@ XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 HOG, WEB = "hog/perf.data", "web/perf.data"
 
 
+def pairs(names):
+    """Each set with the next, in a circle, and all other pairs before a release."""
+    circle = list(pairwise([*names, names[0]]))
+    return [*circle, *exhaustive(pair for pair in permutations(names, 2) if pair not in circle)]
+
+
 def of(name, *machines):
     return [r for source, r in recordings(name).items() if source.startswith(machines)]
 
 
-@pytest.mark.parametrize(("host", "guests"), list(permutations(CAPTURE_SETS, 2)))
+@pytest.mark.parametrize(("host", "guests"), pairs(CAPTURE_SETS))
 def test_guests_from_another_set_are_unaligned(host, guests):
     result = Solved([*of(host, "dom0"), *of(guests, "web", "hog")])
     for source in (ETH0, WEB, HOG):
@@ -45,7 +51,7 @@ def test_a_nameless_stranger_is_no_domain(host, other, source):
     assert result.machines["stranger"].domain is None
 
 
-@pytest.mark.parametrize(("one", "other"), list(permutations(CAPTURE_SETS, 2)))
+@pytest.mark.parametrize(("one", "other"), pairs(CAPTURE_SETS))
 def test_pcaps_from_different_sets_are_unaligned(one, other):
     result = Solved([recordings(one)[VIF], recordings(other)[ETH0]])
     raw = recordings(other)[ETH0].times()
@@ -121,7 +127,7 @@ def test_an_unknown_tsc_rate_asks_for_the_flag():
     assert result.pieces(XENTRACE)[0].ts_at_from == vif.clock["raw_first"]
 
 
-@pytest.mark.parametrize(("one", "other"), list(permutations(CAPTURE_SETS[:4], 2)))
+@pytest.mark.parametrize(("one", "other"), pairs(CAPTURE_SETS[:4]))
 def test_runs_that_send_identical_packets_are_unaligned(one, other):
     """Without IP ids and with fixed ports, only the timing tells two runs apart."""
 

@@ -6,6 +6,7 @@ import io
 import lzma
 import os
 import random
+import re
 import stat
 import tarfile
 import tempfile
@@ -16,6 +17,7 @@ import pyarrow as pa
 import pytest
 
 import tracekit
+from tests.support import pcaps
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.internals import patch
@@ -169,18 +171,30 @@ def test_a_cut_zip_keeps_the_members_before_the_cut(tmp_path, plain_packets):
 
 
 @pytest.mark.parametrize("pack", [tar_of, zip_of, lambda members: gzip.compress(tar_of(members))])
-def test_a_mutated_archive_gives_rows_or_our_error(tmp_path, pack):
-    packed, chance = pack({"a/x.pcap": PCAP[:2000], "b/y.pcap": PCAP[:900]}), random.Random(7)
-    outcomes = set()
+def test_a_mutated_archive_gives_every_packet_or_says_why_not(tmp_path, pack):
+    content = pcaps.pcap(pcaps.record(pcaps.FRAME, time) for time in range(20))
+    packed, chance = pack({"a/x.pcap": content, "b/y.pcap": content}), random.Random(7)
+    query = "select raw_ts, len, src, dst from packets order by all"
+    whole, outcomes = load_bytes(tmp_path, packed).sql(query), set()
+    # No checksum covers the members of a plain tar, so they are spared.
+    spared = [range(*found.span()) for found in re.finditer(re.escape(content), packed)]
+    places = [at for at in range(len(packed)) if not any(at in member for member in spared)]
     for _ in range(60):
-        data = bytearray(packed[: chance.choice([len(packed), chance.randrange(len(packed))])])
-        for _ in range(3 if data else 0):
-            data[chance.randrange(len(data))] = chance.randrange(256)
+        data = bytearray(packed)
+        for at in chance.sample(places, chance.choice([0, 1, 3])):
+            data[at] = chance.randrange(256)
+        size = chance.choice([len(data), chance.randrange(len(data))])
         try:
-            outcomes.add(load_bytes(tmp_path, bytes(data)).table("sources").num_rows)
+            trace = load_bytes(tmp_path, bytes(data[:size]))
         except tracekit.TracekitError:
-            outcomes.add(0)
-    assert len(outcomes) > 1
+            outcomes.add("refused")
+            continue
+        if trace.sql(query) == whole:
+            outcomes.add("whole")
+        else:
+            assert trace.sql("from diagnostics where severity <> 'info'").num_rows
+            outcomes.add("warned")
+    assert outcomes == {"refused", "whole", "warned"}
 
 
 def test_limits_are_refused_by_name(tmp_path, monkeypatch):

@@ -159,8 +159,8 @@ def test_lost_tracepoints_cost_only_their_own_sightings(monkeypatch):
     patch(monkeypatch, read_net_events=lossy)
     trace = followed(Truth("tcp-http").captures, skip=["hog/*"])
     kept = set(rows(trace, query))
-    assert len(kept - whole) <= 0.002 * len(kept)
-    assert len(kept) > 0.55 * len(whole)
+    assert len(kept - whole) <= 0.001 * len(kept)
+    assert len(kept) > 0.82 * len(whole)
     assert column(trace, "from journeys where outcome = 'dropped'") == []
 
 

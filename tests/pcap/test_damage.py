@@ -1,28 +1,30 @@
 """Cut and corrupt files give their whole records or our own error, however they are chunked."""
 
+import random
 import re
 import struct
 
 import dpkt
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.pcap.reading import column, diagnostics
 from tests.support import pcaps
-from tests.support.environment import ROOT, shared
+from tests.support.environment import ROOT, exhaustive, shared
 from tests.support.internals import patch
 from tests.support.pcaps import FRAME
 from tracekit.errors import TracekitError
 from tracekit.formats.pcap import problems
 from tracekit.model.diagnostics import Problem
 
-REAL_FILES = (
+CORPUS = (
     *("geneve.pcap", "gre.pcap", "ipv6-ext-headers.pcap", "nflog-http.pcap", "radiotap.pcap"),
     *("ppp-mpls-traceroute.pcap", "sll2.pcap", "ns-be.pcap", "modified-pcap.pcap"),
     *("ng-mixed-endian-be.pcapng", "ng-three-sections-le.pcapng", "ng-idb-options-be.pcapng"),
     *("ng-epb-options-le.pcapng", "ng-eleven-interfaces.pcapng"),
 )
+REAL_FILES = ["captures/sample/captures/web/eth0.pcap", *(f"corpus/pcap/{name}" for name in CORPUS)]
 HEADS = {"pcap": pcaps.pcap([]), "pcapng": pcaps.section() + pcaps.interface()}
 RECORDS = {
     "pcap": [pcaps.record(FRAME, time) for time in range(10)],
@@ -44,19 +46,21 @@ def outcome(folder, content):
     return tables, losses, {code: row["count"] for code, row in diagnostics(trace).items()}
 
 
-@settings(max_examples=150)
-@given(name=st.sampled_from(REAL_FILES), generator=st.randoms(use_true_random=True))
-def test_mutated_files_read_the_same_in_any_chunks(name, generator, tmp_path):
-    content = bytearray(shared(f"corpus/pcap/{name}").read_bytes()[:6000])
+@pytest.mark.parametrize("seed", [*range(3), *exhaustive(range(3, 12))])
+@pytest.mark.parametrize("name", REAL_FILES)
+def test_mutated_files_read_the_same_in_any_chunks(name, seed, tmp_path, monkeypatch):
+    generator, content = (
+        random.Random(f"{name} {seed}"),
+        bytearray(shared(name).read_bytes()[:6000]),
+    )
     for _ in range(generator.choice([0, 1, 3, 30])):
         at, size = generator.randrange(4, len(content)), generator.choice([1, 1, 2, 4])
         content[at : at + size] = generator.choice(
             [generator.randbytes(size), b"\xff" * size, bytes(size)]
         )
     whole = outcome(tmp_path, content)
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        patch(monkeypatch, pcap_chunk_bytes=generator.choice([16, 700, 2000]))
-        assert outcome(tmp_path, content) == whole
+    patch(monkeypatch, pcap_chunk_bytes=(16, 700, 2000)[seed % 3])
+    assert outcome(tmp_path, content) == whole
 
 
 @given(share=st.floats(0.01, 1))

@@ -69,7 +69,9 @@ def test_the_sql_examples_run():
     queries = [block for page in pages for block in blocks_in(page, "sql")]
     assert queries
     for query in queries:
-        assert trace.sql(query).num_columns > 0
+        answer = trace.sql(query)
+        assert answer.num_rows, query
+        assert all(column.null_count < len(column) for column in answer.columns), query
 
 
 def test_the_config_example_takes_effect(users_folder):

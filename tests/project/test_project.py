@@ -1,14 +1,18 @@
 """The project installs whole, and its generated parts are current."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tomllib
+from pathlib import Path
+
+import pytest
 
 from tests.support import diagnostic_docs, table_docs
-from tests.support.environment import ROOT, SAMPLES, peer
+from tests.support.environment import ROOT, SAMPLES, exhaustive, peer
 
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
 
@@ -41,13 +45,21 @@ def test_the_list_of_diagnostics_is_current():
     assert (ROOT / "docs/diagnostics.md").read_text() == diagnostic_docs.render(), "run `make docs`"
 
 
-def test_a_wheel_built_from_a_git_url_converts_the_sample(tmp_path):
+@pytest.mark.parametrize("kernels", ["reused", *exhaustive(["compiled"])])
+def test_a_wheel_built_from_a_git_url_converts_the_sample(kernels, tmp_path):
+    """`make install` has just compiled the kernels, so only a release needs that done again."""
+
     def run(*command, cwd=tmp_path, **environment):
         subprocess.run(command, check=True, cwd=cwd, env=os.environ | environment)
 
     repository, target = tmp_path / "repository", tmp_path / "site-packages"
-    leftovers = shutil.ignore_patterns(".*", "*.so", "*.c", "*.egg-info", "__pycache__", "build")
+    leftovers = shutil.ignore_patterns(
+        ".*", "*.so", "*.c", "*.egg-info", "__pycache__", "build", "tests"
+    )
     shutil.copytree(ROOT, repository, symlinks=True, ignore=leftovers)
+    if kernels == "reused":
+        project = repository / "pyproject.toml"
+        project.write_text(re.sub(r"(?ms)^ext-modules = \[.*?^\]", "", project.read_text()))
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for step in (("init", "-q"), ("add", "."), (*identity, "commit", "-qm", "Copy")):
         run(peer("git"), *step, cwd=repository)
@@ -55,8 +67,12 @@ def test_a_wheel_built_from_a_git_url_converts_the_sample(tmp_path):
     pip = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
     url = f"git+{repository.as_uri()}"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", url, CFLAGS="-O0")
-    run(*pip, "install", "--no-deps", "--target", target, *tmp_path.glob("*.whl"))
+    run(*pip, "install", "--no-deps", "--no-compile", "--target", target, *tmp_path.glob("*.whl"))
     assert {path.name.split("-")[0] for path in target.iterdir()} == {"tracekit", "bin"}
+    if kernels == "reused":
+        for path, name in sources("*.so").items():
+            folder = name.removesuffix(Path(path).name).replace(".", "/")
+            shutil.copy(ROOT / path, target / folder)
 
     # Without `site`, the editable install is out of sight, and only its dependencies remain.
     search_path = os.pathsep.join([str(target), sysconfig.get_path("purelib")])

@@ -8,6 +8,9 @@ import numpy as np
 
 from tests.support.environment import shared
 
+# The truth's own readings are this wide.
+TRUTH_NS = 4_000
+
 
 @dataclass(frozen=True)
 class Ruler:
@@ -59,6 +62,10 @@ class Truth:
         if self.facts["perf_clock"] == "default":
             return None
         return self.ruler(machine, "monotonic").to_tsc(raw)
+
+    def allowance(self, source):
+        """How wrong the truth may be. Guests share the stray of the physical CPUs, seen in web."""
+        return TRUTH_NS + (0 if source.startswith("dom0") else self.wander_ns)
 
     def error_ns(self, source, raw, ts):
         """How much later than the truth `ts` is, on a timeline that is dom0's wall clock."""
