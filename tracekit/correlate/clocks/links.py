@@ -1,6 +1,6 @@
 """The one form that all evidence takes: pairs of events, on two clocks, whose order is known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.columns.arrow import Array, Mask
+from tracekit.columns.rows import changes
 
 # Times here are ns since a clock's first record, at its stated rate, so floats hold them exactly.
 Floats = NDArray[np.float64]
@@ -16,11 +17,14 @@ Floats = NDArray[np.float64]
 MAX_DRIFT = 1200e-6
 # A pcap may round its times to a microsecond.
 ROUNDING_NS = 1000.0
+# Which evidence gives way in a conflict. Only their ranks matter: a packet cannot arrive
+# before it is sent, a search can be fooled, and a step outdates what a file states.
+TRUST = {"stated": 0.1, "causality": 100.0, "twins": 3.0, "containment": 1.0, "spans": 1.0}
 
 
 @dataclass(frozen=True)
 class Line:
-    """Maps one clock onto another: `offset` is their difference at `pivot`."""
+    """A map from one clock onto another. `offset` is their difference at `pivot`."""
 
     pivot: float
     offset: float
@@ -53,93 +57,88 @@ class Band:
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Event `i` at `x[i]` on `one` came before that at `y[i]` on `other` if `one_first[i]`.
+    """Order constraints between the clocks `a` and `b`, from one `method`.
 
-    Otherwise it came after. `noise` is how far a constraint may be wrong, in ns. Where links
-    disagree, the one with less `trust` gives way. A guess is used only if nothing else will do.
+    The event at `a_ns[i]` came before that at `b_ns[i]` if `a_first[i]`, and otherwise after it.
+    `noise` is how far a constraint may be wrong, in ns. A guess is used only if nothing else is.
     """
 
     method: str
-    one: str
-    other: str
-    x: Floats
-    y: Floats
-    one_first: Mask
+    a: str
+    b: str
+    a_ns: Floats
+    b_ns: Floats
+    a_first: Mask
     noise: float = 0.0
-    trust: float = 1.0
     is_guess: bool = False
 
     @classmethod
     def within(
-        cls, method: str, one: str, other: str, starts: Floats, ends: Floats, times: Floats
+        cls, method: str, a: str, b: str, starts: Floats, ends: Floats, times: Floats
     ) -> "Link":
-        """Say that each of `times` on `other` lies between a start and an end on `one`."""
-        one_first = np.repeat([True, False], len(times))
-        return cls(method, one, other, np.r_[starts, ends], np.r_[times, times], one_first)
+        """Say that each of `times` on `b` lies between a start and an end on `a`."""
+        a_first = np.repeat([True, False], len(times))
+        return cls(method, a, b, np.r_[starts, ends], np.r_[times, times], a_first)
 
     @classmethod
     def joined(cls, links: Sequence["Link"]) -> "Link":
         if len(links) == 1:
             return links[0]
-        return replace(
-            links[0],
-            x=np.concatenate([link.x for link in links]),
-            y=np.concatenate([link.y for link in links]),
-            one_first=np.concatenate([link.one_first for link in links]),
-            noise=max(link.noise for link in links),
-        )
+        columns = zip(*((link.a_ns, link.b_ns, link.a_first) for link in links), strict=True)
+        a_ns, b_ns, a_first = map(np.concatenate, columns)
+        noise = max(link.noise for link in links)
+        return replace(links[0], a_ns=a_ns, b_ns=b_ns, a_first=a_first, noise=noise)
 
     def __len__(self) -> int:
-        return len(self.x)
+        return len(self.a_ns)
 
     def __getitem__(self, rows: Array | slice) -> "Link":
-        return replace(self, x=self.x[rows], y=self.y[rows], one_first=self.one_first[rows])
+        return replace(self, a_ns=self.a_ns[rows], b_ns=self.b_ns[rows], a_first=self.a_first[rows])
 
     def reversed(self) -> "Link":
-        return replace(
-            self, one=self.other, other=self.one, x=self.y, y=self.x, one_first=~self.one_first
-        )
+        swapped = self.b, self.a, self.b_ns, self.a_ns, ~self.a_first
+        return Link(self.method, *swapped, self.noise, self.is_guess)
 
     def in_order(self) -> "Link":
-        return self[np.argsort(self.y, kind="stable")]
+        return self[np.argsort(self.b_ns, kind="stable")]
 
     @cached_property
     def offsets(self) -> Floats:
-        """Bounds on `one` minus `other`: from below where `one_first`, else from above."""
-        return self.x - self.y
+        """Bounds on `a` minus `b`: from below where `a_first`, else from above."""
+        return self.a_ns - self.b_ns
 
     @property
     def is_two_sided(self) -> bool:
-        return bool(self.one_first.any() and not self.one_first.all())
+        return bool(self.a_first.any() and not self.a_first.all())
 
     @cached_property
     def hull(self) -> "Link":
         """The few constraints that imply the rest, as long as both clocks run straight."""
-        lower, upper = np.flatnonzero(self.one_first), np.flatnonzero(~self.one_first)
-        highest = lower[_upper_hull(self.y[lower], self.offsets[lower])]
-        lowest = upper[_upper_hull(self.y[upper], -self.offsets[upper])]
+        lower, upper = np.flatnonzero(self.a_first), np.flatnonzero(~self.a_first)
+        highest = lower[_upper_hull(self.b_ns[lower], self.offsets[lower])]
+        lowest = upper[_upper_hull(self.b_ns[upper], -self.offsets[upper])]
         return self[np.r_[highest, lowest]]
 
     @cached_property
     def band(self) -> Band | None:
-        """None for a link that bounds the offset from one side only."""
+        """The best line from `b` onto `a`. None if the offset is bounded from one side only."""
         if not self.is_two_sided:
             return None
         hull = self.hull
-        pivot = float(hull.y.min() + hull.y.max()) / 2
+        pivot = float(hull.b_ns.min() + hull.b_ns.max()) / 2
         # The margin is concave in the drift, so it peaks at the slope of an edge of the hull.
-        runs = np.diff(hull.y)
+        runs = np.diff(hull.b_ns)
         slopes = np.diff(hull.offsets)[runs > 0] / runs[runs > 0]
         drifts = np.r_[0.0, slopes.clip(-MAX_DRIFT, MAX_DRIFT)]
-        level = hull.offsets - drifts[:, None] * (hull.y - pivot)
-        low, high = level[:, hull.one_first].max(axis=1), level[:, ~hull.one_first].min(axis=1)
+        level = hull.offsets - drifts[:, None] * (hull.b_ns - pivot)
+        low, high = level[:, hull.a_first].max(axis=1), level[:, ~hull.a_first].min(axis=1)
         best = int(np.argmax(high - low))
         line = Line(pivot, float(low[best] + high[best]) / 2, float(drifts[best]))
         return Band(line, float(high[best] - low[best]) / 2)
 
     @property
     def is_straight(self) -> bool:
-        """Tell whether one offset and one drift satisfy every constraint."""
+        """Whether one offset and one drift satisfy every constraint."""
         return self.band is None or self.band.margin >= -ROUNDING_NS
 
 
@@ -147,19 +146,22 @@ def _upper_hull(x: Floats, y: Floats) -> Array:
     """Return the indices of the upper convex hull, from left to right, by quickhull."""
     if len(x) <= 2:
         return np.argsort(x, kind="stable")
-    left, right = (
-        int(rows[y[rows].argmax()])
-        for rows in (np.flatnonzero(x == x.min()), np.flatnonzero(x == x.max()))
-    )
+    left, right = (int(np.where(x == end, y, -np.inf).argmax()) for end in (x.min(), x.max()))
     vertices, edges = {left, right}, [(left, right, np.arange(len(x)))]
     while edges and left != right:
         start, end, rows = edges.pop()
         slope = (y[end] - y[start]) / (x[end] - x[start])
         heights = y[rows] - y[start] - slope * (x[rows] - x[start])
         # Less than a nanosecond above an edge is on it.
-        above = heights > 0.5
-        if above.any():
+        if (above := heights > 0.5).any():
             top, rows = int(rows[heights.argmax()]), rows[above]
             vertices.add(top)
             edges += [(start, top, rows[x[rows] < x[top]]), (top, end, rows[x[rows] > x[top]])]
     return np.array(sorted(vertices, key=x.__getitem__))
+
+
+def by_key(keys: Array) -> Iterator[tuple[int, Array]]:
+    """Yield each distinct integer, from the smallest, with its rows."""
+    order = np.argsort(keys, kind="stable")
+    firsts = np.flatnonzero(changes(keys[order]))
+    return zip(keys[order[firsts]].tolist(), np.split(order, firsts[1:]), strict=False)

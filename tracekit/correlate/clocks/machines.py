@@ -1,4 +1,7 @@
-"""Which machine each source is from, and which Xen domain each machine is."""
+"""Deciding which machine each source is from, and which domain each machine is.
+
+A source is loose if no folder or flag named its machine. Only those are ever moved.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,8 +11,9 @@ from pathlib import PurePosixPath
 from tracekit.errors import UsageError
 from tracekit.model import suffixes
 from tracekit.model.tables import Tables
+from tracekit.model.topology import DOM0
 
-DOM0_NAMES = ("dom0", "domain-0")
+_DOM0_NAMES = ("dom0", "domain-0")
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,16 @@ class Domain:
     """A domain of the xentrace `trace`, and how a machine is known to be it."""
 
     trace: str
-    domain: int
+    number: int
     method: str
+
+    @property
+    def is_dom0(self) -> bool:
+        return self.number == DOM0
 
 
 class Machines:
-    """Starts from folders, flags and names. Evidence may move loose sources, and adds domains."""
+    """The machines as folders, flags and names give them, and as evidence then corrects them."""
 
     def __init__(self, tables: Tables, given_domains: Mapping[str, int]) -> None:
         sources = tables.rows("sources")
@@ -76,19 +84,35 @@ class Machines:
     def move(self, sources: Iterable[str], machine: str) -> None:
         self.of_source |= dict.fromkeys(sources, machine)
 
-    def prove(self, machine: str, trace: str, domain: int) -> None:
+    def prove(self, machine: str, domain: Domain) -> None:
         """Record which domain a machine is. Only dom0 can have recorded the xentrace."""
-        if trace in self.loose and domain == 0:
-            self.move([trace], machine)
+        if domain.trace in self.loose and domain.is_dom0:
+            self.move([domain.trace], machine)
         else:
-            self.part_from_trace(machine, trace)
-        self._proven[machine] = Domain(trace, domain, "containment")
+            self._part_from_trace(machine, domain.trace)
+        self._proven[machine] = domain
 
-    def part_from_trace(self, machine: str, trace: str) -> None:
-        """Stop taking a machine for dom0 just because a loose xentrace lay beside its files."""
-        is_proven = machine in self._proven and self._proven[machine].domain == 0
-        if trace in self.loose and self.of_source[trace] == machine and not is_proven:
-            self.split_off([trace], self.hostnames[trace] or DOM0_NAMES[0])
+    def doubt_dom0(self, source: str, trace: str, is_ambiguous: bool) -> None:
+        """Part a source that was not placed from the xentrace beside it, if it may be a guest's."""
+        is_named_guest = (self.hostnames[source] or _DOM0_NAMES[0]).lower() not in _DOM0_NAMES
+        if self._only_lies_beside(source, trace) and (is_ambiguous or is_named_guest):
+            self._part_from_trace(self.of_source[source], trace)
+
+    def may_be(self, source: str, domain: Domain) -> bool:
+        """Tell whether what is known so far allows that a source was recorded in a domain."""
+        machine, host = self.of_source[source], self.of_source[domain.trace]
+        known = self._domain_of(machine)
+        if known and known.method == "xentrace" and self._only_lies_beside(source, known.trace):
+            return domain.trace == known.trace
+        if claims := [known] if known else self.claims(machine):
+            return (host, domain.number) in {(self.of_source[c.trace], c.number) for c in claims}
+        others = {name for source, name in self.of_source.items() if source not in self.traces}
+        taken = filter(None, map(self._domain_of, others))
+        return (host, domain.number) not in {(self.of_source[d.trace], d.number) for d in taken}
+
+    def hosts(self) -> set[str]:
+        domains = {name: self._domain_of(name) for name in self.of_source.values()}
+        return {name for name, domain in domains.items() if domain and domain.is_dom0}
 
     def claims(self, machine: str) -> list[Domain]:
         """List the domains that flags or names say a machine is: at most one for each xentrace."""
@@ -98,7 +122,7 @@ class Machines:
             holders = [trace for trace in own or self.traces if domain in self.traces[trace]]
             return [Domain(trace, domain, "flag") for trace in holders]
         if own:
-            return [Domain(trace, 0, "xentrace") for trace in own]
+            return [Domain(trace, DOM0, "xentrace") for trace in own]
         names = self._names_of(machine)
         return [
             Domain(trace, named, "name")
@@ -106,25 +130,17 @@ class Machines:
             if (named := self._domain_named(trace, names)) is not None
         ]
 
-    def domain_of(self, machine: str) -> Domain | None:
-        """Claims on several hosts count only once the evidence has chosen among them."""
+    def _domain_of(self, machine: str) -> Domain | None:
+        """Return a machine's domain. Claims on several hosts wait for evidence to choose."""
         claims, proven = self.claims(machine), self._proven.get(machine)
         if proven:
-            same = (c for c in claims if (c.trace, c.domain) == (proven.trace, proven.domain))
+            same = (c for c in claims if (c.trace, c.number) == (proven.trace, proven.number))
             return next(same, proven)
         hosts = {self.of_source[claim.trace] for claim in claims}
         return claims[0] if len(hosts) == 1 else None
 
-    def unclaimed(self, trace: str) -> list[int]:
-        """List the domains of a xentrace that no machine with other captures is known to be."""
-        others = {name for source, name in self.of_source.items() if source not in self.traces}
-        host = self.of_source[trace]
-        known = filter(None, map(self.domain_of, others))
-        taken = {domain.domain for domain in known if self.of_source[domain.trace] == host}
-        return sorted(self.traces[trace].keys() - taken)
-
     def rows(self) -> list[Machine]:
-        """Raises `UsageError` for a `--domain` that fits nothing."""
+        """List the machines. Raise `UsageError` for a `--domain` that fits nothing."""
         names = list(dict.fromkeys(self.of_source.values()))
         for machine, domain in self._given.items():
             if machine not in names:
@@ -136,11 +152,22 @@ class Machines:
         return [self._row(name) for name in names]
 
     def _row(self, machine: str) -> Machine:
-        if found := self.domain_of(machine):
-            return Machine(machine, self.of_source[found.trace], found.domain, found.method)
+        if found := self._domain_of(machine):
+            return Machine(machine, self.of_source[found.trace], found.number, found.method)
         if machine in self._given:
             return Machine(machine, None, self._given[machine], "flag")
         return Machine(machine)
+
+    def _only_lies_beside(self, source: str, trace: str) -> bool:
+        """Tell whether only sharing a folder says that a source is from the xentrace's dom0."""
+        own, hosts = self.hostnames[source], self.hostnames[trace]
+        return {source, trace} <= self.loose and (own is None or own != hosts)
+
+    def _part_from_trace(self, machine: str, trace: str) -> None:
+        """Stop taking a machine for dom0 just because a loose xentrace lay beside its files."""
+        is_proven = machine in self._proven and self._proven[machine].is_dom0
+        if trace in self.loose and self.of_source[trace] == machine and not is_proven:
+            self.split_off([trace], self.hostnames[trace] or _DOM0_NAMES[0])
 
     def _names_of(self, machine: str) -> list[str]:
         stated = filter(None, (self.hostnames[source] for source in self.sources_of(machine)))
@@ -151,7 +178,7 @@ class Machines:
         known = {name.lower(): domain for domain, name in self.traces[trace].items() if name}
         if self.sources_of(self.of_source[trace]) == [trace]:
             host = self.hostnames[trace]
-            known |= dict.fromkeys([*DOM0_NAMES, *([host.lower()] if host else [])], 0)
+            known |= dict.fromkeys([*_DOM0_NAMES, *([host.lower()] if host else [])], DOM0)
         else:
-            known = {name: domain for name, domain in known.items() if domain}
+            known = {name: domain for name, domain in known.items() if domain != DOM0}
         return next((known[name] for name in names if name in known), None)

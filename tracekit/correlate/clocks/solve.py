@@ -4,11 +4,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tracekit.correlate.clocks.case import Case, Clock
-from tracekit.correlate.clocks.groups import between_timebases, by_timebase, reachable, solve_groups
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.machines import Machine, Machines
-from tracekit.correlate.clocks.timeline import Timeline
+from tracekit.correlate.clocks.solver.groups import (
+    between_timebases,
+    by_timebase,
+    solve_groups,
+    spanning_tree,
+)
+from tracekit.correlate.clocks.solver.placement import Placement
+from tracekit.correlate.clocks.state import Clock, SyncState
 from tracekit.errors import UsageError
 from tracekit.model.clocks import ClockPiece
 from tracekit.model.diagnostics import DiagnosticLog
@@ -18,7 +23,7 @@ from tracekit.model.tables import Tables
 
 @dataclass(frozen=True)
 class Alignment:
-    """The pieces of each clock run from its first raw time to its last."""
+    """The rows of `clocks` and `machines`. A clock's pieces cover all its raw times."""
 
     pieces: Sequence[ClockPiece]
     machines: Sequence[Machine]
@@ -26,60 +31,59 @@ class Alignment:
 
 
 def solve_clocks(tables: Tables, options: Options, log: DiagnosticLog) -> Alignment:
-    """`tables` are the decoded ones, with raw times only."""
+    """Align the clocks of the decoded tables, which have raw times only."""
     clocks = {row["clock"]: Clock.from_row(row) for row in tables.rows("_stated_clocks")}
-    case = Case(tables, log, clocks, Machines(tables, options.domain))
-    _check_sources(case, options)
+    state = SyncState(tables, log, clocks, Machines(tables, options.domain))
+    _check_sources(state, options)
     if len(clocks) > 1:
-        from tracekit.correlate.clocks import evidence
+        from tracekit.correlate.clocks.evidence import order
 
-        for gather in evidence.STATED if options.no_correlate else evidence.ALL:
-            gather(case)
-    machines = case.machines.rows()
+        for gather in order.STATED if options.no_correlate else order.ALL:
+            gather(state)
+    machines = state.machines.rows()
     pieces: list[ClockPiece] = []
     if clocks:
-        timebases, links = case.timebases(), between_timebases(case)
-        ranked = _by_authority(case, links, options)
-        groups = solve_groups(case, links, [timebases[clock.name][0] for clock in ranked])
-        pieces = Timeline(case, options, ranked, groups).pieces()
-    return Alignment(pieces, machines, case.machines.of_source)
+        timebases, links = state.timebases(), between_timebases(state)
+        ranked = _by_authority(state, links, options)
+        groups = solve_groups(state, links, [timebases[clock.name][0] for clock in ranked])
+        pieces = Placement(state, options, ranked, groups).pieces()
+    return Alignment(pieces, machines, state.machines.of_source)
 
 
-def _check_sources(case: Case, options: Options) -> None:
-    timed = list(dict.fromkeys(clock.source for clock in case.clocks.values()))
+def _check_sources(state: SyncState, options: Options) -> None:
+    timed = list(dict.fromkeys(clock.source for clock in state.clocks.values()))
     named = [("--offset", source) for source in options.offset]
     for flag, name in [*named, ("--reference", options.reference)]:
-        if name is None or name in timed or name in case.clocks:
+        if name is None or name in timed or name in state.clocks:
             continue
-        if name in case.machines.of_source:
+        if name in state.machines.of_source:
             raise UsageError(f"{flag}: {name} has no record with a time")
         among = " among those selected" if options.only or options.skip else ""
         choices = ", ".join(timed)
         raise UsageError(f"{flag}: there is no source {name}{among}; choose from {choices}")
 
 
-def _by_authority(case: Case, links: Sequence[Link], options: Options) -> list[Clock]:
+def _by_authority(state: SyncState, links: Sequence[Link], options: Options) -> list[Clock]:
     """Rank the clocks as references. The first defines the timeline."""
-    timebases, links_of = case.timebases(), by_timebase(links)
+    timebases, links_of = state.timebases(), by_timebase(links)
     group_of: dict[str, str] = {}
     for leader, _ in timebases.values():
         if leader not in group_of:
-            group_of |= dict.fromkeys(reachable(leader, links_of), leader)
+            group_of |= dict.fromkeys(spanning_tree(leader, links_of), leader)
     groups = {name: group_of[leader] for name, (leader, _) in timebases.items()}
     sizes = Counter(groups.values())
-    moved = [c.name for c in case.clocks.values() if {c.name, c.source} & options.offset.keys()]
-    domains = {name: case.machines.domain_of(name) for name in case.machines.of_source.values()}
+    moved = [c.name for c in state.clocks.values() if {c.name, c.source} & options.offset.keys()]
+    hosts = state.machines.hosts()
 
     def rank(clock: Clock) -> tuple[int, ...]:
-        domain = domains[case.machine_of(clock)]
         return (
             options.reference not in (clock.name, clock.source),
             clock.wall_start is None,
             clock.name in moved,
-            not (domain and domain.domain == 0),
+            state.machine_of(clock) not in hosts,
             groups[clock.name] in map(groups.get, moved),
             -sizes[groups[clock.name]],
             clock.stated.kind not in ("wall", "tsc"),
         )
 
-    return sorted(case.clocks.values(), key=rank)
+    return sorted(state.clocks.values(), key=rank)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from tracekit.columns.arrow import nullable, to_numpy
 
-# Only this many of a trace's unfinished requests are considered, the latest ones.
+# Budget: only the latest of a trace's unfinished requests are considered.
 _MOST_CANDIDATES = 256
 
 

@@ -10,10 +10,10 @@ from tracekit.columns.spool import SpooledRows
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
-# More calls between two clocks than this are sampled.
+# Budget: more calls between two clocks than this are sampled.
 _MOST_CALLS = 20_000
 _US, _MS = 10**3, 10**6
-# A server often closes its span a little after its client has the reply.
+# Chosen. A server often closes its span a little after its client has the reply.
 _LINGERING_NS = _MS
 
 _TIMED = """

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.columns.arrow import as_text, is_in, labels, to_numpy
+from tracekit.columns.strings import joined
 from tracekit.model.catalog.spans import SPAN_STATUSES
 
 Calls = Mapping[str, pa.Array]
@@ -25,8 +26,8 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> Iterator[dict[st
     """Yield the columns of the clients' spans and of the servers', where no file has them."""
     protocol = calls["protocol"]
     is_http, is_dns = is_in(protocol, "HTTP"), is_in(protocol, "DNS")
-    prefix = pc.if_else(is_http, None, _joined(protocol, " "))
-    name = _any_of(prefix, _joined(calls["method"], " "), calls["target"])
+    prefix = pc.if_else(is_http, None, joined(protocol, " "))
+    name = _any_of(prefix, joined(calls["method"], " "), calls["target"])
     common = {"name": pc.ascii_rtrim(name, " "), "attributes": _attributes(calls, False)}
     common |= {column: calls[column] for column in ("trace_id", "exchange")}
     codes = to_numpy(calls["code"])
@@ -51,12 +52,12 @@ def _attributes(calls: Calls, inferred: pa.Array | bool) -> pa.Array:
     protocol = calls["protocol"]
     parts: list[pa.Array | str] = ['{"network.protocol.name":"', pc.ascii_lower(protocol), '"']
     is_read = np.zeros(len(protocol), np.bool_)
-    values = _joined('"', calls["method"], '"'), _quoted(calls["target"]), _digits(calls["code"])
+    values = joined('"', calls["method"], '"'), _quoted(calls["target"]), _digits(calls["code"])
     for name, keys in _ATTRIBUTES.items():
         if (rows := is_in(protocol, name)).any():
             is_read |= rows
             for key, value in zip(keys, values, strict=True):
-                member = _joined(f',"{key}":', value)
+                member = joined(f',"{key}":', value)
                 parts.append(member if rows.all() else pc.if_else(rows, member, None))
     for side, end in ("client", "src"), ("server", "dst"):
         parts += [f',"{side}.address":"', calls[end], f'","{side}.port":']
@@ -70,16 +71,12 @@ def _quoted(texts: pa.Array) -> pa.Array:
     """Write JSON strings. Few hold anything that must be escaped."""
     odd = pc.match_substring_regex(texts, r'["\\\x00-\x1f]').fill_null(False)
     escaped = [json.dumps(text, ensure_ascii=False) for text in texts.filter(odd).to_pylist()]
-    quoted = _joined('"', texts, '"')
+    quoted = joined('"', texts, '"')
     return pc.replace_with_mask(quoted, odd, pa.array(escaped)) if escaped else quoted
 
 
 def _digits(values: pa.Array) -> pa.Array:
     return values.cast(pa.string())
-
-
-def _joined(*parts: pa.Array | str) -> pa.Array:
-    return pc.binary_join_element_wise(*parts, "")
 
 
 def _any_of(*parts: pa.Array | str) -> pa.Array:

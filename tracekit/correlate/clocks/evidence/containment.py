@@ -4,22 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from tracekit.correlate.clocks.bends import unevenness
-from tracekit.correlate.clocks.case import Case, Clock, Hint
-from tracekit.correlate.clocks.evidence.running_bounds import link_of_fit
 from tracekit.correlate.clocks.evidence.schedules import Schedule, read_events, read_schedules
-from tracekit.correlate.clocks.fitting import follow
-from tracekit.correlate.clocks.gaps import Events
 from tracekit.correlate.clocks.links import Link
-from tracekit.correlate.clocks.machines import DOM0_NAMES
-from tracekit.correlate.clocks.searching import (
-    Standard,
-    Verdict,
-    allows,
-    confirm,
-    is_loose,
-    search,
-)
+from tracekit.correlate.clocks.search import candidates
+from tracekit.correlate.clocks.search.candidates import Acceptance, SearchResult
+from tracekit.correlate.clocks.search.gaps import Events
+from tracekit.correlate.clocks.search.grid import follow
+from tracekit.correlate.clocks.solver.breakpoints import hidden_wander
+from tracekit.correlate.clocks.state import Clock, Estimate, SyncState
 from tracekit.model.diagnostics import Problem
 
 DOMAIN_AMBIGUOUS = Problem(
@@ -29,66 +21,70 @@ DOMAIN_AMBIGUOUS = Problem(
     "--domain {machine}=ID, or put the output of `xl list` beside the xentrace",
 )
 
-_FOLLOWED_RATIO = 0.1
-# Xen steers the time that it gives guests on each physical CPU, so that it strays from the TSC.
-# Events that fit nowhere exactly are tried again with ever more ns of slack at each edge of a
-# gap, which calls for a clearer win. The smallest must do whole, or it would hide a larger stray.
-_STANDARDS = {
-    0.0: Standard(0.02, lead=4),
-    100e3: Standard(0.001, lead=4, clearance=0.01),
-    250e3: Standard(0.02, lead=4, clearance=0.05),
-    500e3: Standard(0.02, lead=4, clearance=0.05),
+# Xen steers the time that it gives guests on each physical CPU, so that it strays from the TSC: by
+# 189 µs in the tcp-http recording. Events that fit nowhere exactly are tried with ever more ns of
+# slack at each edge of a gap, which calls for a clearer win. The limits are chosen. At 100 µs
+# almost no event may miss, or a larger clock error would pass for a small one.
+_LIMITS_BY_SLACK = {
+    0.0: Acceptance(0.02, lead=4),
+    100e3: Acceptance(0.001, lead=4, clearance=0.01),
+    250e3: Acceptance(0.02, lead=4, clearance=0.05),
+    500e3: Acceptance(0.02, lead=4, clearance=0.05),
 }
-# dom0 handles a guest's packet within this time of the guest.
+# Chosen. A fit that is believed already carries on through windows with this miss ratio.
+_FOLLOWED_RATIO = 0.1
+# Chosen. dom0 handles a guest's packet within this time of the guest.
 _RELAY_NS = 500e3
 
 
-def tie_to_vcpus(case: Case) -> None:
-    traces = [c for c in case.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
-    # Packets that have twins say nothing that their tracepoints do not.
-    captures = [c for c in case.clocks_with("packets") if not case.has_link(c, "twins")]
-    loggers = [*case.clocks_with("samples"), *captures]
+def tie_to_vcpus(state: SyncState) -> None:
+    """Link each capture to the traces of its host, and learn which domain its machine is."""
+    traces = [c for c in state.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
+    # Packets that match tracepoints say nothing that those do not.
+    captures = [c for c in state.clocks_with("packets") if c.name not in state.tracers]
+    loggers, machines = [*state.clocks_with("samples"), *captures], state.machines
     if not (traces and loggers):
         return
-    schedules = [schedule for trace in traces for schedule in read_schedules(case, trace)]
-    events = {clock: some for clock in loggers if len(some := read_events(case, clock))}
+    schedules = [schedule for trace in traces for schedule in read_schedules(state, trace)]
+    events = {clock: some for clock in loggers if len(some := read_events(state, clock))}
     # Named machines go first, and their richest captures: each success narrows the next search.
     order = sorted(
-        events, key=lambda c: (not case.machines.claims(case.machine_of(c)), -len(events[c]))
+        events, key=lambda c: (not machines.claims(state.machine_of(c)), -len(events[c]))
     )
-    waiting = [clock for clock in order if not _place(case, clock, events[clock], schedules, True)]
+    waiting = [clock for clock in order if not _place(state, clock, events[clock], schedules, True)]
     for clock in waiting:
-        _place(case, clock, events[clock], schedules, may_search=False)
+        _place(state, clock, events[clock], schedules, may_search=False)
     for clock, trace in product(waiting, traces):
-        if _may_be_guest(case, clock, trace):
-            case.machines.part_from_trace(case.machine_of(clock), trace.source)
+        if not state.estimate(clock, trace):
+            is_ambiguous = (clock.name, trace.name) in state.ambiguities
+            machines.doubt_dom0(clock.source, trace.source, is_ambiguous)
 
 
 def _place(
-    case: Case, clock: Clock, events: Events, schedules: Sequence[Schedule], may_search: bool
+    state: SyncState, clock: Clock, events: Events, schedules: Sequence[Schedule], may_search: bool
 ) -> bool:
-    """Tie a clock to each xentrace of its host, if its events fit one domain in one way."""
-    candidates = _candidates(case, clock, schedules)
-    for slack in _STANDARDS:
-        loosened = [replace(s, gaps=s.gaps.shrunk(slack)) for s in candidates]
-        tried = ((s, _try(case, clock, s.in_lanes(events), s, slack, may_search)) for s in loosened)
-        verdicts = {schedule: verdict for schedule, verdict in tried if verdict.fit}
-        credible = {s: verdict for s, verdict in verdicts.items() if _is_credible(verdict, slack)}
+    """Tie a clock to each trace of its host, if its events fit one domain in one way."""
+    allowed = [s for s in schedules if state.machines.may_be(clock.source, s.domain)]
+    for slack in _LIMITS_BY_SLACK:
+        loosened = [schedule.with_slack(slack) for schedule in allowed]
+        tried = ((s, _try(state, clock, s.keyed(events), s, may_search)) for s in loosened)
+        results = {schedule: result for schedule, result in tried if result.fit}
+        credible = {s: result for s, result in results.items() if _is_credible(result, slack)}
         if not credible:
             continue
-        possible = [s for s, v in verdicts.items() if s in credible or (v.fit and not v.fit.misses)]
+        possible = [s for s, r in results.items() if s in credible or (r.fit and not r.fit.misses)]
         possible += _hidden_by_dom0(events, credible, loosened)
-        if len({(case.machine_of(s.trace), s.domain) for s in possible}) > 1:
-            _doubt_domain(case, clock, possible, is_final=not may_search)
+        if len({(state.machine_of(s.trace), s.domain.number) for s in possible}) > 1:
+            _doubt_domain(state, clock, possible, is_final=not may_search)
             return False
-        for schedule, verdict in credible.items():
-            _accept(case, clock, schedule.in_lanes(events), schedule, verdict, slack)
-        return any(not verdict.rivals for verdict in credible.values())
-    return not candidates
+        for schedule, result in credible.items():
+            _accept(state, clock, schedule.keyed(events), schedule, result)
+        return any(result.sole_fit for result in credible.values())
+    return not allowed
 
 
 def _hidden_by_dom0(
-    events: Events, credible: Mapping[Schedule, Verdict], schedules: Sequence[Schedule]
+    events: Events, credible: Mapping[Schedule, SearchResult], schedules: Sequence[Schedule]
 ) -> list[Schedule]:
     """List the guests that a fit with dom0 does not rule out.
 
@@ -97,98 +93,67 @@ def _hidden_by_dom0(
     """
     return [
         guest
-        for dom0, verdict in credible.items()
-        if dom0.domain == 0 and verdict.fit
-        for guest in schedules
-        if guest.trace is dom0.trace and guest.domain != 0
-        if verdict.is_partial
-        or allows(guest.in_lanes(events), guest.gaps, Hint(verdict.fit.line, _RELAY_NS))
+        for (dom0, result), guest in product(credible.items(), schedules)
+        if result.fit and dom0.domain.is_dom0 and guest.trace is dom0.trace and guest is not dom0
+        if result.is_partial
+        or candidates.allows(guest.keyed(events), guest.gaps, Estimate(result.fit.line, _RELAY_NS))
     ]
 
 
-def _candidates(case: Case, clock: Clock, schedules: Sequence[Schedule]) -> list[Schedule]:
-    machines, machine = case.machines, case.machine_of(clock)
-    known = machines.domain_of(machine)
-    if known and known.method == "xentrace" and _is_loose_stranger(case, clock, known.trace):
-        return [schedule for schedule in schedules if schedule.trace.source == known.trace]
-    if claims := [known] if known else machines.claims(machine):
-        wanted = {(machines.of_source[claim.trace], claim.domain) for claim in claims}
-        return [s for s in schedules if (case.machine_of(s.trace), s.domain) in wanted]
-    return [s for s in schedules if s.domain in machines.unclaimed(s.trace.source)]
-
-
-def _is_loose_stranger(case: Case, clock: Clock, trace: str) -> bool:
-    """Tell whether only lying in one folder says that a capture is from the xentrace's dom0."""
-    machines = case.machines
-    own, hosts = machines.hostnames[clock.source], machines.hostnames[trace]
-    return {clock.source, trace} <= machines.loose and (own is None or own != hosts)
-
-
-def _may_be_guest(case: Case, clock: Clock, trace: Clock) -> bool:
-    """Tell whether a loose capture that was not placed gives reason to doubt that it is dom0's."""
-    if case.hint(clock, trace) or not _is_loose_stranger(case, clock, trace.source):
-        return False
-    name = case.machines.hostnames[clock.source]
-    return (clock.name, trace.name) in case.doubts or bool(name and name.lower() not in DOM0_NAMES)
-
-
 def _try(
-    case: Case, clock: Clock, events: Events, schedule: Schedule, slack: float, may_search: bool
-) -> Verdict:
-    hint = case.hint(clock, schedule.trace)
-    if hint and (fit := confirm(events, schedule.gaps, hint, _STANDARDS[slack])):
-        return Verdict(fit)
-    # What a capture states is out of date if its wall clock has been stepped since.
-    may_be_anywhere = not hint or case.has_link(clock, "stated")
-    loose_hint = hint if hint and is_loose(hint, events) else None
-    if not (may_search and (may_be_anywhere or loose_hint)):
-        return Verdict()
-    verdict = search(events, schedule.gaps, _STANDARDS[slack])
-    if loose_hint and verdict.agrees_with(loose_hint):
-        return Verdict(verdict.fit)
-    return verdict if may_be_anywhere else Verdict()
+    state: SyncState, clock: Clock, events: Events, schedule: Schedule, may_search: bool
+) -> SearchResult:
+    """Fit the events where the links so far put them; failing that, search."""
+    estimate, limits = state.estimate(clock, schedule.trace), _LIMITS_BY_SLACK[schedule.slack]
+    if estimate and (fit := candidates.confirm(events, schedule.gaps, estimate, limits)):
+        return SearchResult(fit)
+    may_be_anywhere = not estimate or clock.name in state.as_stated
+    vague = estimate if estimate and candidates.is_vague(estimate, events) else None
+    if not (may_search and (may_be_anywhere or vague)):
+        return SearchResult()
+    result = candidates.search(events, schedule.gaps, limits)
+    if vague and result.agrees_with(vague):
+        return SearchResult(result.fit)
+    return result if may_be_anywhere else SearchResult()
 
 
-def _is_credible(verdict: Verdict, slack: float) -> bool:
-    """Many fits, all of them flawed or partial, are what two unrelated periodic schedules give."""
-    is_flawed = verdict.fit and (verdict.fit.misses or slack or verdict.is_partial)
-    return not (verdict.rivals and is_flawed)
+def _is_credible(result: SearchResult, slack: float) -> bool:
+    """Reject many fits that are all flawed or partial, as two unrelated periodic schedules give."""
+    return not (result.fit and result.rivals and (result.fit.misses or slack or result.is_partial))
 
 
 def _accept(
-    case: Case, clock: Clock, events: Events, schedule: Schedule, verdict: Verdict, slack: float
+    state: SyncState, clock: Clock, events: Events, schedule: Schedule, result: SearchResult
 ) -> None:
-    if verdict.rivals:
-        _doubt_offset(case, clock, schedule, verdict)
-    elif verdict.fit:
-        fits = follow(events, schedule.gaps, verdict.fit, _FOLLOWED_RATIO)
-        names = schedule.trace.name, clock.name
-        link = Link.joined([link_of_fit(*names, schedule.gaps, fit, slack) for fit in fits])
-        if not case.tables.has_rows("samples", clock.source):
-            # Packets keep clear of the gaps, so a clock can stray either way and still pass.
-            link = replace(link, noise=max(link.noise, 2 * unevenness(link.in_order())))
-        case.links.append(link)
-        case.machines.prove(case.machine_of(clock), schedule.trace.source, schedule.domain)
+    if not result.sole_fit:
+        return _doubt_offset(state, clock, schedule, result)
+    fits = follow(events, schedule.gaps, result.sole_fit, _FOLLOWED_RATIO)
+    link = Link.joined([schedule.link(clock, fit) for fit in fits])
+    if not state.tables.has_rows("samples", clock.source):
+        # Packets keep clear of the gaps, so a clock can stray either way and still pass.
+        link = replace(link, noise=max(link.noise, 2 * hidden_wander(link.in_order())))
+    state.links.append(link)
+    return state.machines.prove(state.machine_of(clock), schedule.domain)
 
 
-def _doubt_domain(case: Case, clock: Clock, schedules: list[Schedule], is_final: bool) -> None:
-    listed = " or ".join(map(str, sorted({schedule.domain for schedule in schedules})))
-    details = {"name": clock.source, "domains": listed, "machine": case.machine_of(clock)}
+def _doubt_domain(state: SyncState, clock: Clock, fitting: list[Schedule], is_final: bool) -> None:
+    listed = " or ".join(map(str, sorted({schedule.domain.number for schedule in fitting})))
+    details = {"name": clock.source, "domains": listed, "machine": state.machine_of(clock)}
     if is_final:
-        case.log.report(DOMAIN_AMBIGUOUS, 1, clock.source, **details)
-    for schedule in schedules:
-        case.doubts[clock.name, schedule.trace.name] = DOMAIN_AMBIGUOUS.template.format(**details)
+        state.log.report(DOMAIN_AMBIGUOUS, 1, clock.source, **details)
+    why = DOMAIN_AMBIGUOUS.template.format(**details)
+    state.ambiguities |= {(clock.name, schedule.trace.name): why for schedule in fitting}
 
 
-def _doubt_offset(case: Case, clock: Clock, schedule: Schedule, verdict: Verdict) -> None:
-    captures = case.clocks_with("packets")
-    if clock in captures and any(case.hint(other, schedule.trace) for other in captures):
+def _doubt_offset(state: SyncState, clock: Clock, schedule: Schedule, result: SearchResult) -> None:
+    captures = state.clocks_with("packets")
+    if clock in captures and any(state.estimate(other, schedule.trace) for other in captures):
         # Its host captured packets too, and none of these: the likeness is only a shared period.
         return
-    best, *others = (fit.line for fit in (verdict.fit, *verdict.rivals) if fit)
+    best, *others = (fit.line for fit in (result.fit, *result.rivals) if fit)
     apart = min(abs(line.at(best.pivot) - best.at(best.pivot)) for line in others)
-    case.doubts[clock.name, schedule.trace.name] = (
-        f"the events of {clock.source} fit the schedule of domain {schedule.domain} in several "
-        f"places, {apart / 1e6:.3g} ms apart; --offset settles it, as would a longer recording, "
-        "or packets captured both there and in dom0"
+    state.ambiguities[clock.name, schedule.trace.name] = (
+        f"the events of {clock.source} fit the schedule of domain {schedule.domain.number} in "
+        f"several places, {apart / 1e6:.3g} ms apart; --offset settles it, as would a longer "
+        "recording, or packets captured both there and in dom0"
     )

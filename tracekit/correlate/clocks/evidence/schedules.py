@@ -1,75 +1,123 @@
-"""Reading what containment compares: a capture's events, and when each vCPU did not run."""
+"""What containment compares: a capture's events, and when each vCPU did not run."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.columns.arrow import is_in, is_valid, to_numpy
-from tracekit.correlate.clocks.case import Case, Clock
-from tracekit.correlate.clocks.gaps import ANY_LANE, Events, Gaps, complement
-from tracekit.correlate.clocks.links import Floats
+from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
+from tracekit.columns.groups import rows_by_group
+from tracekit.correlate.clocks.links import Floats, Link
+from tracekit.correlate.clocks.machines import Domain
+from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, complement, depths
+from tracekit.correlate.clocks.search.grid import Fit
+from tracekit.correlate.clocks.state import Clock, SyncState
 
-_BURST_NS = 20e3
-_MOST_EVENTS = 1 << 19
 _STOPPED = ("runnable", "blocked", "offline")
+# Chosen. Events this close together are a burst, whose inside says no more than its edges.
+_BURST_NS = 20e3
+# Budget: 8 MB of events for a capture.
+_MOST_EVENTS = 1 << 19
+# Chosen. An event that is deeper in a gap is misplaced, and says nothing about the others.
+_NEAR_MISS_NS = 250e3
+# Chosen. A straying clock is followed in blocks of events, each shifted as a whole. None of them
+# is left farther from when its vCPU ran than a share of the slack, if that can be helped.
+_EVENTS_PER_BLOCK, _MOST_BLOCKS, _FARTHEST_SHARE = 64, 16, 0.6
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A domain in one xentrace. Its gaps are the times at which each vCPU did not run."""
+    """A domain in one trace. Its gaps are when each vCPU did not run, less `slack` at each end."""
 
     trace: Clock
-    domain: int
+    domain: Domain
     gaps: Gaps
+    slack: float = 0.0
 
-    def in_lanes(self, events: Events) -> Events:
-        """An event on a CPU that matches no vCPU may have been on any."""
-        return Events(events.times, np.where(self.gaps.knows(events.lanes), events.lanes, ANY_LANE))
+    def with_slack(self, slack: float) -> "Schedule":
+        return replace(self, gaps=self.gaps.shrunk(slack), slack=slack)
+
+    def keyed(self, events: Events) -> Events:
+        """Key events by vCPU. One on a CPU that matches no vCPU may have been on any."""
+        return Events(events.times, np.where(self.gaps.knows(events.keys), events.keys, ANY_KEY))
+
+    def link(self, clock: Clock, fit: Fit) -> Link:
+        """Hold each event of a fit between the gaps round it."""
+        gaps, slack, times = self.gaps, self.slack, fit.events.times
+        after, room = gaps.locate(placed := fit.line(times), fit.events.keys)
+        missed_by = depths(room)
+        # An event may really belong on the other side of a gap that is shorter than the doubt.
+        beside = np.array([after - 1, after]).clip(1, len(gaps))
+        is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.region.offset_range
+        is_firm &= gaps.covers(placed + room) & (missed_by <= slack / 2)
+        names = "containment", self.trace.name, clock.name
+        if slack:
+            outward = np.array([[-slack], [slack]])
+            room = np.where(is_firm, room - outward, 2 * outward).clip(-2 * slack, 2 * slack)
+            times, shifts, reach, noise = _strays(times, room, slack)
+            placed = fit.line(times) + shifts
+            return replace(Link.within(*names, placed - reach, placed + reach, times), noise=noise)
+        # The few events that miss by a little show how exact the rest are.
+        near = missed_by[(missed_by > 0) & (missed_by < _NEAR_MISS_NS)]
+        link = Link.within(*names, placed + room[0], placed + room[1], times)[is_firm.ravel()]
+        return replace(link, noise=float(np.median(near)) if len(near) else 0.0)
 
 
-def read_events(case: Case, clock: Clock) -> Events:
-    """Keep the edges of each burst: its inside says nothing more."""
-    times, lanes = [], []
+def _strays(times: Floats, room: Floats, slack: float) -> tuple[Floats, Floats, Floats, float]:
+    """Find the shift that suits each block of events, given how far each may move either way.
+
+    Return the blocks' times, shifts and doubts, and the noise: events that ran on different
+    physical CPUs disagree.
+    """
+    count = int(np.clip(len(times) // _EVENTS_PER_BLOCK, 1, _MOST_BLOCKS))
+    blocks = np.array_split(np.arange(len(times)), count)
+    low = np.array([np.quantile(room[0, block], [0.9, 1]) for block in blocks])
+    high = np.array([np.quantile(room[1, block], [0.1, 0]) for block in blocks])
+    # Nine tenths of a block decide, but no event is left far from when its vCPU ran.
+    extremes = (low[:, 1] + high[:, 1]) / 2
+    leeway = (_FARTHEST_SHARE * slack - (low[:, 1] - extremes)).clip(min=0)
+    shifts = ((low[:, 0] + high[:, 0]) / 2).clip(extremes - leeway, extremes + leeway)
+    outside = np.maximum(low[:, 1] - shifts, shifts - high[:, 1]).clip(min=0)
+    reach = np.maximum((high[:, 0] - low[:, 0]) / 2, np.quantile(outside, 0.9) / 4)
+    # The first and last blocks also speak for the time out to their ends.
+    middles = np.r_[times[0], [times[block].mean() for block in blocks], times[-1]]
+    return middles, np.pad(shifts, 1, "edge"), np.pad(reach, 1, "edge"), float(outside.max())
+
+
+def read_events(state: SyncState, clock: Clock) -> Events:
+    """Read the times of a capture's samples or packets, keyed by CPU where that is known."""
+    times, keys = [], []
     for table, columns in (("samples", ["raw_ts", "cpu"]), ("packets", ["raw_ts"])):
-        for batch in case.tables.batches(table, columns, clock.source):
-            cpus = to_numpy(batch["cpu"]) if "cpu" in columns else np.full(len(batch), ANY_LANE)
+        for batch in state.tables.batches(table, columns, clock.source):
+            cpus = to_numpy(batch["cpu"]) if "cpu" in columns else np.full(len(batch), ANY_KEY)
             timed = is_valid(batch["raw_ts"])
             elapsed, cpus = clock.elapsed(batch["raw_ts"])[timed], cpus[timed]
             order = np.lexsort((elapsed, cpus))
             is_edge = np.abs(np.diff(elapsed[order], prepend=-np.inf, append=np.inf)) > _BURST_NS
             kept = order[is_edge[:-1] | is_edge[1:]]
             times.append(elapsed[kept])
-            lanes.append(cpus[kept])
-    return Events.sorted(np.concatenate(times), np.concatenate(lanes)).at_most(_MOST_EVENTS)
+            keys.append(cpus[kept])
+    return Events.sorted(np.concatenate(times), np.concatenate(keys)).at_most(_MOST_EVENTS)
 
 
-def read_schedules(case: Case, trace: Clock) -> Iterator[Schedule]:
+def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:
+    """Read each domain's schedule. In no state, or in a lost one, a vCPU may have run."""
     stopped: dict[int, dict[int, list[Floats]]] = defaultdict(lambda: defaultdict(list))
     columns = ["raw_ts", "_raw_end", "domain", "vcpu", "state"]
-    for batch in case.tables.batches("vcpu_states", columns, trace.source):
-        rows = np.flatnonzero(is_in(batch["state"], *_STOPPED) & is_valid(batch["_raw_end"]))
-        keys = (
-            to_numpy(batch["domain"])[rows].astype(np.int64) << 32 | to_numpy(batch["vcpu"])[rows]
+    for batch in state.tables.batches("vcpu_states", columns, trace.source):
+        batch = filtered(batch, is_in(batch["state"], *_STOPPED) & is_valid(batch["_raw_end"]))
+        times = np.array([trace.elapsed(batch[name]) for name in columns[:2]])
+        for (domain, vcpu), rows in rows_by_group(batch, ["domain", "vcpu"]):
+            stopped[domain][vcpu].append(times[:, rows])
+    for domain, parts in sorted(stopped.items()):
+        vcpus = {vcpu: np.concatenate(some, axis=1) for vcpu, some in parts.items()}
+        first = min(float(starts.min()) for starts, _ in vcpus.values())
+        last = max(float(ends.max()) for _, ends in vcpus.values())
+        free = {vcpu: complement(s, e, first, last) for vcpu, (s, e) in vcpus.items()}
+        starts, ends = np.concatenate(list(free.values()), axis=1)
+        free[ANY_KEY] = starts, ends
+        gaps = Gaps(
+            {key: complement(*some, first, last) for key, some in free.items()}, first, last
         )
-        order = np.argsort(keys, kind="stable")
-        spans = np.array([trace.elapsed(batch[name])[rows[order]] for name in columns[:2]])
-        names, firsts = np.unique(keys[order], return_index=True)
-        for key, part in zip(names.tolist(), np.split(spans, firsts[1:], axis=1), strict=False):
-            stopped[key >> 32][key & 0xFFFFFFFF].append(part)
-    for number, vcpus in sorted(stopped.items()):
-        spans_of = {vcpu: np.concatenate(parts, axis=1) for vcpu, parts in vcpus.items()}
-        yield Schedule(trace, number, _gaps(spans_of))
-
-
-def _gaps(stopped: dict[int, Floats]) -> Gaps:
-    """Time in no state, or in a lost one, is time in which the vCPU may have run."""
-    first = min(float(spans[0].min()) for spans in stopped.values())
-    last = max(float(spans[1].max()) for spans in stopped.values())
-    free = {vcpu: complement(spans[0], spans[1], first, last) for vcpu, spans in stopped.items()}
-    starts, ends = np.concatenate(list(free.values()), axis=1)
-    free[ANY_LANE] = starts, ends
-    return Gaps(
-        {lane: complement(*spans, first, last) for lane, spans in free.items()}, first, last
-    )
+        yield Schedule(trace, Domain(trace.source, domain, "containment"), gaps)

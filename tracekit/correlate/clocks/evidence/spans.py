@@ -10,8 +10,8 @@ from math import inf, isfinite
 
 import numpy as np
 
-from tracekit.correlate.clocks.case import Case
 from tracekit.correlate.clocks.links import ROUNDING_NS, Link
+from tracekit.correlate.clocks.state import SyncState
 from tracekit.correlate.spans.enclosures import Enclosures, find_enclosures
 from tracekit.model.diagnostics import Problem
 
@@ -22,7 +22,7 @@ MOVED = Problem(
     "{ms:+.3f} ms; `raw_ts` and --no-correlate keep the stated times",
 )
 
-# With fewer calls than this, a drift cannot be told from the spread of their delays.
+# Chosen. With fewer calls, a drift cannot be told from the spread of their delays.
 _CALLS_FOR_DRIFT = 16
 _Range = tuple[float, float]
 
@@ -56,26 +56,28 @@ class _Place:
     shift: float
 
 
-def tie_spans(case: Case) -> None:
+def tie_spans(state: SyncState) -> None:
     """Place one service after another, each against those placed before it, or against a pcap."""
-    sources = {row["source"] for row in case.tables.rows("sources")}
-    with_spans = {source for source in sources if case.tables.has_rows("spans", source)}
+    sources = {row["source"] for row in state.tables.rows("sources")}
+    with_spans = {source for source in sources if state.tables.has_rows("spans", source)}
     if not with_spans:
         return
     edges: defaultdict[str, list[_Edge]] = defaultdict(list)
-    for calls in find_enclosures(case.tables):
+    for calls in find_enclosures(state.tables):
         edges[calls.inside].append(_Edge(calls, calls.outside))
         edges[calls.outside].append(_Edge(calls, calls.inside))
-    places = {n: _Place(n, 0) for n, clock in case.clocks.items() if clock.source not in with_spans}
-    waiting = sorted((n for n in case.clocks if n not in places), key=lambda n: _doubt(edges[n]))
+    places = {
+        n: _Place(n, 0) for n, clock in state.clocks.items() if clock.source not in with_spans
+    }
+    waiting = sorted((n for n in state.clocks if n not in places), key=lambda n: _doubt(edges[n]))
     while waiting:
         near = (n for n in waiting if any(edge.neighbour in places for edge in edges[n]))
         waiting.remove(name := next(near, waiting[0]))
         known = [edge for edge in edges[name] if edge.neighbour in places]
-        places[name] = _tie(case, name, known, places) if known else _Place(name, 0)
+        places[name] = _tie(state, name, known, places) if known else _Place(name, 0)
     # Of equal clocks the first becomes the reference, and it should be one that was not moved.
-    case.clocks = {name: case.clocks[name] for name in places}
-    case.has_only_spans = with_spans == sources
+    state.clocks = {name: state.clocks[name] for name in places}
+    state.has_only_spans = with_spans == sources
 
 
 def _doubt(edges: list[_Edge]) -> tuple[float, bool, int]:
@@ -85,7 +87,7 @@ def _doubt(edges: list[_Edge]) -> tuple[float, bool, int]:
     return broken, is_called, -len(edges)
 
 
-def _tie(case: Case, name: str, edges: list[_Edge], places: dict[str, _Place]) -> _Place:
+def _tie(state: SyncState, name: str, edges: list[_Edge], places: dict[str, _Place]) -> _Place:
     nearest = min(edges, key=lambda edge: (not isfinite(edge.width), edge.is_broken, edge.width))
     anchor = places[nearest.neighbour]
     edges = [edge for edge in edges if places[edge.neighbour].base == anchor.base]
@@ -94,16 +96,16 @@ def _tie(case: Case, name: str, edges: list[_Edge], places: dict[str, _Place]) -
     if shift is None:
         shift = _middle(edges, places)
     if shift:
-        case.log.report(MOVED, 1, case.clocks[name].source, clock=name, ms=shift / 1e6)
+        state.log.report(MOVED, 1, state.clocks[name].source, clock=name, ms=shift / 1e6)
     if not isfinite(nearest.width):
         # Messages bound a clock from one side only, which is no reason to tie one that is in place.
         if shift:
-            case.links.append(_measured(case, max(edges, key=lambda edge: edge.is_broken).calls))
+            state.links.append(_measured(state, max(edges, key=lambda edge: edge.is_broken).calls))
         return _Place(name if shift else anchor.base, 0)
     if shift not in (0, anchor.shift) and nearest.calls.is_awaited.sum() >= _CALLS_FOR_DRIFT:
-        case.links.append(_measured(case, nearest.calls))
+        state.links.append(_measured(state, nearest.calls))
         return _Place(name, 0)
-    case.links.append(_held(case, name, nearest, shift - anchor.shift))
+    state.links.append(_held(state, name, nearest, shift - anchor.shift))
     return _Place(anchor.base, shift)
 
 
@@ -122,25 +124,25 @@ def _middle(edges: list[_Edge], places: dict[str, _Place]) -> int:
     return round((least + most) / 2)
 
 
-def _held(case: Case, name: str, edge: _Edge, shift: float) -> Link:
+def _held(state: SyncState, name: str, edge: _Edge, shift: float) -> Link:
     """Hold a clock at a shift from its neighbour, with an error that covers all that would fit."""
-    one, other = case.clocks[edge.neighbour], case.clocks[name]
+    one, other = state.clocks[edge.neighbour], state.clocks[name]
     error = max(abs(bound - shift) for bound in edge.turned(edge.calls.fitting))
     error = max(error + edge.calls.rounding, ROUNDING_NS)
-    times = np.array([0.0, max(other.span, 1.0)])
+    times = np.array([0.0, max(other.duration, 1.0)])
     middles = times + (other.raw_first - one.raw_first) + shift
     return Link.within("spans", one.name, other.name, middles - error, middles + error, times)
 
 
-def _measured(case: Case, calls: Enclosures) -> Link:
+def _measured(state: SyncState, calls: Enclosures) -> Link:
     """Leave offset and drift to the solver. Ends count only if they all fit one line."""
-    one, other = case.clocks[calls.outside], case.clocks[calls.inside]
+    one, other = state.clocks[calls.outside], state.clocks[calls.inside]
     rows = calls.is_awaited
     for ends in calls.stop, calls.start:
         x = np.r_[calls.first, calls.last[rows]] - one.raw_first
         y = np.r_[calls.start, ends[rows]] - other.raw_first
-        one_first = np.arange(len(x)) < len(calls.first)
-        link = Link("spans", one.name, other.name, x * 1.0, y * 1.0, one_first, calls.rounding)
+        a_first = np.arange(len(x)) < len(calls.first)
+        link = Link("spans", one.name, other.name, x * 1.0, y * 1.0, a_first, calls.rounding)
         if link.is_straight:
             break
     return link.in_order()

@@ -11,32 +11,32 @@ from itertools import combinations
 
 import numpy as np
 
-from tracekit.columns.arrow import Array
-from tracekit.correlate.clocks.evidence.packet_keys import Index, Sample
+from tracekit.columns.rows import changes
+from tracekit.correlate.clocks.evidence.packet_pairs import Index, Sample
 from tracekit.correlate.clocks.links import Floats
 
 # On a route through two hosts with a guest and a bridge each, every pair is still compared.
 _SHORT_ROUTE = 6
 # On a longer one, a capture is compared with its neighbour on either side, and with a spare.
 _NEIGHBOURS = 3
-# Each pattern of loss makes a route of its own, so only a capture's busiest long ones count.
+# Budget. Each pattern of loss makes a route of its own, so only the busiest long ones count.
 _ROUTES_PER_CAPTURE = 16
-# Runs of one program can send the same packets, but a capture's own run is the nearest to it.
-# After this many comparisons that tie nothing, it seeks no more.
+# Budget: a capture's comparisons that tie nothing. Runs of one program can send the same packets,
+# but a capture's own run is the nearest to it.
 _MOST_MISSES = 4
-# Enough packets for their delays to stand out from their jitter.
+# Chosen: enough packets for their delays to stand out from their jitter.
 _TIMED_PACKETS = 64
 
 
 @dataclass(frozen=True)
 class _Route:
-    """`times` has a row for each of some packets, and a column for each of `captures`."""
+    """Captures that hold the same packets. `times` has a row a packet and a column a capture."""
 
     captures: list[int]
     times: Floats
 
     def nearest_first(self) -> Iterator[tuple[int, int]]:
-        """Near captures see packets spaced alike, whatever their clocks' offsets and drifts."""
+        """List the pairs. Near captures see packets spaced alike, whatever their clocks."""
         times = self.times - self.times.mean(axis=0)
         common = np.median(times, axis=1, keepdims=True)
         left = times - common @ np.linalg.lstsq(common, times, rcond=None)[0]
@@ -51,7 +51,7 @@ def tie_neighbours(samples: Sequence[Sample], tie: Callable[[int, int], bool]) -
     """Call `tie` at most once for a pair of positions in `samples`. It tells whether they tied."""
     ties = _Ties(tie)
     for indexes in ([s.with_ports for s in samples], [s.without_ports for s in samples]):
-        for route in _routes(samples, indexes):
+        for route in _routes(indexes):
             if len(route.captures) > _SHORT_ROUTE:
                 ties.connect(route)
             else:
@@ -110,22 +110,20 @@ class _Ties:
                 seekers -= {end for end in (one, other) if self._misses[end] >= _MOST_MISSES}
 
 
-def _routes(samples: Sequence[Sample], indexes: Sequence[Index]) -> Iterator[_Route]:
+def _routes(indexes: Sequence[Index]) -> Iterator[_Route]:
     """Yield the routes with the most packets first."""
     keys = np.concatenate([index.keys for index in indexes])
     order = np.argsort(keys, kind="stable")
     holders = np.repeat(np.arange(len(indexes)), [len(index.keys) for index in indexes])[order]
-    times = np.concatenate(
-        [s.packets["time"][i.rows[i.firsts]] for s, i in zip(samples, indexes, strict=True)]
-    )[order]
-    starts = _starts(keys[order])
+    times = np.concatenate([index.times for index in indexes])[order]
+    starts = np.flatnonzero(changes(keys[order]))
     lengths = np.diff(starts, append=len(keys))
     # The sum of its captures' random marks names a route.
     marks = np.random.default_rng(0).integers(1 << 63, size=len(indexes), dtype=np.uint64)
     names = np.add.reduceat(marks[holders], starts)
     shared = np.flatnonzero(lengths > 1)
     shared = shared[np.lexsort((times[starts[shared]], names[shared]))]
-    firsts = _starts(names[shared])
+    firsts = np.flatnonzero(changes(names[shared]))
     sizes = np.diff(firsts, append=len(shared))
     long_routes = np.zeros(len(indexes), np.int64)
     for route in np.argsort(-sizes, kind="stable").tolist():
@@ -135,7 +133,3 @@ def _routes(samples: Sequence[Sample], indexes: Sequence[Index]) -> Iterator[_Ro
         long_routes[captures] += len(captures) > _SHORT_ROUTE
         if len(captures) <= _SHORT_ROUTE or long_routes[captures].min() <= _ROUTES_PER_CAPTURE:
             yield _Route(captures.tolist(), times[starts[packets, None] + steps])
-
-
-def _starts(values: Array) -> Array:
-    return np.flatnonzero(np.diff(values, prepend=~values[:1]))

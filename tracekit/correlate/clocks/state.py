@@ -1,7 +1,6 @@
 """What is known about the clocks so far. Each kind of evidence reads it and adds to it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -14,7 +13,7 @@ from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.tables import Tables
 
-# Two clocks that count from boot, and disagree by more on when that was, are of two boots.
+# Two clocks that disagree by more on when their machine booted are of two boots: none is quicker.
 _SAME_BOOT_NS = 10**9
 
 
@@ -34,7 +33,7 @@ class Clock:
         return cls(row["clock"], row["source"], row["raw_first"], row["raw_last"], stated)
 
     @property
-    def span(self) -> float:
+    def duration(self) -> float:
         return (self.raw_last - self.raw_first) * self.stated.ns_per_tick
 
     @property
@@ -50,41 +49,42 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Hint:
-    """Roughly how one clock maps onto another, to within `reach` ns."""
+class Estimate:
+    """Roughly how one clock maps onto another, to within `error` ns."""
 
     line: Line
-    reach: float
+    error: float = 0.0
 
 
 @dataclass
-class Case:
+class SyncState:
+    """The clocks, the links found between them, and what one kind of evidence tells the next."""
+
     tables: Tables
     log: DiagnosticLog
     clocks: dict[str, Clock]
     machines: Machines
     links: list[Link] = field(default_factory=list)
+    # Captures whose packets have shown a step or wander.
+    uneven: set[str] = field(default_factory=set)
+    # For each capture of packets, the clocks whose tracepoints match them.
+    tracers: dict[str, set[str]] = field(default_factory=dict)
+    # Clocks that are tied by what their files state, which a step may have outdated.
+    as_stated: set[str] = field(default_factory=set)
     # Pairs of clocks that fit each other in more than one way, and what would settle it.
-    doubts: dict[tuple[str, str], str] = field(default_factory=dict)
+    ambiguities: dict[tuple[str, str], str] = field(default_factory=dict)
     has_only_spans: bool = False
 
     def clocks_with(self, table: str) -> list[Clock]:
         """List the clocks of the sources that have one clock, and rows in `table`."""
-        return [
-            clock
-            for clock in self.clocks.values()
-            if clock.name == clock.source and self.tables.has_rows(table, clock.source)
-        ]
+        lone = (clock for clock in self.clocks.values() if clock.name == clock.source)
+        return [clock for clock in lone if self.tables.has_rows(table, clock.source)]
 
     def machine_of(self, clock: Clock) -> str:
         return self.machines.of_source[clock.source]
 
-    def has_link(self, clock: Clock, method: str) -> bool:
-        """Tell whether `method` has tied `clock`, as a link's `other`."""
-        return any((link.method, link.other) == (method, clock.name) for link in self.links)
-
     def timebases(self) -> dict[str, tuple[str, float]]:
-        """Map each clock to the first that ticks as one with it, and its start on that one."""
+        """Map each clock to its timebase, the first that ticks as one with it, and its start."""
         leaders: dict[tuple[str, str], list[Clock]] = defaultdict(list)
         timebases = {}
         for clock in self.clocks.values():
@@ -97,33 +97,25 @@ class Case:
             timebases[clock.name] = leader.name, start
         return timebases
 
-    def hint(self, start: Clock, goal: Clock) -> Hint | None:
+    def estimate(self, start: Clock, goal: Clock) -> Estimate | None:
         """Follow the links that are two-sided and straight from one clock to another."""
-        steps = defaultdict(list)
-        for origin, target, step in self._steps():
-            steps[origin].append((target, step))
-        hints = {start.name: Hint(Line(start.span / 2, 0.0), 0.0)}
-        for name in (queue := [start.name]):
-            for target, step in steps[name]:
-                if target not in hints:
-                    so_far = hints[name]
-                    hints[target] = Hint(so_far.line.then(step.line), so_far.reach + step.reach)
-                    queue.append(target)
-        return hints.get(goal.name)
-
-    def _steps(self) -> Iterator[tuple[str, str, Hint]]:
-        forward = [
-            (name, leader, Hint(Line(0.0, start), 0.0))
-            for name, (leader, start) in self.timebases().items()
-        ]
-        forward += [
-            (link.other, link.one, Hint(link.band.line, abs(link.band.margin) + link.noise))
+        edges = [(n, lead, Line(0.0, at), 0.0) for n, (lead, at) in self.timebases().items()]
+        edges += [
+            (link.b, link.a, link.band.line, abs(link.band.margin) + link.noise)
             for link in self.links
             if link.band and link.is_straight
         ]
-        for origin, target, step in forward:
-            yield origin, target, step
-            yield target, origin, Hint(step.line.inverse(), step.reach)
+        onward = defaultdict(list)
+        for origin, target, line, error in edges:
+            onward[origin].append((target, line, error))
+            onward[target].append((origin, line.inverse(), error))
+        found = {start.name: Estimate(Line(start.duration / 2, 0.0))}
+        for name in (queue := [start.name]):
+            for target, line, error in onward[name]:
+                if target not in found:
+                    found[target] = Estimate(found[name].line.then(line), found[name].error + error)
+                    queue.append(target)
+        return found.get(goal.name)
 
 
 def _tick_as_one(one: Clock, other: Clock) -> bool:

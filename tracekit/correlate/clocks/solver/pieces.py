@@ -6,19 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from tracekit.correlate.clocks.case import Clock
-from tracekit.correlate.clocks.groups import Group
-from tracekit.correlate.clocks.program import Program
+from tracekit.correlate.clocks.solver.groups import Group
+from tracekit.correlate.clocks.solver.program import Program
+from tracekit.correlate.clocks.state import Clock
 
-# Beyond its evidence a clock gets a piece of its own if the error there is this much larger.
-_TAIL_ERROR_RATIO = 2.0
-_TAIL_ERROR_NS = 250e3
-# A bound that grows less than this beyond the evidence is not worth narrowing.
+# Chosen. Beyond its evidence a clock gets another piece if the error there is this much larger.
+_TAIL_ERROR_RATIO, _TAIL_ERROR_NS = 2.0, 250e3
+# Chosen. A bound that grows less than this beyond the evidence is not worth narrowing.
 _TIGHT_RATIO = 1.3
 
 
 @dataclass(frozen=True)
-class Span:
+class Piece:
     """A piece relative to its group: `start` is in ns after the first record of the root."""
 
     raw_from: int
@@ -30,48 +29,48 @@ class Span:
     step: float = 0.0
 
 
-def spans_of(clock: Clock, timebase: str, start: float, group: Group) -> list[Span]:
-    """`start` is where the clock's first record lies on its timebase."""
+def pieces_of(clock: Clock, timebase: str, start: float, group: Group) -> list[Piece]:
+    """Cut a clock into pieces. `start` is where its first record lies on its timebase."""
     tick = clock.stated.ns_per_tick
     if group.program is None or timebase == group.members[0]:
-        return [Span(clock.raw_first, clock.raw_last, start, tick, 0.0)]
-    course = _Course(group, group.program, timebase)
+        return [Piece(clock.raw_first, clock.raw_last, start, tick, 0.0)]
+    solved = _SolvedClock(group, group.program, timebase)
     length = clock.raw_last - clock.raw_first
-    cuts = {round((cut - start) / tick) for cut in course.cuts(start, start + clock.span)}
+    cuts = {round((cut - start) / tick) for cut in solved.cuts(start, start + clock.duration)}
     edges = [0, *sorted(cut for cut in cuts if 0 < cut < length), length]
-    errors = {edge: course.error(start + edge * tick) for edge in edges}
-    spans = []
+    errors = {edge: solved.error(start + edge * tick) for edge in edges}
+    pieces = []
     for first, last in pairwise(edges):
         begin, end = start + first * tick, start + max(last, first + 1) * tick
-        left, right = course.place(begin), course.place(end)
-        step = end - begin - (right - left) if course.is_stepping((begin + end) / 2) else 0.0
+        left, right = solved.place(begin), solved.place(end)
+        step = end - begin - (right - left) if solved.is_stepping((begin + end) / 2) else 0.0
         error = max(errors[first], errors[last]) + min(abs(step), abs(right - left))
         raw = clock.raw_first + first, clock.raw_first + last - (last < length)
-        span = Span(*raw, left, (right - left) / (end - begin) * tick, error, step)
-        spans += [span] if right > left else _torn(span, tick, right)
-    return spans
+        piece = Piece(*raw, left, (right - left) / (end - begin) * tick, error, step)
+        pieces += [piece] if right > left else _torn(piece, tick, right)
+    return pieces
 
 
-def _torn(span: Span, tick: float, end: float) -> list[Span]:
-    """Time runs backwards where the root's clock was set back. Each half keeps to its own side."""
-    middle = (span.raw_from + span.raw_to + 1) // 2
-    start = end - (span.raw_to + 1 - middle) * tick
-    late = replace(span, raw_from=middle, start=start, ns_per_tick=tick)
-    early = replace(span, raw_to=middle - 1, ns_per_tick=tick, step=0.0)
-    return [early, late] if middle > span.raw_from else [late]
+def _torn(piece: Piece, tick: float, end: float) -> list[Piece]:
+    """Halve a piece in which the root was set back. Each half keeps to its own side of the step."""
+    middle = (piece.raw_from + piece.raw_to + 1) // 2
+    start = end - (piece.raw_to + 1 - middle) * tick
+    late = replace(piece, raw_from=middle, start=start, ns_per_tick=tick)
+    early = replace(piece, raw_to=middle - 1, ns_per_tick=tick, step=0.0)
+    return [early, late] if middle > piece.raw_from else [late]
 
 
-class _Course:
+class _SolvedClock:
     """A solved timebase, carried on beyond the first and last of its evidence."""
 
     def __init__(self, group: Group, program: Program, name: str) -> None:
         self._group, self._program, self._name = group, program, name
-        self._shape = program.shapes[name]
-        self._first, self._last = float(self._shape.knots[0]), float(self._shape.knots[-1])
+        self._knots = program.knots_of[name]
+        self._first, self._last = float(self._knots.times[0]), float(self._knots.times[-1])
         self._wanders = name in group.wandering
 
     def cuts(self, start: float, end: float) -> list[float]:
-        cuts: list[float] = self._shape.knots[1:-1].tolist()
+        cuts: list[float] = self._knots.times[1:-1].tolist()
         for knot, edge in ((self._first, start), (self._last, end)):
             if start < knot < end:
                 limit = max(_TAIL_ERROR_RATIO * self.error(knot), _TAIL_ERROR_NS)
@@ -79,10 +78,10 @@ class _Course:
         return cuts
 
     def is_stepping(self, time: float) -> bool:
-        return self._shape.knots[self._shape.segments(np.array([time]))[0]] in self._shape.steps
+        return bool(self._knots.is_step[self._knots.segments(np.array([time]))[0]])
 
     def place(self, time: float) -> float:
-        """A wandering clock's last rate says less about what follows than its mean rate."""
+        """Map a time onto the root. Beyond its evidence, a wandering clock keeps its mean rate."""
         known = self._nearest(time) if self._wanders else time
         placed = float(self._program.place(self._name, np.array([known]))[0])
         return placed + (time - known) * self._trend[0]
@@ -97,7 +96,7 @@ class _Course:
         bound = self._group.errors.at(self._name, time)
         if bound <= _TIGHT_RATIO * at_edge:
             return bound
-        return min(bound, at_edge + distance * self._group.drift_errors[self._name])
+        return min(bound, at_edge + distance * self._group.errors.of_drifts[self._name])
 
     def _nearest(self, time: float) -> float:
         return min(max(time, self._first), self._last)
@@ -105,8 +104,8 @@ class _Course:
     @cached_property
     def _trend(self) -> tuple[float, float]:
         """The mean rate without the steps, and how far the clock strays from it."""
-        knots = self._shape.knots
+        knots = self._knots.times
         lengths, taken = np.diff(knots), np.diff(self._program.place(self._name, knots))
-        runs = ~np.isin(knots[:-1], list(self._shape.steps))
+        runs = ~self._knots.is_step
         rate = float(taken[runs].sum() / lengths[runs].sum()) if runs.any() else 1.0
         return rate, float(np.ptp(np.r_[0, np.cumsum((taken - rate * lengths)[runs])]))

@@ -6,36 +6,36 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracekit.columns.arrow import Array
-from tracekit.correlate.clocks.gaps import Events, Gaps, depths
-from tracekit.correlate.clocks.links import MAX_DRIFT, Floats, Line, Link
+from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Line, Link
+from tracekit.correlate.clocks.search.gaps import Events, Gaps, depths
 
-_OFFSET_CELLS = 48
-_DRIFT_CELLS = 13
+# Budget: a grid of cells is counted for a sample of the events, at each of a few zooms.
+_OFFSET_CELLS, _DRIFT_CELLS, _MOST_ZOOMS = 48, 13, 4
+_EVENTS_WHILE_GROWING, _EVENTS_AT_FULL_SPAN = 400, 1500
+# A grid narrows the drift to a few of its 13 cells, so the events' span may grow by this factor.
 _GROWTH = 4
-_EVENTS_WHILE_GROWING = 400
-_EVENTS_AT_FULL_SPAN = 1500
-_MOST_ZOOMS = 4
-_FINE_ENOUGH_NS = 1000.0
+# Chosen. A fit with no more than this share of misses is close enough for an exact line to help.
 _POLISHED_SHARE = 0.01
+# Budget: the windows in which a fit is followed, on either side.
 _FOLLOWED_WINDOWS = 64
-# Between one window and the next, a clock that wanders may change its rate by this much.
+# Chosen. Between one window and the next, a clock that wanders may change its rate by this much.
 _WANDER = 30e-6
 
 
 @dataclass(frozen=True)
-class Box:
-    """The lines within `reach` ns of `line` at its pivot, and within `tilt` of its drift."""
+class Region:
+    """The lines within `offset_range` ns of `line` at its pivot, and `drift_range` of its drift."""
 
     line: Line
-    reach: float
-    tilt: float
+    offset_range: float
+    drift_range: float
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`events` are those that the gaps cover; `expected` of them would be misses by chance."""
+    """A line, with the `events` that the gaps cover. By chance, `expected` would be misses."""
 
-    box: Box
+    region: Region
     events: Events
     misses: int
     expected: float
@@ -44,15 +44,15 @@ class Fit:
 
     @property
     def line(self) -> Line:
-        return self.box.line
+        return self.region.line
 
     @property
     def miss_ratio(self) -> float:
-        """0 is perfect, and 1 is no better than chance."""
+        """Its misses against those expected: 0 is perfect, and 1 is no better than chance."""
         return self.misses / self.expected if self.expected else 1.0
 
     @property
-    def span(self) -> float:
+    def duration(self) -> float:
         return float(np.ptp(self.events.times)) if len(self.events) else 0.0
 
     @property
@@ -61,51 +61,50 @@ class Fit:
         return self.openings * self.expected / max(len(self.events), 1)
 
 
-def refine(events: Events, gaps: Gaps, box: Box, radius: float, give_up: float) -> Fit:
-    """Narrow `box`, first on the events within `radius` of its pivot and then on ever more.
+def refine(events: Events, gaps: Gaps, region: Region, radius: float, give_up: float) -> Fit:
+    """Narrow `region`, first on the events within `radius` of its pivot and then on ever more.
 
-    A box whose best line has a miss ratio above `give_up` is not worth finishing.
+    A region whose best line has a miss ratio above `give_up` is not worth finishing.
     """
-    pivot = box.line.pivot
+    pivot = region.line.pivot
     while radius < max(pivot - events.times[0], events.times[-1] - pivot):
         near = events.between(pivot - radius, pivot + radius).at_most(_EVENTS_WHILE_GROWING)
-        box = _narrow(near, gaps, box)[0]
+        region = _narrow(near, gaps, region)[0]
         radius *= _GROWTH
     some = events.at_most(_EVENTS_AT_FULL_SPAN)
     for _ in range(_MOST_ZOOMS):
-        wide, (box, best, misses) = box, _narrow(some, gaps, box)
+        wide, (region, best, misses) = region, _narrow(some, gaps, region)
         if misses > give_up * len(some):
-            return _judge(events, gaps, replace(box, line=best))
-        if wide.reach < _FINE_ENOUGH_NS or (
-            box.reach > wide.reach / 2 and box.tilt > wide.tilt / 2
-        ):
+            return _judge(events, gaps, replace(region, line=best))
+        zooms = region.offset_range / wide.offset_range, region.drift_range / wide.drift_range
+        if wide.offset_range < ROUNDING_NS or min(zooms) > 1 / 2:
             break
-    return _polish(_judge(events, gaps, replace(box, line=best)), gaps)
+    return _polish(_judge(events, gaps, replace(region, line=best)), gaps)
 
 
 def _polish(fit: Fit, gaps: Gaps) -> Fit:
-    """A grid and a sample leave a few events just inside gaps, which an exact line may free."""
+    """Fit an exact line, to free the few events that a grid and a sample leave just inside gaps."""
     if not 0 < fit.misses <= _POLISHED_SHARE * len(fit.events):
         return fit
     times, placed = fit.events.times, fit.line(fit.events.times)
-    room = gaps.locate(placed, fit.events.lanes)[1]
-    reach = fit.box.reach + fit.box.tilt * float(np.ptp(times)) / 2
+    room = gaps.locate(placed, fit.events.keys)[1]
+    reach = fit.region.offset_range + fit.region.drift_range * float(np.ptp(times)) / 2
     near = np.abs(depths(room)) < reach
     bounds = (placed + room.clip(-2 * reach, 2 * reach))[:, near]
     band = Link.within("", "", "", bounds[0], bounds[1], times[near]).band
     if band is None:
         return fit
-    polished = _judge(fit.events, gaps, replace(fit.box, line=band.line.about(fit.line.pivot)))
+    polished = _judge(fit.events, gaps, replace(fit.region, line=band.line.about(fit.line.pivot)))
     return polished if polished.misses < fit.misses else fit
 
 
-def _judge(events: Events, gaps: Gaps, box: Box) -> Fit:
-    events = events[gaps.covers(box.line(events.times))]
-    after, room = gaps.locate(box.line(events.times), events.lanes)
+def _judge(events: Events, gaps: Gaps, region: Region) -> Fit:
+    events = events[gaps.covers(region.line(events.times))]
+    after, room = gaps.locate(region.line(events.times), events.keys)
     missed = depths(room) > 0
-    expected = float(gaps.shares(events.lanes).sum())
+    expected = float(gaps.shares(events.keys).sum())
     openings = int(np.count_nonzero(np.diff(np.sort(after[~missed]), prepend=-1)))
-    return Fit(box, events, int(missed.sum()), expected, openings)
+    return Fit(region, events, int(missed.sum()), expected, openings)
 
 
 def follow(events: Events, gaps: Gaps, fit: Fit, worst_ratio: float) -> Iterator[Fit]:
@@ -116,43 +115,47 @@ def follow(events: Events, gaps: Gaps, fit: Fit, worst_ratio: float) -> Iterator
     earlier = events[: events.times.searchsorted(start)]
     width = max(end - start, (gaps.last - gaps.first) / _FOLLOWED_WINDOWS, 1.0)
     for rest, edge, sign in ((later, end, 1), (earlier, start, -1)):
-        box, pivot = fit.box, edge
+        region, pivot = fit.region, edge
         for number in range(_FOLLOWED_WINDOWS + 1):
             near, far = edge + sign * number * width, edge + sign * (number + 1) * width
             window = rest.between(min(near, far), max(near, far))
-            if not gaps.covers(box.line(window.times)).any():
+            if not gaps.covers(region.line(window.times)).any():
                 continue
-            tilt = box.tilt + _WANDER
-            reach = box.reach + box.tilt * width + tilt * abs(near - pivot)
-            found = refine(window, gaps, Box(box.line.about(near), reach, tilt), width / 16, 1.0)
+            drift_range = region.drift_range + _WANDER
+            reach = (
+                region.offset_range + region.drift_range * width + drift_range * abs(near - pivot)
+            )
+            found = refine(
+                window, gaps, Region(region.line.about(near), reach, drift_range), width / 16, 1.0
+            )
             if found.miss_ratio <= worst_ratio:
-                box, pivot = found.box, far
+                region, pivot = found.region, far
                 yield found
 
 
-def _narrow(events: Events, gaps: Gaps, box: Box) -> tuple[Box, Line, int]:
-    """Count the misses in each cell of a grid over `box`.
+def _narrow(events: Events, gaps: Gaps, region: Region) -> tuple[Region, Line, int]:
+    """Count the misses in each cell of a grid over `region`.
 
-    Return the box round the cells that are as good as the best, the best line and its misses.
+    Return the region round the cells that are as good as the best, the best line and its misses.
     """
-    events = events[gaps.covers(box.line(events.times))]
+    events = events[gaps.covers(region.line(events.times))]
     if not len(events):
-        return box, box.line, 0
-    offsets = np.linspace(-box.reach, box.reach, _OFFSET_CELLS)
-    drifts = np.linspace(-box.tilt, box.tilt, _DRIFT_CELLS)
-    misses = _count_misses(events, gaps, box, drifts)
+        return region, region.line, 0
+    offsets = np.linspace(-region.offset_range, region.offset_range, _OFFSET_CELLS)
+    drifts = np.linspace(-region.drift_range, region.drift_range, _DRIFT_CELLS)
+    misses = _count_misses(events, gaps, region, drifts)
     fewest = int(misses.min())
     rows, columns = np.nonzero(misses <= fewest + np.sqrt(fewest))
     offset, reach = _extent(offsets, columns)
-    drift, tilt = _extent(drifts, rows)
+    drift, drift_range = _extent(drifts, rows)
     rows, columns = np.nonzero(misses == fewest)
     central = np.hypot(rows - rows.mean(), columns - columns.mean()).argmin()
 
     def moved(offset: float, drift: float) -> Line:
-        return Line(box.line.pivot, box.line.offset + offset, box.line.drift + drift)
+        return Line(region.line.pivot, region.line.offset + offset, region.line.drift + drift)
 
     best = moved(float(offsets[columns[central]]), float(drifts[rows[central]]))
-    return Box(moved(offset, drift), reach, min(tilt, MAX_DRIFT)), best, fewest
+    return Region(moved(offset, drift), reach, min(drift_range, MAX_DRIFT)), best, fewest
 
 
 def _extent(grid: Floats, chosen: Array) -> tuple[float, float]:
@@ -163,18 +166,20 @@ def _extent(grid: Floats, chosen: Array) -> tuple[float, float]:
     return float(start + end) / 2, float(end - start) / 2
 
 
-def _count_misses(events: Events, gaps: Gaps, box: Box, drifts: Floats) -> Array:
-    """An event counts against a cell only if every line of that cell puts it in a gap."""
-    positions = gaps.positions(box.line(events.times), events.lanes)
-    levers = events.times - box.line.pivot
-    reaches = np.minimum(box.reach + box.tilt * np.abs(levers), gaps.last - gaps.first)
+def _count_misses(events: Events, gaps: Gaps, region: Region, drifts: Floats) -> Array:
+    """Count, for each cell, the events that every line of that cell puts in a gap."""
+    positions = gaps.positions(region.line(events.times), events.keys)
+    levers = events.times - region.line.pivot
+    reaches = np.minimum(
+        region.offset_range + region.drift_range * np.abs(levers), gaps.last - gaps.first
+    )
     firsts = gaps.ends.searchsorted(positions - reaches)
     counts = (gaps.starts.searchsorted(positions + reaches) - firsts).clip(0, _OFFSET_CELLS)
     event = np.repeat(np.arange(len(events)), counts)
     gap = np.arange(len(event)) + (firsts + counts - counts.cumsum())[event]
-    cell = 2 * box.reach / (_OFFSET_CELLS - 1)
+    cell = 2 * region.offset_range / (_OFFSET_CELLS - 1)
     blur = (cell + (drifts[1] - drifts[0]) * np.abs(levers[event])) / 2
-    shifts = (positions[event] - box.reach + drifts[:, None] * levers[event]) / cell
+    shifts = (positions[event] - region.offset_range + drifts[:, None] * levers[event]) / cell
     enter = np.ceil((gaps.starts[gap] + blur) / cell - shifts).clip(0, _OFFSET_CELLS)
     leave = np.ceil((gaps.ends[gap] - blur) / cell - shifts).clip(enter, _OFFSET_CELLS)
     rows, size = np.arange(_DRIFT_CELLS)[:, None] * (_OFFSET_CELLS + 1), _OFFSET_CELLS + 1
