@@ -11,14 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns._groups import mix, number, order_by, split
-from tracekit.columns.arrow import (
-    Array,
-    Int64s,
-    Mask,
-    contiguous,
-    nullable,
-    to_numpy,
-)
+from tracekit.columns.arrow import Array, Int64s, Mask, contiguous, is_valid, nullable, to_numpy
 from tracekit.columns.rows import NEVER, NONE
 
 
@@ -30,10 +23,10 @@ def distinct(*columns: Array | pa.Array) -> tuple[Array, Int64s]:
         if isinstance(column, np.ndarray):
             firsts = split(groups, _widened(column))
         elif not _plainly_constant(column):
-            keys = (
-                column if pa.types.is_integer(column.type) else column.dictionary_encode().indices
-            )
-            firsts = split(groups, _widened(unmasked(keys)), _validity_bytes(keys))
+            is_integer = pa.types.is_integer(column.type)
+            keys = column if is_integer else column.dictionary_encode().indices
+            valid = is_valid(keys).view(np.uint8) if keys.null_count else None
+            firsts = split(groups, _widened(unmasked(keys)), valid)
     return groups, firsts
 
 
@@ -45,14 +38,6 @@ def _plainly_constant(column: pa.Array) -> bool:
 
 def _widened(values: Array) -> Array:
     return np.ascontiguousarray(values, np.int32 if values.itemsize <= 4 else np.int64)
-
-
-def _validity_bytes(column: pa.Array) -> Array | None:
-    if not column.null_count:
-        return None
-    bits = np.frombuffer(column.buffers()[0], np.uint8)
-    count = column.offset + len(column)
-    return np.unpackbits(bits, count=count, bitorder="little")[column.offset :]
 
 
 def unmasked(column: pa.Array) -> Array:
@@ -112,9 +97,14 @@ def distinct_values(
 def rows_by_group(rows: pa.RecordBatch, names: Sequence[str]) -> Iterator[tuple[Any, Int64s]]:
     """Yield each distinct value of some columns, with its rows."""
     groups, values = distinct_values(rows, names)
-    return zip(
-        values, np.split(order_by(groups), np.cumsum(np.bincount(groups))[:-1]), strict=False
-    )
+    return ((values[group], own) for group, own in rows_by_key(groups))
+
+
+def rows_by_key(keys: Array) -> Iterator[tuple[int, Int64s]]:
+    """Yield each distinct integer, lowest first, with its rows."""
+    groups, firsts = distinct(keys)
+    parts = np.split(order_by(groups), np.cumsum(np.bincount(groups)))
+    return ((int(keys[firsts[group]]), parts[group]) for group in np.argsort(keys[firsts]))
 
 
 class IdSet:

@@ -39,35 +39,29 @@ class Timeline:
         rows = rows[np.lexsort((starts[rows], keys[rows]))]
         keys, starts, ends = keys[rows], starts[rows], ends[rows]
         is_first = changes(keys)
-        self._keys = keys[is_first]
 
         # A step function: each interval is a step to its row, and then, if a gap follows, to NONE.
         is_step = np.ones((len(rows), 2), np.bool_)
         is_step[:-1, 1] = is_first[1:] | (ends[:-1] < starts[1:])
         times = np.stack([starts, ends], axis=1)[is_step]
-        owners = np.repeat(np.cumsum(is_first, dtype=np.int64), 2).reshape(-1, 2)[is_step]
         values = np.stack([rows, np.full(len(rows), NONE)], axis=1)[is_step]
-        # A time's rank, unlike the time, leaves room for its owner in one sortable integer.
-        self._sorted_times = np.sort(times)
-        self._places = np.append(0, self._place(owners, times))
+        self._keys = np.repeat(keys.astype(np.int64), is_step.sum(axis=1))
+        # Step 0 stands for the time before any.
         self._times, self._rows = np.append(0, times), np.append(NONE, values)
 
     def at(self, keys: Int64s, times: Int64s) -> Int64s:
         """Return the row of each key that holds at each time."""
-        return self._rows[self._steps(self._owners(keys), times)]
+        return self._rows[self._own_steps(keys, times)]
 
     def latest(self, keys: Int64s, times: Int64s) -> Int64s:
         """Return the last row of each key that started by each time, even if it has ended."""
-        owners = self._owners(keys)
-        steps = self._steps(owners, times)
-        is_own = (self._places[steps] // (len(self._sorted_times) + 1) == owners) & (owners > 0)
-        return np.where(is_own, self._rows[steps - (self._rows[steps] == NONE)], NONE)
+        steps = self._own_steps(keys, times)
+        return self._rows[np.maximum(steps - (self._rows[steps] == NONE), 0)]
 
     def cut(self, keys: Int64s, starts: Int64s, ends: Int64s) -> Pieces:
         """Cut intervals wherever the row of their key changes. The pieces tile them exactly."""
-        owners = self._owners(keys)
-        first = self._steps(owners, starts)
-        counts = np.maximum(self._steps(owners, ends - 1) - first, 0) + 1
+        first = self._steps(keys, starts)
+        counts = np.maximum(self._steps(keys, ends - 1) - first, 0) + 1
         steps, whole = ranges(first, counts)
         lasts = np.cumsum(counts) - 1
         piece_starts = self._times[steps]
@@ -80,31 +74,22 @@ class Timeline:
         """Return how much of each interval the rows of its key cover."""
         is_row = self._rows != NONE
         before = np.append(0, np.cumsum(np.diff(self._times) * is_row[:-1]))
-        owners = self._owners(keys)
 
         def up_to(times: Int64s) -> Int64s:
-            steps = self._steps(owners, times)
+            steps = self._steps(keys, times)
             total: Int64s = before[steps] + (times - self._times[steps]) * is_row[steps]
             return total
 
         return up_to(ends) - up_to(starts)
 
-    def _owners(self, keys: Int64s) -> Int64s:
-        """Number the keys from 1. One without rows is 0."""
-        owners = np.searchsorted(self._keys, keys, "right")
-        return np.where(np.append(NONE, self._keys)[owners] == keys, owners, 0)
+    def _own_steps(self, keys: Int64s, times: Int64s) -> Int64s:
+        keys, times = (np.ascontiguousarray(each, np.int64) for each in (keys, times))
+        return latest(self._keys, self._times[1:], keys, times).astype(np.int64) + 1
 
-    def _place(self, owners: Int64s, times: Int64s) -> Int64s:
-        ranks = np.searchsorted(self._sorted_times, times, "right")
-        places: Int64s = owners * (len(self._sorted_times) + 1) + ranks
-        return places
-
-    def _steps(self, owners: Int64s, times: Int64s) -> Int64s:
-        """Before an owner's first step lies the last of the previous owner, which is to `NONE`."""
-        steps, asked = np.zeros(len(owners), np.int64), np.flatnonzero(owners)
-        places = self._place(owners[asked], times[asked])
-        steps[asked] = np.searchsorted(self._places, places, "right") - 1
-        return steps
+    def _steps(self, keys: Int64s, times: Int64s) -> Int64s:
+        """Before a key's first step lies the last of the previous key, which is to `NONE`."""
+        steps = self._own_steps(keys, times)
+        return np.where(steps > 0, steps, np.searchsorted(self._keys, keys))
 
 
 class Stretches:
@@ -152,24 +137,14 @@ class Coverage:
     """Measures how much of other intervals lies in some disjoint ones."""
 
     def __init__(self, starts: Int64s, ends: Int64s) -> None:
-        order = np.lexsort((ends, starts))
-        self._starts = starts[order]
-        # Entry 0 stands for the time before the first interval.
-        self._ends = np.concatenate([[0], ends[order]])
-        self._totals = np.concatenate([[0], np.cumsum((ends - starts)[order])])
+        self._timeline = Timeline(np.zeros(len(starts), np.int64), starts, ends)
 
     @classmethod
     def of(cls, windows: Sequence[Window]) -> "Coverage":
         return cls(*np.array(windows, np.int64).reshape(-1, 2).T)
 
     def within(self, starts: Int64s, ends: Int64s) -> Int64s:
-        return self._until(ends) - self._until(starts)
-
-    def _until(self, times: Int64s) -> Int64s:
-        begun = np.searchsorted(self._starts, times, side="right")
-        still_to_come = (self._ends[begun] - times).clip(min=0) * (begun > 0)
-        covered: Int64s = self._totals[begun] - still_to_come
-        return covered
+        return self._timeline.covered(np.zeros(len(starts), np.int64), starts, ends)
 
 
 class History:

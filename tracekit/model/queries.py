@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Int64s, filtered, nullable, to_numpy
 from tracekit.columns.budget import working_bytes
-from tracekit.columns.groups import IdSet
+from tracekit.columns.groups import IdSet, rows_by_key
 from tracekit.columns.spool import Spool, SpooledRows
 from tracekit.model.tables import Tables
 
@@ -48,11 +48,8 @@ def _partitions(tables: Tables, rows: SpooledRows, key: str, count: int) -> list
     parts = [SpooledRows(rows.schema, spool=spool) for _ in range(count)]
     numbered = f"select *, (hash({key}) % {count})::integer as partition_number from unparted"
     for batch in _joined(tables.sql_batches(numbered, unparted=rows), working_bytes() // 16):
-        chosen = to_numpy(batch["partition_number"])
-        ranked = np.argsort(chosen, kind="stable")
-        shares = np.split(ranked, np.cumsum(np.bincount(chosen, minlength=count))[:-1])
-        for part, share in zip(parts, shares, strict=True):
-            part.extend([batch.select(rows.schema.names).take(nullable(share))])
+        for number, share in rows_by_key(to_numpy(batch["partition_number"])):
+            parts[number].extend([batch.select(rows.schema.names).take(nullable(share))])
     return parts
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
-from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.groups import distinct_by_hash, rows_by_key
 from tracekit.columns.rows import NONE, Rows
 from tracekit.text import counted, format_latency
 
@@ -57,11 +57,7 @@ AnyCases = TypeVar("AnyCases", bound=Cases)
 
 def split_by(cases: AnyCases, *columns: Array) -> Iterator[AnyCases]:
     """Part cases by the values of some columns, in order of first appearance."""
-    if len(cases):
-        groups, _ = distinct_by_hash(*columns)
-        order = np.argsort(groups, kind="stable")
-        for rows in np.split(order, np.cumsum(np.bincount(groups))[:-1]):
-            yield cases[rows]
+    return (cases[rows] for _, rows in rows_by_key(distinct_by_hash(*columns)[0]))
 
 
 def commonest(values: Array) -> int:

@@ -1,15 +1,6 @@
 """Tables of request traces."""
 
-from tracekit.model.schema import (
-    BOOL,
-    INT32,
-    INT64,
-    INTERVAL,
-    ORIGIN,
-    TEXT,
-    Column,
-    Table,
-)
+from tracekit.model.schema import BOOL, INT32, INT64, INTERVAL, ORIGIN, TEXT, Column, Table
 
 # Both are in the order of OTLP's numbers, in which the kinds start at 1.
 SPAN_KINDS = {
