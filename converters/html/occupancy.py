@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.analysis.profile.accounting import Profile
-from tracekit.analysis.profile.hosts import batches_in_state
-from tracekit.analysis.profile.tally import Key, rows_by_vcpu
+from tracekit.analysis.profile.hosts import VCPU, batches_in_state
+from tracekit.analysis.profile.tally import Key
 from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage
 from tracekit.model.topology import Topology
 
@@ -53,7 +54,7 @@ def vcpu_occupancy(profile: Profile) -> Occupancy | None:
     for row, state in enumerate(_STATES):
         for batch in batches_in_state(profile.tables, state):
             starts, durations = to_numpy(batch["ts"]), to_numpy(batch["dur"], 0)
-            for vcpu, rows in rows_by_vcpu(batch):
+            for vcpu, rows in rows_by_group(batch, VCPU):
                 coverage = Coverage(starts[rows], starts[rows] + durations[rows])
                 times[vcpu][row] += coverage.within(edges[:-1], edges[1:])
     times = {vcpu: own for vcpu, own in times.items() if vcpu[0] in hosts}

@@ -18,7 +18,7 @@ from tracekit.converters.html import plots, thinning
 from tracekit.converters.html.flames import flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model.tables import Tables, selected_windows, unselected
-from tracekit.model.writing import Output
+from tracekit.model.writing import Output, WriteOptions
 from tracekit.text import (
     counted,
     format_count,
@@ -34,7 +34,7 @@ _SLOWEST_LISTED = 8
 _LONGEST_TEXT = 1000
 
 
-def write(tables: Tables, output: Output, where: str | None) -> None:
+def write(tables: Tables, output: Output, options: WriteOptions, where: str | None) -> None:
     script = files(__package__).joinpath("templates/zoom.js").read_text()
     page = _templates().get_template("page.html.j2")
     text = page.render(

@@ -15,7 +15,7 @@ from tracekit.errors import TracekitError
 from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
 from tracekit.model.diagnostics import Problem
 from tracekit.model.tables import Tables
-from tracekit.model.writing import Output
+from tracekit.model.writing import Output, WriteOptions
 
 BEFORE_1970 = Problem(
     "otlp_times_before_1970",
@@ -29,11 +29,22 @@ _KIND_NUMBERS = {kind: number for number, kind in enumerate(SPAN_KINDS, 1)}
 _STATUS_NUMBERS = {status: number for number, status in enumerate(SPAN_STATUSES)}
 _TRACE_ID_DIGITS = 32
 _INTEGERS = range(-(1 << 63), 1 << 63)
+_IDS = {"traceId", "spanId", "parentSpanId"}
 
 _Row = dict[str, Any]
 
 
-def documents(tables: Tables, output: Output) -> Iterator[Any]:
+def write_protobuf(tables: Tables, output: Output, options: WriteOptions) -> None:
+    for document in _documents(tables, output):
+        output.write(document.SerializeToString())
+
+
+def write_json(tables: Tables, output: Output, options: WriteOptions) -> None:
+    for document in _documents(tables, output):
+        output.write(_json_line(document))
+
+
+def _documents(tables: Tables, output: Output) -> Iterator[Any]:
     """Yield `TracesData` messages. Written back to back, they read as one."""
     if not tables.has_rows("spans"):
         raise TracekitError(
@@ -117,10 +128,7 @@ def _set_value(typed: Any, value: object) -> None:
             _set_attributes(typed.kvlist_value.values, value)
 
 
-_IDS = {"traceId", "spanId", "parentSpanId"}
-
-
-def json_line(document: Any) -> bytes:
+def _json_line(document: Any) -> bytes:
     """Write OTLP's JSON, which unlike protobuf's has hex ids and numbers for enumerations."""
     tree = MessageToDict(document, use_integers_for_enums=True)
     for resource in tree["resourceSpans"]:

@@ -13,7 +13,7 @@ from tracekit.columns.arrow import Array, contiguous, to_numpy
 from tracekit.converters.pprof.schema import ProfileMessage
 from tracekit.converters.protobuf.columns import Fields, Repeated, encode
 from tracekit.model.tables import Tables
-from tracekit.model.writing import Output
+from tracekit.model.writing import Output, WriteOptions
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Writer:
         return np.arange(self._string_count - len(texts), self._string_count)
 
 
-def write(tables: Tables, output: Output) -> None:
+def write(tables: Tables, output: Output, options: WriteOptions) -> None:
     profile = build_profile(tables)
     require_content(profile)
     for entry in profile.log:

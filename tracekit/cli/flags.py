@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tracekit.cli.terminal import print_warnings
-from tracekit.errors import TracekitError
+from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.options import DECODING_OPTIONS, KeptEvents
 from tracekit.pipeline.progress import Progress
 
 if TYPE_CHECKING:
+    from tracekit.batch.execution import Execution
     from tracekit.pipeline.load import LoadedTrace
 
 
@@ -33,6 +34,20 @@ Inputs = Annotated[
 FormatFlag = Annotated[RowFormat, Option("--format", help="How to print rows.")]
 AllEventsFlag = Annotated[
     bool, Option("--all-events", help="Also draw each raw record that no state or slice shows.")
+]
+JobsFlag = Annotated[
+    int | None,
+    Option(
+        "--jobs", "-j", metavar="N", min=1, help="Processes to use. By default, as many as fit."
+    ),
+]
+SchedulerFlag = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run on this Dask cluster, which must see the same paths."),
+]
+TimeoutFlag = Annotated[
+    str | None,
+    Option(metavar="DURATION", help="Stop a job that takes longer: seconds, or such as 5m."),
 ]
 
 
@@ -141,3 +156,23 @@ def _with_flags(command: Callable[..., None], left_out: Collection[str]) -> Call
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def execution(jobs: int | None, scheduler: str | None, timeout: str | None) -> "Execution":
+    from tracekit.batch.execution import Execution
+
+    if jobs and scheduler:
+        raise UsageError("--jobs does not apply with --scheduler; size the workers themselves")
+    return Execution(jobs, scheduler, None if timeout is None else _seconds(timeout))
+
+
+def _seconds(timeout: str) -> float:
+    from tracekit.pipeline.options import parse_duration
+
+    try:
+        ns = parse_duration(f"{timeout}s" if timeout[-1:].isdigit() else timeout)
+    except ValueError as error:
+        raise UsageError(f"--timeout {timeout}: {error}") from error
+    if ns <= 0:
+        raise UsageError(f"--timeout {timeout}: give a duration above zero")
+    return ns / 1e9

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tracekit.converters.html import reporting_on
+from tracekit.converters import html_report
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.writing import Converter, WriteOptions
@@ -61,7 +61,7 @@ def choose_destination(path: str | os.PathLike[str], to: str | None = None) -> D
 
 
 def report_destination(path: Path, where: str | None) -> Destination:
-    destination = Destination(path, reporting_on(where))
+    destination = Destination(path, html_report(where))
     _check_place(destination)
     return destination
 

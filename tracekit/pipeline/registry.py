@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tracekit.converters import chrome, folded, html, otlp, perfetto, pprof
+from tracekit.converters import CONVERTERS
 from tracekit.formats import pcap, perf, spans, xentrace
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
@@ -23,15 +23,6 @@ _READERS = (
     *pcap.READERS,
     *spans.READERS,
 )
-_CONVERTERS = (
-    perfetto.CONVERTER,
-    chrome.CONVERTER,
-    otlp.CONVERTER,
-    otlp.JSON_CONVERTER,
-    folded.CONVERTER,
-    pprof.CONVERTER,
-    html.CONVERTER,
-)
 
 
 def readers() -> list[Reader]:
@@ -39,12 +30,12 @@ def readers() -> list[Reader]:
 
 
 def converters() -> list[Converter]:
-    return [*_CONVERTERS, *(each for plugin in plugins().values() for each in plugin.converters)]
+    return [*CONVERTERS, *(each for plugin in plugins().values() for each in plugin.converters)]
 
 
 def events_written(converter: Converter | None, options: WriteOptions) -> KeptEvents:
     """Say which raw records an output needs. A store, or a plug-in's converter, may need all."""
-    if converter is None or converter.format not in {each.format for each in _CONVERTERS}:
+    if converter is None or converter.format not in {each.format for each in CONVERTERS}:
         return KeptEvents.ALL
     return KeptEvents.UNDRAWN if options.all_events else KeptEvents.NONE
 
@@ -57,7 +48,7 @@ def plugins() -> dict[str, Plugin]:
     from tracekit.pipeline.plugins import load_plugins
 
     taken = {STORE_FORMAT, STORE_SUFFIX}
-    taken.update(name for each in _CONVERTERS for name in (each.format, *each.suffixes))
+    taken.update(name for each in CONVERTERS for name in (each.format, *each.suffixes))
     return load_plugins(ENTRY_POINT_GROUP, taken)
 
 

@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import pyarrow as pa
 
 from tracekit.columns.arrow import to_numpy
-from tracekit.converters import chrome, perfetto
+from tracekit.converters import CHROME, PERFETTO
 from tracekit.converters.perfetto.writer import clock_origin, write_shapes
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import draw
@@ -30,8 +30,8 @@ TAB_BYTES = 500_000_000
 _HEAD_BYTES = 1 << 16
 # Captures may have these suffixes too: spans come as JSON, and pcapng starts as protobuf does.
 _OPENINGS = (
-    (perfetto.CONVERTER, re.compile(rb"\n(?!\r\r\n)")),
-    (chrome.CONVERTER, re.compile(rb'\s*(\{.*"traceEvents"|\[.*"ph")\s*:', re.DOTALL)),
+    (PERFETTO, re.compile(rb"\n(?!\r\r\n)")),
+    (CHROME, re.compile(rb'\s*(\{.*"traceEvents"|\[.*"ph")\s*:', re.DOTALL)),
 )
 
 
@@ -89,7 +89,7 @@ def convert_for_viewing(
 
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="tracekit-") as folder:
         path = Path(folder, "trace.pftrace")
-        converter = replace(perfetto.CONVERTER, write=write)
+        converter = replace(PERFETTO, write=write)
         export(trace, Destination(path, converter), options, review, progress)
         return View(path.open("rb"), f"{Path(inputs[0]).resolve().name}.pftrace", position)
 

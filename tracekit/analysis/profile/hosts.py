@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.tally import rows_by_vcpu, tally
+from tracekit.analysis.profile.tally import tally
 from tracekit.columns.arrow import is_in, to_numpy
+from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage, Window, length, union
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology, vcpu_state_batches
 
+# The columns that tell vCPUs apart. `machine` is the host.
+VCPU = ("machine", "domain", "vcpu")
 # A domain that has no name is `d2` on screens, as in `latency`. Files and rows keep `dom2`.
 SHOWN_PREFIX, SAVED_PREFIX = "d", "dom"
 
@@ -40,7 +43,7 @@ class Domain:
 def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
     """Map the name of each machine whose vCPUs have states to its times, edges included."""
     hosts, topology = _hosts(tables), Topology(tables)
-    keys = ["machine", "domain", "vcpu", "state"]
+    keys = [*VCPU, "state"]
     batches = vcpu_state_batches(tables, [*keys, "dur"])
     domains: dict[str, Domain] = {}
     for (host, number, vcpu, state), total in sorted(tally(batches, keys).items()):
@@ -76,7 +79,7 @@ def running_within(
     ran: dict[tuple[str, int], Counter[int]] = {domain: Counter() for domain in spans}
     for batch in batches_in_state(tables, "running") if spans else ():
         starts, durations = to_numpy(batch["ts"]), to_numpy(batch["dur"], 0)
-        for (host, domain, vcpu), rows in rows_by_vcpu(batch):
+        for (host, domain, vcpu), rows in rows_by_group(batch, VCPU):
             if coverage := coverages.get((host, domain)):
                 inside = coverage.within(starts[rows], starts[rows] + durations[rows])
                 ran[host, domain][vcpu] += int(np.sum(inside))
@@ -84,5 +87,5 @@ def running_within(
 
 
 def batches_in_state(tables: Tables, state: str) -> Iterator[pa.RecordBatch]:
-    for batch in vcpu_state_batches(tables, ["machine", "domain", "vcpu", "state", "ts", "dur"]):
+    for batch in vcpu_state_batches(tables, [*VCPU, "state", "ts", "dur"]):
         yield batch.filter(is_in(batch["state"], state))

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.profile.hosts import SAVED_PREFIX, batches_in_state
-from tracekit.analysis.profile.tally import Key, rows_by_vcpu, tally
+from tracekit.analysis.profile.hosts import SAVED_PREFIX, VCPU, batches_in_state
+from tracekit.analysis.profile.tally import Key, tally
 from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.budget import working_bytes
+from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage
 from tracekit.model.tables import BATCH_ROWS, Tables
 from tracekit.model.topology import Topology
 
-_VCPU = ["machine", "domain", "vcpu"]
 _STATES = ("running", "runnable", "blocked", "offline", "lost")
 _ASLEEP = ("blocked", "offline")
 _PERCENTILES = {"wake_p50_ns": 0.5, "wake_p90_ns": 0.9, "wake_p99_ns": 0.99}
@@ -33,7 +33,7 @@ _Schedule = tuple[Coverage, Int64s]
 
 def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     """One row for each vCPU. As in xenalyze, the states at the trace's edges are left out."""
-    keys = [*_VCPU, "state", "prev_state"]
+    keys = [*VCPU, "state", "prev_state"]
     states = tally(tables.batches("vcpu_states", [*keys, "dur"]), keys)
     vcpus: dict[Key, Counter[str]] = defaultdict(Counter)
     for (*vcpu, state, before), total in states.items():
@@ -54,14 +54,14 @@ def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
 def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
     counts: dict[Key, Counter[int]] = defaultdict(Counter)
     longest: dict[Key, int] = defaultdict(int)
-    for batch in tables.batches("vcpu_states", [*_VCPU, "state", "prev_state", "dur"]):
+    for batch in tables.batches("vcpu_states", [*VCPU, "state", "prev_state", "dur"]):
         wakes = batch.filter(
             is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
         )
         durations = to_numpy(wakes["dur"], 0)
         digits = np.log10(durations.clip(min=1)).astype(np.int64) + 1
         rounded = durations - durations % 10 ** (digits - _LATENCY_DIGITS).clip(min=0)
-        for vcpu, rows in rows_by_vcpu(wakes):
+        for vcpu, rows in rows_by_group(wakes, VCPU):
             values, repeats = np.unique(rounded[rows], return_counts=True)
             counts[vcpu].update(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
             longest[vcpu] = max(longest[vcpu], int(durations[rows].max()))
@@ -79,7 +79,7 @@ def _percentiles(counts: Mapping[int, int]) -> dict[str, int]:
 
 def hypercall_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     """One row for each vCPU and hypercall. Xen records no return, so there is no cost."""
-    keys = [*_VCPU, "name"]
+    keys = [*VCPU, "name"]
     calls: dict[Key, Counter[str]] = defaultdict(Counter)
     for (*vcpu, name), total in tally(_slices(tables, "hypercall", keys), keys).items():
         batched = total["count"] * name.startswith(_BATCHED)
@@ -93,7 +93,7 @@ def exit_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
     `elapsed_ns` lasts until the guest is entered or only lacks a CPU, as in xenalyze. `cpu_ns` is
     the cost: the time up to the entry in which the vCPU held a CPU.
     """
-    exits = tally(_timed_exits(tables), [*_VCPU, "name"])
+    exits = tally(_timed_exits(tables), [*VCPU, "name"])
     rows = {
         key: dict(total, cpu_ns=total["cpu_ns"] if total["has_states"] else None)
         for key, total in exits.items()
@@ -103,7 +103,7 @@ def exit_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
 
 def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
     """Each round of exits reads the states again, and keeps only those that touch it."""
-    exits = _slices(tables, "vmexit", [*_VCPU, "name", "ts", "dur"])
+    exits = _slices(tables, "vmexit", [*VCPU, "name", "ts", "dur"])
     ended = (batch.filter(is_valid(batch["dur"])) for batch in exits)
     while batches := list(islice(ended, working_bytes() // _BYTES_PER_EXIT // BATCH_ROWS + 1)):
         schedules = _schedules(tables, batches)
@@ -114,7 +114,7 @@ def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
 def _timed(exits: pa.RecordBatch, schedules: Mapping[Key, _Schedule]) -> pa.RecordBatch:
     starts, elapsed = to_numpy(exits["ts"]), to_numpy(exits["dur"]).copy()
     costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
-    for vcpu, rows in rows_by_vcpu(exits):
+    for vcpu, rows in rows_by_group(exits, VCPU):
         if vcpu in schedules:
             running, ready_at = schedules[vcpu]
             start, end = starts[rows], starts[rows] + elapsed[rows]
@@ -149,7 +149,7 @@ def _intervals(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Key, Int64s]
     for batch in batches:
         starts = to_numpy(batch["ts"])
         bounds = np.stack([starts, starts + to_numpy(batch["dur"], 0)])
-        for vcpu, rows in rows_by_vcpu(batch):
+        for vcpu, rows in rows_by_group(batch, VCPU):
             yield vcpu, bounds[:, rows]
 
 

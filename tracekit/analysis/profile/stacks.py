@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, to_numpy
-from tracekit.columns.groups import distinct_rows
+from tracekit.columns.groups import distinct_rows, hashed
 from tracekit.columns.rows import ranges
 from tracekit.model.tables import Tables
 
@@ -84,18 +84,9 @@ class CallStacks:
         """Return for each stack the first that has the same functions, whatever their offsets."""
         hashes = np.zeros(len(self.starts), np.uint64)
         for frames in self.frames_of(np.arange(len(hashes))):
-            steps = (frames.depths << 32 | frames.functions + 1).view(np.uint64)
-            np.add.at(hashes[frames.part], frames.owners, _scrambled(steps))
+            np.add.at(hashes[frames.part], frames.owners, hashed(frames.depths, frames.functions))
         numbering, firsts = distinct_rows(pa.table({"hash": hashes}))
         return firsts[numbering]
-
-
-def _scrambled(values: Array) -> Array:
-    """SplitMix64's finaliser, after which sums collide only by chance."""
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    scrambled: Array = values ^ values >> np.uint64(31)
-    return scrambled
 
 
 def read_stacks(tables: Tables, functions: Functions) -> CallStacks:

@@ -1,13 +1,11 @@
 """Counting and summing a stream of batches by a few keys, without the cost of starting DuckDB."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, to_numpy
 from tracekit.columns.parallel import ordered_map
 
 Key = tuple[Any, ...]
@@ -28,15 +26,3 @@ def tally(batches: Iterable[pa.RecordBatch], keys: Sequence[str]) -> dict[Key, C
             key = tuple(row.pop(name) for name in keys)
             totals[key].update({name: value or 0 for name, value in row.items()})
     return dict(totals)
-
-
-def rows_by_vcpu(batch: pa.RecordBatch) -> Iterator[tuple[Key, Array]]:
-    """Yield each host, domain and vCPU in a batch of one source, with the numbers of its rows."""
-    if not batch.num_rows:
-        return
-    host = batch["machine"][0].as_py()
-    domains, vcpus = to_numpy(batch["domain"]), to_numpy(batch["vcpu"])
-    keys = domains.astype(np.int64) << 32 | vcpus.astype(np.uint32)
-    order = np.argsort(keys, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1):
-        yield (host, int(domains[rows[0]]), int(vcpus[rows[0]])), rows

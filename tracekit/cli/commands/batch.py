@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from tracekit.cli.flags import AllEventsFlag, FormatFlag, RowFormat, TraceFlags, with_trace_flags
+from tracekit.cli.flags import (
+    AllEventsFlag,
+    FormatFlag,
+    JobsFlag,
+    RowFormat,
+    SchedulerFlag,
+    TimeoutFlag,
+    TraceFlags,
+    execution,
+    with_trace_flags,
+)
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import print_error, print_note, print_table
-from tracekit.cli.workers import JobsFlag, SchedulerFlag, TimeoutFlag, execution
 
 if TYPE_CHECKING:
     from tracekit.batch.running import Outcome

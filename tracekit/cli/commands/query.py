@@ -7,10 +7,18 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from tracekit.analysis.ready_queries import READY_QUERIES, resolve_query, sql_file
-from tracekit.cli.flags import FormatFlag, RowFormat, TraceFlags, with_trace_flags
+from tracekit.cli.flags import (
+    FormatFlag,
+    JobsFlag,
+    RowFormat,
+    SchedulerFlag,
+    TimeoutFlag,
+    TraceFlags,
+    execution,
+    with_trace_flags,
+)
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import print_note, print_table
-from tracekit.cli.workers import JobsFlag, SchedulerFlag, TimeoutFlag, execution
 from tracekit.errors import UsageError
 
 if TYPE_CHECKING:

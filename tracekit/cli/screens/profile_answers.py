@@ -16,7 +16,7 @@ from tracekit.analysis.profile.measures import choose_measures, count_units, mat
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
 from tracekit.cli.screens import profile_xen as xen_screen
-from tracekit.cli.screens.profile_figures import Section, Work, print_sections
+from tracekit.cli.screens.profile import Section, Work, print_sections
 from tracekit.cli.screens.rows import print_rows
 from tracekit.columns.arrow import is_in
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tracekit.cli.screens.profile_figures import Section, Work, duration, per_unit, per_unit_heading
+from tracekit.cli.screens.profile import Section, Work, duration, per_unit, per_unit_heading
 from tracekit.text import format_count, format_share
 
 Rows = Sequence[Mapping[str, Any]]

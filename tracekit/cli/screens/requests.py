@@ -82,8 +82,8 @@ def _print_endpoints(found: pa.Table, most: int) -> None:
 def _endpoint_cells(row: dict[str, Any], shares: list[str]) -> list[object]:
     times = [row[f"{name}_ns"] for name in _TIMES]
     return [
-        _shortened(row["service"]),
-        _shortened(row["endpoint"]),
+        shortened(row["service"], _LONGEST_NAME),
+        shortened(row["endpoint"], _LONGEST_NAME),
         format_count(row["requests"]),
         format_count(row["errors"]),
         *(None if ns is None else format_duration(ns) for ns in times),
@@ -118,8 +118,8 @@ def _print_path(path: CriticalPath) -> None:
         ["service", "span", "spent on", "time", "share"],
         [
             [
-                _shortened(step.service),
-                _shortened(step.name),
+                shortened(step.service, _LONGEST_NAME),
+                shortened(step.name, _LONGEST_NAME),
                 _cause(step),
                 format_duration(step.dur),
                 format_share(step.dur, whole),
@@ -140,7 +140,3 @@ def _print_path(path: CriticalPath) -> None:
 def _cause(step: Step) -> str:
     cause = _CAUSE_NAMES.get(step.cause, step.cause)
     return f"{cause} (behind {step.holder})" if step.holder else cause
-
-
-def _shortened(name: str | None) -> str | None:
-    return name and shortened(name, _LONGEST_NAME)

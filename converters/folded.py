@@ -1,4 +1,4 @@
-"""One line for each call path: its frames from the root, and its weight."""
+"""Folded stacks, for flamegraph.pl, inferno and speedscope: a call path and its weight a line."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,13 +9,13 @@ from tracekit.analysis.profile.measures import choose_measures
 from tracekit.analysis.profile.paths import CallPaths
 from tracekit.columns.arrow import contiguous
 from tracekit.model.tables import Tables
-from tracekit.model.writing import Output
+from tracekit.model.writing import Output, WriteOptions
 
 # The format has no escapes. These would end a frame or a line, or make a line a comment or blank.
 _UNSAFE = r"[;\p{Cc}\p{Zl}\p{Zp}]|^[#\s]|^$"
 
 
-def write(tables: Tables, output: Output) -> None:
+def write(tables: Tables, output: Output, options: WriteOptions) -> None:
     """The weight is what `tracekit profile` ranks by: CPU time in ns, or else a period."""
     profile = build_profile(tables)
     require_content(profile)
