@@ -7,7 +7,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.environment import NEEDS_SHARED, SHARED
+import tracekit
+from tests.support.environment import NEEDS_SHARED, SAMPLES, SHARED
 
 # Cached recordings hold millions of objects, which the default rate scans over and over.
 gc.set_threshold(100_000)
@@ -21,6 +22,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """The sample as a store. Do not change it."""
+    path = tmp_path_factory.mktemp("store") / "sample.tracekit"
+    tracekit.load(SAMPLES).write(path)
+    return path
 
 
 @pytest.hookimpl(wrapper=True)

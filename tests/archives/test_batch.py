@@ -1,13 +1,10 @@
 """Converting an archive: which jobs there are, what they write, and what a second run does."""
 
 import gzip
-import io
 import os
 import shutil
 import signal
 import subprocess
-import tarfile
-import zipfile
 
 import pytest
 
@@ -27,27 +24,12 @@ from tests.archives.support import (
 from tests.support.command import TRACEKIT, run_tracekit
 from tests.support.environment import shared
 from tests.support.internals import patch
-from tests.support.samples import lay_out
+from tests.support.samples import lay_out, tar_of, zip_of
 from tracekit.batch.index import locked_index
 from tracekit.batch.planning import Request, plan
 from tracekit.batch.running import preview_batch
 from tracekit.batch.workers import Failure, LocalWorkers
 from tracekit.errors import TracekitError, UsageError
-
-
-def tar_of(name, content):
-    buffer, entry = io.BytesIO(), tarfile.TarInfo(name)
-    entry.size = len(content)
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-        archive.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def zip_of(name, content):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 def jobs_of(archive, **request):
@@ -68,8 +50,8 @@ def test_each_good_capture_is_right_and_each_bad_one_explained(tmp_path):
         "a/empty.pcap": b"",
         "a/headless.pcap": bytes(4) + pcap_of(5)[4:],
         "a/notes.txt": b"not a capture",
-        "bundle.tgz": tar_of("eth0.pcap", pcap_of(40)),
-        "slides.zip": zip_of("slide.xml", "<a/>"),
+        "bundle.tgz": gzip.compress(tar_of({"eth0.pcap": pcap_of(40)})),
+        "slides.zip": zip_of({"slide.xml": "<a/>"}),
         "hog/perf.data": "hog/perf.data",
         "hog/kallsyms": "hog/kallsyms",
         "stub/perf.data": b"PERFILE2",

@@ -1,6 +1,7 @@
 """The command line as a user meets it: results, errors and exit statuses."""
 
 import csv
+import filecmp
 import gzip
 import io
 import json
@@ -43,12 +44,16 @@ def test_info_names_every_source_and_table():
     assert [(row["format"], row["status"]) for row in rows] == [("pcap", "reference")]
 
 
-@pytest.mark.parametrize("flags", [(), ("--all-events",)])
-def test_a_store_converts_as_its_captures_do(flags, tmp_path):
+@pytest.mark.parametrize(
+    ("suffix", "flags"),
+    [("pftrace", []), ("pftrace", ["--all-events"]), ("json", ["--all-events"])],
+)
+def test_a_store_converts_as_its_captures_do(suffix, flags, tmp_path):
     run_tracekit("convert", SAMPLES, "-o", tmp_path / "a.tracekit")
-    run_tracekit("convert", SAMPLES, "-o", tmp_path / "direct.pftrace", *flags)
-    run_tracekit("convert", tmp_path / "a.tracekit", "-o", tmp_path / "stored.pftrace", *flags)
-    assert (tmp_path / "direct.pftrace").read_bytes() == (tmp_path / "stored.pftrace").read_bytes()
+    outputs = [tmp_path / f"{name}.{suffix}" for name in ("direct", "stored")]
+    for source, output in zip((SAMPLES, tmp_path / "a.tracekit"), outputs, strict=True):
+        run_tracekit("convert", source, "-o", output, *flags)
+    assert filecmp.cmp(*outputs, shallow=False)
 
 
 def test_the_format_follows_the_suffix_or_the_flag(tmp_path):

@@ -201,16 +201,6 @@ def test_raw_events_are_drawn_only_on_request(trace):
     assert trace.slices("event", "name", "@domain", "@tid") == expected
 
 
-@pytest.mark.parametrize("suffix", ["pftrace", "json"])
-def test_a_store_gives_the_same_bytes_as_its_captures(suffix, tmp_path):
-    captures = tracekit.load(SAMPLES)
-    captures.write(tmp_path / "store.tracekit")
-    captures.write(tmp_path / f"a.{suffix}", all_events=True)
-    tracekit.load(tmp_path / "store.tracekit").write(tmp_path / f"b.{suffix}", all_events=True)
-    same = (tmp_path / f"a.{suffix}").read_bytes() == (tmp_path / f"b.{suffix}").read_bytes()
-    assert same
-
-
 def test_the_ui_shows_the_tracks_in_order(tmp_path):
     tracekit.load(SAMPLES).write(tmp_path / "trace.pftrace")
     with open_ui(tmp_path / "trace.pftrace") as page:

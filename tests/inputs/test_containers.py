@@ -8,7 +8,6 @@ import os
 import random
 import re
 import stat
-import tarfile
 import tempfile
 import zipfile
 import zlib
@@ -21,7 +20,7 @@ from tests.support import pcaps
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES
 from tests.support.internals import patch
-from tests.support.samples import lay_out, sample_bytes
+from tests.support.samples import lay_out, sample_bytes, tar_of, zip_of
 
 PCAP = sample_bytes("web/eth0.pcap")
 PACKETS = "select raw_ts, len, src, dst from packets order by frame"
@@ -37,28 +36,6 @@ COMPRESSORS = {
 @pytest.fixture(scope="module")
 def plain_packets():
     return tracekit.load(SAMPLES / "web/eth0.pcap.zst").sql(PACKETS)
-
-
-def tar_of(members, links=()):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, target in links:
-            entry = tarfile.TarInfo(name)
-            entry.type, entry.linkname = tarfile.SYMTYPE, target
-            archive.addfile(entry)
-        for name, content in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def zip_of(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 def load_bytes(folder, content):

@@ -8,13 +8,13 @@ from functools import cache
 from itertools import pairwise
 
 from tests.support.environment import shared
+from tests.support.scenes import Written
 from tracekit.columns.spool import Spool
 from tracekit.correlate.derivations import derivations
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.options import Options
 from tracekit.pipeline.load import load_trace
 from tracekit.store.memory.derived import DerivedTables
-from tracekit.store.memory.layer import Layer, literal_batches
 
 US = 1000
 DOMAINS = {"dom0": 0, "web": 1, "hog": 2}
@@ -43,22 +43,6 @@ def time_by(tables, *columns, exchange=None):
         if exchange in (None, row["exchange"]):
             totals[tuple(row[name] for name in columns)] += row["dur"] / US
     return dict(totals)
-
-
-class _Written(Layer):
-    def __init__(self, rows, base):
-        self._rows, self._base = rows, base
-
-    def event_tables(self):
-        return []
-
-    def event_schema(self, name):
-        raise KeyError(name)
-
-    def scan(self, name, schema, source):
-        if name in self._rows or self._base is None:
-            return literal_batches(self._rows.get(name, []), schema, source)
-        return self._base.scan(name, schema, source)
 
 
 class Stage:
@@ -172,7 +156,7 @@ class Stage:
 
     def derive(self):
         ours = [d for d in derivations(Options()) if {"waits", "findings"} & set(d.outputs)]
-        return DerivedTables(_Written(self.rows, self._base), ours, DiagnosticLog(), Spool())
+        return DerivedTables(Written(self.rows, self._base), ours, DiagnosticLog(), Spool())
 
     def findings(self):
         return {row["code"]: row for row in self.derive().rows("findings")}

@@ -35,13 +35,6 @@ def prose(screen):
     return " ".join(screen.split())
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("latency") / "sample.tracekit"
-    run_tracekit("convert", SAMPLES, "-o", path)
-    return path
-
-
 def test_the_sample_gets_its_cause_first_on_one_screen(store):
     result = run_tracekit("latency", SAMPLES)
     lines = result.stdout.splitlines()

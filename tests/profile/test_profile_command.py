@@ -19,13 +19,6 @@ FIGURE = re.compile(r"\b\d+\.?\d*\b")
 DOCS = ROOT / "docs/profile.md"
 
 
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    path = tmp_path_factory.mktemp("profile") / "sample.tracekit"
-    tracekit.load(SAMPLES).write(path)
-    return path
-
-
 def profile(*arguments):
     """Run it in this process, which is quicker."""
     return CliRunner().invoke(app, ["profile", *map(str, arguments)], catch_exceptions=False)

@@ -21,13 +21,6 @@ def captures():
     return tracekit.load(SAMPLES)
 
 
-@pytest.fixture(scope="module")
-def store(captures, tmp_path_factory):
-    path = tmp_path_factory.mktemp("store") / "sample.tracekit"
-    captures.write(path)
-    return path
-
-
 @pytest.fixture
 def own_store(store, tmp_path):
     return shutil.copytree(store, tmp_path / "copy.tracekit")

@@ -25,9 +25,7 @@ from typing import IO, TYPE_CHECKING, Any
 from tests.support.environment import package, peer
 
 if TYPE_CHECKING:
-    from playwright.sync_api import Page
-
-Row = dict[str, int | float | str | bytes | None]
+    from playwright.sync_api import Browser, Page
 
 CHUNK_BYTES = 8 << 20
 TIMEOUT_S = 120.0  # Some malformed input makes the importer spin forever.
@@ -84,7 +82,6 @@ SETTLE_JS = """async () => {
   if (!window.failure) await waitForPerfettoIdle(300);
   return window.failure;
 }"""
-ZOOM_JS = "([a, b]) => app.trace.timeline.setViewportTime(BigInt(a), BigInt(b))"
 
 
 class PerfettoError(Exception):
@@ -126,11 +123,7 @@ class TraceProcessor:
         if error := self._receive().finalize_data_result.error:
             raise PerfettoError(error)
 
-    def query(self, sql: str) -> list[Row]:
-        names, rows = self._run(sql)
-        return [dict(zip(names, row, strict=True)) for row in rows]
-
-    def _run(self, sql: str) -> tuple[list[str], list[tuple]]:
+    def tuples(self, sql: str) -> list[tuple]:
         from perfetto.common.query_result_iterator import QueryResultIterator
 
         self._send("TPM_QUERY_STREAMING", query_args={"sql_query": sql})
@@ -141,11 +134,7 @@ class TraceProcessor:
             raise PerfettoError(result.error)
         # The iterator keys cells by name, and names may repeat.
         keys = [f"c{index}" for index in range(len(result.column_names))]
-        rows = [tuple(vars(row).values()) for row in QueryResultIterator(keys, result.batch)]
-        return list(result.column_names), rows
-
-    def tuples(self, sql: str) -> list[tuple]:
-        return self._run(sql)[1]
+        return [tuple(vars(row).values()) for row in QueryResultIterator(keys, result.batch)]
 
     def complaints(self) -> dict[str, int]:
         """Return every statistic that is not zero, other than its own timings and caching.
@@ -253,35 +242,33 @@ def settle(page: Page) -> None:
 
 
 @contextlib.contextmanager
-def open_ui(
-    trace: Path, width: int = 1600, height: int = 1000, timeout: float = TIMEOUT_S
-) -> Iterator[Page]:
-    """Open `trace` in the Perfetto UI and yield the Playwright page."""
+def open_browser() -> Iterator[Browser]:
+    """Start a Chromium that can resolve no name, and so reaches only 127.0.0.1."""
     package("playwright")
-    from playwright.sync_api import Error, sync_playwright
+    from playwright.sync_api import sync_playwright
 
     chromium = peer("chromium")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    with serve_ui() as base, sync_playwright() as playwright:
-        try:
-            # Playwright passes --no-sandbox exactly when chromium_sandbox is false.
-            browser = playwright.chromium.launch(
-                executable_path=chromium, args=CHROMIUM_FLAGS, chromium_sandbox=not is_root
-            )
-            context = browser.new_context(
-                viewport={"width": width, "height": height}, service_workers="block"
-            )
-            # Only our own server is reachable; this also stops the probe of port 9001.
-            context.route(re.compile(f"^(?!{re.escape(base)})"), lambda route: route.abort())
-            context.set_default_timeout(timeout * 1000)
-            page = context.new_page()
-            page.goto(f"{base}?testing=1#!/viewer")
-            page.wait_for_function("() => window.waitForPerfettoIdle")
-            page.evaluate(ADD_INPUT_JS)
-            page.set_input_files("#checked-trace", trace)
-            page.evaluate(OPEN_JS)
-            page.wait_for_function(DONE_JS, polling=200)
-            settle(page)
-            yield page
-        except Error as error:
-            raise PerfettoError(error.message) from None
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=CHROMIUM_FLAGS, chromium_sandbox=os.geteuid() != 0
+        )
+
+
+@contextlib.contextmanager
+def open_ui(trace: Path, width: int = 1600, height: int = 1000) -> Iterator[Page]:
+    """Open `trace` in the Perfetto UI and yield the Playwright page."""
+    with serve_ui() as base, open_browser() as browser:
+        viewport = {"width": width, "height": height}
+        context = browser.new_context(viewport=viewport, service_workers="block")
+        # Only our own server is reachable; this also stops the probe of port 9001.
+        context.route(re.compile(f"^(?!{re.escape(base)})"), lambda route: route.abort())
+        context.set_default_timeout(TIMEOUT_S * 1000)
+        page = context.new_page()
+        page.goto(f"{base}?testing=1#!/viewer")
+        page.wait_for_function("() => window.waitForPerfettoIdle")
+        page.evaluate(ADD_INPUT_JS)
+        page.set_input_files("#checked-trace", trace)
+        page.evaluate(OPEN_JS)
+        page.wait_for_function(DONE_JS, polling=200)
+        settle(page)
+        yield page

@@ -128,16 +128,11 @@ def recordings(name):
     }
 
 
-class Scene(Layer):
-    """The tables that the solver would get from some recordings."""
+class Written(Layer):
+    """Tables given as lists of rows, over those of `base`."""
 
-    def __init__(self, chosen):
-        self._recordings = list(chosen)
-        self._literals = {
-            "sources": [recording.row for recording in self._recordings],
-            "_stated_clocks": [recording.clock for recording in self._recordings],
-            "_domains": [row for recording in self._recordings for row in recording.domains],
-        }
+    def __init__(self, rows, base=None):
+        self._rows, self._base = rows, base
 
     def event_tables(self):
         return []
@@ -146,7 +141,26 @@ class Scene(Layer):
         raise KeyError(name)
 
     def scan(self, name, schema, source):
-        yield from literal_batches(self._literals.get(name, []), schema, source)
+        if name in self._rows or self._base is None:
+            return literal_batches(self._rows.get(name, []), schema, source)
+        return self._base.scan(name, schema, source)
+
+
+class Scene(Written):
+    """The tables that the solver would get from some recordings."""
+
+    def __init__(self, chosen):
+        self._recordings = list(chosen)
+        super().__init__(
+            {
+                "sources": [recording.row for recording in self._recordings],
+                "_stated_clocks": [recording.clock for recording in self._recordings],
+                "_domains": [row for recording in self._recordings for row in recording.domains],
+            }
+        )
+
+    def scan(self, name, schema, source):
+        yield from super().scan(name, schema, source)
         for recording in self._recordings:
             if name in recording.tables and source in (None, recording.source):
                 batches = recording.tables[name].select(schema.names).to_batches(BATCH_ROWS)
