@@ -50,7 +50,7 @@ _PLACES = {
     # The command line
     "batch_version": "tracekit.batch.planning.VERSION",
     "batch_lock_seconds": "tracekit.batch.index._LOCK_PATIENCE_SECONDS",
-    "prepare_process": "tracekit.cli.main.prepare_process",
+    "prepare_process": "tracekit.cli.main._prepare_process",
 }
 
 
