@@ -1,8 +1,7 @@
 """The first and last packets of a file, and whether another file's packets carry on from them."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -62,8 +61,8 @@ class PacketEnds:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.settings, frames = _read_ends(path)
-        times = [_times(each) for each in frames]
+        self.settings, stretches = _read_ends(path)
+        times = [f.times[rows if f.timed is None else rows[f.timed[rows]]] for f, rows in stretches]
         ends = [np.sort(each) for each in times if len(each)]
         self.times = (min(int(t[0]) for t in ends), max(int(t[-1]) for t in ends)) if ends else None
         self.longest_pause = max((int(np.diff(t).max(initial=0)) for t in ends), default=0)
@@ -102,21 +101,19 @@ class _WithoutMiddle(ByteFile):
         return np.concatenate((head, super().chunk(rest, size - len(head))))
 
 
-def _read_ends(path: Path) -> tuple[Hashable, list[Frames]]:
-    """Return the recorder's settings, and the packets at both ends. No `Frames` has both."""
+def _read_ends(path: Path) -> tuple[Hashable, list[tuple[Frames, Int64s]]]:
+    """Return the recorder's settings, and the packets at both ends, as rows of chunks."""
     with _WithoutMiddle(path) as file:
         settings, frames = _frames(file)
         found = list(frames)
-    if not file.left_out:
-        return settings(), found
-    head = [_only(each, each.starts + each.cap_len <= _END_BYTES) for each in found]
-    tail = [_only(each, each.starts > _END_BYTES) for each in found]
-    if not any(map(len, tail)):
+    head_bytes = _END_BYTES if file.left_out else file.size
+    head = [(each, np.flatnonzero(each.starts + each.cap_len <= head_bytes)) for each in found]
+    tail = [(each, np.flatnonzero(each.starts > head_bytes)) for each in found]
+    if file.left_out and not any(len(rows) for _, rows in tail):
         # Framing does not trust a leap of over a day, so a longer file is followed to its end.
         with ByteFile(path) as whole:
-            for each in _frames(whole)[1]:
-                tail = [*tail[-1:], each]
-    return settings(), [each for each in (*head, *tail) if len(each)]
+            tail = [(each, np.arange(len(each))) for each in deque(_frames(whole)[1], maxlen=2)]
+    return settings(), [(each, rows) for each, rows in (*head, *tail) if len(rows)]
 
 
 def _frames(file: ByteFile) -> tuple[Callable[[], Hashable], Iterator[Frames]]:
@@ -128,52 +125,23 @@ def _frames(file: ByteFile) -> tuple[Callable[[], Hashable], Iterator[Frames]]:
     return interfaces.settings, sections.read_frames(file, interfaces, sink)
 
 
-def _only(frames: Frames, wanted: Array) -> Frames:
-    """Keep the packets that are `wanted`."""
-    rows, places = np.flatnonzero(wanted), np.cumsum(wanted) - 1
-    interfaces = [
-        each if isinstance(each.rows, slice) else replace(each, rows=places[kept])
-        for each in frames.interfaces
-        for kept in [np.intersect1d(np.arange(len(frames))[each.rows], rows, assume_unique=True)]
-        if len(kept)
-    ]
-    return replace(
-        frames,
-        starts=frames.starts[rows],
-        cap_len=frames.cap_len[rows],
-        wire_len=frames.wire_len[rows],
-        times=frames.times[rows],
-        timed=None if frames.timed is None else frames.timed[rows],
-        interfaces=interfaces,
-        directions=None,
-    )
-
-
-def _times(frames: Frames) -> Int64s:
-    return frames.times if frames.timed is None else frames.times[frames.timed]
-
-
 @lru_cache(maxsize=32)
 def _packets(ends: PacketEnds) -> tuple[list[_Packet], list[_Packet]]:
     """Return the IP packets among the first of a file, and among its last."""
-    _, frames = _read_ends(ends.path)
-    if len(frames) == 1 and len(frames[0]) <= _END_PACKETS:
-        everything = _decoded(frames[0])
-        return everything, everything
-    head, tail = frames[0], frames[-1]
-    return (
-        _decoded(_only(head, np.arange(len(head)) < _END_PACKETS)),
-        _decoded(_only(tail, np.arange(len(tail)) >= len(tail) - _END_PACKETS)),
-    )
+    _, stretches = _read_ends(ends.path)
+    (head, first), (tail, last) = stretches[0], stretches[-1]
+    return _decoded(head, first[:_END_PACKETS]), _decoded(tail, last[-_END_PACKETS:])
 
 
-def _decoded(frames: Frames) -> list[_Packet]:
+def _decoded(frames: Frames, rows: Int64s) -> list[_Packet]:
     columns = {name.lstrip("_"): values for name, values in decode(frames).columns.items()}
 
     def listed(name: str) -> list[object]:
         values = columns.get(name)
         values = nullable(values) if isinstance(values, np.ndarray) else values
-        return values.to_pylist() if isinstance(values, pa.Array) else [values] * len(frames)
+        return (
+            values.take(rows).to_pylist() if isinstance(values, pa.Array) else [values] * len(rows)
+        )
 
     packets = map(_Packet._make, zip(*map(listed, _Packet._fields), strict=True))
     return [packet for packet in packets if packet.src is not None]

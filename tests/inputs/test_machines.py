@@ -105,7 +105,8 @@ def test_a_link_neither_doubles_nor_renames_a_capture(tmp_path):
 
 
 def test_a_capture_beside_its_compressed_copy_is_a_warning(tmp_path, caplog):
-    lay_out(tmp_path, {"x.pcap": PCAP, "x.pcap.zst": f"{PCAP}.zst", "y.pcap": PCAP})
+    packed = (SAMPLES / f"{PCAP}.zst").read_bytes()
+    lay_out(tmp_path, {"x.pcap": PCAP, "x.pcap.zst": packed, "y.pcap": PCAP})
     (tmp_path / "y.pcap.zst").write_bytes((SAMPLES / "dom0/vif1.0.pcap.zst").read_bytes())
     machines(tmp_path)
     assert [m.split(":")[0] for m in caplog.messages if "count twice" in m] == ["x.pcap.zst"]

@@ -45,7 +45,7 @@ def _converted(job: Job) -> Record:
 
     def review(unwritten: DiagnosticLog) -> None:
         warnings.update(dict.fromkeys(map(_encodable, warnings_among([*trace.log, *unwritten]))))
-        if job.strict and warnings:
+        if job.request.strict and warnings:
             raise TracekitError(f"--strict is set, and it warned: {next(iter(warnings))}")
 
     for to, path in job.outputs.items():
@@ -54,7 +54,7 @@ def _converted(job: Job) -> Record:
             destination = choose_destination(path, to)
         except OSError as error:
             raise TracekitError(f"cannot write {path}: {error.strerror}") from error
-        export(trace, destination, WriteOptions(all_events=job.all_events), review)
+        export(trace, destination, WriteOptions(all_events=job.request.all_events), review)
     sources = trace.tables.rows("sources")
     return replace(
         job.record,
@@ -82,16 +82,10 @@ def _encodable(text: str) -> str:
 def total_bytes(outputs: Iterable[Path]) -> int | None:
     """Sum the sizes of files and stores. None if one is missing."""
     try:
-        return sum(map(_size, outputs))
+        files = [file for path in outputs for file in (path.iterdir() if path.is_dir() else [path])]
+        return sum(file.stat().st_size for file in files)
     except OSError:
         return None
-
-
-def _size(path: Path) -> int:
-    try:
-        return sum(part.stat().st_size for part in os.scandir(path))
-    except NotADirectoryError:
-        return path.stat().st_size
 
 
 def remove_outputs(outputs: Iterable[Path]) -> None:

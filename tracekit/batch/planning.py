@@ -39,7 +39,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Job:
-    """All that a worker needs. Paths are absolute, as it may run on another machine."""
+    """All that a worker needs. Its own paths are absolute, as it may run on another machine."""
 
     # Its row in the index, while it is pending.
     record: Record
@@ -47,8 +47,7 @@ class Job:
     # The path of each format.
     outputs: Mapping[str, Path]
     options: Mapping[str, Any]
-    all_events: bool
-    strict: bool
+    request: Request
     # What is wrong with those of its files that no reader will take.
     damage: Sequence[str]
 
@@ -102,9 +101,7 @@ def plan(request: Request) -> Plan:
         record = _pending_record(group, list(outputs.values()), (settings, sorted(own.items())))
         paths = {to: output / name for to, name in outputs.items()}
         damage = [f"{e.name}: {e.reason}" for e in group.entries if e.kind is Kind.UNREADABLE]
-        jobs.append(
-            Job(record, group.inputs, paths, own, request.all_events, request.strict, damage)
-        )
+        jobs.append(Job(record, group.inputs, paths, own, request, damage))
     _keep_out_of(archive, output, jobs)
     return Plan(jobs, ignored)
 

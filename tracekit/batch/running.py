@@ -77,7 +77,7 @@ def _is_current(record: Record, job: Job) -> bool:
         return True
     return (
         record.status in _SUCCEEDED
-        and not (job.strict and record.warnings)
+        and not (job.request.strict and record.warnings)
         and record.output_bytes == total_bytes(job.outputs.values())
     )
 

@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from tracekit.errors import InputError, UsageError
 from tracekit.inputs.archives import unpack_archive
 from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable, why_unread
-from tracekit.inputs.walking import Finder, Found, Kind
+from tracekit.inputs.walking import Finder, Found, FoundCapture, Kind
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import Problem
-from tracekit.model.reading import HEAD_BYTES, Reader, SideKind
+from tracekit.model.reading import HEAD_BYTES, Reader, SideFile
 from tracekit.model.suffixes import ARCHIVE, stem
 
 STDIN = "-"
@@ -30,21 +30,6 @@ PART_OF_FOLDER = Problem(
 _MOST_IGNORED_LISTED = 50
 
 
-@dataclass(frozen=True)
-class FoundCapture:
-    relative: PurePosixPath
-    reader: Reader
-    file: InputFile
-    parts: Sequence[InputFile] = ()
-
-
-@dataclass(frozen=True)
-class FoundSideFile:
-    relative: PurePosixPath
-    kind: SideKind
-    file: InputFile
-
-
 @dataclass
 class Contents:
     """What one input holds. Paths are relative to `folder`, which is None for a single file.
@@ -56,16 +41,12 @@ class Contents:
     folder: Path | None
     is_archive: bool = False
     captures: list[FoundCapture] = field(default_factory=list)
-    side_files: list[FoundSideFile] = field(default_factory=list)
+    side_files: dict[PurePosixPath, SideFile] = field(default_factory=dict)
     configs: list[InputFile] = field(default_factory=list)
     # The stores and archives in the folder, which are read only as inputs of their own.
     unopened: list[PurePosixPath] = field(default_factory=list)
-
-    def paths(self) -> list[Path]:
-        """List the files that are of use."""
-        captures = [file for capture in self.captures for file in (capture.file, *capture.parts)]
-        side_files = [side.file for side in self.side_files]
-        return [file.path for file in (*captures, *side_files, *self.configs)]
+    # Every file that is of use.
+    paths: list[Path] = field(default_factory=list)
 
 
 class Walker:
@@ -94,7 +75,7 @@ class Walker:
             return self._filled(contents, self._finder.under(folder))
         if found.kind is Kind.OTHER:
             raise InputError(name, found.reason, self.what_is_read())
-        if found.reader and found.reader.folder_entry == path.name:
+        if found.capture and found.capture.reader.folder_entry == path.name:
             around = self._finder.folder(path.parent, PurePosixPath(location.parent.name))
             if around and around.kind is Kind.CAPTURE:
                 self._workspace.log.report(PART_OF_FOLDER, source=location.name)
@@ -144,11 +125,12 @@ class Walker:
     def _add(self, contents: Contents, found: Found) -> None:
         if found.error:
             raise found.error
-        if found.reader:
-            first, *parts = found.files
-            contents.captures.append(FoundCapture(found.relative, found.reader, first, parts))
-        elif found.side_kind:
-            contents.side_files.append(FoundSideFile(found.relative, found.side_kind, *found.files))
+        if not found.reason:
+            contents.paths += [file.path for file in found.files]
+        if found.capture:
+            contents.captures.append(found.capture)
+        elif found.side_file:
+            contents.side_files[found.relative] = found.side_file
         elif found.kind is Kind.CONFIG:
             contents.configs += found.files
         else:

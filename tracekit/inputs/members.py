@@ -93,17 +93,17 @@ def _tar_member(archive: tarfile.TarFile, raw: IO[bytes], entry: tarfile.TarInfo
     if entry.issparse():
         return Member(entry.name, _sparse_blocks(archive, entry))
     if entry.isfile():
-        return Member(entry.name, _stored_blocks(raw, entry))
+        return Member(entry.name, _stored_blocks(raw, entry.offset_data, entry.size))
     if entry.islnk():
         return Member(entry.name, link=entry.linkname)
     return _symbolic_link(entry.name, entry.linkname) if entry.issym() else None
 
 
-def _stored_blocks(raw: IO[bytes], entry: tarfile.TarInfo) -> Iterator[bytes]:
+def _stored_blocks(raw: IO[bytes], start: int, size: int) -> Iterator[bytes]:
     """Copy the bytes directly, because tarfile drops the last block of a cut member."""
-    raw.seek(entry.offset_data)
-    for done in range(0, entry.size, _BLOCK_BYTES):
-        wanted = min(_BLOCK_BYTES, entry.size - done)
+    raw.seek(start)
+    for done in range(0, size, _BLOCK_BYTES):
+        wanted = min(_BLOCK_BYTES, size - done)
         yield (block := raw.read(wanted))
         if len(block) < wanted:
             raise EOFError(f"it ends at offset {raw.tell()}")
@@ -115,21 +115,16 @@ def _sparse_blocks(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator
 
 
 def _zip_members(path: Path) -> Iterator[Member]:
-    for member in _zip_entries(path):
-        name = member.name.replace("\\", "/")
-        if not name.endswith("/"):
-            yield replace(member, name=name)
-
-
-def _zip_entries(path: Path) -> Iterator[Member]:
     with path.open("rb") as file:
         try:
             archive = zipfile.ZipFile(file)
+            members: Iterator[Member] = (_zip_member(archive, each) for each in archive.infolist())
         except (zipfile.BadZipFile, NotImplementedError):
             file.seek(0)
-            yield from _members_from_front(file)
-        else:
-            yield from (_zip_member(archive, entry) for entry in archive.infolist())
+            members = _members_from_front(file)
+        for member in members:
+            if not (name := member.name.replace("\\", "/")).endswith("/"):
+                yield replace(member, name=name)
 
 
 def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Member:
@@ -162,16 +157,11 @@ def _members_from_front(file: IO[bytes]) -> Iterator[Member]:
         if header.flags.encrypted or not (is_deflated or is_sized):
             raise zipfile.BadZipFile(f"the member at offset {offset} needs the lost directory")
         name = header.name.decode("utf-8", "backslashreplace")
-        yield Member(name, _inflated(file) if is_deflated else _stored(file, header.size))
+        blocks = _inflated(file) if is_deflated else _stored_blocks(file, file.tell(), header.size)
+        yield Member(name, blocks)
         if header.flags.sizes_follow:
             start = file.tell()
             file.seek(start + max(0, file.read(_LONGEST_DESCRIPTOR + 4).find(b"PK\x03\x04")))
-
-
-def _stored(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while size and (block := file.read(min(size, _PACKED_BLOCK_BYTES))):
-        size -= len(block)
-        yield block
 
 
 def _inflated(file: IO[bytes]) -> Iterator[bytes]:

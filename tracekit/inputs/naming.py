@@ -8,7 +8,8 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from tracekit.errors import UsageError
-from tracekit.inputs.contents import Contents, FoundCapture
+from tracekit.inputs.contents import Contents
+from tracekit.inputs.walking import FoundCapture
 from tracekit.model.reading import SideFile
 
 DEFAULT_MACHINE = "host"
@@ -26,6 +27,9 @@ class NamedCapture:
     # As `Capture.symbol_folders`: the machine's folder, if it has one.
     folder: Mapping[Path, str]
     given_machine: str | None = None
+    # For a piece of a rotated capture, as in `PieceFile`.
+    times: tuple[int, int] | None = None
+    gap: tuple[int, int] | None = None
 
     @property
     def machine(self) -> str:
@@ -62,9 +66,8 @@ def name_captures(inputs: Sequence[Contents], machines: Mapping[str, str]) -> li
         for capture in contents.captures:
             place = _place(contents, capture.relative, wrapper, several_folders)
             captures.setdefault(place.path, (capture, place))
-        for side in contents.side_files:
-            place = _place(contents, side.relative, wrapper, several_folders)
-            side_files.append((SideFile(side.kind, side.file.name, side.file.unpacked), place))
+        for relative, side_file in contents.side_files.items():
+            side_files.append((side_file, _place(contents, relative, wrapper, several_folders)))
     sources = _shortest_names({p: _source_depth(*entry) for p, entry in captures.items()})
     folders = _shortest_names(
         {place.machine_folder: 1 for _, place in captures.values() if place.machine_folder}
@@ -163,14 +166,11 @@ def _side_files_for(
 def _with_given_machines(
     captures: list[NamedCapture], machines: Mapping[str, str]
 ) -> list[NamedCapture]:
+    given: dict[str, str] = {}
+    sources = [capture.source for capture in captures]
     for glob, machine in machines.items():
-        if not any(matches_source(glob, capture.source) for capture in captures):
-            sources = ", ".join(capture.source for capture in captures)
-            raise UsageError(f"--machine {glob} matches no source; the sources are {sources}")
-        captures = [
-            replace(capture, given_machine=machine)
-            if matches_source(glob, capture.source)
-            else capture
-            for capture in captures
-        ]
-    return captures
+        if not (matching := [source for source in sources if matches_source(glob, source)]):
+            listed = ", ".join(sources)
+            raise UsageError(f"--machine {glob} matches no source; the sources are {listed}")
+        given |= dict.fromkeys(matching, machine)
+    return [replace(capture, given_machine=given.get(capture.source)) for capture in captures]

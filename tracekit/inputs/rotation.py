@@ -14,8 +14,8 @@ from statistics import median_low
 from typing import TypeVar
 
 from tracekit.errors import InputError
-from tracekit.inputs.contents import FoundCapture
 from tracekit.inputs.series import SeriesName
+from tracekit.inputs.walking import FoundCapture
 from tracekit.model.rotation import Ends, Seam
 
 # Each CPU or interface has a buffer of its own, so neighbours overlap a little: by up to this

@@ -23,24 +23,15 @@ PACKED_COPY = Problem(
 
 
 @dataclass(frozen=True)
-class Member:
-    """A file of a stream. In a rotated one, `times` and `gap` are as in `PieceFile`."""
-
-    named: NamedCapture
-    times: tuple[int, int] | None = None
-    gap: tuple[int, int] | None = None
-
-
-@dataclass(frozen=True)
 class Stream:
     """It has the source and the machine of its first file. `series` is the pieces' common name."""
 
-    members: Sequence[Member]
+    members: Sequence[NamedCapture]
     series: str | None = None
 
     @property
     def source(self) -> str:
-        return self.members[0].named.source
+        return self.members[0].source
 
 
 def join_pieces(
@@ -51,7 +42,7 @@ def join_pieces(
     for named in captures:
         named.found.file.name = named.source
         homes[named.home][PurePosixPath(named.source)] = named
-    streams = {named.source: Stream([Member(named)]) for named in captures}
+    streams = {named.source: Stream([named]) for named in captures}
     for files in homes.values():
         for run in _runs(files, options.offset):
             stream = _stream(run, files)
@@ -62,13 +53,13 @@ def join_pieces(
                 if piece is not run[0]:
                     del streams[str(piece.path)]
             streams[stream.source] = stream
-    _report_packed_copies([m.named for stream in streams.values() for m in stream.members], log)
+    _report_packed_copies([each for stream in streams.values() for each in stream.members], log)
     return list(streams.values())
 
 
 def for_streams(options: Options, streams: Sequence[Stream]) -> Options:
     """Make `--offset` and `--reference` that name a piece name its stream."""
-    names = {member.named.source: each.source for each in streams for member in each.members}
+    names = {member.source: each.source for each in streams for member in each.members}
     offset = {names.get(source, source): ns for source, ns in options.offset.items()}
     reference = options.reference and names.get(options.reference, options.reference)
     return replace(options, offset=offset, reference=reference)
@@ -93,7 +84,7 @@ def _stream(run: Run, files: Mapping[PurePosixPath, NamedCapture]) -> Stream:
     pieces = [files[piece.path] for piece in run]
     given = next(filter(None, (named.given_machine for named in pieces)), None)
     members = [
-        Member(replace(named, given_machine=given), piece.ends.times, piece.gap)
+        replace(named, given_machine=given, times=piece.ends.times, gap=piece.gap)
         for named, piece in zip(pieces, run, strict=True)
     ]
     series, *others = {piece.name.series for piece in run}

@@ -14,7 +14,7 @@ from tracekit.formats.sidefiles.identify import identify_side_file
 from tracekit.inputs.files import InputFile, display_name, unreadable
 from tracekit.inputs.members import is_archive
 from tracekit.inputs.workspace import Workspace
-from tracekit.model.reading import Reader, SideKind
+from tracekit.model.reading import Reader, SideFile
 from tracekit.store.disk.manifest import is_store
 
 CONFIG_NAME = "tracekit.toml"
@@ -61,6 +61,14 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
+class FoundCapture:
+    relative: PurePosixPath
+    reader: Reader
+    file: InputFile
+    parts: Sequence[InputFile] = ()
+
+
+@dataclass(frozen=True)
 class Found:
     """A file or folder, and what it is. `reason` says why it is not read."""
 
@@ -70,8 +78,8 @@ class Found:
     reason: str = ""
     # One file, or all those of a capture that is a folder.
     files: Sequence[InputFile] = ()
-    reader: Reader | None = None
-    side_kind: SideKind | None = None
+    capture: FoundCapture | None = None
+    side_file: SideFile | None = None
     error: InputError | None = None
 
 
@@ -114,9 +122,9 @@ class Finder:
                 Kind.ARCHIVE, "it is an archive, which is read only when named as an input"
             )
         if reader := next((r for r in self.readers if r.recognises(file.head)), None):
-            return found(Kind.CAPTURE, reader=reader)
+            return found(Kind.CAPTURE, capture=FoundCapture(relative, reader, file))
         if side_kind := identify_side_file(relative.name, file.head):
-            return found(Kind.SIDE_FILE, side_kind=side_kind)
+            return found(Kind.SIDE_FILE, side_file=SideFile(side_kind, file.name, file.unpacked))
         return found(Kind.OTHER, _why_useless(file))
 
     def folder(self, folder: Path, relative: PurePosixPath) -> Found | None:
@@ -141,7 +149,8 @@ class Finder:
                 for path in (folder / entry, *(numbered[number] for number in sorted(numbered)))
             ]
             if numbered and reader.recognises(files[0].head):
-                return Found(relative, folder, Kind.CAPTURE, files=files, reader=reader)
+                capture = FoundCapture(relative, reader, files[0], files[1:])
+                return Found(relative, folder, Kind.CAPTURE, files=files, capture=capture)
         return None
 
 

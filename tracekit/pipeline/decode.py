@@ -13,7 +13,8 @@ from tracekit.columns.spool import Spool
 from tracekit.errors import InputError
 from tracekit.inputs.contents import UNREADABLE
 from tracekit.inputs.files import display_name, unreadable, watching, why_unread
-from tracekit.inputs.streams import Member, Stream
+from tracekit.inputs.naming import NamedCapture
+from tracekit.inputs.streams import Stream
 from tracekit.model.clocks import StatedClock
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.options import KeptEvents, Options
@@ -69,7 +70,7 @@ def decode(
 
 
 def _read(stream: Stream, sink: "_CaptureSink", options: Options, progress: Progress) -> None:
-    named = stream.members[0].named
+    named = stream.members[0]
     found = named.found
     if found.file.is_compressed:
         progress.begin(f"Unpacking {named.source}")
@@ -129,14 +130,14 @@ class _CaptureSink:
         self._stated: dict[str, StatedClock] = {}
         self._raw_ranges: dict[str, tuple[int, int]] = {}
 
-    def piece(self, member: Member) -> Piece:
+    def piece(self, member: NamedCapture) -> Piece:
         """Add a file of this stream. Its sink shares all with this one, but for its name."""
-        sink, source = copy(self), member.named.source
+        sink, source = copy(self), member.source
         sink._source = source
         self._descriptions[source] = {"_hostname": None}
         if member.times:
             self._decoded.piece_times[source] = member.times
-        return Piece(source, member.named.found.file.unpacked(), sink, member.gap)
+        return Piece(source, member.found.file.unpacked(), sink, member.gap)
 
     def emit(self, table: str, columns: Columns, clock: str | None = None) -> None:
         buffers, name = self._decoded.buffers, self._clock_name(clock)

@@ -133,7 +133,7 @@ def _load_captures(
     files = _placed(decoded, for_streams(options, streams), log)
     derived = DerivedTables(as_streams(files), derivations(options), log, decoded.spool)
     tables = as_files(derived, files)
-    paths = [*map(Path, inputs), *(path for found in contents for path in found.paths())]
+    paths = [*map(Path, inputs), *(path for found in contents for path in found.paths)]
     return _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)
 
 
@@ -141,7 +141,7 @@ def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker
     """Side files may come as inputs of their own, but each input must bring something."""
     has_captures = any(contents.captures for contents in found)
     for item, contents in zip(inputs, found, strict=True):
-        if not (has_captures and contents.paths()):
+        if not (has_captures and contents.paths):
             if walker.failures:
                 raise walker.failures[0]
             cause = NO_CAPTURE if contents.folder else "it is a side file, not a capture"

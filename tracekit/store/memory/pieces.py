@@ -13,9 +13,9 @@ from tracekit.columns.arrow import (
     codes_and_names,
     filtered,
     is_in,
-    is_valid,
     labels,
     narrowed,
+    null_if_negative,
     nullable,
     to_numpy,
 )
@@ -71,11 +71,10 @@ class _Joined(_View):
     def _packets(self, stream: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         for piece, before in self._streams.get(stream, {stream: 0}).items():
             for batch in self._files.scan("packets", schema, piece):
-                columns = dict(zip(schema.names, batch.columns, strict=True))
-                columns["source"] = conform(stream, TEXT, len(batch))
+                columns = {"source": conform(stream, TEXT, len(batch))}
                 if before and "frame" in schema.names:
                     columns["frame"] = nullable(to_numpy(batch["frame"]) + before)
-                yield _batch(columns, schema)
+                yield _with(batch, **columns)
 
 
 class _Parted(_View):
@@ -99,22 +98,17 @@ class _Parted(_View):
 
     def _by_piece(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         given, names = codes_and_names(batch["source"])
-        codes, frames, framed = (
-            given.copy(),
-            to_numpy(batch["frame"]).copy(),
-            is_valid(batch["frame"]),
-        )
+        codes, frames = given.copy(), to_numpy(batch["frame"]).copy()
         for code, stream in enumerate(list(names)):
             if pieces := self._streams.get(stream):
-                rows, before = (given == code) & framed, np.array(list(pieces.values()))
+                rows, before = (given == code) & (frames >= 0), np.array(list(pieces.values()))
                 piece = np.searchsorted(before, frames[rows]) - 1
                 codes[rows] = np.where(piece > 0, len(names) + piece - 1, code)
                 frames[rows] -= before[piece]
                 names += list(pieces)[1:]
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        columns |= {"source": labels(codes, names), "frame": nullable(frames, framed)}
-        return _batch(columns, batch.schema)
+        return _with(batch, source=labels(codes, names), frame=null_if_negative(frames))
 
 
-def _batch(columns: dict[str, pa.Array], schema: pa.Schema) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
+def _with(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
+    arrays = [columns.get(name, batch[name]) for name in batch.schema.names]
+    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
