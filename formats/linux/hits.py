@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, nullable, to_numpy
+from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import Fields, spread, take
 from tracekit.columns.strings import name_values
 from tracekit.formats.binary.interning import gather_text
@@ -71,12 +71,8 @@ def decode_hits(
     at `raw_at` in `data`. The other columns of `rows` go to the hits.
     """
     hit_rows = np.flatnonzero(kinds >= 0)
-    kinds = kinds[hit_rows]
-    counts = np.bincount(kinds)
-    order, ends = order_by(kinds), np.cumsum(counts)
     decoded = []
-    for kind in np.flatnonzero(counts).tolist():
-        ranks = order[ends[kind] - counts[kind] : ends[kind]]
+    for kind, ranks in rows_by_key(kinds[hit_rows]):
         own = take(rows, hit_rows[ranks]) | {"rank": ranks}
         raw = _RawData(data, big_endian, own.pop("raw_at"), own.pop("raw_size"))
         decoded.append(Hits(tracepoints[kind], own, raw.fields(tracepoints[kind])))

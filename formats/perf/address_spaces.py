@@ -8,6 +8,7 @@ a new one: until the call returns, call chains still lead into the old program.
 
 import re
 from array import array
+from typing import Any
 
 import numpy as np
 
@@ -102,50 +103,36 @@ class _Builder:
         self._build_ids = build_ids
         self._newest: dict[int, int] = {}
         self._files: dict[tuple[str, str], int] = {}
-        self._replay(records)
+        self._texts = records.texts
+        kinds = Record.FORK, Record.MMAP, Record.MMAP2, Record.KSYMBOL
+        columns = "type misc pid parent_pid start length file_offset flags name build_id"
+        for record in records.replay(kinds, columns):
+            self._add(record)
 
-    def _replay(self, records: TaskRecords) -> None:
-        texts = records.texts
-        for (
-            kind,
-            misc,
-            time,
-            pid,
-            parent,
-            start,
-            length,
-            offset,
-            flags,
-            name,
-            id_,
-        ) in records.replay(
-            (Record.FORK, Record.MMAP, Record.MMAP2, Record.KSYMBOL),
-            *("type", "misc", "time", "pid", "parent_pid", "start", "length", "file_offset"),
-            *("flags", "name", "build_id"),
-        ):
-            if kind == Record.FORK:
-                self._fork(time, pid, parent, misc)
-            elif kind == Record.KSYMBOL:
-                if not flags & _KSYMBOL_REMOVED:
-                    module = Module(texts[name], "kernel_module", start=start)
-                    self._map(_KERNEL_SPACE, time, start, length, self._number(module))
-            else:
-                build_id = texts[id_] if kind == Record.MMAP2 else ""
-                mode = misc & constants.MISC_MODE
-                if mode in (Mode.KERNEL, Mode.GUEST_KERNEL):
-                    self._map_kernel(mode, time, start, length, offset, texts[name], build_id)
-                elif mode != Mode.GUEST_USER:
-                    self._map_user(pid, misc, time, start, length, offset, texts[name], build_id)
+    def _add(self, record: Any) -> None:
+        if record.type == Record.FORK:
+            self._fork(record)
+        elif record.type == Record.KSYMBOL:
+            if not record.flags & _KSYMBOL_REMOVED:
+                module = Module(self._texts[record.name], "kernel_module", start=record.start)
+                self._map(_KERNEL_SPACE, record, record.length, self._number(module))
+        else:
+            build_id = self._texts[record.build_id] if record.type == Record.MMAP2 else ""
+            mode = record.misc & constants.MISC_MODE
+            if mode in (Mode.KERNEL, Mode.GUEST_KERNEL):
+                self._map_kernel(record, mode, self._texts[record.name], build_id)
+            elif mode != Mode.GUEST_USER:
+                self._map_user(record, self._texts[record.name], build_id)
 
-    def _fork(self, time: int, pid: int, parent: int, misc: int) -> None:
+    def _fork(self, fork: Any) -> None:
         """A process that was running before perf has all its mappings listed, so inherits none."""
-        if pid != parent:
-            inherits = not misc & constants.MISC_FORK_SYNTHESIZED
-            self._set_version(pid, time, self._newest.get(parent, -1) if inherits else -1)
+        if fork.pid != fork.parent_pid:
+            inherits = not fork.misc & constants.MISC_FORK_SYNTHESIZED
+            version = self._newest.get(fork.parent_pid, -1) if inherits else -1
+            self._set_version(fork.pid, fork.time, version)
 
-    def _map_kernel(
-        self, mode: int, time: int, start: int, length: int, offset: int, path: str, build_id: str
-    ) -> None:
+    def _map_kernel(self, mmap: Any, mode: int, path: str, build_id: str) -> None:
+        start, length, offset = mmap.start, mmap.length, mmap.file_offset
         image = _KERNEL_IMAGE.match(path)
         # The image's name ends with a symbol, whose address stands in place of the file offset.
         anchor = (image[1], offset) if image and image[1] and offset else None
@@ -167,43 +154,31 @@ class _Builder:
             module = Module(
                 path, "kernel_module", build_id or self._build_ids.get(path), start=start
             )
-        self._map(_KERNEL_SPACE, time, start, length, self._number(module))
+        self._map(_KERNEL_SPACE, mmap, length, self._number(module))
 
-    def _map_user(
-        self,
-        pid: int,
-        misc: int,
-        time: int,
-        start: int,
-        length: int,
-        offset: int,
-        path: str,
-        build_id: str,
-    ) -> None:
-        if path.startswith(_ANONYMOUS) and not misc & constants.MISC_MMAP_DATA:
-            module = Module(f"/tmp/perf-{pid}.map", "jit", pid=pid)
-            self._map(pid, time, start, length, self._number(module))
+    def _map_user(self, mmap: Any, path: str, build_id: str) -> None:
+        if path.startswith(_ANONYMOUS) and not mmap.misc & constants.MISC_MMAP_DATA:
+            module = Module(f"/tmp/perf-{mmap.pid}.map", "jit", pid=mmap.pid)
+            self._map(mmap.pid, mmap, mmap.length, self._number(module))
             return
         if (path, build_id) not in self._files:
             module = Module(path, "user", build_id or self._build_ids.get(path))
             self._files[path, build_id] = self._number(module)
         # Old kernels give the address of the vDSO as its offset.
-        bias = (0 if path == "[vdso]" else offset) - start
-        self._map(pid, time, start, length, self._files[path, build_id], bias)
+        bias = (0 if path == "[vdso]" else mmap.file_offset) - mmap.start
+        self._map(mmap.pid, mmap, mmap.length, self._files[path, build_id], bias)
 
     def _number(self, module: Module) -> int:
         return self.modules.setdefault(module, len(self.modules))
 
-    def _map(
-        self, space: int, time: int, start: int, size: int, module: int, bias: int = 0
-    ) -> None:
+    def _map(self, space: int, record: Any, size: int, module: int, bias: int = 0) -> None:
         if size:
-            self.first.append(start)
-            self.last.append(min(start + size - 1, _LAST_ADDRESS))
+            self.first.append(record.start)
+            self.last.append(min(record.start + size - 1, _LAST_ADDRESS))
             self.biases.append(bias & _LAST_ADDRESS)
             self.mapped_modules.append(module)
             self.previous.append(self._newest.get(space, -1))
-            self._set_version(space, time, len(self.first) - 1)
+            self._set_version(space, record.time, len(self.first) - 1)
 
     def _set_version(self, space: int, time: int, version: int) -> None:
         self._newest[space] = version

@@ -9,8 +9,7 @@ import numpy as np
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.quiet import QuietSink
 from tracekit.formats.perf.first_pass import FirstPass
-from tracekit.formats.perf.header import read_header
-from tracekit.formats.perf.metadata import Metadata
+from tracekit.formats.perf.metadata import Metadata, read_header
 from tracekit.model.rotation import Seam
 
 

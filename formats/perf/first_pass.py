@@ -4,26 +4,27 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from tracekit.columns.arrow import Mask
 from tracekit.columns.parallel import made_ahead
+from tracekit.errors import InputError
+from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import size_of
+from tracekit.formats.binary.records import MalformedError
 from tracekit.formats.linux.recording import MAX_TIME
 from tracekit.formats.perf import constants, layouts, limits, problems
 from tracekit.formats.perf.constants import Record
-from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.events import EventSet
 from tracekit.formats.perf.framing import Chunk, Flaw, Segment, payload_sizes, read_chunks
 from tracekit.formats.perf.losses import LossRecords
 from tracekit.formats.perf.metadata import METADATA_RECORDS, Metadata
 from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
 from tracekit.formats.perf.tasks import TaskRecords
 from tracekit.model.reading import Piece, Sink
-
-if TYPE_CHECKING:
-    from tracekit.formats.perf.compression import Unpacker
 
 _LAYOUTS = {
     Record.MMAP: layouts.MMAP,
@@ -41,6 +42,8 @@ _LAYOUTS = {
 _LEAST_SIZES = np.zeros(constants.SIMPLEPERF_RECORDS.stop, np.uint16)
 _LEAST_SIZES[list(_LAYOUTS)] = [size_of(layout) for layout in _LAYOUTS.values()]
 _KNOWN = (*constants.KERNEL_RECORDS, *constants.TOOL_RECORDS, *constants.SIMPLEPERF_RECORDS)
+# This much can unpack to 32 MB, which is held in memory before the expansion limit is checked.
+_FEED_BYTES = 1024
 
 
 class FirstPass:
@@ -55,10 +58,10 @@ class FirstPass:
         self.type_counts: Counter[int] = Counter()
         self._metadata, self._sink, self._files = metadata, sink, files
         self._event_set: EventSet | None = None
-        self._unpacker: Unpacker | None = None
+        self._unpacker: _Unpacker | None = None
         self._latest_time = self._piece_start = 0
         # The unpacker whose zstd stream the next one carries on.
-        self._earlier: Unpacker | None = None
+        self._earlier: _Unpacker | None = None
 
     @property
     def events(self) -> EventSet | None:
@@ -101,7 +104,9 @@ class FirstPass:
         self.record_count += len(chunk)
         others = chunk.take(~chunk.is_a(Record.SAMPLE))
         self._count(others)
-        self._read_metadata(segment, position, others)
+        for kind, record, offset in _each(segment, position, others, *METADATA_RECORDS):
+            with self._metadata.tolerating_damage():
+                self._metadata.add_record(kind, record, offset)
         if not unpacked:
             self._unpack(segment, position, others)
         if events := self.events:
@@ -117,17 +122,10 @@ class FirstPass:
         aux = payload_sizes(chunk.take(chunk.is_a(Record.AUXTRACE)))
         self._sink.report(problems.AUX_SKIPPED, min(sum(aux.tolist()), MAX_TIME))
 
-    def _read_metadata(self, segment: Segment, position: int, chunk: Chunk) -> None:
-        for kind, record, offset in _each(segment, position, chunk, *METADATA_RECORDS):
-            with self._metadata.tolerating_damage():
-                self._metadata.add_record(kind, record, offset)
-
     def _unpack(self, segment: Segment, position: int, chunk: Chunk) -> None:
         for packed in _each(segment, position, chunk, Record.COMPRESSED, Record.COMPRESSED2):
             if self._unpacker is None:
-                from tracekit.formats.perf.compression import Unpacker
-
-                self._unpacker = Unpacker(segment, self._metadata, self._sink, self._files)
+                self._unpacker = _Unpacker(segment, self._metadata, self._sink, self._files)
                 self._unpacker.carry_on(self._earlier)
             self._unpacker.add(*packed)
 
@@ -169,3 +167,48 @@ def _each(
         offsets = (position + chosen.offsets).tolist()
         for kind, offset, size in zip(chosen.types.tolist(), offsets, sizes.tolist(), strict=True):
             yield kind, segment.file.read(offset, size), offset
+
+
+class _Unpacker:
+    """Unpacks a segment's compressed records into a temporary file, which lasts as `files` does.
+
+    Together they are one zstd stream that is never ended, and a record inside can straddle two.
+    """
+
+    def __init__(self, packed: Segment, metadata: Metadata, sink: Sink, files: ExitStack) -> None:
+        self._packed, self._metadata, self._sink, self._files = packed, metadata, sink, files
+        self._path = Path(files.enter_context(TemporaryDirectory(prefix="tracekit-"))) / "records"
+        self._output = files.enter_context(self._path.open("wb"))
+        import zstandard
+
+        self._errors = MalformedError, zstandard.ZstdError
+        # Not `stream_writer`: it holds back output until more input comes, and so loses the end.
+        self._stream = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
+        self._broken = False
+
+    def carry_on(self, earlier: "_Unpacker | None") -> None:
+        if earlier and not earlier._broken:
+            self._stream = earlier._stream
+
+    def add(self, kind: int, record: bytes, offset: int) -> None:
+        if self._broken:
+            return
+        layout = layouts.COMPRESSED if kind == Record.COMPRESSED else layouts.COMPRESSED2
+        try:
+            content = self._metadata.parse(layout, record, "a record").content
+            for start in range(0, len(content), _FEED_BYTES):
+                self._write(self._stream.decompress(content[start : start + _FEED_BYTES]))
+        except self._errors:
+            self._broken = True
+            self._sink.report(problems.BAD_COMPRESSION, offset=offset, file=self._packed.name)
+
+    def finish(self) -> Segment:
+        self._output.flush()
+        file = self._files.enter_context(ByteFile(self._path))
+        return Segment(file, f"the zstd stream of {self._packed.name}", 0, file.size)
+
+    def _write(self, unpacked: bytes) -> None:
+        if self._output.tell() + len(unpacked) > limits.MAX_EXPANSION * self._packed.file.size:
+            cause = f"its zstd records pass the expansion limit of {limits.MAX_EXPANSION} times"
+            raise InputError(self._metadata.source, cause, "record without `-z`")
+        self._output.write(unpacked)

@@ -8,7 +8,7 @@ from tracekit.columns.rows import Fields, join, take
 from tracekit.formats.linux.recording import MAX_CPUS, Gaps
 from tracekit.formats.perf import constants, layouts, problems
 from tracekit.formats.perf.constants import Record
-from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.events import EventSet
 from tracekit.formats.perf.ordering import BlockIndex, Window
 from tracekit.model.reading import Sink
 
@@ -44,20 +44,18 @@ class LossRecords:
 
     def emit(self, index: BlockIndex, events: EventSet, sink: Sink) -> Gaps:
         """Fill `losses`, and return the gaps that may hide any kind of record."""
-        starts, ends, cpus = self._emit_records(index, events, sink)
         last, first = np.array(self.missing_pieces, np.int64).reshape(-1, 2).T
-        no_cpus = np.full(len(last), -1)
-        return Gaps(np.append(starts, last + 1), np.append(ends, first), np.append(cpus, no_cpus))
+        gaps = [(last + 1, first, np.full(len(last), -1))]
+        if self._parts:
+            gaps.insert(0, self._emit_records(index, events, sink))
+        return Gaps(*map(np.concatenate, zip(*gaps, strict=True)))
 
     def _emit_records(
         self, index: BlockIndex, events: EventSet, sink: Sink
-    ) -> tuple[Int64s, Int64s, Array]:
-        nothing = np.zeros(0, np.int64)
-        if not self._parts:
-            return nothing, nothing, nothing
+    ) -> tuple[Array, Array, Array]:
         rows = join(self._parts)
         lost = take(rows, rows["type"] == Record.LOST)
-        starts = _last_times_before(lost, index, events) if len(lost["time"]) else nothing
+        starts = _last_times_before(lost, index, events) if len(lost["time"]) else lost["time"]
         sink.report(problems.LOST_RECORDS, lost["count"].sum())
         dropped = take(rows, rows["type"] == Record.LOST_SAMPLES)
         # perf ends a file with untimed totals, which repeat what LOST records have said.

@@ -14,9 +14,10 @@ from itertools import pairwise
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import Fields, join, spread, take
 from tracekit.formats.perf.constants import Record
-from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.events import EventSet
 from tracekit.formats.perf.framing import Chunk, Segment, framer
 
 # A block ends at either size: its row in the index costs about 0.3% of the records' bytes.
@@ -162,8 +163,7 @@ class BlockIndex:
 
 def _groups(blocks: Fields, size: int) -> list[Fields]:
     filled = np.cumsum(blocks["size"]) // size
-    rows = np.split(np.arange(len(filled)), np.flatnonzero(np.diff(filled)) + 1)
-    return [take(blocks, group) for group in rows]
+    return [take(blocks, rows) for _, rows in rows_by_key(filled)] or [blocks]
 
 
 def _is_before(times: Int64s, numbers: Int64s, bound: Bound) -> Mask:

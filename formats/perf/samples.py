@@ -12,8 +12,7 @@ from tracekit.formats.binary.interning import Interner, intern_rows
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.linux.recording import MAX_CPUS
 from tracekit.formats.perf import constants, layouts
-from tracekit.formats.perf.events import Event, layout_of
-from tracekit.formats.perf.fields import EventFields, EventSet, LayoutPerEvent
+from tracekit.formats.perf.events import Event, EventFields, EventSet, LayoutPerEvent, layout_of
 from tracekit.formats.perf.framing import Chunk, bounded
 from tracekit.formats.perf.ordering import Window
 

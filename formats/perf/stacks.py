@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask
-from tracekit.columns.groups import distinct
+from tracekit.columns.groups import distinct, rows_by_key
 from tracekit.columns.rows import Fields, lookup, spread, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import Interner, first_rows, intern_rows
@@ -109,7 +109,6 @@ class Stacks:
         self._texts = Names()
         self._paths = self._texts.codes(map(module_name, spaces.modules))
         self._build_ids = self._texts.codes(module.build_id for module in spaces.modules)
-        self._is_kernel = np.array([module.kind == "kernel" for module in spaces.modules], np.int8)
         self._frame_symbols = np.zeros(0, np.int32)
         self._first_id = 0
 
@@ -155,10 +154,9 @@ class Stacks:
             modules, offsets = modules[new], offsets[new]
             symbols = np.full(len(new), -1, np.int32)
             # The resolver needs the kernel before the kernel's modules.
-            order = np.lexsort((modules, lookup(self._is_kernel, modules) != 1))
-            for rows in np.split(order, np.flatnonzero(np.diff(modules[order])) + 1):
-                if (module := modules[rows[0]]) >= 0:
-                    names = self._resolve(self._spaces.modules[module], offsets[rows])
-                    symbols[rows] = self._texts.encode(names)
+            known = [(module, rows) for module, rows in rows_by_key(modules) if module >= 0]
+            listed = self._spaces.modules
+            for module, rows in sorted(known, key=lambda each: listed[each[0]].kind != "kernel"):
+                symbols[rows] = self._texts.encode(self._resolve(listed[module], offsets[rows]))
             self._frame_symbols = np.concatenate([self._frame_symbols, symbols])
         return frames

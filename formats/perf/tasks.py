@@ -1,5 +1,6 @@
 """The records that say what threads were called and what their processes had mapped."""
 
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,13 +51,12 @@ class TaskRecords:
                     rows["build_id"] = self._build_ids(chosen.chunk)
                 self._parts[kind].append(rows)
 
-    def replay(self, kinds: tuple[Record, ...], *columns: str) -> Iterator[tuple[Any, ...]]:
-        """Yield some columns of some kinds of record, in time order. A missing column is 0."""
+    def replay(self, kinds: tuple[Record, ...], columns: str) -> Iterator[Any]:
+        """Yield some kinds of record in time order, as named tuples. A missing column is 0."""
+        names = ["number", "time", *columns.split()]
+        row = namedtuple("row", names)  # type: ignore[misc]
         parts = [
-            {
-                name: part.get(name, np.zeros(len(part["time"]), np.uint8))
-                for name in {"time", "number", *columns}
-            }
+            {name: part.get(name, np.zeros(len(part["time"]), np.uint8)) for name in names}
             for kind in kinds
             for part in self._parts[kind]
         ]
@@ -65,23 +65,22 @@ class TaskRecords:
             order = np.lexsort((rows["number"], rows["time"]))
             for start in range(0, len(order), _ROWS_AT_ONCE):
                 some = take(rows, order[start : start + _ROWS_AT_ONCE])
-                yield from zip(*(some[name].tolist() for name in columns), strict=True)
+                yield from map(row, *(column.tolist() for column in some.values()))
 
     def threads(self) -> Threads:
         """Follow COMM and FORK records. A new thread has its parent's name."""
         names: dict[int, str | None] = {IDLE_TID: "swapper"}
         changes = []
-        for kind, time, pid, tid, parent, name in self.replay(
-            (Record.COMM, Record.FORK), "type", "time", "pid", "tid", "parent_tid", "name"
-        ):
-            names[tid] = self.texts[name] if kind == Record.COMM else names.get(parent)
-            changes.append((tid, time, pid, names[tid]))
+        for task in self.replay((Record.COMM, Record.FORK), "type pid tid parent_tid name"):
+            is_named = task.type == Record.COMM
+            names[task.tid] = self.texts[task.name] if is_named else names.get(task.parent_tid)
+            changes.append((task.tid, task.time, task.pid, names[task.tid]))
         return Threads(changes)
 
     def cgroups(self) -> tuple[Names, Callable[[Array], Array]]:
         """Return the cgroups' paths, and a function from cgroup ids to codes among them."""
-        paths, listed = Names(), self.replay((Record.CGROUP,), "id", "name")
-        coded = [(id_, -1, paths.code(self.texts[name])) for id_, name in listed]
+        paths, listed = Names(), self.replay((Record.CGROUP,), "id name")
+        coded = [(each.id, -1, paths.code(self.texts[each.name])) for each in listed]
         history = History(*np.array(coded, np.int64).reshape(-1, 3).T)
         return (
             paths,

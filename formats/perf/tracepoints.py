@@ -8,8 +8,7 @@ from tracekit.formats.linux.hits import Hits, decode_hits
 from tracekit.formats.linux.interpreters.thread_states import SWITCH, SWITCH_RECORDS, State
 from tracekit.formats.perf import constants, layouts
 from tracekit.formats.perf.constants import EventType, Record
-from tracekit.formats.perf.events import Event
-from tracekit.formats.perf.fields import EventSet
+from tracekit.formats.perf.events import Event, EventSet
 from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.ordering import Window
 from tracekit.formats.perf.samples import Samples

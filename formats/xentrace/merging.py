@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.groups import rows_by_key
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.xentrace._framing import PAYLOAD_ROOM, Merger
 from tracekit.formats.xentrace.first_pass import FRAMING, FirstPass
@@ -77,12 +78,11 @@ class _Stream:
 
 def merged_chunks(file: ByteFile, found: FirstPass) -> Iterator[Chunk]:
     windows = found.windows[["cpu", "start", "stop"]]
-    windows = windows[np.argsort(windows["cpu"], kind="stable")]
-    cpus, firsts = np.unique(windows["cpu"], return_index=True)
+    cpus, by_cpu = zip(*rows_by_key(windows["cpu"]), strict=True)
     strays = {name: np.ascontiguousarray(found.strays[name]) for name in ("at", "time")}
-    streams = [_Stream(file, own, strays) for own in np.split(windows, firsts[1:])]
+    streams = [_Stream(file, windows[rows], strays) for rows in by_cpu]
     buffer_bytes = min(BUFFER_BYTES, ALL_BUFFERS_BYTES // len(cpus))
-    merger = Merger(FRAMING, found.headers, cpus.tolist(), buffer_bytes)
+    merger = Merger(FRAMING, found.headers, list(cpus), buffer_bytes)
     first = 0
     while not merger.finished:
         chunk = _next_chunk(merger, streams, first)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, labels
+from tracekit.columns.strings import name_values
 
 IDLE_DOMAIN = 0x7FFF
 # Ids from here on are not domains: they mean self, I/O, Xen, idle and so on.
@@ -31,8 +31,7 @@ class Names:
     def of(self, numbers: Array) -> pa.DictionaryArray:
         if numbers.max(initial=0) < len(self._table):
             return labels(numbers, self._table)
-        distinct, codes = np.unique(numbers, return_inverse=True)
-        return labels(codes, [self._name(number) for number in distinct.tolist()])
+        return name_values(numbers, self._name)
 
     def prefixed(self, prefix: str) -> "Names":
         known = {number: prefix + name for number, name in self.known.items()}

@@ -1,33 +1,24 @@
 """Rows of the format-neutral tables that each follow from a single record."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from tracekit.columns.arrow import Array, labels, null_if_negative
+from tracekit.columns.rows import join
 from tracekit.formats.xentrace import names
 from tracekit.formats.xentrace.decoding import Event
 from tracekit.formats.xentrace.layouts.scheduler import NO_SLICE_LIMIT
 from tracekit.model.reading import Columns
 
-
-@dataclass(frozen=True)
-class _Mark:
-    """What an event means in `_scheduler_marks`. `value` is the field that holds the value."""
-
-    kind: str
-    scheduler: str | None = None
-    value: str | None = None
-
-
+# Each event's kind in `_scheduler_marks`, its scheduler, and the field that holds its value.
 _MARKS = {
-    "sched_switch_in": _Mark("slice", value="slice_ns"),
-    "sched_switch_continue": _Mark("slice", value="slice_ns"),
-    "credit_boost_start": _Mark("boost", "credit"),
-    "credit_boost_end": _Mark("unboost", "credit"),
-    "credit_rate_limit": _Mark("rate_limit", "credit", "ran_ns"),
-    "credit2_rate_limit": _Mark("rate_limit", "credit2", "ran_ns"),
+    "sched_switch_in": ("slice", None, "slice_ns"),
+    "sched_switch_continue": ("slice", None, "slice_ns"),
+    "credit_boost_start": ("boost", "credit", None),
+    "credit_boost_end": ("unboost", "credit", None),
+    "credit_rate_limit": ("rate_limit", "credit", "ran_ns"),
+    "credit2_rate_limit": ("rate_limit", "credit2", "ran_ns"),
 }
 
 
@@ -39,8 +30,8 @@ def neutral_rows(events: Sequence[Event]) -> Iterator[tuple[str, Columns]]:
         elif event.name == "cpu_frequency":
             yield "counters", _frequencies(event)
     marked = [event for event in events if event.name in _MARKS]
-    for kind in dict.fromkeys(_MARKS[event.name].kind for event in marked):
-        marks = [_marks(event) for event in marked if _MARKS[event.name].kind == kind]
+    for kind in dict.fromkeys(_MARKS[event.name][0] for event in marked):
+        marks = [_marks(event) for event in marked if _MARKS[event.name][0] == kind]
         yield "_scheduler_marks", {"kind": kind, **_in_order(marks)}
 
 
@@ -70,12 +61,12 @@ def _frequencies(event: Event) -> Columns:
 
 
 def _marks(event: Event) -> dict[str, Array]:
-    mark = _MARKS[event.name]
+    _, scheduler_name, field = _MARKS[event.name]
     values = np.full(len(event), -1, np.int64)
-    if mark.value:
-        values[:] = event.fields[mark.value]
+    if field:
+        values[:] = event.fields[field]
         values[values == NO_SLICE_LIMIT] = -1
-    scheduler = names.SCHEDULERS.index(mark.scheduler) if mark.scheduler else -1
+    scheduler = names.SCHEDULERS.index(scheduler_name) if scheduler_name else -1
     return {
         "row": event.rows,
         "raw_ts": event.times,
@@ -89,7 +80,7 @@ def _marks(event: Event) -> dict[str, Array]:
 
 def _in_order(parts: Sequence[dict[str, Array]]) -> Columns:
     """Join the marks of several events, leaving out the idle domain's."""
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    joined = join(parts)
     order = np.argsort(joined.pop("row"), kind="stable")
     order = order[((joined["domain"] != names.IDLE_DOMAIN) & (joined["raw_ts"] >= 0))[order]]
     schedulers = labels(joined.pop("scheduler")[order], names.SCHEDULERS)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.groups import rows_by_key
 from tracekit.formats.sidefiles.xl import HostInfo
 from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace.decoding import Event
@@ -56,10 +57,9 @@ class RateEstimator:
     def estimate(self) -> Rate | None:
         if not self._parts:
             return None
-        switches = np.concatenate(self._parts, axis=1)
-        switches = switches[:, np.argsort(switches[0], kind="stable")]
-        by_cpu = np.split(switches, np.flatnonzero(np.diff(switches[0])) + 1, axis=1)
-        rates = [self._rate_of(times, ran) for _, times, ran in by_cpu if len(ran) > _FEWEST_RUNS]
+        cpus, times, ran = np.concatenate(self._parts, axis=1)
+        by_cpu = [rows for _, rows in rows_by_key(cpus) if len(rows) > _FEWEST_RUNS]
+        rates = [self._rate_of(times[rows], ran[rows]) for rows in by_cpu]
         return min(filter(None, rates), key=lambda rate: rate.error_ppm, default=None)
 
     def _rate_of(self, times: Int64s, ran: Int64s) -> Rate | None:

@@ -14,8 +14,7 @@ from tracekit.formats.xentrace import names, problems
 from tracekit.formats.xentrace.decoding import Decoder, Event
 from tracekit.formats.xentrace.dialect import Dialect, find_dialect
 from tracekit.formats.xentrace.fields import public_fields
-from tracekit.formats.xentrace.first_pass import FirstPass, scan
-from tracekit.formats.xentrace.gaps import find_gaps
+from tracekit.formats.xentrace.first_pass import FirstPass, find_gaps, scan
 from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.merging import Chunk, merged_chunks
 from tracekit.formats.xentrace.neutral import neutral_rows

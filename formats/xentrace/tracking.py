@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, labels, null_if_negative
+from tracekit.columns.strings import name_values
 from tracekit.formats.xentrace import problems
 from tracekit.formats.xentrace._framing import Numbering
 from tracekit.formats.xentrace._tracking import Action, Tracker
@@ -90,18 +91,13 @@ class Vcpus:
 
     def tracks(self, numbers: Array, cpus: Array, what: str) -> pa.DictionaryArray:
         """Name a track for each row's vCPU, or for its CPU where the vCPU is unknown."""
-        count = len(self._domains) - 1
-        places = numbers.astype(np.intp)
-        if places.min(initial=0) < 0:
-            places = np.where(places >= 0, places, cpus.astype(np.intp) + count)
-        is_used = np.bincount(places) > 0
-        names = [
-            f"d{self._domains[place]}v{self._vcpus[place]} {what}"
-            if place < count
-            else f"pCPU {place - count} {what}"
-            for place in np.flatnonzero(is_used).tolist()
-        ]
-        return labels((np.cumsum(is_used, dtype=np.int32) - 1).take(places), names)
+
+        def name(place: int) -> str:
+            if place < 0:
+                return f"pCPU {~place} {what}"
+            return f"d{self._domains[place]}v{self._vcpus[place]} {what}"
+
+        return name_values(np.where(numbers >= 0, numbers, ~cpus), name)
 
 
 class Tracking:
