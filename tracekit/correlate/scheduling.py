@@ -25,6 +25,7 @@ from tracekit.columns.rows import NONE, Rows
 from tracekit.columns.spool import Spool, SpooledRows
 from tracekit.columns.strings import Names, map_to_ids
 from tracekit.model.clocks import RelativeErrors
+from tracekit.model.schema import TEXT
 from tracekit.model.tables import Tables
 from tracekit.model.topology import VCPU_TABLES, Topology
 
@@ -42,7 +43,7 @@ _DEFAULT_RATE_LIMIT_NS = MILLISECOND
 # Sets the keys of Xen's physical CPUs apart from those of dom0's kernel, which are vCPUs.
 _XEN_CPUS = 1 << 24
 
-AnyRows = TypeVar("AnyRows", bound=Rows)
+AnyRows = TypeVar("AnyRows", bound="Intervals")
 
 
 class State(IntEnum):
@@ -60,6 +61,8 @@ class State(IntEnum):
 
 @dataclass(frozen=True)
 class Intervals(Rows):
+    """Rows of a table, as numbers. Fields are named after its columns; one it lacks is `NONE`."""
+
     start: Int64s
     end: Int64s
     source: Int64s
@@ -85,7 +88,7 @@ class Intervals(Rows):
 @dataclass(frozen=True)
 class VcpuRows(Intervals):
     vcpu: Int64s
-    previous: Int64s
+    prev_state: Int64s
 
     def is_held_up(self, rows: Int64s) -> Mask:
         """Tell whether a vCPU had work in these rows, and no physical CPU."""
@@ -102,26 +105,17 @@ class ThreadRows(Intervals):
 
 
 @dataclass(frozen=True)
-class Marks(Rows):
-    """Rows of `_scheduler_marks`. `machine` is the vCPU's; `kind` indexes the kinds asked for."""
+class Marks(Intervals):
+    """Rows of `_scheduler_marks`. `machine` is the vCPU's."""
 
-    ts: Int64s
-    kind: Int64s
-    machine: Int64s
     vcpu: Int64s
-    cpu: Int64s
     value: Int64s
-    is_credit: Int64s
+    kind: Int64s
+    scheduler: Int64s
 
     def by_vcpu(self) -> Timeline:
         """Each mark holds until the vCPU's next."""
-        return Timeline(key_of(self.machine, self.vcpu), self.ts, np.full(len(self), FOREVER))
-
-
-@dataclass(frozen=True)
-class NetEvents(Rows):
-    ts: Int64s
-    thread: Int64s
+        return Timeline(key_of(self.machine, self.vcpu), self.start, np.full(len(self), FOREVER))
 
 
 @dataclass(frozen=True)
@@ -142,6 +136,8 @@ class StateIndex:
         # By machine and source: the clock error between the machine's packets and the source, or
         # `NONE` if nothing bounds it.
         self.errors = _clock_errors(tables, self.topology)
+        # Numbers all text. The machines come first, by their own numbers.
+        self.names = Names(self.topology.names)
         self._spool = Spool()
         self._blocks: dict[tuple[str, ...], list[tuple[int, Int64s, SpooledRows]]] = {}
 
@@ -176,76 +172,45 @@ class Scheduling:
 
     def __init__(self, index: StateIndex, stretches: Stretches) -> None:
         self._index, self._topology, self._stretches = index, index.topology, stretches
-        # Numbers the names of threads and holders. The machines come first, by their own numbers.
-        self.names = Names(index.topology.names)
+        self.names = index.names
+
+    def read(self, kind: type[AnyRows], /, *tables: str, **wanted: Sequence[str]) -> AnyRows:
+        """Fetch the rows of some tables whose text columns have one of the `wanted` values."""
+        names, parts = [field.name for field in fields(kind)][4:], []
+        for table in tables:
+            known = {name.lstrip("_"): name for name in self._index.tables.schema(table).names}
+            columns = [known[name] for name in {"dur", "domain", *names, *wanted} & known.keys()]
+            for source, batch in self._index.read(table, sorted(columns), self._stretches):
+                rows = batch
+                for name, values in wanted.items():
+                    rows = filtered(rows, is_in(rows[name], *values))
+                machines = np.full(len(rows), self._topology.machine_of_source[source])
+                if "vcpu" in names:
+                    machines = self._topology.guest_numbers(machines, to_numpy(rows["domain"]))
+                numbers = (self._numbers(rows, known.get(name)) for name in names)
+                parts.append(kind(*spans_of(rows), np.full(len(rows), source), machines, *numbers))
+        return _with_none(kind, parts)
+
+    def _numbers(self, rows: pa.RecordBatch, name: str | None) -> Int64s:
+        if name is None:
+            return np.full(len(rows), NONE)
+        if name.endswith("state"):
+            numbers = map_to_ids(lambda s: State.__members__.get(str(s).upper(), NONE), rows[name])
+        else:
+            numbers = (self.names.encode if rows[name].type == TEXT else to_numpy)(rows[name])
+        return numbers.astype(np.int64, copy=False)
 
     @cached_property
     def vcpus(self) -> VcpuRows:
         """Blocked vCPUs are left out: a packet never waits for one."""
-        columns = ["domain", "vcpu", "cpu", "state", "prev_state"]
-        parts = [
-            VcpuRows(
-                *_interval(rows, source),
-                self._domains(source, rows),
-                _integers(rows["cpu"]),
-                _states(rows["state"]),
-                _integers(rows["vcpu"]),
-                _states(rows["prev_state"]),
-            )
-            for table in VCPU_TABLES
-            for source, batch in self._read(table, ["dur", *columns])
-            for rows in [batch.filter(~is_in(batch["state"], "blocked"))]
-        ]
-        return _with_none(VcpuRows, parts)
+        return self.read(VcpuRows, *VCPU_TABLES, state=("running", "runnable", "offline", "lost"))
 
     @cached_property
     def threads(self) -> ThreadRows:
-        columns = ["dur", "cpu", "state", "pid", "tid", "comm", "waker_tid", "_waker_cpu"]
-        parts = [
-            ThreadRows(
-                *_interval(rows, source),
-                np.full(len(rows), self._topology.machine_of_source[source]),
-                _integers(rows["cpu"]),
-                _states(rows["state"]),
-                _integers(rows["pid"]),
-                _integers(rows["tid"]),
-                self.names.encode(rows["comm"]).astype(np.int64),
-                _integers(rows["waker_tid"]),
-                _integers(rows["_waker_cpu"]),
-            )
-            for source, rows in self._read("thread_states", columns)
-        ]
-        return _with_none(ThreadRows, parts)
+        return self.read(ThreadRows, "thread_states")
 
     def marks(self, *kinds: str) -> Marks:
-        columns = ["kind", "scheduler", "domain", "vcpu", "cpu", "value"]
-        parts = [
-            Marks(
-                to_numpy(rows["ts"]),
-                map_to_ids(kinds.index, rows["kind"]),
-                self._domains(source, rows),
-                _integers(rows["vcpu"]),
-                _integers(rows["cpu"]),
-                _integers(rows["value"]),
-                is_in(rows["scheduler"], "credit").astype(np.int64),
-            )
-            for source, batch in self._read("_scheduler_marks", columns)
-            for rows in [batch.filter(is_in(batch["kind"], *kinds))]
-        ]
-        return _with_none(Marks, parts)
-
-    def slices(self, category: str) -> Intervals:
-        """Return the rows of `slices` in one category."""
-        return self._intervals("slices", category=category)
-
-    def net_events(self, *kinds: str) -> NetEvents:
-        machines = self._topology.machine_of_source
-        parts = [
-            NetEvents(to_numpy(rows["ts"]), key_of(machines[[source]], to_numpy(rows["tid"])))
-            for source, batch in self._read("_net_events", ["kind", "tid"])
-            for rows in [batch.filter(is_in(batch["kind"], *kinds))]
-        ]
-        return _with_none(NetEvents, parts)
+        return self.read(Marks, "_scheduler_marks", kind=kinds)
 
     @cached_property
     def by_vcpu(self) -> Timeline:
@@ -293,14 +258,16 @@ class Scheduling:
         cpus = self.physical_cpu(limits.machine, limits.cpu)
         # Only credit logs what is left of the limit, as a slice. No logged run exceeds the limit.
         granted = limits.value.max(initial=_DEFAULT_RATE_LIMIT_NS) - limits.value
-        if (is_credit := limits.is_credit > 0).any():
+        if (is_credit := limits.scheduler == self.names.code("credit")).any():
             slices = self.marks("slice")
             holders = key_of(limits.machine, limits.vcpu)
             # Time is reversed to find the first one: a short rest is soon followed by a full slice.
-            found = slices[replace(slices, ts=-slices.ts).by_vcpu().at(holders, -limits.ts)]
-            is_logged = is_credit & (found.ts <= limits.ts + DECISION_NS) & (found.value >= 0)
+            found = slices[
+                replace(slices, start=-slices.start).by_vcpu().at(holders, -limits.start)
+            ]
+            is_logged = is_credit & (found.start <= limits.start + DECISION_NS) & (found.value >= 0)
             granted = np.where(is_logged, found.value, granted)
-        return Timeline(cpus, limits.ts - DECISION_NS, limits.ts + granted + DECISION_NS)
+        return Timeline(cpus, limits.start - DECISION_NS, limits.start + granted + DECISION_NS)
 
     def was_traced(self, cpus: Int64s, starts: Int64s, ends: Int64s) -> Mask:
         """Tell whether a physical CPU's records are whole, so that no run means idle."""
@@ -316,29 +283,11 @@ class Scheduling:
 
     @cached_property
     def _cpu_coverage(self) -> list[Timeline]:
-        hypervisors = [self._topology.sources.index(s) for s in self._topology.hypervisor_of_source]
+        recorded, lost = (self.read(Intervals, table) for table in ("_physical_cpus", "losses"))
         return [
-            rows.timeline(
-                self.physical_cpu(rows.machine, rows.cpu), np.isin(rows.source, hypervisors)
-            )
-            for rows in map(self._intervals, ("_physical_cpus", "losses"))
+            rows.timeline(self.physical_cpu(rows.machine, rows.cpu))
+            for rows in (recorded, lost[np.isin(lost.source, recorded.source)])
         ]
-
-    def _intervals(self, table: str, category: str | None = None) -> Intervals:
-        parts = []
-        for source, batch in self._read(table, ["dur", "cpu", *(["category"] if category else [])]):
-            rows = filtered(batch, is_in(batch["category"], category)) if category else batch
-            machines = np.full(len(rows), self._topology.machine_of_source[source])
-            cpus, states = _integers(rows["cpu"]), np.full(len(rows), NONE)
-            parts.append(Intervals(*_interval(rows, source), machines, cpus, states))
-        return _with_none(Intervals, parts)
-
-    def _domains(self, source: int, rows: pa.RecordBatch) -> Int64s:
-        hosts = np.full(len(rows), self._topology.machine_of_source[source])
-        return self._topology.guest_numbers(hosts, to_numpy(rows["domain"]))
-
-    def _read(self, table: str, columns: Sequence[str]) -> Iterator[tuple[int, pa.RecordBatch]]:
-        return self._index.read(table, columns, self._stretches)
 
 
 def spans_of(rows: pa.RecordBatch) -> tuple[Int64s, Int64s]:
@@ -362,18 +311,6 @@ def _clock_errors(tables: Tables, topology: Topology) -> Int64s:
             if bounds and None not in bounds:
                 errors[machine, source] = max(filter(None, bounds), default=0)
     return errors
-
-
-def _interval(rows: pa.RecordBatch, source: int) -> tuple[Int64s, Int64s, Int64s]:
-    return *spans_of(rows), np.full(len(rows), source)
-
-
-def _integers(column: pa.Array) -> Int64s:
-    return to_numpy(column).astype(np.int64, copy=False)
-
-
-def _states(column: pa.Array) -> Int64s:
-    return map_to_ids(lambda name: State.__members__.get(str(name).upper(), NONE), column)
 
 
 def _with_none(kind: type[AnyRows], parts: list[AnyRows]) -> AnyRows:

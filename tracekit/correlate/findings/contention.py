@@ -5,9 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask
-from tracekit.columns.groups import distinct_by_hash
-from tracekit.correlate.findings.cases import Finding, commonest, split_by
-from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS, Delays
+from tracekit.correlate.findings.cases import (
+    SHORTEST_DELAY_NS,
+    Delays,
+    Finding,
+    commonest,
+    split_by,
+)
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.text import and_others, format_latency, format_percent
 
@@ -62,8 +66,7 @@ class XenFindings:
 
     def _split(self, chosen: Mask, *columns: Int64s) -> Iterator[Int64s]:
         rows = np.flatnonzero(self._delays.matter(chosen))
-        groups, firsts = distinct_by_hash(*(column[rows] for column in columns))
-        return (rows[groups == group] for group in range(len(firsts)))
+        return (rows[own] for own in split_by(*(column[rows] for column in columns)))
 
     def _slice_wait(self, rows: Int64s) -> Finding:
         evidence, delays = self._evidence, self._delays[rows]
@@ -122,7 +125,7 @@ def thread_findings(
     delays: Delays, machines: Sequence[str], comms: Sequence[str]
 ) -> Iterator[Finding]:
     """One for each waiting program, naming the holder that cost it most."""
-    for own in split_by(delays, delays.machine, delays.comm):
+    for own in map(delays.take, split_by(delays.machine, delays.comm)):
         machine = machines[own.machine[0]]
         waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
         held = np.bincount(own.holder_comm, own.dur)

@@ -8,9 +8,8 @@ from tracekit.columns.arrow import null_if_negative
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import Names
 from tracekit.correlate.findings import network
-from tracekit.correlate.findings.cases import Finding
+from tracekit.correlate.findings.cases import Finding, read_delays
 from tracekit.correlate.findings.contention import XenFindings, thread_findings
-from tracekit.correlate.findings.delays import read_delays
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
 from tracekit.model.tables import DerivedSink

@@ -15,7 +15,7 @@ from tracekit.columns.intervals import (
     key_of,
 )
 from tracekit.columns.rows import NONE
-from tracekit.correlate.findings.delays import Delays
+from tracekit.correlate.findings.cases import Delays
 from tracekit.correlate.scheduling import DECISION_NS, Marks, Scheduling, State, StateIndex
 
 # The longest slice that Xen grants: the upper limit of `sched_credit_tslice_ms`.
@@ -25,8 +25,6 @@ _FULL_SLICE = 0.9
 # A vCPU that has not slept for a whole accounting period of the credit scheduler is CPU-bound.
 _CPU_BOUND_NS = 30 * MILLISECOND
 _GRANT_KINDS = ("slice", "rate_limit")
-_BOOST_KINDS = ("boost", "unboost")
-_BOOST, _UNBOOST = range(len(_BOOST_KINDS))
 
 
 class Evidence:
@@ -47,7 +45,8 @@ class Evidence:
         self._holders = key_of(self.holder.machine, self.holder.vcpu)
 
         # A priority can last for any time, and its marks are few.
-        self._boosts = Scheduling(index, ALWAYS).marks(*_BOOST_KINDS)
+        self._boosts = Scheduling(index, ALWAYS).marks("boost", "unboost")
+        self._boost = index.names.code("boost")
         self._priorities = self._boosts.by_vcpu()
 
     @cached_property
@@ -64,7 +63,7 @@ class Evidence:
 
     @cached_property
     def was_woken(self) -> Mask:
-        was_woken: Mask = self.waiter.previous == State.BLOCKED
+        was_woken: Mask = self.waiter.prev_state == State.BLOCKED
         return was_woken
 
     @cached_property
@@ -75,11 +74,11 @@ class Evidence:
         """
         holder, scheduling = self.holder, self._scheduling
         last, was_chosen = self._last_slices(holder.end - DECISION_NS)
-        is_logged = (last.value > 0) & (last.ts >= holder.start - DECISION_NS)
+        is_logged = (last.value > 0) & (last.start >= holder.start - DECISION_NS)
         next_state = scheduling.vcpus.state[scheduling.by_vcpu.at(self._holders, holder.end)]
         is_full = np.where(
             is_logged,
-            holder.end - last.ts >= _FULL_SLICE * last.value,
+            holder.end - last.start >= _FULL_SLICE * last.value,
             next_state == State.RUNNABLE,
         )
         return is_full & (was_chosen | ~is_logged), np.where(
@@ -90,7 +89,7 @@ class Evidence:
     def lacked_boost(self) -> Mask:
         """A vCPU that still has BOOST gets no mark as it wakes, and queues only behind BOOST."""
         mark = self._boosts[self._priorities.at(self._waiters, self.waiter.start + DECISION_NS)]
-        kept_it = (mark.kind == _BOOST) & self._holder_was_boosted
+        kept_it = (mark.kind == self._boost) & self._holder_was_boosted
         lacked: Mask = self.logs_boosts & self.was_woken & ~self._was_boosted & ~kept_it
         return lacked
 
@@ -103,15 +102,17 @@ class Evidence:
         """
         mark = self._boosts[self._priorities.at(self._waiters, self.waiter.end - 1)]
         last, was_chosen = self._last_slices(self.delays.ts + self.delays.dur // 2)
-        was_preferred = was_chosen & (last.ts >= self.waiter.start)
-        is_demoted: Mask = (mark.kind == _UNBOOST) | (was_preferred & ~self._holder_was_boosted)
+        was_preferred = was_chosen & (last.start >= self.waiter.start)
+        is_demoted: Mask = (mark.kind == self._index.names.code("unboost")) | (
+            was_preferred & ~self._holder_was_boosted
+        )
         return self.was_woken & self._was_boosted & is_demoted
 
     @cached_property
     def holder_was_migrated(self) -> Mask:
         """Tell whether the holder owed its BOOST to changing CPU, and not to any wake-up."""
         scheduling, vcpus = self._scheduling, self._scheduling.vcpus
-        boosted_at = self._boosts.ts[self._holder_priority]
+        boosted_at = self._boosts.start[self._holder_priority]
         before = vcpus[scheduling.runs_by_vcpu.latest(self._holders, boosted_at - 1)]
         has_moved: Mask = (before.cpu != NONE) & (before.cpu != self.holder.cpu)
         is_recent: Mask = self.holder.start - boosted_at < _CPU_BOUND_NS
@@ -134,7 +135,7 @@ class Evidence:
     def _last_slices(self, times: Int64s) -> tuple[Marks, Mask]:
         """Return the holder's last slice by each time, and whether it was won, not rate-limited."""
         last, kept = (marks[index.at(self._holders, times)] for marks, index in self._grants)
-        is_limited = (kept.machine != NONE) & (kept.ts >= last.ts - DECISION_NS)
+        is_limited = (kept.machine != NONE) & (kept.start >= last.start - DECISION_NS)
         return last, (last.machine != NONE) & ~is_limited
 
     @cached_property
@@ -151,8 +152,12 @@ class Evidence:
         woke, (limits, by_holder) = self.waiter.start, self._grants[-1]
         mark = self._boosts[self._priorities.at(self._waiters, woke + DECISION_NS)]
         limit = limits[by_holder.at(self._holders, woke + DECISION_NS)]
-        outranked = (limit.is_credit > 0) & (limit.ts >= woke)
-        was_boosted: Mask = (mark.kind == _BOOST) & (outranked | (mark.ts >= woke - DECISION_NS))
+        outranked = (limit.scheduler == self._scheduling.names.code("credit")) & (
+            limit.start >= woke
+        )
+        was_boosted: Mask = (mark.kind == self._boost) & (
+            outranked | (mark.start >= woke - DECISION_NS)
+        )
         return was_boosted
 
     @cached_property
@@ -165,13 +170,15 @@ class Evidence:
         """Accounting ends a busy vCPU's BOOST without a record, so an old mark proves nothing."""
         mark = self._boosts[self._holder_priority]
         chosen_at = np.maximum(self.waiter.start, self.holder.start)
-        is_recent = np.maximum(mark.ts, self._holder_woke(chosen_at)) >= chosen_at - _CPU_BOUND_NS
-        was_boosted: Mask = (mark.kind == _BOOST) & is_recent
+        is_recent = (
+            np.maximum(mark.start, self._holder_woke(chosen_at)) >= chosen_at - _CPU_BOUND_NS
+        )
+        was_boosted: Mask = (mark.kind == self._boost) & is_recent
         return was_boosted
 
     def _holder_woke(self, times: Int64s) -> Int64s:
         """Return when the holder last woke by each time, or long ago."""
         vcpus = self._scheduling.vcpus
-        wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.previous == State.BLOCKED)
+        wakes = vcpus.timeline(key_of(vcpus.machine, vcpus.vcpu), vcpus.prev_state == State.BLOCKED)
         wake = wakes.latest(self._holders, times)
         return np.where(wake == NONE, -FOREVER, vcpus.start[wake])

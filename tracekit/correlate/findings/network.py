@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names, filtered, is_in, to_numpy
 from tracekit.columns.rows import NONE, changes
-from tracekit.correlate.findings.cases import Cases, Finding, commonest, split_by
-from tracekit.correlate.findings.delays import SHORTEST_DELAY_NS
+from tracekit.correlate.findings.cases import SHORTEST_DELAY_NS, Cases, Finding, commonest, split_by
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
 from tracekit.text import counted, format_endpoint, format_latency
@@ -38,7 +37,9 @@ def drops(tables: Tables) -> Iterator[Finding]:
     places = ("_last_point", "_missed_point", "drop_reason")
     rows = _journeys(tables, "outcome", [*_CASE_COLUMNS, *places])
     machines = _machines_of_points(tables)
-    for cases in split_by(_cases(rows), *(codes_and_names(rows[name])[0] for name in places)):
+    for cases in map(
+        _cases(rows).take, split_by(*(codes_and_names(rows[name])[0] for name in places))
+    ):
         seen, missed, reason = (rows[name][cases.row[0]].as_py() for name in places)
         where = f"between {seen} and {missed}" if missed else f"after {seen}"
         because = f"; the kernel says {reason}" if reason else ""
@@ -76,7 +77,7 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
     delays = delays[is_pending & (repeats.ts - starts >= SHORTEST_DELAY_NS)]
     points, names = codes_and_names(rows["_first_point"])
     machines = _machines_of_points(tables)
-    for cases in split_by(delays, points[delays.row]):
+    for cases in map(delays.take, split_by(points[delays.row])):
         point = names[points[cases.row[0]]]
         worst = np.searchsorted(repeats.exchange, commonest(cases.exchange))
         (server,) = exchanges.slice(worst, 1).to_pylist()

@@ -46,7 +46,6 @@ class Hops(Rows):
     is_sending: Mask
     is_turn: Mask
     is_bounded: Mask
-    has_handover: Mask
     handover: Int64s
     # The same for all hops between the same two points.
     step: Int64s
@@ -74,7 +73,6 @@ def read_hops(rows: pa.RecordBatch, tables: Tables, topology: Topology) -> Hops:
         is_in(rows["kind"], "turn", "request_rest", "reply_rest"),
         is_in(rows["kind"], "turn"),
         is_valid(rows["error_ns"]),
-        is_valid(rows["_handover_ts"]),
         to_numpy(rows["_handover_ts"]),
         first.point * len(points) + last.point,
     )

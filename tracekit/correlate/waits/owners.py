@@ -13,7 +13,7 @@ from tracekit.columns.arrow import Int64s, Mask, codes_and_names
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Rows, marked, ranges
-from tracekit.correlate.scheduling import DECISION_NS, PROMPT_NS, Scheduling, State
+from tracekit.correlate.scheduling import DECISION_NS, PROMPT_NS, Scheduling, State, ThreadRows
 from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
@@ -71,10 +71,16 @@ def _program_sends(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduli
     """
     if not len(rows := np.flatnonzero(asked & (hops.last.tid != NONE))):
         return np.zeros(len(hops), np.bool_)
-    sends, receipts = scheduling.net_events("queue", "transmit"), scheduling.net_events("receive")
-    busy = Timeline(receipts.thread, receipts.ts, receipts.ts + DECISION_NS)
-    senders = np.where(busy.at(sends.thread, sends.ts) == NONE, sends.thread, NONE)
-    sent = Timeline(senders, sends.ts - DECISION_NS, sends.ts + DECISION_NS)
+    sends, receipts = (
+        scheduling.read(ThreadRows, "_net_events", kind=kinds)
+        for kinds in (("queue", "transmit"), ("receive",))
+    )
+    threads = key_of(sends.machine, sends.tid)
+    busy = Timeline(
+        key_of(receipts.machine, receipts.tid), receipts.start, receipts.end + DECISION_NS
+    )
+    senders = np.where(busy.at(threads, sends.start) == NONE, threads, NONE)
+    sent = Timeline(senders, sends.start - DECISION_NS, sends.end + DECISION_NS)
     ends = hops.last[rows]
     has_sent = sent.at(key_of(ends.machine, ends.tid), ends.ts) != NONE
     return _by_majority(hops, rows, np.where(has_sent, 1, -1), tables)

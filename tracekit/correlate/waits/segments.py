@@ -54,7 +54,7 @@ def cut_into_segments(
     crosses = first.machine != last.machine
     hosts = topology.host[last.machine]
     is_local = (hosts != NONE) & (hosts == topology.host[first.machine]) & hops.is_bounded
-    is_handed = crosses & is_local & hops.has_handover
+    is_handed = crosses & is_local & (hops.handover != NONE)
     is_shared, is_remote = crosses & is_local & ~is_handed, crosses & ~is_local
     sending = hops.is_sending & ~crosses
     machine = np.where(sending, owners.machine, last.machine)

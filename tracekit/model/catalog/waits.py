@@ -83,7 +83,7 @@ _KINDS = (
     WaitKind(
         "thread_runnable",
         "the thread that had the packet waited for a CPU",
-        rule="thread_runnable",
+        rule="thread",
         cause="cpu_contention",
         phrase="{who} {waited} for {cpu}[, held by {holder}]",
         brief="{who} [behind {holder}|waking]",

@@ -1,7 +1,11 @@
-"""A thread that ran, or slept for a reason that no earlier rule knows."""
+"""A thread that ran, waited for a CPU, or slept for a reason that no earlier rule knows.
+
+A recording of some processes only can lack the holder, so a CPU without one is not called idle.
+"""
 
 import numpy as np
 
+from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NONE
 from tracekit.correlate.scheduling import State
 from tracekit.correlate.waits.locating import sleeps_on_something_else
@@ -11,17 +15,27 @@ NEEDS = ("thread_states",)
 
 
 def claim(parts: Parts, context: Context) -> Claim:
-    states = context.scheduling.threads.state
-    parts = parts[((states == State.RUNNING) | (states >= State.BLOCKED))[parts.thread]]
-    runs = states[parts.thread] == State.RUNNING
+    scheduling, threads = context.scheduling, context.scheduling.threads
+    parts = parts[~np.isin(threads.state[parts.thread], (NONE, State.LOST))]
+    cpus = np.where(threads.state == State.RUNNABLE, threads.cpu, NONE)
+    parts, holders = parts.cut(
+        scheduling.holders_by_cpu, key_of(threads.machine, cpus)[parts.thread]
+    )
+    state = threads.state[parts.thread]
+    runs, queues = state == State.RUNNING, state == State.RUNNABLE
     labels: Labels = {
-        "kind": np.where(runs, KIND["running"], KIND["thread_blocked"]),
+        "kind": first_true(
+            KIND["thread_blocked"], (runs, KIND["running"]), (queues, KIND["thread_runnable"])
+        ),
         "reason": first_true(
             REASON["not_yet_woken"],
             (runs, NONE),
-            (states[parts.thread] == State.UNINTERRUPTIBLE, REASON["uninterruptible"]),
+            (queues & (threads.waker_tid[parts.thread] != NONE), REASON["woken"]),
+            (queues, REASON["preempted"]),
+            (state == State.UNINTERRUPTIBLE, REASON["uninterruptible"]),
             (sleeps_on_something_else(parts, context), REASON["sleeping"]),
         ),
-        "vcpu": np.where(runs, context.scheduling.vcpus.vcpu[parts.vcpu], NONE),
+        "vcpu": np.where(runs | queues, scheduling.vcpus.vcpu[parts.vcpu], NONE),
+        "cpu": cpus[parts.thread],
     }
-    return Claim(parts, labels | context.thread_labels(parts))
+    return Claim(parts, labels | context.thread_labels(parts) | context.holder_labels(holders))

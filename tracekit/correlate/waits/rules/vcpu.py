@@ -20,7 +20,7 @@ def claim(parts: Parts, context: Context) -> Claim:
     parts = parts[vcpus.is_held_up(parts.vcpu)]
     runs, _ = parts.cut(scheduling.holders_by_cpu, cpus[parts.vcpu])
     holders = _holders(runs, cpus[runs.vcpu], scheduling)
-    may_be_limited = (vcpus.previous[runs.vcpu] == State.BLOCKED) & (holders != NONE)
+    may_be_limited = (vcpus.prev_state[runs.vcpu] == State.BLOCKED) & (holders != NONE)
     keys = np.where(may_be_limited, cpus[runs.vcpu], NONE)
     limits = scheduling.rate_limits.cut(keys, runs.start, runs.end)
     parts = replace(runs[limits.whole], start=limits.start, end=limits.end)
@@ -32,9 +32,9 @@ def claim(parts: Parts, context: Context) -> Claim:
         (~is_queued, NONE),
         (limits.row != NONE, REASON["rate_limit"]),
         (is_idle, REASON["idle_cpu"]),
-        (vcpu.previous == State.RUNNING, REASON["preempted"]),
-        (vcpu.previous == State.BLOCKED, REASON["woken"]),
-        (vcpu.previous == State.OFFLINE, REASON["resumed"]),
+        (vcpu.prev_state == State.RUNNING, REASON["preempted"]),
+        (vcpu.prev_state == State.BLOCKED, REASON["woken"]),
+        (vcpu.prev_state == State.OFFLINE, REASON["resumed"]),
     )
     is_own = vcpu.machine == context.segments.machine[parts.segment]
     thread = scheduling.threads[np.where(is_own, parts.thread, NONE)]
