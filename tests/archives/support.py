@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from tests.support.command import run_tracekit
+from tests.support.environment import ROOT
 from tests.support.samples import sample_bytes
 
 HERE = Path(__file__).parent
@@ -56,7 +57,7 @@ def with_plugins(folder, entry_points, source=HERE):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: some-package\nVersion: 1.0\n")
     lines = [f"{name} = {target}\n" for name, target in entry_points.items()]
     (info / "entry_points.txt").write_text("[tracekit.plugins]\n" + "".join(lines))
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(info.parent), str(source)])}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [info.parent, source, ROOT]))}
 
 
 def wait_for(condition):
