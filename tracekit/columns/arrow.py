@@ -126,3 +126,9 @@ def whole_groups(batches: Iterable[pa.RecordBatch], key: str) -> Iterator[pa.Rec
         held.append(batch.slice(last_run))
     if held:
         yield pa.concat_batches(held)
+
+
+def with_columns(batch: pa.RecordBatch, /, **columns: pa.Array) -> pa.RecordBatch:
+    """Replace those of `columns` that the batch has."""
+    arrays = [columns.get(name, batch[name]) for name in batch.schema.names]
+    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)

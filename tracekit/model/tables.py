@@ -1,8 +1,8 @@
 """The view of a trace that correlators, analyses and converters get."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -69,6 +69,12 @@ class DerivedSink(Protocol):
     def emit(self, table: str, columns: Columns) -> None:
         """Append rows, as `Sink.emit` does, but with times that are already placed."""
 
+    def fill(self, table: str, columns: Columns, source: str | None = None) -> None:
+        """Give `Derivation.columns` for the next of the batches that `batches` yields.
+
+        A table that has the column `source` is filled source by source.
+        """
+
     def report(
         self, problem: Problem, count: int = 1, source: str | None = None, **details: object
     ) -> None:
@@ -79,12 +85,14 @@ class DerivedSink(Protocol):
 class Derivation:
     """Computes `outputs` when one is first read, unless all of its `inputs` are empty.
 
-    `run` may read any table, and the rows that it has emitted so far.
+    `run` may read any table, and the rows that it has emitted so far. It also fills `columns` of
+    tables that are not its own, and runs when one of those is read.
     """
 
     outputs: tuple[str, ...]
     inputs: tuple[str, ...]
     run: Callable[[Tables, DerivedSink], None]
+    columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Excerpt(Tables):

@@ -1,5 +1,7 @@
 """Tables of packets, as captured on an interface."""
 
+from enum import IntFlag
+
 from tracekit.model.schema import BOOL, INSTANT, INT32, INT64, ORIGIN, TEXT, UINT64, Column, Table
 
 # Few enough to survive a snap length of 96 behind Ethernet, IPv4 and TCP with timestamps.
@@ -79,6 +81,30 @@ INNERMOST_COLUMNS = (
     Column("_dns_reply", BOOL, "That message is a reply"),
 )
 
+CONNECTION = Column("connection", INT64, "Its row in `connections`")
+# The columns of `packets` that the pass over connections fills.
+CONNECTION_COLUMNS = ("connection", "_marks")
+
+
+class Mark(IntFlag):
+    """What a packet is to its connection: the bits of `packets._marks`."""
+
+    # A TCP segment that was sent again.
+    RESENT = 1
+    # The capture has shown all of its bytes before.
+    SEEN = 2
+    # It was sent again because the receiver lacked it.
+    REPAIR = 4
+    # A keep-alive, or a probe of a shut window.
+    PROBE = 8
+    # The capture showed this very packet at another interface, or at this one.
+    COPY = 16
+    MIRRORED = 32
+    REORDERED = 64
+    # Its payload is part of no request or reply: a TLS alert, or what a server sent unasked.
+    ASIDE = 128
+
+
 PACKETS = Table(
     "packets",
     "a packet at one capture point",
@@ -102,6 +128,8 @@ PACKETS = Table(
         Column("_dst_mac", INT64, "The outermost destination MAC address, from Ethernet"),
         Column("_link_len", INT32, "Bytes before the outermost IP header"),
         *ORIGIN,
+        CONNECTION,
+        Column("_marks", INT32, "What it is to that connection, as bits"),
     ),
 )
 

@@ -18,7 +18,9 @@ from tracekit.columns.arrow import (
     null_if_negative,
     nullable,
     to_numpy,
+    with_columns,
 )
+from tracekit.model.catalog.network import CONNECTION_COLUMNS
 from tracekit.model.schema import TEXT
 from tracekit.store.memory.columns import conform
 from tracekit.store.memory.layer import Layer, literal_batches
@@ -74,7 +76,7 @@ class _Joined(_View):
                 columns = {"source": conform(stream, TEXT, len(batch))}
                 if before and "frame" in schema.names:
                     columns["frame"] = nullable(to_numpy(batch["frame"]) + before)
-                yield _with(batch, **columns)
+                yield with_columns(batch, **columns)
 
 
 class _Parted(_View):
@@ -83,6 +85,8 @@ class _Parted(_View):
         self._joined = joined
 
     def scan(self, name: str, schema: pa.Schema, source: str | None) -> Iterator[pa.RecordBatch]:
+        if name == "packets" and not set(CONNECTION_COLUMNS).isdisjoint(schema.names):
+            return self._packets_with_connections(schema, source)
         if name in ("sources", "packets"):
             return self._files.scan(name, schema, source)
         if name == "diagnostics":
@@ -96,6 +100,30 @@ class _Parted(_View):
             return (batch.select(schema.names) for batch in chosen if len(batch))
         return self._joined.scan(name, schema, source)
 
+    def _packets_with_connections(
+        self, schema: pa.Schema, source: str | None
+    ) -> Iterator[pa.RecordBatch]:
+        """A stream has the same batches as its pieces, one after another."""
+        late = narrowed(self.schema("packets"), CONNECTION_COLUMNS)
+        streams = {
+            row["source"]: self._joined.scan("packets", late, row["source"])
+            for row in self._sources
+            if row["stream"] in (None, row["source"])
+        }
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for row in self._sources:
+                piece, stream = row["source"], row["stream"] or row["source"]
+                if source in (None, piece) or source in self._streams.get(stream, ()):
+                    is_wanted = source in (None, piece)
+                    own = schema if is_wanted else narrowed(self.schema("packets"), ["source"])
+                    for batch in self._files.scan("packets", own, piece):
+                        found = next(streams[stream])
+                        if is_wanted:
+                            yield with_columns(batch, **{n: found[n] for n in late.names})
+
+        return batches()
+
     def _by_piece(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         given, names = codes_and_names(batch["source"])
         codes, frames = given.copy(), to_numpy(batch["frame"]).copy()
@@ -106,9 +134,4 @@ class _Parted(_View):
                 codes[rows] = np.where(piece > 0, len(names) + piece - 1, code)
                 frames[rows] -= before[piece]
                 names += list(pieces)[1:]
-        return _with(batch, source=labels(codes, names), frame=null_if_negative(frames))
-
-
-def _with(batch: pa.RecordBatch, **columns: pa.Array) -> pa.RecordBatch:
-    arrays = [columns.get(name, batch[name]) for name in batch.schema.names]
-    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
+        return with_columns(batch, source=labels(codes, names), frame=null_if_negative(frames))
