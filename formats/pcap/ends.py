@@ -164,8 +164,9 @@ def _is_elsewhere(before: Sequence[_Packet], after: Sequence[_Packet]) -> bool:
     return 2 * sum(ways[0][hosts].isdisjoint(ways[1][hosts]) for hosts in shared) > len(shared)
 
 
-def _hosts(packets: Sequence[_Packet]) -> set[str | None]:
-    return {host for packet in packets for host in (packet.src, packet.dst)}
+def _hosts(packets: Sequence[_Packet]) -> set[Hashable]:
+    """Return each address with its MAC address, which differs on the two sides of a router."""
+    return {host for p in packets for host in ((p.src, p.src_mac), (p.dst, p.dst_mac))}
 
 
 def _tcp_steps(before: Sequence[_Packet], after: Sequence[_Packet]) -> Iterator[int]:
@@ -177,10 +178,14 @@ def _tcp_steps(before: Sequence[_Packet], after: Sequence[_Packet]) -> Iterator[
     reopened = {p.flow for p in after if (p.tcp_flags or 0) & (_SYN | _ACK) == _SYN}
     after = [p for p in after if p.flow not in reopened and p.reverse_flow not in reopened]
     reached, resumed = _positions(before, at_end=True), _positions(after, at_end=False)
+    senders = {packet.flow for packet in before}
     for flow in reached.keys() & resumed.keys():
         origin = reached[flow][-1]
         furthest = max(_distance(position, origin) for position in reached[flow])
-        yield min(_distance(position, origin) for position in resumed[flow]) - furthest
+        step = min(_distance(position, origin) for position in resumed[flow]) - furthest
+        # ACKs alone do not say how far a sender had got, as more may have been in flight.
+        if step <= 0 or flow in senders:
+            yield step
 
 
 def _positions(packets: Sequence[_Packet], at_end: bool) -> dict[Hashable, list[int]]:

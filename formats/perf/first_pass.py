@@ -88,8 +88,19 @@ class FirstPass:
     def _add(self, segment: Segment) -> None:
         self._scan(segment)
         if self._unpacker:
-            self._scan(self._unpacker.finish(), unpacked=True)
-            self._earlier, self._unpacker = self._unpacker, None
+            unpacker, self._unpacker = self._unpacker, None
+            unpacked = unpacker.finish()
+            if self._earlier and self._is_damaged(unpacked):
+                # zstd copies from what came before, so after a missing piece it makes records up.
+                self._sink.report(problems.STREAM_INTERRUPTED)
+                self._earlier = None
+            else:
+                self._scan(unpacked, unpacked=True)
+                self._earlier = unpacker
+
+    def _is_damaged(self, segment: Segment) -> bool:
+        found = read_chunks(segment, self._metadata.big_endian)
+        return any(isinstance(each, Flaw) and each[0] is problems.DAMAGED for each in found)
 
     def _scan(self, segment: Segment, unpacked: bool = False) -> None:
         for found in made_ahead(read_chunks(segment, self._metadata.big_endian)):

@@ -29,6 +29,12 @@ BAD_COMPRESSION = Problem(
     "warning",
     "the zstd stream of {file} is damaged at offset {offset}; later compressed records are lost",
 )
+STREAM_INTERRUPTED = Problem(
+    "perf_stream_interrupted",
+    "warning",
+    "its zstd stream does not carry on from the piece before, so a piece seems to be missing, "
+    "and all later compressed records are lost. Add it if you have it, or record without `-z`",
+)
 BAD_RECORDS = Problem(
     "perf_bad_records",
     "warning",

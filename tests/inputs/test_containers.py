@@ -174,6 +174,13 @@ def test_a_mutated_archive_gives_every_packet_or_says_why_not(tmp_path, pack):
     assert outcomes == {"refused", "whole", "warned"}
 
 
+def test_archives_in_an_archive_without_captures_become_folders(tmp_path):
+    machines = {"a.tgz": gzip.compress(tar_of({"x.pcap": PCAP})), "b.zip": zip_of({"y": PCAP})}
+    trace = load_bytes(tmp_path, tar_of({"mail.zip": zip_of(machines), "mail": b"Dear all"}))
+    found = trace.sql("select source, machine, records from sources").to_pylist()
+    assert [tuple(row.values()) for row in found] == [("a/x.pcap", "a", 411), ("b/y", "b", 411)]
+
+
 def test_limits_are_refused_by_name(tmp_path, monkeypatch):
     patch(monkeypatch, archive_members=3, free_expansion_bytes=1 << 20)
     nested = PCAP
@@ -183,6 +190,8 @@ def test_limits_are_refused_by_name(tmp_path, monkeypatch):
         "member limit": tar_of({str(number): PCAP for number in range(4)}),
         "expansion limit": lzma.compress(PCAP[:24] + bytes(20 << 20), preset=1),
         "nesting limit": nested,
+        "3 deep, the nesting limit": zip_of({"a": zip_of({"b": zip_of({"c": zip_of({})})})}),
+        "3 files, which is the member": zip_of(dict.fromkeys("ab", zip_of({"x": PCAP}))),
     }
     for limit, content in cases.items():
         with pytest.raises(tracekit.TracekitError, match=limit):

@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from tracekit.batch.index import JOURNAL_NAME
-from tracekit.inputs.files import display_name, unreadable, why_unread
+from tracekit.errors import InputError
+from tracekit.inputs.files import InputFile, display_name, unreadable, why_unread
+from tracekit.inputs.rotation import find_streams
 from tracekit.inputs.walking import Finder, Found, Kind
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.diagnostics import DiagnosticLog
@@ -18,6 +22,8 @@ _USUAL_NAME = re.compile(
     r".*\.(pcap|pcapng|cap|xentrace)\d*|perf.*\.data(\.old|\.\d+)?|xentrace[^.]*(\.bin|\.raw)?",
     re.IGNORECASE,
 )
+# A look at a compressed file unpacks all of it, which a mere notice should not do for many.
+_GROUPS_TRIED, _FILES_TRIED = 8, 4
 _BINARY = re.compile(rb"[\x00-\x08]")
 
 
@@ -51,6 +57,30 @@ def discover(archive: Path, output: Path) -> list[Entry]:
         ]
     _mark_damaged(entries)
     return sorted(entries, key=lambda entry: entry.name.parts)
+
+
+def rotated_captures(files: Sequence[Path]) -> list[list[Path]]:
+    """Return the files of each rotated capture among those of one folder, first piece first."""
+    paths = {PurePosixPath(display_name(path.name)): path for path in files}
+    with closing(Workspace(DiagnosticLog())) as workspace:
+        finder, captures = Finder(readers(), workspace), []
+        for name, path in paths.items():
+            with suppress(InputError):
+                found = finder.file(InputFile(path, str(name), workspace), name)
+                captures += [(name, found.capture)] if found.capture else []
+        runs = find_streams(captures)
+    return [[paths[name] for piece in run for name in (piece.path, *piece.copies)] for run in runs]
+
+
+def some_pieces(files: Iterable[Path]) -> list[Path]:
+    """Return a few pieces of one rotated capture, if a quick look among like names finds any."""
+    alike = defaultdict(list)
+    for path in sorted(files):
+        alike[path.parent, re.sub(r"\d", "", stem(path.name))].append(path)
+    for group in sorted(alike.values(), key=len, reverse=True)[:_GROUPS_TRIED]:
+        if group[1:] and (runs := rotated_captures(group[:_FILES_TRIED])):
+            return runs[0]
+    return []
 
 
 def _entry(found: Found) -> Entry:

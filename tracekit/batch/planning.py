@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tracekit.batch.discovery import Entry, discover
+from tracekit.batch.discovery import Entry, discover, rotated_captures
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
 from tracekit.batch.source_options import SourceOptions, require_matches
 from tracekit.errors import InputError, UsageError
@@ -35,6 +35,7 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     all_events: bool = False
     strict: bool = False
+    join_pieces: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def plan(request: Request) -> Plan:
     if archive == output:
         raise UsageError("a batch never writes among its inputs; give -o a folder of its own")
     entries = discover(request.archive.absolute(), output)
-    groups = list(_groups(entries, archive, request.depth))
+    groups = list(_groups(entries, archive, request.depth, request.join_pieces))
     if not groups:
         raise InputError(display_name(request.archive), "it holds no capture", "check the path")
     _refuse_typos([*checked.get("only", ()), *checked.get("skip", ())], groups)
@@ -118,7 +119,9 @@ def _suffixes(formats: Sequence[str]) -> dict[str, str]:
     return suffixes
 
 
-def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Iterator[_Group]:
+def _groups(
+    entries: Sequence[Entry], archive: Path, depth: int | None, join_pieces: bool
+) -> Iterator[_Group]:
     whole = PurePosixPath(display_name(archive.name) or "archive")
     in_folder: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
     beside: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
@@ -133,10 +136,10 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
             alone.append(entry)
         elif entry.kind is Kind.SIDE_FILE:
             beside[parts[:-1]].append(entry)
-    for entry in alone:
-        members = [entry, *beside[entry.name.parts[:-1]]]
-        name = entry.name if entry.name.parts else whole
-        yield _Group(name, [member.path for member in members], members, [name.name])
+    for own in _joined(alone) if join_pieces else ([entry] for entry in alone):
+        members = [*own, *beside[own[0].name.parts[:-1]]]
+        names = [entry.name if entry.name.parts else whole for entry in own]
+        yield _Group(names[0], [each.path for each in members], members, [n.name for n in names])
     for parts, inside in in_folder.items():
         members = [entry for entry in inside if entry.kind not in (Kind.OTHER, Kind.STORE)]
         if any(entry.kind in _STARTS_A_JOB for entry in members):
@@ -144,6 +147,17 @@ def _groups(entries: Sequence[Entry], archive: Path, depth: int | None) -> Itera
             captures = [entry for entry in members if entry.kind is Kind.CAPTURE]
             sources = ["/".join(entry.name.parts[len(parts) :]) for entry in captures]
             yield _Group(PurePosixPath(*parts) if parts else whole, [folder], members, sources)
+
+
+def _joined(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Yield the pieces of each rotated capture together, and every other entry alone."""
+    by_folder: dict[Path, dict[Path, Entry]] = defaultdict(dict)
+    for entry in entries:
+        by_folder[entry.path.parent][entry.path] = entry
+    for left in by_folder.values():
+        for run in rotated_captures(list(left)):
+            yield [left.pop(path) for path in run]
+        yield from ([entry] for entry in left.values())
 
 
 def _refuse_typos(globs: Sequence[str], groups: Sequence[_Group]) -> None:

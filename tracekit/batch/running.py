@@ -12,6 +12,7 @@ from tracekit.batch.converting import (
     remove_partial_outputs,
     total_bytes,
 )
+from tracekit.batch.discovery import some_pieces
 from tracekit.batch.execution import Execution
 from tracekit.batch.index import Index, Record, Status, locked_index, read_records
 from tracekit.batch.planning import Job, Plan, Request, plan
@@ -27,6 +28,8 @@ class Outcome:
 
     records: list[Record]
     unchanged: frozenset[str]
+    # Some of the due jobs that are pieces of one rotated capture.
+    pieces: list[str]
 
 
 def preview_batch(request: Request) -> Outcome:
@@ -104,4 +107,6 @@ def _run_jobs(due: Sequence[Job], index: Index, execution: Execution, progress: 
 def _outcome(records: Mapping[str, Record], due: Sequence[Job]) -> Outcome:
     succeeded = {name for name, record in records.items() if record.status in _SUCCEEDED}
     unchanged = succeeded - {job.record.job for job in due}
-    return Outcome([records[name] for name in sorted(records)], frozenset(unchanged))
+    names = {job.inputs[0]: job.record.job for job in due}
+    pieces = [names[path] for path in some_pieces(names)]
+    return Outcome([records[name] for name in sorted(records)], frozenset(unchanged), pieces)

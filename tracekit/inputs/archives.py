@@ -1,17 +1,23 @@
 """Unpacking tar and zip archives, without writing outside the workspace."""
 
+import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from tracekit.errors import InputError, writing_temporary_files
+from tracekit.inputs.files import InputFile
 from tracekit.inputs.members import ARCHIVE_DAMAGE, Member, members_of
 from tracekit.inputs.workspace import ExpansionGuard, Workspace
 from tracekit.model.diagnostics import Problem
+from tracekit.model.suffixes import ARCHIVE, stem
 
 MAX_MEMBERS = 100_000
+# Enough for a mail attachment that holds a bundle with an archive for each machine.
+MAX_ARCHIVE_LAYERS = 3
 
 DAMAGED_ARCHIVE = Problem(
     "damaged_archive",
@@ -32,31 +38,38 @@ REPEATED_MEMBER = Problem(
 )
 
 
-def unpack_archive(
-    plain: Path, head: bytes, name: str, packed_size: int, workspace: Workspace
-) -> Path:
-    """Unpack an uncompressed tar, or a zip, and return the folder that holds its members."""
-    with writing_temporary_files():
-        root = workspace.new_path("members")
-        root.mkdir()
-    unpacker = _Unpacker(root, name, ExpansionGuard(name, packed_size), workspace)
-    unpacker.unpack(members_of(plain, head))
-    return root
+class Unpacker:
+    """Unpacks an archive, and any inside it. The limits count all of them together."""
 
+    def __init__(self, archive: InputFile, workspace: Workspace) -> None:
+        self._name = archive.name
+        self._guard = ExpansionGuard(archive.name, archive.path.stat().st_size)
+        self._report = partial(workspace.log.report, source=archive.name)
+        self._numbers = count()
+        with writing_temporary_files():
+            self._root = workspace.new_path("members")
+        self.folder = self._root
+        self._unpack(archive)
 
-class _Unpacker:
-    def __init__(self, root: Path, name: str, guard: ExpansionGuard, workspace: Workspace) -> None:
-        self._root = root
-        self._name = name
-        self._guard = guard
-        self._report = partial(workspace.log.report, source=name)
+    def unpack_inner(self, archive: InputFile) -> Path:
+        """Unpack a member that is an archive into a new folder beside it, and return that."""
+        self._root = archive.path.with_name(stem(archive.path.name, ARCHIVE))
+        while os.path.lexists(self._root):
+            self._root = self._root.with_name(self._root.name + "~")
+        if archive.is_compressed:
+            self._guard.admit(archive.unpacked().stat().st_size)
+        self._unpack(archive)
+        return self._root
 
-    def unpack(self, members: Iterator[Member]) -> None:
+    def _unpack(self, archive: InputFile) -> None:
+        with writing_temporary_files():
+            self._root.mkdir()
+        members = members_of(archive.unpacked(), archive.head)
         links, latest = [], "its start"
         try:
-            for number, member in enumerate(members):
+            for member in members:
                 latest = member.name
-                if number == MAX_MEMBERS:
+                if next(self._numbers) == MAX_MEMBERS:
                     cause = f"it holds over {MAX_MEMBERS} files, which is the member limit"
                     raise InputError(self._name, cause, "unpack it yourself")
                 if member.link is None:

@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
 from tracekit.errors import InputError, UsageError
-from tracekit.inputs.archives import unpack_archive
+from tracekit.inputs.archives import MAX_ARCHIVE_LAYERS, Unpacker
 from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable, why_unread
 from tracekit.inputs.walking import Finder, Found, FoundCapture, Kind
 from tracekit.inputs.workspace import Workspace
@@ -69,10 +70,7 @@ class Walker:
             return self._filled(Contents(location, path), self._finder.under(path))
         found = self._finder.file(file := InputFile(path, name, self._workspace), own_name)
         if found.kind is Kind.ARCHIVE:
-            size = path.stat().st_size
-            folder = unpack_archive(file.unpacked(), file.head, name, size, self._workspace)
-            contents = Contents(location.with_name(stem(location.name, ARCHIVE)), folder, True)
-            return self._filled(contents, self._finder.under(folder))
+            return self._unpacked(file, location.with_name(stem(location.name, ARCHIVE)))
         if found.kind is Kind.OTHER:
             raise InputError(name, found.reason, self.what_is_read())
         if found.capture and found.capture.reader.folder_entry == path.name:
@@ -85,11 +83,8 @@ class Walker:
         formats = ", ".join(dict.fromkeys(reader.format for reader in self._finder.readers))
         return f"tracekit reads these formats: {formats}"
 
-    def why_empty(self, name: str, contents: Contents) -> str:
+    def why_empty(self, contents: Contents) -> str:
         """Advise on an input that holds no capture."""
-        damage = [entry for entry in self._workspace.log if entry.source == name]
-        if contents.is_archive and damage:
-            return damage[0].message
         if not contents.unopened:
             return self.what_is_read()
         step = "unpack it and name" if contents.is_archive else "name"
@@ -111,6 +106,28 @@ class Walker:
                 return saved_stream(pipe, path.name, self._workspace), name
         except OSError as error:
             raise unreadable(name, error) from error
+
+    def _unpacked(self, archive: InputFile, location: PurePosixPath) -> Contents:
+        """Look into an archive. While it shows no capture, the archives in it become folders."""
+        unpacker = Unpacker(archive, self._workspace)
+        everything = list(self._finder.under(unpacker.folder))
+        for layer in count(1):
+            inner = [f for f in everything if f.kind is Kind.ARCHIVE and not f.path.is_symlink()]
+            if not inner or any(found.kind is Kind.CAPTURE for found in everything):
+                break
+            if layer == MAX_ARCHIVE_LAYERS:
+                cause = f"it has archives over {MAX_ARCHIVE_LAYERS} deep, the nesting limit"
+                raise InputError(archive.name, cause, "unpack it yourself")
+            everything = [found for found in everything if found.kind is not Kind.ARCHIVE]
+            for found in inner:
+                folder = unpacker.unpack_inner(*found.files)
+                name = found.relative.with_name(display_name(folder.name))
+                everything += self._finder.under(folder, name)
+        contents = self._filled(Contents(location, unpacker.folder, True), everything)
+        damage = [entry for entry in self._workspace.log if entry.source == archive.name]
+        if damage and not contents.paths:
+            raise InputError(archive.name, "no capture could be unpacked", damage[0].message)
+        return contents
 
     def _filled(self, contents: Contents, everything: Iterable[Found]) -> Contents:
         for found in everything:

@@ -1,14 +1,15 @@
 """Finding which files of one machine are the pieces of a rotated capture, and what is missing.
 
 Pieces have the same settings, follow one another in time, and do not contradict each other where
-they meet. Beyond that, the less alike their names are, the more their content must prove.
+they meet. That is enough for names of one series. Other files must prove it by their content.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import inf
 from pathlib import PurePosixPath
 from statistics import median_low
 from typing import TypeVar
@@ -23,9 +24,12 @@ from tracekit.model.rotation import Ends, Seam
 _OVERLAP_SHARE, _LONGEST_OVERLAP_NS = 0.1, 10**9
 # Files that lie this many times their own length apart are two recordings.
 _FAR = 10
+# A missing piece leaves a pause about as long as its neighbours; one under this share is none.
+_SHORT_PAUSE = 0.25
 # With random arrivals, a pause this many times the longest of n comes once in n ** 3.
 _ODD_PAUSE = 3
-# The times in names are whole seconds, and a recorder rotates only when it wakes.
+# How far the step between the times in two names may pass the usual one. They are whole seconds,
+# and a recorder rotates only when it wakes.
 _USUAL_STEP = 1.25
 
 _T = TypeVar("_T")
@@ -33,7 +37,7 @@ _T = TypeVar("_T")
 
 @dataclass(eq=False)
 class PieceFile:
-    """`gap` holds the raw times between which pieces are missing, just before this one."""
+    """A file that may be a piece. Pieces are missing just before it, between the times of `gap`."""
 
     path: PurePosixPath
     name: SeriesName
@@ -82,18 +86,16 @@ def _examined(path: PurePosixPath, found: FoundCapture) -> PieceFile | None:
 
 def _streams_among(files: Sequence[PieceFile]) -> list[Run]:
     runs = [[file] for file in _without_copies([file for file in files if file.ends.times])]
-    rounds: list[tuple[Callable[[Run], Hashable], Callable[[Run, Run], Seam | None]]] = [
-        (lambda run: run[0].name.series, _follows_in_series),
-        (lambda run: run[0].name.without_last_number, _follows_by_number),
-        (lambda run: None, _follows_by_content),
-    ]
-    for key, follows in rounds:
-        runs = [chain for group in _grouped(runs, key) for chain in _chained(group, follows)]
+    in_series = _grouped(runs, lambda run: run[0].name.series)
+    runs = [run for series in in_series for run in _chained(series, _follows_in_series)]
+    runs = _chained(runs, _follows_by_content)
     untimed: dict[PieceFile, Run] = defaultdict(list)
     for file in sorted(files, key=lambda file: (file.name.count, file.name.plain)):
         if not file.ends.times:
-            own = (run for run in runs if run[0].name.series == file.name.series)
-            if run := max(own, key=len, default=None):
+            own = (run for run in runs if run[0].name.series.name == file.name.series.name)
+            if run := max(
+                own, key=lambda r: (r[0].path.parent == file.path.parent, len(r)), default=None
+            ):
                 untimed[run[0]].append(file)
     for run in runs:
         _mark_gaps(run, untimed[run[0]])
@@ -101,25 +103,19 @@ def _streams_among(files: Sequence[PieceFile]) -> list[Run]:
 
 
 def _without_copies(files: Sequence[PieceFile]) -> Run:
-    """A copy may be shorter, as `tcpdump -z` leaves one while it compresses."""
-    originals = []
-    for same_start in _grouped(files, lambda file: file.first):
-        kept: Run = []
-        # Of equals, the one in the longest series has the name that its recorder gave it.
-        for file in sorted(same_start, key=lambda f: (-f.size, -_namesakes(f, files, same_start))):
-            for other in kept:
-                is_same = (other.size, other.last) == (file.size, file.last)
-                if is_same or other.name.plain == file.name.plain:
-                    other.copies.append(file.path)
-                    break
-            else:
-                kept.append(file)
-        originals += kept
-    return originals
-
-
-def _namesakes(file: PieceFile, files: Sequence[PieceFile], rivals: Run) -> int:
-    return sum(other.name.series == file.name.series for other in files) if rivals[1:] else 0
+    """Set copies aside. One may be shorter, as `tcpdump -z` leaves it while it compresses."""
+    namesakes = Counter(file.name.series for file in files)
+    originals: dict[int, Run] = defaultdict(list)
+    # Of equals, the one in the longest series has the name that its recorder gave it.
+    for file in sorted(files, key=lambda file: (-file.size, -namesakes[file.name.series])):
+        for other in originals[file.first]:
+            is_same = (other.size, other.last) == (file.size, file.last)
+            if is_same or other.name.plain == file.name.plain:
+                other.copies.append(file.path)
+                break
+        else:
+            originals[file.first].append(file)
+    return [file for same_start in originals.values() for file in same_start]
 
 
 def _chained(runs: Sequence[Run], follows: Callable[[Run, Run], Seam | None]) -> list[Run]:
@@ -138,10 +134,10 @@ def _chained(runs: Sequence[Run], follows: Callable[[Run, Run], Seam | None]) ->
 
 
 def _follows_in_series(earlier: Run, later: Run) -> Seam | None:
-    """Names of one series need only that the content does not speak against them."""
+    """Join names of one series, unless their content speaks against it."""
     one, other = earlier[-1], later[0]
-    if _counts_on(one, other) and other.first > one.last - _LONGEST_OVERLAP_NS:
-        is_near = other.first - one.last < min(one.length, other.length) / 4
+    if one.name.counts_on_to(other.name) and other.first > one.last - _LONGEST_OVERLAP_NS:
+        is_near = other.first - one.last < _SHORT_PAUSE * min(one.length, other.length)
         return Seam.CONTINUES if is_near else max(one.ends.seam(other.ends), Seam.UNKNOWN)
     if _overlap(one, other):
         return None
@@ -151,30 +147,21 @@ def _follows_in_series(earlier: Run, later: Run) -> Seam | None:
     return seam if seam >= Seam.ALIKE and not _are_far(earlier, later) else None
 
 
-def _follows_by_number(earlier: Run, later: Run) -> Seam | None:
-    """Names that differ in one number also take a connection that goes on after a gap."""
-    one, other = earlier[-1], later[0]
-    if _overlap(one, other) or _are_far(earlier, later):
-        return None
-    seam = one.ends.seam(other.ends)
-    return seam if seam >= Seam.SKIPS else _follows_by_content(earlier, later)
-
-
 def _follows_by_content(earlier: Run, later: Run) -> Seam | None:
-    """Two lone files must meet without a pause. Next to pieces, a gap is a missing piece."""
+    """Join files of any name. Two lone ones must meet; next to pieces, a gap is a missing piece."""
     one, other = earlier[-1], later[0]
     if _overlap(one, other) or _are_far(earlier, later):
         return None
     seam = one.ends.seam(other.ends)
-    if seam == Seam.SAME_RUN or (seam >= Seam.SKIPS and len(earlier) + len(later) > 2):
+    if seam == Seam.SAME_RUN:
+        return seam
+    # Two series come from two recorders, and the ports of a bridge see the very same headers.
+    if earlier[1:] and later[1:] and one.name.series.name != other.name.series.name:
+        return None
+    if seam >= Seam.SKIPS and len(earlier) + len(later) > 2:
         return seam
     is_usual = other.first - one.last <= _ODD_PAUSE * _longest_pause([one, other])
     return seam if is_usual and seam in (Seam.ALIKE, Seam.CONTINUES) else None
-
-
-def _counts_on(one: PieceFile, other: PieceFile) -> bool:
-    is_next = (one.name.series, one.name.count + 1) == (other.name.series, other.name.count)
-    return is_next and other.name.is_rotated
 
 
 def _overlap(one: PieceFile, other: PieceFile) -> bool:
@@ -192,27 +179,26 @@ def _longest_pause(files: Iterable[PieceFile]) -> int:
 
 
 def _mark_gaps(run: Run, untimed: Run) -> None:
-    """A piece is missing if a connection skips, if the count does, or else if the time does."""
-    counts = {file.name.count for file in (*run, *untimed)}
-    usual_length, longest_pause = median_low(file.length for file in run), _longest_pause(run)
-    steps = [_step(*pair) for pair in pairwise(run)]
-    known_steps = [step for step in steps if step]
-    usual_step = median_low(known_steps) if len(known_steps) > 1 else 0
-    for (one, other), step in zip(pairwise(run), steps, strict=True):
+    """Mark where a piece is missing: a connection skips, or the count does, or else the time."""
+    present = {(file.name.stamp, file.name.count) for file in (*run, *untimed)}
+    odd_pause = max(_ODD_PAUSE * _longest_pause(run), median_low(f.length for f in run) / 2)
+    steps = [step for pair in pairwise(run) if (step := _step(*pair))]
+    usual_step = median_low(steps) if steps[1:] else 0
+    # `-C` closes a file at this size, so another with the same time would have followed it.
+    full = min((a.size for a, b in pairwise(run) if a.name.counts_on_to(b.name)), default=inf)
+    for one, other in pairwise(run):
         pause = other.first - one.last
-        if pause <= 0 or (_counts_on(one, other) and pause < min(one.length, other.length) / 4):
+        if pause <= 0 or one.name.counts_on_to(other.name):
             continue
-        seam = one.ends.seam(other.ends)
-        if one.name.series == other.name.series and (one.name.is_rotated or other.name.is_rotated):
-            is_missing = _count_skips(one.name, other.name, counts)
-        else:
-            is_missing = (
-                seam != Seam.CONTINUES
-                and pause > max(_ODD_PAUSE * longest_pause, usual_length / 2)
-                and not (step and step <= _USUAL_STEP * usual_step)
-                and not any(one.path < file.path < other.path for file in untimed)
-            )
-        if is_missing or seam == Seam.SKIPS:
+        seam, step = one.ends.seam(other.ends), _step(one, other)
+        # perf names a piece as it closes it, and closes the last one early.
+        is_timed = one.size < full and not (other is run[-1] and other.name.is_from_perf)
+        is_on_time = is_timed and step and step <= _USUAL_STEP * usual_step
+        empty_between = (file for file in untimed if one.path < file.path < other.path)
+        time_skips = pause > odd_pause and not (
+            is_on_time or seam == Seam.CONTINUES or any(empty_between)
+        )
+        if seam == Seam.SKIPS or time_skips or _count_skips(one.name, other.name, present):
             other.gap = one.last, other.first
 
 
@@ -221,11 +207,12 @@ def _step(one: PieceFile, other: PieceFile) -> float | None:
     return None if start is None or end is None else end - start
 
 
-def _count_skips(one: SeriesName, other: SeriesName, present: set[int]) -> bool:
-    """A ring starts again from 0, and so does the count of `-C` with each time of `-G`."""
-    if other.count > one.count and one.seconds == other.seconds:
-        return not present.issuperset(range(one.count, other.count))
-    return not present.issuperset(range(other.count))
+def _count_skips(one: SeriesName, other: SeriesName, present: set[tuple[str, int]]) -> bool:
+    """Tell whether a number is left out. A ring restarts at 0, as `-C` does at each `-G` time."""
+    if one.series != other.series or not other.is_rotated:
+        return False
+    start = one.count if one.stamp == other.stamp and one.count < other.count else 0
+    return any((other.stamp, count) not in present for count in range(start, other.count))
 
 
 def _grouped(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]:

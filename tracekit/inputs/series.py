@@ -17,7 +17,6 @@ _STAMP = re.compile(
 # `tcpdump -C` counts after the whole name, from nothing or, with `-W`, from 0.
 _COUNT = re.compile(r"\d{1,5}$")
 _PCAP_SUFFIX = re.compile(rf"\.({PCAP})$", re.IGNORECASE)
-_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,15 @@ class SeriesName:
     count: int
     # Only a recorder counts in this way, whereas `eth0` and `eth1` may be anything.
     is_rotated: bool
-    # The time in the name, if it has a date and seconds.
-    seconds: float | None
+    # The digits of the time in the name.
+    stamp: str = ""
 
     @classmethod
     def of(cls, path: PurePosixPath) -> "SeriesName":
         plain = stem(path.name)
         if ring := _RING.search(plain):
             series, count = _RING.sub("", plain), int(ring["count"] or ring["late_count"])
-            return cls(path.parent / series, path.parent / plain, count, True, None)
+            return cls(path.parent / series, path.parent / plain, count, True)
         stamp, unstamped = _STAMP.search(plain), _STAMP.sub("", plain)
         counted, series = _COUNT.search(unstamped), _COUNT.sub("", unstamped)
         return cls(
@@ -45,19 +44,24 @@ class SeriesName:
             path.parent / plain,
             int(counted[0]) if counted else 0,
             bool(counted and _PCAP_SUFFIX.search(series)),
-            _seconds(stamp[0]) if stamp else None,
+            re.sub(r"\D", "", stamp[0]) if stamp else "",
         )
 
     @property
-    def without_last_number(self) -> str:
-        """Return what `part1.pcap` and `part2.pcap` have in common."""
-        return _LAST_NUMBER.sub("", self.plain.name)
+    def seconds(self) -> float | None:
+        """Return the time in the name, if it is Unix time or has a date and seconds."""
+        with suppress(ValueError):
+            if len(self.stamp) >= 14:
+                whole = datetime.strptime(self.stamp[:14], "%Y%m%d%H%M%S").replace(tzinfo=UTC)
+                return whole.timestamp() + float(f"0.{self.stamp[14:]}0")
+        return int(self.stamp) if len(self.stamp) == 10 else None
 
+    @property
+    def is_from_perf(self) -> bool:
+        """Tell whether the time has hundredths of a second, as `--switch-output` writes it."""
+        return len(self.stamp) == len("YYYYmmddHHMMSScc")
 
-def _seconds(stamp: str) -> float | None:
-    digits = re.sub(r"\D", "", stamp)
-    with suppress(ValueError):
-        if len(digits) >= 14:
-            whole = datetime.strptime(digits[:14], "%Y%m%d%H%M%S").replace(tzinfo=UTC)
-            return whole.timestamp() + float(f"0.{digits[14:]}0")
-    return int(digits) if len(digits) == 10 else None
+    def counts_on_to(self, other: "SeriesName") -> bool:
+        """Tell whether a recorder would give `other` to the piece after this one."""
+        following = self.series, self.stamp, self.count + 1
+        return other.is_rotated and following == (other.series, other.stamp, other.count)

@@ -24,7 +24,7 @@ PACKED_COPY = Problem(
 
 @dataclass(frozen=True)
 class Stream:
-    """It has the source and the machine of its first file. `series` is the pieces' common name."""
+    """Files read as one, under the first one's name. `series` is the pieces' common name."""
 
     members: Sequence[NamedCapture]
     series: str | None = None

@@ -146,7 +146,7 @@ def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker
                 raise walker.failures[0]
             cause = NO_CAPTURE if contents.folder else "it is a side file, not a capture"
             name = display_name(item)
-            raise InputError(name, cause, walker.why_empty(name, contents))
+            raise InputError(name, cause, walker.why_empty(contents))
 
 
 def _read_config(file: InputFile) -> dict[str, Any]:

@@ -46,6 +46,9 @@ def command(
     depth: Annotated[
         int | None, Option(metavar="N", min=0, help="Make each folder N levels down one trace.")
     ] = None,
+    join_pieces: Annotated[
+        bool, Option("--join-pieces", help="Make the files of each rotated capture one trace.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="List the jobs; write nothing.")] = False,
     jobs: JobsFlag = None,
     timeout: TimeoutFlag = None,
@@ -63,7 +66,9 @@ def command(
     from tracekit.cli.screens.rows import print_rows
 
     formats = [name.strip() for names in to or ["store"] for name in names.split(",")]
-    request = Request(archive, output, formats, depth, flags.options, all_events, flags.strict)
+    request = Request(
+        archive, output, formats, depth, flags.options, all_events, flags.strict, join_pieces
+    )
     where = execution(jobs, scheduler, timeout)
     with progress_bar() as progress:
         outcome = preview_batch(request) if dry_run else run_batch(request, where, progress)
@@ -73,6 +78,12 @@ def command(
         _print_jobs(outcome)
     if not dry_run:
         _print_problems(outcome)
+    if outcome.pieces and not join_pieces:
+        print_note(
+            f"note: {outcome.pieces[0]} and {outcome.pieces[1]} are pieces of a rotated capture. "
+            "Each is a trace of its own, so requests that cross them are cut; "
+            "--join-pieces makes them one"
+        )
     where_to_look = "" if dry_run else f"; see {output / INDEX_NAME}"
     print_note(_summary(outcome) + where_to_look)
     if any(record.status == Status.FAILED for record in outcome.records):
