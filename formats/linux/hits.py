@@ -27,7 +27,7 @@ class Hits:
     - `time`, and `rank`, which orders the window's hits of all tracepoints;
     - `cpu`, `pid` and `tid`: where it fired. In an interrupt, that is the interrupted thread;
     - `stack`: its call chain, as an id in the table `stacks`;
-    - `cgroup`: that thread's cgroup, as a code in `Recording.cgroups`.
+    - `cgroup`: that thread's cgroup, as a code in `Recording.cgroups.paths`.
     """
 
     tracepoint: Tracepoint

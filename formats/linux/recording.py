@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
 from tracekit.columns.intervals import History
+from tracekit.columns.rows import NO_ROWS, changes, join, take
 from tracekit.columns.strings import Names
 from tracekit.formats.linux.hits import Hits
 from tracekit.model.reading import Sink
@@ -64,6 +65,36 @@ class Threads:
             sink.emit("_threads", ids | {"comm": self.names.column(names)})
 
 
+class Cgroups:
+    """Each thread's cgroup over time, as codes in `paths`.
+
+    A sample shows the cgroup of the thread that runs. That holds until another is seen, and the
+    first holds from the start.
+    """
+
+    def __init__(self, paths: Names | None = None) -> None:
+        self.paths = paths or Names()
+        self._moves = {name: NO_ROWS for name in ("tid", "time", "cgroup")}
+        self._history = History(*self._moves.values())
+
+    def see(self, tids: Array, times: Int64s, cgroups: Array) -> None:
+        """Take a window's samples in time order, before its hits are interpreted."""
+        if not (known := (cgroups >= 0) & (tids >= 0)).any():
+            return
+        seen = join([self._moves, take({"tid": tids, "time": times, "cgroup": cgroups}, known)])
+        seen = take(seen, np.argsort(seen["tid"], kind="stable"))
+        is_first = changes(seen["tid"])
+        seen["time"][is_first] = -1
+        self._moves = take(seen, is_first | changes(seen["cgroup"]))
+        self._history = History(*self._moves.values())
+
+    def at(self, tids: Array, times: Int64s) -> pa.DictionaryArray | None:
+        return self.column(self._history.at(tids, times))
+
+    def column(self, cgroups: Array) -> pa.DictionaryArray | None:
+        return self.paths.column(cgroups) if self.paths.all else None
+
+
 class Gaps:
     """The times in which a CPU's records were lost, sorted by start. CPU -1 is unknown."""
 
@@ -99,8 +130,7 @@ class Recording:
     arch: str | None
     # Names kernel addresses, given the time at which each was logged.
     kernel_symbols: Callable[[Array, Int64s], pa.DictionaryArray]
-    # The paths of cgroups.
-    cgroups: Names = field(default_factory=Names)
+    cgroups: Cgroups = field(default_factory=Cgroups)
 
     def functions(self, hits: Hits, name: str) -> pa.DictionaryArray:
         """Name the kernel function that a field points into. A text trace has only the name."""

@@ -12,7 +12,7 @@ from tracekit.columns.strings import Names
 from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.linux.hits import Hits
-from tracekit.formats.linux.recording import Recording
+from tracekit.formats.linux.recording import Cgroups, Recording
 from tracekit.formats.linux.tracepoints import Tracepoints
 from tracekit.formats.perf import constants, limits, problems
 from tracekit.formats.perf.address_spaces import AddressSpaces
@@ -113,7 +113,8 @@ class _Decoder:
         self._last_time = 0
 
         gaps = first_pass.losses.emit(first_pass.index, events, sink)
-        cgroups, self._cgroup_codes = first_pass.tasks.cgroups()
+        paths, self._cgroup_codes = first_pass.tasks.cgroups()
+        self._cgroups = cgroups = Cgroups(paths)
         recorded, symbols = self._hits.recorded, self._stacks.kernel_symbols
         recording = Recording(sink, recorded, self._threads, gaps, metadata.arch, symbols, cgroups)
         self._tracepoints = Tracepoints("perf", recording, kept)
@@ -152,6 +153,7 @@ class _Decoder:
         """Emit the samples, and give each hit its stack."""
         rows = dict(decoded.samples.rows, site=decoded.sites.of_sample, name=decoded.thread_names)
         self._threads.mention(rows["sort_time"], rows["pid"], rows["tid"], rows["name"])
+        self._cgroups.see(rows["tid"], rows["sort_time"], rows["cgroup"])
         if "counters" in rows:
             rows = self._totals.split(decoded.samples.chunk.data, rows)
         sites, site = self._stacks.add(decoded.sites), rows["site"].astype(np.intp)
@@ -169,6 +171,7 @@ class _Decoder:
             "module": self._stacks.column(sites["module"], site),
             "symbol": self._stacks.column(sites["symbol"], site),
             "stack": sites["stack"].take(site),
+            "cgroup": self._cgroups.column(rows["cgroup"]),
         }
         columns |= {name: null_if_negative(rows[name]) for name in ("period", "cpu", "pid", "tid")}
         self._sink.emit("samples", columns)

@@ -169,6 +169,7 @@ class ThreadStates(Interpreter):
             "_waker_cpu": null_if_negative(rows["waker_cpu"]),
             "_end_state": labels(np.where(states == State.RUNNING, next_states, -1), _STATE_NAMES),
             "_priority": null_if_negative(rows["priority"]),
+            "cgroup": self.recording.cgroups.at(rows["tid"], ends),
         }
         self._sink.emit("thread_states", columns)
 

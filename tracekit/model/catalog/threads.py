@@ -16,6 +16,9 @@ CPU = Column("cpu", INT32, "The CPU, as the machine's kernel numbers it")
 PID = Column("pid", INT32, "The process")
 TID = Column("tid", INT32, "The thread")
 COMM = Column("comm", TEXT, "The thread's name at that time")
+CGROUP = Column(
+    "cgroup", TEXT, "The path of the thread's cgroup, given `perf record --all-cgroups`"
+)
 MODULE = Column("module", TEXT, "The binary, or the kernel or its module, as perf names it")
 SYMBOL = Column("symbol", TEXT, "The function, where it could be resolved")
 
@@ -47,6 +50,7 @@ SAMPLES = Table(
         SYMBOL,
         Column("stack", INT64, "Its call stack in `stacks`; one frame if none was recorded"),
         *ORIGIN,
+        CGROUP,
     ),
 )
 
@@ -107,6 +111,7 @@ THREAD_STATES = Table(
         Column("_end_state", TEXT, "Of a running row: the state that follows, or `dead`"),
         Column("_priority", INT32, "The kernel's priority; 120 is normal"),
         *ORIGIN,
+        CGROUP,
     ),
     clipped=True,
 )
