@@ -20,6 +20,29 @@ VCPU_TABLES = ("vcpu_states", "_vcpu_edge_states")
 # The host's end of a Xen guest's interface is named after the domain.
 XEN_BACKEND = re.compile(r"vif(\d+)\.\d+")
 
+# How runtimes name a container's cgroup, under systemd's driver or cgroupfs. A container may hold
+# cgroups of its own. Ids are cut as `docker ps` and `crictl ps` cut them.
+_ID = r"([0-9a-f]{12})[0-9a-f]{52}"
+_CONTAINERS = {
+    rf"kubepods.*?[-/]pod([0-9a-f]{{8}})[\w-]*(?:\.slice)?[/:](?:[a-z-]+[-:])?{_ID}": r"pod:\1/\2",
+    r"kubepods.*?[-/]pod([0-9a-f]{8})": r"pod:\1",
+    rf"/docker[-/]{_ID}": r"docker:\1",
+    rf"/libpod-(?:conmon-|payload-)?{_ID}": r"podman:\1",
+    rf"[-/:]{_ID}": r"container:\1",
+    r"/lxc(?:\.payload[./]|/)([^/]+)": r"lxc:\1",
+    r".*/([^/]+\.(?:service|scope))(?:/|$)": r"\1",
+}
+# systemd writes a dash in a unit's name as `\x2d`.
+_ESCAPED = re.compile(r"\\x([2-7][0-9a-f])")
+
+
+def container_name(cgroup: str) -> str:
+    """Name the container, or else the systemd unit, that a cgroup is in. Others keep their path."""
+    for pattern, name in _CONTAINERS.items():
+        if found := re.search(pattern, cgroup):
+            return _ESCAPED.sub(lambda code: chr(int(code[1], 16)), found.expand(name))
+    return cgroup
+
 
 def vcpu_state_batches(
     tables: Tables, columns: Sequence[str], source: str | None = None
