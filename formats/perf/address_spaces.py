@@ -19,11 +19,14 @@ from tracekit.formats.perf import constants
 from tracekit.formats.perf._lookup import MappingChains
 from tracekit.formats.perf.constants import Mode, Record
 from tracekit.formats.perf.tasks import TaskRecords
-from tracekit.formats.symbols.resolver import Module
-
-KERNEL = "[kernel.kallsyms]"
-GUEST_KERNEL = "[guest.kernel.kallsyms]"
-HYPERVISOR = "[hypervisor]"
+from tracekit.formats.symbols.module import (
+    GUEST_KERNEL,
+    HYPERVISOR,
+    KERNEL,
+    XEN_CODE,
+    Module,
+    bracketed,
+)
 
 # Address spaces are keyed by pid, and the kernel's by a number that no pid can be.
 _KERNEL_SPACE = 1 << 32
@@ -31,17 +34,15 @@ _LAST_ADDRESS = 2**64 - 1
 _KERNEL_IMAGE = re.compile(r"\[(?:guest\.)?kernel\.kallsyms[^\]]*\]?(\w*)")
 _ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "[heap]", "[stack", "/SYSV", "[anon:")
 _KSYMBOL_REMOVED = 1
-_MODULE_FILE = re.compile(r"([^/]+)\.ko(?:\.\w+)?$")
+# simpleperf sets this bit in the protection of each method that it saw compiled.
+_SIMPLEPERF_JIT = 0x4000
 # The kernel's mapping ends before its start-up code, in which every idle call chain begins.
 _KERNEL_IMAGE_BYTES = 128 << 20
-# On x86-64, every Xen keeps its code in this 1 TiB of each address space, which Linux never uses.
-_XEN_CODE_SHIFT, _XEN_CODE_PREFIX = 40, 0xFFFF82
 
 
 def module_name(module: Module) -> str:
     """Name a module as perf does: `[xen_netback]` for the kernel's, and otherwise by path."""
-    file = _MODULE_FILE.search(module.path) if module.kind == "kernel_module" else None
-    return f"[{file[1].replace('-', '_')}]" if file else module.path
+    return bracketed(module.path) if module.kind == "kernel_module" else module.path
 
 
 class AddressSpaces:
@@ -68,7 +69,7 @@ class AddressSpaces:
 
     def true_modes(self, addresses: Array, modes: Array) -> Array:
         """Linux records a counter that overflows inside Xen as its own sample, or a guest's."""
-        in_xen = addresses >> np.uint64(_XEN_CODE_SHIFT) == _XEN_CODE_PREFIX
+        in_xen = (addresses >= XEN_CODE.start) & (addresses < XEN_CODE.stop)
         if not (self._is_x86_64 and in_xen.any()):
             return modes
         in_xen &= (modes == Mode.KERNEL) | (modes == Mode.GUEST_KERNEL)
@@ -84,6 +85,20 @@ class AddressSpaces:
         modules = lookup(self._mapped_modules, mappings)
         modules = np.where(mappings < 0, self._unmapped.take(modes), modules)
         return modules, addresses + self._biases.take(mappings)
+
+
+def _jit_module(mmap: Any, path: str, build_id: str) -> Module | None:
+    """Return the module of code that was compiled at run time, which is named by its address.
+
+    .NET keeps such code in a memfd. A memfd that has a build id is a copy of a program instead.
+    """
+    if mmap.misc & constants.MISC_MMAP_DATA:
+        return None
+    if path.startswith(_ANONYMOUS):
+        return Module(f"/tmp/perf-{mmap.pid}.map", "jit", pid=mmap.pid)
+    if mmap.protection & _SIMPLEPERF_JIT or (path.startswith("/memfd:") and not build_id):
+        return Module(path, "jit", pid=mmap.pid)
+    return None
 
 
 class _Builder:
@@ -105,7 +120,7 @@ class _Builder:
         self._files: dict[tuple[str, str], int] = {}
         self._texts = records.texts
         kinds = Record.FORK, Record.MMAP, Record.MMAP2, Record.KSYMBOL
-        columns = "type misc pid parent_pid start length file_offset flags name build_id"
+        columns = "type misc pid parent_pid start length file_offset flags protection name build_id"
         for record in records.replay(kinds, columns):
             self._add(record)
 
@@ -157,12 +172,12 @@ class _Builder:
         self._map(_KERNEL_SPACE, mmap, length, self._number(module))
 
     def _map_user(self, mmap: Any, path: str, build_id: str) -> None:
-        if path.startswith(_ANONYMOUS) and not mmap.misc & constants.MISC_MMAP_DATA:
-            module = Module(f"/tmp/perf-{mmap.pid}.map", "jit", pid=mmap.pid)
+        build_id = build_id or self._build_ids.get(path, "")
+        if module := _jit_module(mmap, path, build_id):
             self._map(mmap.pid, mmap, mmap.length, self._number(module))
             return
         if (path, build_id) not in self._files:
-            module = Module(path, "user", build_id or self._build_ids.get(path))
+            module = Module(path, "user", build_id or None)
             self._files[path, build_id] = self._number(module)
         # Old kernels give the address of the vDSO as its offset.
         bias = (0 if path == "[vdso]" else mmap.file_offset) - mmap.start

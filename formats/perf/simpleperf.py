@@ -57,7 +57,7 @@ class EmbeddedSymbols:
         file = self._files.get(module.path)
         if file is None or module.kind == "kernel_module":
             return otherwise.resolve(module, offsets)
-        if file.kind == _ELF:
+        if file.kind == _ELF and module.kind != "jit":
             if file.its_file_offset is None:  # Early versions did not record it.
                 return otherwise.resolve(module, offsets)
             offsets = offsets + np.uint64((file.lowest_address - file.its_file_offset) % _WORD)

@@ -23,7 +23,7 @@ _READ_FIELDS = {
     Record.COMM: (layouts.COMM, ("pid", "tid")),
     Record.FORK: (layouts.FORK_OR_EXIT, ("pid", "tid", "parent_pid", "parent_tid")),
     Record.MMAP: (layouts.MMAP, ("pid", "start", "length", "file_offset")),
-    Record.MMAP2: (layouts.MMAP2, ("pid", "start", "length", "file_offset")),
+    Record.MMAP2: (layouts.MMAP2, ("pid", "start", "length", "file_offset", "protection")),
     Record.KSYMBOL: (layouts.KSYMBOL, ("start", "length", "flags")),
     Record.CGROUP: (layouts.CGROUP, ("id",)),
 }

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,12 +68,12 @@ class BinaryFinder:
     def run(self) -> Binary | None:
         """Return the binary, with the fullest symbols that belong to it."""
         binary = self._find_binary()
-        if binary and not has_full_symbols(binary.elf) and (debug := self._find_debug(binary)):
-            plt = Plt(binary.elf, debug.symbols)
-            binary = Binary(binary.label, binary.elf, debug.symbols, plt, binary.proven)
-            is_complete = True
-        else:
-            is_complete = binary is not None and has_full_symbols(binary.elf)
+        is_complete = binary is not None and has_full_symbols(binary.elf)
+        if binary and not is_complete:
+            debug = self._find_debug(binary)
+            is_complete = debug is not None
+            if symbols := debug.symbols if debug else self._with_mini_debug_info(binary):
+                binary = replace(binary, symbols=symbols, plt=Plt(binary.elf, symbols))
         self._diagnostics.add_refusals(self._refusals, is_complete)
         if binary and not binary.proven:
             lacking = "the file" if self._module.known_id else "the recording"
@@ -104,6 +104,12 @@ class BinaryFinder:
                     if not debug.proven and crc is not None and crc != elf.crc():
                         raise UnusableError(f"its checksum is not that in {binary.label}")
                     return debug
+        return None
+
+    def _with_mini_debug_info(self, binary: Binary) -> SymbolTable | None:
+        with self._refusals.trying(f"the .gnu_debugdata of {binary.label}"):
+            if inner := binary.elf.mini_debug_info():
+                return read_symbols(binary.elf, inner)
         return None
 
     def _load(self, candidate: Candidate, wanted: str | None) -> Binary:

@@ -58,9 +58,10 @@ class Segment:
 class ElfFile:
     """Holds the headers and reads sections on demand. Any damage raises `UnusableError`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        """`content` is that of an ELF file which lies inside the one at `path`."""
         self._path = path
-        self._unpacked = _unpack(path)
+        self._unpacked = _unpack(path) if content is None else content
         from elftools.elf.elffile import ELFFile
 
         with self._open() as stream, _damage_explained():
@@ -107,6 +108,13 @@ class ElfFile:
             return None
         link = self.content(section)
         return string_at(link, 0), int.from_bytes(link[-4:], "big" if self.big_endian else "little")
+
+    def mini_debug_info(self) -> "ElfFile | None":
+        """Return the xz-compressed ELF file that holds the symbols which `.dynsym` lacks."""
+        if (section := self.section(".gnu_debugdata")) is None:
+            return None
+        with _damage_explained(), lzma.open(io.BytesIO(self.content(section))) as packed:
+            return ElfFile(self._path, packed.read(MAX_SECTION_BYTES))
 
     def crc(self) -> int:
         crc = 0

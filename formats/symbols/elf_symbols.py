@@ -3,6 +3,7 @@
 import numpy as np
 
 from tracekit.columns.arrow import Array, Mask
+from tracekit.columns.rows import Fields, join, take
 from tracekit.formats.binary.records import Records
 from tracekit.formats.symbols import layouts
 from tracekit.formats.symbols.elf import ElfFile, Section
@@ -16,27 +17,43 @@ def has_full_symbols(elf: ElfFile) -> bool:
     return elf.section_of_type("SHT_SYMTAB") is not None
 
 
-def read_symbols(elf: ElfFile) -> SymbolTable:
-    """Read the full table, or else the dynamic one. A kernel module's addresses start at 0."""
-    section = elf.section_of_type("SHT_SYMTAB") or elf.section_of_type("SHT_DYNSYM")
-    if section is None:
+def read_symbols(*files: ElfFile) -> SymbolTable:
+    """Join the files' full tables, or else their dynamic ones."""
+    parts, strings = [], b""
+    for elf in files:
+        if section := elf.section_of_type("SHT_SYMTAB") or elf.section_of_type("SHT_DYNSYM"):
+            own_strings = elf.content(elf.linked(section)) + b"\0"
+            parts.append(_read_table(elf, section, own_strings))
+            parts[-1]["name"] += len(strings)
+            strings += own_strings
+    if not parts:
         nothing = np.empty(0, np.uint64)
         return SymbolTable(nothing, nothing, nothing, np.empty(0, np.int64), b"\0")
-    symbols = elf.records(section, layouts.SYMBOL)
-    strings = elf.content(elf.linked(section)) or b"\0"
-    symbols = Records(symbols.layout, symbols.data, symbols.offsets[_wanted(elf, symbols, strings)])
+    rows = join(parts)
+    rows = take(rows, np.argsort(rows["start"], kind="stable"))
+    starts, sizes, bindings = rows["start"], rows["size"], rows["binding"]
+    ends = np.where(sizes > 0, starts + sizes, implied_ends(starts))
+    ranks = (bindings != layouts.STB_WEAK).astype(np.uint8) + (bindings == layouts.STB_GLOBAL)
+    return SymbolTable(starts, ends, ranks, rows["name"], strings)
 
+
+def _read_table(elf: ElfFile, section: Section, strings: bytes) -> Fields:
+    """A kernel module's addresses start at 0."""
+    symbols = elf.records(section, layouts.SYMBOL)
+    symbols = Records(symbols.layout, symbols.data, symbols.offsets[_wanted(elf, symbols, strings)])
     starts = symbols["st_value"].astype(np.uint64)
     if elf.machine == "EM_ARM":
         # The low bit of a function's address selects the Thumb instruction set.
         starts[symbols["type"] == layouts.STT_FUNC] &= ~np.uint64(1)
     if elf.is_relocatable:
         starts += _module_layout(elf.sections)[symbols["st_shndx"]]
-    order = np.argsort(starts, kind="stable")
-    starts, sizes, bindings = starts[order], symbols["st_size"][order], symbols["binding"][order]
-    ends = np.where(sizes > 0, starts + sizes, implied_ends(starts))
-    ranks = (bindings != layouts.STB_WEAK).astype(np.uint8) + (bindings == layouts.STB_GLOBAL)
-    return SymbolTable(starts, ends, ranks, symbols["st_name"][order].astype(np.int64), strings)
+    names = symbols["st_name"].astype(np.int64)
+    return {
+        "start": starts,
+        "size": symbols["st_size"],
+        "binding": symbols["binding"],
+        "name": names,
+    }
 
 
 def _wanted(elf: ElfFile, symbols: Records, strings: bytes) -> Mask:

@@ -7,6 +7,13 @@ from typing import Literal
 
 ModuleKind = Literal["kernel", "kernel_module", "user", "jit", "guest_kernel", "hypervisor"]
 
+KERNEL = "[kernel.kallsyms]"
+GUEST_KERNEL = "[guest.kernel.kallsyms]"
+HYPERVISOR = "[hypervisor]"
+# On x86-64, every Xen keeps its code in this 1 TiB of each address space, which Linux never uses.
+XEN_CODE = range(0xFFFF_8200_0000_0000, 0xFFFF_8300_0000_0000)
+
+_MODULE_FILE = re.compile(r"([^/]+)\.ko(?:\.\w+)?$")
 # perf stores 20 bytes of a build id: it cuts a longer one and pads a shorter one with zeros.
 _ID_DIGITS = 40
 
@@ -40,6 +47,12 @@ class Module:
     @property
     def known_id(self) -> str | None:
         return padded_id(self.build_id)
+
+
+def bracketed(path: str) -> str:
+    """Turn the path of a kernel module's file into its name, such as `[xen_netback]`."""
+    file = _MODULE_FILE.search(path)
+    return f"[{file[1].replace('-', '_')}]" if file else path
 
 
 def padded_id(build_id: str | None) -> str | None:

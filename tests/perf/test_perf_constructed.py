@@ -183,3 +183,15 @@ def test_system_calls_are_named_for_the_files_architecture(arch, name, tmp_path)
         file.sample(time, 4, event=event, raw=file.pack("q", 63))
     trace = tracekit.load(file.write(tmp_path / "perf.data"))
     assert columns(trace, "slices", "name", "track", "tid", "dur") == [(name, "syscalls", 4, 1)]
+
+
+def test_code_in_a_memfd_is_named_by_the_jit_map(tmp_path):
+    file = PerfFile()
+    file.mmap(1, 5, 0x7F0000, 0x1000, "/memfd:doublemapper (deleted)", 0x3000)
+    file.sample(10, 5, 0x7F0010)
+    file.sample(11, 5, 0x7F0050)
+    file.write(tmp_path / "perf.data")
+    (tmp_path / "perf-5.map").write_text("7f0000 40 Cart.Add\n7f0040 40 Cart.Total\n")
+    assert columns(tracekit.load(tmp_path), "samples", "module", "symbol") == [
+        ("/memfd:doublemapper (deleted)", name) for name in ("Cart.Add", "Cart.Total")
+    ]

@@ -1,6 +1,7 @@
 """ELF files, compared with what binutils says of them."""
 
 import gzip
+import lzma
 import random
 import re
 import shutil
@@ -166,3 +167,19 @@ def test_demangling_equals_cxxfilt():
         "_Znot",
     ]
     assert list(map(demangled, names)) == run_peer("c++filt", "-p", "-i", *names).splitlines()
+
+
+def test_mini_debug_info_adds_to_the_dynamic_symbols(machine, tmp_path):
+    path = build(tmp_path / "full", "-rdynamic")
+    expected = labels_by_offset(path, r"hidden|main|puts@plt")
+    mini, app = tmp_path / "mini", tmp_path / "app"
+    run_peer("objcopy", "--only-keep-debug", path, mini)
+    run_peer("objcopy", "-S", "--keep-symbol=hidden", mini)
+    mini.write_bytes(lzma.compress(mini.read_bytes()))
+    run_peer("objcopy", "--strip-all", f"--add-section=.gnu_debugdata={mini}", path, app)
+    assert machine(app).names(APP, *expected) == list(expected.values())
+
+    app.write_bytes(app.read_bytes().replace(mini.read_bytes()[40:60], bytes(20)))
+    damaged = machine(app)
+    assert set(damaged.names(APP, *expected)) == {None, "main", "puts@plt"}
+    assert ".gnu_debugdata of app" in damaged.messages()["symbols_refused"]
