@@ -26,7 +26,7 @@ def recording(name):
         capture_set, machine = name.split("/")
         folder = shared(f"captures/{capture_set}/captures/{machine}")
         data = folder / "perf.data"
-        reference = shared(f"captures/{capture_set}/reference/perf-script-{machine}.txt")
+        reference = shared(f"captures/{capture_set}/reference") / f"perf-script-{machine}.txt"
     # perf sorts only within rounds, and prints a few samples of lost.data late.
     printed = sorted(read_script(reference), key=lambda sample: sample.time)
     return tracekit.load(data, *folder.glob("kallsyms*")), printed
