@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import labels, nullable
+from tracekit.columns.arrow import Array, labels, nullable, to_numpy
 from tracekit.formats.pcap._ranges import address_text, hash_ranges
 from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, within
 from tracekit.formats.pcap.protocols.columns import Flaw, PacketColumns, Payloads
@@ -28,6 +28,20 @@ class Decoded:
     interfaces: Sequence[tuple[str, Rows]]
     flaws: Sequence[Flaw]
 
+    def numbers(self, name: str) -> Array:
+        """Return a numeric column, or the codes of a column of addresses. Unknown is -1."""
+        column = self.columns.get(name, -1)
+        if isinstance(column, int | np.ndarray):
+            return np.broadcast_to(column, len(self.frames))
+        return to_numpy(column.indices if isinstance(column, pa.DictionaryArray) else column)
+
+    def innermost(self, name: str) -> Array:
+        """Return the `numbers` of a column for each packet's innermost IP layer."""
+        outer = self.numbers(name)
+        if "inner_src" not in self.columns:
+            return outer
+        return np.where(self.numbers("inner_src") >= 0, self.numbers(f"inner_{name}"), outer)
+
 
 def decode(frames: Frames) -> Decoded:
     """Decode every header. It shares nothing between calls, so any thread may run it."""
@@ -43,6 +57,7 @@ def decode(frames: Frames) -> Decoded:
         "protocol": found.take_labels("protocol", list(PROTOCOLS)),
         "direction": found.take_labels("direction", _DIRECTIONS),
         "_fingerprint": _fingerprints(frames, payloads),
+        "_segment": 0 if found.networks is None else found.networks,
         "_lead": _leads(frames, payloads),
     }
     addresses = _address_names(found)

@@ -80,6 +80,12 @@ BAD_HEADER = Problem(
     "{count} packets have a header that is malformed or cut off by the snap length, first in frame "
     "{frame}; the fields from there on are null",
 )
+UNOPENED = Problem(
+    "pcap_unopened",
+    "info",
+    "{count} packets are in a tunnel or behind a tag that is encrypted or not decoded, first in "
+    "frame {frame}; what they carry is left out. Capture where the traffic is not wrapped",
+)
 TOO_MANY_HEADERS = Problem(
     "pcap_too_many_headers",
     "warning",

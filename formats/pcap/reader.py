@@ -13,6 +13,7 @@ from tracekit.formats.pcap.decoding import Decoded, decode
 from tracekit.formats.pcap.frames import within
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.messages.rebuilding import Rebuilder
+from tracekit.formats.pcap.networks import Networks
 from tracekit.formats.pcap.ng import sections
 from tracekit.formats.pcap.ng.drops import DropLedger
 from tracekit.formats.pcap.ng.interfaces import Interfaces
@@ -26,7 +27,7 @@ def read(capture: Capture, sink: Sink) -> None:
     """Emit the `packets`, `counters`, `losses` and `_requests` of a pcap or pcapng capture."""
     sink.state_clock(WALL_CLOCK)
     name = stem(capture.series or PurePosixPath(capture.source).name, COUNTED_PCAP)
-    throughput, requests = Throughput(), Rebuilder(sink)
+    throughput, networks, requests = Throughput(), Networks(), Rebuilder(sink)
     ledgers: dict[str, DropLedger] = {}
     before = 0
     for piece in capture.pieces or [Piece(capture.source, capture.path, sink)]:
@@ -35,7 +36,7 @@ def read(capture: Capture, sink: Sink) -> None:
             requests.finish()
             requests = Rebuilder(sink)
         count = 0
-        for decoded in _decoded(piece, name, ledgers):
+        for decoded in map(networks.label, _decoded(piece, name, ledgers)):
             _emit(decoded, throughput, piece.sink)
             requests.add(_numbered_on(decoded, before))
             count += len(decoded.frames)

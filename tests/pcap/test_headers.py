@@ -10,6 +10,7 @@ import pytest
 from tests.pcap import tshark
 from tests.pcap.reading import column, diagnostics
 from tests.support import pcaps
+from tests.support.environment import run_peer
 from tests.support.pcaps import DATAGRAM, FRAME, MACS, ethernet, ipv4, ipv6, tcp, udp
 
 SEGMENT6 = ipv6(6, tcp())
@@ -22,6 +23,10 @@ WIFI = b"\x08\x01" + ADDRESSES + SNAP
 
 def over_ipv4(protocol, body, **fields):
     return ethernet(0x0800, ipv4(protocol, body, "192.0.2.1", "192.0.2.2", **fields))
+
+
+def gtp(flags, body):
+    return over_ipv4(17, udp(struct.pack(">BBHI", flags, 255, len(body), 9) + body, dst=2152))
 
 
 # Each is a link type and a packet that ends in TCP or UDP to port 40002.
@@ -37,6 +42,18 @@ STACKS = {
     "GRE with every field": (1, over_ipv4(47, b"\xb0\0\x65\x58" + bytes(12) + FRAME)),
     "ERSPAN I": (1, over_ipv4(47, b"\0\0\x88\xbe" + FRAME)),
     "ERSPAN II": (1, over_ipv4(47, b"\x10\0\x88\xbe" + bytes(4) + b"\x10" + bytes(7) + FRAME)),
+    "ERSPAN III": (1, over_ipv4(47, b"\x10\0\x22\xeb" + bytes(4) + b"\x20" + bytes(11) + FRAME)),
+    "ERSPAN III with a platform's header": (
+        1,
+        over_ipv4(
+            47, b"\x10\0\x22\xeb" + bytes(4) + b"\x20" + bytes(10) + b"\1" + bytes(8) + FRAME
+        ),
+    ),
+    "GRE in UDP": (1, over_ipv4(17, udp(b"\0\0\x08\0" + DATAGRAM, dst=4754))),
+    "GTP-U": (1, gtp(0x30, DATAGRAM)),
+    "GTP-U with a number": (1, gtp(0x32, b"\0\1\0\0" + SEGMENT6)),
+    "GTP-U with extensions": (1, gtp(0x34, b"\0\0\0\x40\1\0\0\x85\1\x10\1\0" + DATAGRAM)),
+    "VN-Tag": (1, ethernet(0x8926, bytes(4) + b"\x08\0" + DATAGRAM)),
     "PPTP": (1, over_ipv4(47, b"\x30\x81\x88\x0b\0\x22" + bytes(10) + b"\x21" + DATAGRAM)),
     "L2TP with every field": (1, over_ipv4(17, udp(L2TP + b"\0\x21" + DATAGRAM, src=1701))),
     "VXLAN-GPE": (1, over_ipv4(17, udp(b"\x0c\0\0\x02" + bytes(4) + SEGMENT6, dst=4790))),
@@ -118,6 +135,73 @@ def test_encrypted_wifi_is_not_decoded(tmp_path):
     assert (row["protocol"], row["src"]) == ("802.11", None)
 
 
+def test_what_is_left_unopened_is_counted(tmp_path):
+    wrapped = over_ipv4(50, bytes(40)), over_ipv4(47, b"\0\0\x89\x4f" + FRAME)
+    _, trace = rows_of(tmp_path, *wrapped, ethernet(0x88E5, FRAME), ethernet(0x88CC, b""), FRAME)
+    assert diagnostics(trace)["pcap_unopened"]["count"] == 3
+
+
+def with_options(options, flags=pcaps.SYN):
+    segment = bytearray(tcp(options, flags=flags))
+    segment[12] = 0x50 + (len(options) << 2)
+    return over_ipv4(6, bytes(segment), ttl=9)
+
+
+def test_tcp_options_equal_tsharks(tmp_path):
+    stamp, sack = b"\x08\x0a" + bytes(8), struct.pack(">BB4I", 5, 18, 2**32 - 1, 7, 8, 9)
+    syn = with_options(b"\2\4\x05\xb4\4\2" + stamp + b"\1\3\3\7")
+    packets = [syn, MACS + b"\x88\xa8\xe0\x05\x81\0\0\6" + syn[12:], with_options(b"")]
+    packets += [with_options(b"\3\3\0\0\2\4\1\1"), with_options(b"\x63\0\3\3\7\1\1\1")]
+    packets.append(with_options(b"\1\1" + stamp + b"\1\1" + sack, pcaps.ACK))
+    fields = {
+        **{"vlan": "vlan.id", "ttl": "ip.ttl", "tcp_window": "tcp.window_size_value"},
+        **{"_tcp_mss": "tcp.options.mss_val", "_tcp_scale": "tcp.options.wscale.shift"},
+        **{"_sack_left": "tcp.options.sack_le", "_sack_right": "tcp.options.sack_re"},
+    }
+    rows, _ = rows_of(tmp_path, *packets)
+    options = ["-otcp.relative_sequence_numbers:FALSE", "-Tfields", "-Eoccurrence=f"]
+    options += [f"-e{field}" for field in fields.values()]
+    lines = run_peer("tshark", "-nr", tmp_path / "test.pcap", *options).splitlines()
+    expected = [[int(text) if text else None for text in line.split("\t")] for line in lines]
+    # tshark has another field for an 802.1ad tag.
+    expected[1][0] = 5
+    assert [[row[name] for name in fields] for row in rows] == expected
+    [cut], _ = rows_of(tmp_path, syn, snap_len=68)
+    assert (cut["_tcp_mss"], cut["_tcp_scale"]) == (1460, -1)
+
+
+def test_tls_and_quic_are_marked(tmp_path):
+    segments = b"\x17\3\3\x40\x11", b"\x17\3\3\xff\xff", b"\x17\3"
+    datagrams = [(b"\xc3\0\0\0\1", 8443), (b"\x41", 443), (b"\x41", 8443), (b"\x80\0\0\0\1", 5004)]
+    packets = [over_ipv4(6, tcp(body)) for body in segments]
+    packets += [over_ipv4(17, udp(body + bytes(30), dst=port)) for body, port in datagrams]
+    rows, _ = rows_of(tmp_path, *packets)
+    records = [(row["_tls_type"], row["_tls_length"]) for row in rows[:3]]
+    assert records == [(23, 16401), (None, None), (None, None)]
+    assert [row["_quic"] for row in rows[3:]] == [True, True, None, None]
+
+
+def tagged(frame, vlan):
+    return MACS + struct.pack(">HH", 0x8100, vlan) + frame[12:]
+
+
+def in_vxlan(frame, network):
+    return over_ipv4(17, udp(struct.pack(">II", 8 << 24, network << 8) + frame, dst=4789))
+
+
+@pytest.mark.parametrize("wrap", [tagged, in_vxlan])
+def test_ids_tell_networks_apart_unless_a_connection_spans_them(tmp_path, wrap):
+    def exchange(seq):
+        flow = pcaps.Flow()
+        return flow.tcp(seq, 50, b"ask"), flow.reverse().tcp(50, seq + 3, b"answer")
+
+    (a, b), (c, d), (e, f), (g, h) = map(exchange, (100, 200, 300, 400))
+    tenants = wrap(a, 1), wrap(c, 2), wrap(b, 1), wrap(d, 2)
+    one_way, seen_twice = (wrap(e, 3), wrap(f, 4)), (g, wrap(g, 5), wrap(h, 5), h)
+    rows, _ = rows_of(tmp_path, *tenants, *one_way, *seen_twice)
+    assert [row["_segment"] for row in rows] == [1, 2, 1, 2, 3, 3, 0, 0, 0, 0]
+
+
 def test_an_unknown_link_type_keeps_time_and_length(tmp_path):
     [row], trace = rows_of(tmp_path, FRAME, link_type=147)
     assert (row["raw_ts"], row["len"], row["protocol"]) == (pcaps.EPOCH * 10**9, len(FRAME), None)
@@ -125,10 +209,10 @@ def test_an_unknown_link_type_keeps_time_and_length(tmp_path):
 
 
 def test_nesting_is_decoded_up_to_its_limit(tmp_path):
-    def tagged(count):
+    def nested(count):
         return MACS + b"\x81\0\0\1" * count + b"\x08\0" + DATAGRAM
 
-    rows, trace = rows_of(tmp_path, tagged(61), tagged(62), tagged(5000))
+    rows, trace = rows_of(tmp_path, nested(61), nested(62), nested(5000))
     assert [row["protocol"] for row in rows] == ["UDP", "IPv4", "VLAN"]
     assert diagnostics(trace)["pcap_too_many_headers"]["count"] == 2
 

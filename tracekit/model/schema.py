@@ -11,6 +11,8 @@ from tracekit.columns.arrow import TEXT as TEXT
 from tracekit.errors import TracekitError
 
 BOOL = pa.bool_()
+INT8 = pa.int8()
+INT16 = pa.int16()
 INT32 = pa.int32()
 INT64 = pa.int64()
 UINT64 = pa.uint64()

@@ -18,6 +18,15 @@ from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Values
 
 NULL = -1
+# A prime above every 24-bit id, so that two stacked ids give a number of their own.
+_ID_BASE = 16_777_259
+# Stands for the window scale -1, which would otherwise be `NULL`.
+CUT_SCALE = 127
+_DTYPES: dict[pa.DataType, type[np.integer]] = {
+    pa.int8(): np.int8,
+    pa.int16(): np.int16,
+    pa.int64(): np.int64,
+}
 _PAYLOAD_PARTS = ("payload_start", "payload_length", "payload_captured")
 _OF_LAST_IP_LAYER = [column.name for column in (*INNER_COLUMNS, *INNERMOST_COLUMNS)]
 
@@ -52,6 +61,8 @@ class PacketColumns:
         self.addresses = Interner()
         self._pieces: defaultdict[str, list[tuple[Rows, Array | int]]] = defaultdict(list)
         self._flaws: list[tuple[int, Flaw]] = []
+        # All the VLAN and tunnel ids of each packet, as one number. None until one has any.
+        self.networks: Int64s | None = None
 
     def put(self, rows: Rows, **columns: Array | int) -> None:
         """Set columns to numbers that are not negative, or to `NULL`."""
@@ -63,6 +74,19 @@ class PacketColumns:
         """Set columns of the cursor's IP layer: the outer ones, or the `inner_` ones."""
         prefix = "inner_" if cursor.inner else ""
         self.put(cursor.rows, **{prefix + name: values for name, values in columns.items()})
+
+    def put_network(self, cursor: Cursor, ids: Array) -> None:
+        """Note the id of a VLAN or a tunnel. 0 is none: such a tag only gives a priority."""
+        if self.networks is None:
+            self.networks = np.zeros(len(self.frames), np.int64)
+        outer = self.networks[cursor.rows]
+        stacked = (outer * _ID_BASE + ids) & np.iinfo(np.int64).max
+        self.networks[cursor.rows] = np.where(ids, stacked, outer)
+
+    def put_vlan(self, cursor: Cursor, ids: Array) -> None:
+        """Note a tag. In `vlan`, unlike other columns, an earlier value stays."""
+        self._pieces["vlan"].insert(0, (cursor.rows, ids))
+        self.put_network(cursor, ids)
 
     def put_payload(self, cursor: Cursor) -> Int64s:
         """Note that the rest of each packet is payload, and return its stated length."""
@@ -120,8 +144,10 @@ class PacketColumns:
         columns: dict[str, Values] = {}
         for name in list(self._pieces):
             declared = PACKETS.schema.field(name).type
-            values = self.take(name, np.int64 if declared == pa.int64() else np.int32)
+            values = self.take(name, _DTYPES.get(declared, np.int32))
             if values is not None and (valid := values >= 0).any():
+                if name == "_tcp_scale":
+                    values[values == CUT_SCALE] = -1
                 columns[name] = nullable(values > 0 if declared == pa.bool_() else values, valid)
         return columns
 

@@ -74,6 +74,13 @@ class Cursor:
                 left -= count
                 yield header, self.where(chosen)
 
+    def unwrap(self, numbers: Array, headers: Mapping[int, Header]) -> Steps:
+        """Branch to the packets inside an encapsulation. Those of unknown kinds are counted."""
+        steps = list(self.branch(numbers, headers))
+        yield from steps
+        if sum(len(cursor) for _, cursor in steps) < len(self):
+            yield Header.UNOPENED, self.where(~np.isin(numbers, list(headers)))
+
 
 def merge(cursors: Sequence[Cursor]) -> Cursor:
     """Join cursors that reached the same header by different paths."""

@@ -28,6 +28,7 @@ class Decoder(NamedTuple):
 DECODERS = {
     Header.ETHERNET: Decoder(link.ethernet, layouts.ETHERNET, "Ethernet"),
     Header.VLAN: Decoder(link.vlan, layouts.VLAN, "VLAN"),
+    Header.VN_TAG: Decoder(link.vn_tag, layouts.VN_TAG),
     Header.LLC: Decoder(link.llc, layouts.LLC, "LLC"),
     Header.MPLS: Decoder(link.mpls, layouts.MPLS, "MPLS"),
     Header.SLL: Decoder(partial(link.cooked, layouts.SLL), layouts.SLL, "SLL"),
@@ -59,6 +60,9 @@ DECODERS = {
     Header.VXLAN: Decoder(tunnels.vxlan, layouts.VXLAN, "VXLAN"),
     Header.GENEVE: Decoder(tunnels.geneve, layouts.GENEVE, "Geneve"),
     Header.L2TP: Decoder(tunnels.l2tp, layouts.L2TP, "L2TP"),
+    Header.ERSPAN_III: Decoder(tunnels.erspan_iii, layouts.ERSPAN_III, "ERSPAN"),
+    Header.GTP: Decoder(tunnels.gtp, layouts.GTP, "GTP-U"),
+    Header.GTP_EXTENSION: Decoder(tunnels.gtp_extension, layouts.GTP_EXTENSION),
 }
 
 _PROTOCOL_CODES = {name: code for code, name in enumerate(PROTOCOLS)}
@@ -90,6 +94,9 @@ def _link_layers(frames: Frames, found: PacketColumns) -> Steps:
 
 
 def _decode(header: Header, cursor: Cursor, found: PacketColumns) -> Steps:
+    if header == Header.UNOPENED:
+        found.flag(problems.UNOPENED, cursor.rows)
+        return iter(())
     decoder = DECODERS[header]
     cursor = found.require(cursor, cursor.holds(decoder.layout))
     if decoder.protocol:

@@ -87,12 +87,13 @@ def fragment(cursor: Cursor, found: PacketColumns) -> Steps:
 
 def _enter(cursor: Cursor, layout: c.Struct, found: PacketColumns) -> Cursor:
     """Begin an IP layer, with the fields that both versions have."""
+    ttl = cursor.read(layout)["ttl"].astype(np.int32)
     if cursor.inside_ip:
         found.forget_inner(cursor.rows)
     else:
-        found.put(cursor.rows, _link_len=cursor.at - found.frames.starts[cursor.rows])
+        found.put(cursor.rows, ttl=ttl, _link_len=cursor.at - found.frames.starts[cursor.rows])
     cursor = replace(cursor, inside_ip=True, inner=cursor.inside_ip)
-    found.put(cursor.rows, _ttl=cursor.read(layout)["ttl"])
+    found.put(cursor.rows, _ttl=ttl)
     src, dst = fields_of(layout)["src"], fields_of(layout)["dst"]
     sizes = np.full(len(cursor), src.size, np.int64)
     found.put_layer(
@@ -129,4 +130,6 @@ def _carried(
     steps = list(cursor.branch(protocols, known))
     if sum(len(step) for _, step in steps) < len(cursor):
         found.put_payload(cursor.where(~np.isin(protocols, list(known))))
+        unopened = np.isin(protocols, numbers.UNOPENED_PROTOCOLS)
+        steps.append((Header.UNOPENED, cursor.where(unopened)))
     return iter(steps)

@@ -7,7 +7,9 @@ MAC_ADDRESS = c.Struct(c.BitStruct("address" / c.BitsInteger(48), c.Padding(16))
 
 ETHERNET = c.Struct("dst" / c.Bytes(6), "src" / c.Bytes(6), "ether_type" / c.Int16ub)
 
-VLAN = c.Struct(c.Padding(2), "ether_type" / c.Int16ub)
+VLAN = c.Struct(c.BitStruct(c.Padding(4), "id" / c.BitsInteger(12)), "ether_type" / c.Int16ub)
+
+VN_TAG = c.Struct(c.Padding(4), "ether_type" / c.Int16ub)
 
 LLC = c.Struct("saps" / c.Int16ub, "control" / c.Int8ub)
 
@@ -146,6 +148,23 @@ TCP = c.Struct(
     c.BitStruct("header_words" / c.Nibble, "flags" / c.BitsInteger(12)),
 )
 
+TCP_WINDOW = c.Struct(*TCP.subcons, "window" / c.Int16ub)
+
+TCP_OPTION = c.Struct("kind" / c.Int8ub, "size" / c.Int8ub)
+
+TCP_OPTIONS_START = c.Struct("word" / c.Int32ub)
+
+TCP_MSS = c.Struct(*TCP_OPTION.subcons, "_tcp_mss" / c.Int16ub)
+
+TCP_SCALE = c.Struct(*TCP_OPTION.subcons, "_tcp_scale" / c.Int8ub)
+
+TCP_SACK = c.Struct(*TCP_OPTION.subcons, "_sack_left" / c.Int32ub, "_sack_right" / c.Int32ub)
+
+TLS_RECORD = c.Struct("type" / c.Int8ub, "version" / c.Int16ub, "length" / c.Int16ub)
+
+# Only a long header has the version.
+QUIC = c.Struct(c.BitStruct("long" / c.Bit, "fixed" / c.Bit, c.Padding(6)), "version" / c.Int32ub)
+
 UDP = c.Struct(*PORTS.subcons, "len" / c.Int16ub, c.Padding(2))
 
 ICMP = c.Struct("type" / c.Int8ub, c.Padding(3), "id" / c.Int16ub, "seq" / c.Int16ub)
@@ -166,18 +185,42 @@ GRE = c.Struct(
     "ether_type" / c.Int16ub,
 )
 
+GRE_KEY = c.Struct("key" / c.Int32ub)
+
+ERSPAN_III = c.Struct(
+    c.Padding(10),
+    c.BitStruct(c.Padding(1), "frame_type" / c.BitsInteger(5), c.Padding(9), "has_more" / c.Bit),
+)
+
+GTP = c.Struct(
+    c.BitStruct(
+        "version" / c.BitsInteger(3),
+        "is_gtp" / c.Bit,
+        c.Padding(1),
+        "has_extension" / c.Bit,
+        "has_numbers" / c.BitsInteger(2),
+    ),
+    "type" / c.Int8ub,
+    c.Padding(6),
+)
+
+# An extension's type is the last byte of whatever precedes it.
+GTP_EXTENSION = c.Struct("type" / c.Int8ub, "words" / c.Int8ub)
+
+_NETWORK_ID = c.BitStruct("network" / c.BitsInteger(24), c.Padding(8))
+
 VXLAN = c.Struct(
     c.BitStruct(c.Padding(4), "has_network" / c.Bit, "has_protocol" / c.Bit, c.Padding(2)),
     c.Padding(2),
     "protocol" / c.Int8ub,
-    c.Padding(4),
+    _NETWORK_ID,
 )
 
 GENEVE = c.Struct(
     c.BitStruct("version" / c.BitsInteger(2), "option_words" / c.BitsInteger(6)),
     c.Padding(1),
     "ether_type" / c.Int16ub,
-    c.Padding(4),
+    _NETWORK_ID,
 )
 
 L2TP = c.Struct(

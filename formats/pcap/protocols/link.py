@@ -22,6 +22,7 @@ PPP_ADDRESS = 0xFF
 CISCO_ADDRESSES = (0x0F, 0x8F)
 NFULA_PAYLOAD = 9
 
+_KNOWN_ETHER_TYPES = (*numbers.ETHER_TYPES, *numbers.FINAL_ETHER_TYPES)
 _FAMILIES_IN_EITHER_ORDER = {
     int.from_bytes(family.to_bytes(size_of(layouts.LOOPBACK), order)): header
     for family, header in numbers.ADDRESS_FAMILIES.items()
@@ -40,13 +41,23 @@ def ethernet(cursor: Cursor, found: PacketColumns) -> Steps:
 
 
 def vlan(cursor: Cursor, found: PacketColumns) -> Steps:
+    found.put_vlan(cursor, cursor.read(layouts.VLAN)["id"])
     return _by_type_or_length(cursor, layouts.VLAN)
+
+
+def vn_tag(cursor: Cursor, found: PacketColumns) -> Steps:
+    return _by_type_or_length(cursor, layouts.VN_TAG)
 
 
 def _by_type_or_length(cursor: Cursor, layout: c.Struct) -> Steps:
     types, rest = cursor.read(layout)["ether_type"], cursor.past(layout)
-    yield from rest.branch(types, numbers.ETHER_TYPES)
-    yield Header.LLC, rest.where(types <= MAX_802_3_LENGTH)
+    for header, step in rest.unwrap(types, numbers.ETHER_TYPES):
+        if header != Header.UNOPENED:
+            yield header, step
+            continue
+        is_length = types <= MAX_802_3_LENGTH
+        yield Header.LLC, rest.where(is_length)
+        yield header, rest.where(~is_length & ~np.isin(types, _KNOWN_ETHER_TYPES))
 
 
 def _mac(cursor: Cursor, layout: c.Struct, field: str) -> Array:
@@ -71,7 +82,7 @@ def mpls(cursor: Cursor, found: PacketColumns) -> Steps:
     bottom, rest = cursor.read(layouts.MPLS)["bottom"] == 1, cursor.past(layouts.MPLS)
     yield Header.MPLS, rest.where(~bottom)
     rest = rest.where(bottom & rest.holds(layouts.IP_VERSION))
-    yield from rest.branch(rest.read(layouts.IP_VERSION)["version"], numbers.IP_VERSIONS)
+    yield from rest.unwrap(rest.read(layouts.IP_VERSION)["version"], numbers.IP_VERSIONS)
 
 
 def cooked(layout: c.Struct, cursor: Cursor, found: PacketColumns) -> Steps:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 class Header(Enum):
     ETHERNET = auto()
     VLAN = auto()
+    VN_TAG = auto()
     LLC = auto()
     MPLS = auto()
     SLL = auto()
@@ -35,6 +36,11 @@ class Header(Enum):
     VXLAN = auto()
     GENEVE = auto()
     L2TP = auto()
+    ERSPAN_III = auto()
+    GTP = auto()
+    GTP_EXTENSION = auto()
+    # An encapsulation that is not decoded, but counted.
+    UNOPENED = auto()
 
 
 LINK_TYPES = {
@@ -62,7 +68,15 @@ ETHER_TYPES = {
     0x8864: Header.PPPOE,
     0x880B: Header.PPP,
     0x6558: Header.ETHERNET,
+    0x8926: Header.VN_TAG,
 }
+
+# These carry no IP: Wake-on-LAN, DECnet MOP, RARP, AppleTalk, IPX, flow control, LACP, PPPoE
+# discovery, EAPOL, LLDP, PTP, CFM and loop tests. Any other unknown type may hide some.
+FINAL_ETHER_TYPES = (
+    *(0x0842, 0x6001, 0x6002, 0x8035, 0x809B, 0x80F3, 0x8137, 0x8808, 0x8809, 0x8863, 0x888E),
+    *(0x88CC, 0x88F7, 0x8902, 0x9000),
+)
 
 # IPv6 has a different number on Linux, Windows, NetBSD, FreeBSD and macOS.
 ADDRESS_FAMILIES = {2: Header.IPV4, **dict.fromkeys((10, 23, 24, 28, 30), Header.IPV6)}
@@ -86,6 +100,9 @@ IPV4_PROTOCOLS = {
     143: Header.ETHERNET,
 }
 
+# ESP, EtherIP, IPComp and L2TP version 3.
+UNOPENED_PROTOCOLS = (50, 97, 108, 115)
+
 IPV6_PROTOCOLS = {
     **IPV4_PROTOCOLS,
     **dict.fromkeys((HOP_BY_HOP, 43, 60), Header.EXTENSION),
@@ -98,8 +115,12 @@ L2TP_PORT = 1701
 UDP_TUNNELS = {
     **dict.fromkeys((4789, 4790, 8472), Header.VXLAN),
     6081: Header.GENEVE,
+    4754: Header.GRE,
+    2152: Header.GTP,
     L2TP_PORT: Header.L2TP,
 }
+
+ERSPAN_FRAME_TYPES = {0: Header.ETHERNET, 2: Header.IP}
 
 VXLAN_ETHERNET = 3
 VXLAN_PROTOCOLS = {1: Header.IPV4, 2: Header.IPV6, VXLAN_ETHERNET: Header.ETHERNET, 5: Header.MPLS}

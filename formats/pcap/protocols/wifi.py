@@ -50,7 +50,9 @@ def wifi(cursor: Cursor, found: PacketColumns, padded: bool = False) -> Steps:
     """Of an aggregate frame (A-MSDU), only the first packet is decoded."""
     control = cursor.read(layouts.WIFI_CONTROL)
     is_data = (control["version"] == 0) & (control["type"] == DATA_FRAME)
-    cursor = cursor.where(is_data & (control["empty"] == 0) & (control["protected"] == 0))
+    is_data &= control["empty"] == 0
+    yield Header.UNOPENED, cursor.where(is_data & (control["protected"] == 1))
+    cursor = cursor.where(is_data & (control["protected"] == 0))
     cursor = found.require(cursor, cursor.holds(layouts.WIFI_DATA))
     header = cursor.read(layouts.WIFI_DATA)
     has_qos = header["qos"] == 1

@@ -2,7 +2,19 @@
 
 from enum import IntFlag
 
-from tracekit.model.schema import BOOL, INSTANT, INT32, INT64, ORIGIN, TEXT, UINT64, Column, Table
+from tracekit.model.schema import (
+    BOOL,
+    INSTANT,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    ORIGIN,
+    TEXT,
+    UINT64,
+    Column,
+    Table,
+)
 
 # Few enough to survive a snap length of 96 behind Ethernet, IPv4 and TCP with timestamps.
 FINGERPRINT_BYTES = 24
@@ -24,6 +36,8 @@ PROTOCOLS = {
             "VXLAN": "a VXLAN header",
             "Geneve": "a Geneve header",
             "L2TP": "an L2TP data header",
+            "ERSPAN": "an ERSPAN III header",
+            "GTP-U": "a GTP-U header",
             "Ethernet": "an Ethernet header",
             "VLAN": "a VLAN tag",
             "LLC": "an 802.2 header",
@@ -72,6 +86,14 @@ INNERMOST_COLUMNS = (
         f"A positive {LEAD_BITS}-bit hash of the first {LEAD_BYTES} of those bytes, where requests "
         "and their replies often share an id; null unless there are so many",
     ),
+    Column("tcp_window", INT32, "The innermost TCP header's window field, before any scaling"),
+    Column("_tcp_scale", INT8, "A SYN's window scale; -1 if the snap length cut its options"),
+    Column("_tcp_mss", INT32, "A SYN's maximum segment size"),
+    Column("_sack_left", INT64, "The first sequence number of the first SACK block"),
+    Column("_sack_right", INT64, "The one after that block's last"),
+    Column("_tls_type", INT8, "The type of a TLS record whose header seems to start the payload"),
+    Column("_tls_length", INT16, "That record's length, without its header"),
+    Column("_quic", BOOL, "True if the datagram is recognisably QUIC, else null"),
     Column("_ttl", INT32, "The time to live or hop limit"),
     Column("_fragment_offset", INT32, "Where a fragment belongs, in bytes; null if it is whole"),
     Column("_icmp_type", INT32, "The ICMP or ICMPv6 type"),
@@ -105,6 +127,13 @@ class Mark(IntFlag):
     ASIDE = 128
 
 
+SEGMENT = Column(
+    "_segment",
+    INT64,
+    "Tells equal addresses on different VLANs or tunnels apart, within one capture. It is the same "
+    "in both directions, and 0 without either",
+)
+
 PACKETS = Table(
     "packets",
     "a packet at one capture point",
@@ -123,7 +152,10 @@ PACKETS = Table(
         Column("protocol", TEXT, "The last header decoded, inside any tunnel", PROTOCOLS),
         *_ip_layer("", "the outermost IP layer"),
         *INNER_COLUMNS,
+        Column("ttl", INT32, "The time to live or hop limit of the outermost IP layer"),
+        Column("vlan", INT32, "The id in the outermost VLAN tag"),
         *INNERMOST_COLUMNS,
+        SEGMENT,
         Column("_src_mac", INT64, "The outermost source MAC address, from Ethernet or SLL"),
         Column("_dst_mac", INT64, "The outermost destination MAC address, from Ethernet"),
         Column("_link_len", INT32, "Bytes before the outermost IP header"),

@@ -1,6 +1,17 @@
 """Tables of request traces."""
 
-from tracekit.model.schema import BOOL, INT32, INT64, INTERVAL, ORIGIN, TEXT, Column, Table
+from tracekit.model.catalog.network import SEGMENT
+from tracekit.model.schema import (
+    BOOL,
+    INSTANT,
+    INT32,
+    INT64,
+    INTERVAL,
+    ORIGIN,
+    TEXT,
+    Column,
+    Table,
+)
 
 # Both are in the order of OTLP's numbers, in which the kinds start at 1.
 SPAN_KINDS = {
@@ -57,6 +68,26 @@ SPANS = Table(
     ),
 )
 
+APPLICATIONS = {
+    "HTTP/1": "HTTP/0.9 to 1.1",
+    "HTTP/2": "HTTP/2 in clear text",
+    "gRPC": "gRPC in clear text",
+    "TLS": "anything inside TLS",
+    "QUIC": "anything inside QUIC",
+    "DNS": "DNS over UDP or TCP",
+    "Redis": "RESP, the protocol of Redis",
+    "PostgreSQL": "version 3 of PostgreSQL's protocol",
+    "MySQL": "the protocol of MySQL and MariaDB",
+}
+_APPLICATION = Column("application", TEXT, "What is spoken", APPLICATIONS)
+_ROUTE = (
+    Column("src", TEXT, "The client's address, inside any tunnel"),
+    Column("dst", TEXT, "The server's address"),
+    Column("src_port", INT32, "The client's port"),
+    Column("dst_port", INT32, "The server's port"),
+    SEGMENT,
+)
+
 REQUESTS = Table(
     "_requests",
     "a request in one pcap, from its first byte to its reply's last. It holds no payload",
@@ -76,21 +107,71 @@ REQUESTS = Table(
             {
                 "HTTP": "HTTP/1.0 or 1.1",
                 "DNS": "DNS over UDP or TCP",
-                "HTTP/2": "a stream of cleartext HTTP/2, timed by its frames",
+                "HTTP/2": "a stream of cleartext HTTP/2, which may be a gRPC call",
                 "TLS": "the client's bytes, and the server's that follow them",
+                **{name: APPLICATIONS[name] for name in ("Redis", "PostgreSQL", "MySQL")},
             },
         ),
-        Column("src", TEXT, "The client's address, inside any tunnel"),
-        Column("dst", TEXT, "The server's address"),
-        Column("src_port", INT32, "The client's port"),
-        Column("dst_port", INT32, "The server's port"),
-        Column("method", TEXT, "The HTTP method, the DNS query's type, or `handshake` in TLS"),
+        *_ROUTE,
+        Column(
+            "method",
+            TEXT,
+            "The HTTP method, the DNS query's type, a database's command, or `handshake` in TLS",
+        ),
         Column("target", TEXT, "The path without parameters or query, or the name asked for"),
-        Column("host", TEXT, "The host that an HTTP request names, with any port"),
+        Column("host", TEXT, "The server's name: from a header, with any port; or from TLS or DNS"),
         Column("code", INT32, "The HTTP status or the DNS response code"),
         Column("trace_id", TEXT, "The trace that a header names"),
         Column("span_id", TEXT, "The client span that it names"),
         Column("parent_id", TEXT, "That span's parent"),
+        _APPLICATION,
+        Column("name", TEXT, "The name of its spans. A `TLS handshake` is no request"),
+        Column("error", BOOL, "It failed, by its protocol's rule; null if nothing says"),
+        Column("status", TEXT, "The `grpc-status`, a database's error code, or why it was reset"),
+        Column("multiplexed", BOOL, "Its connection's replies need not come in order"),
+        Column("expects_reply", BOOL, "A reply is due, and the capture would have shown it"),
+        Column("sent_frame", INT64, "The request's last packet"),
+        Column("raw_sent", INT64, "That packet's raw time"),
+        Column("reply_frame", INT64, "The reply's first packet"),
+        Column("raw_reply", INT64, "That packet's raw time"),
+        Column("end_frame", INT64, "The reply's last packet, or the reset of its stream"),
+        *ORIGIN,
+    ),
+)
+
+CONVERSATIONS = Table(
+    "_conversations",
+    "a connection in one pcap, at the packet by which its protocol was recognised",
+    (
+        *INSTANT,
+        Column("frame", INT64, "That packet"),
+        *_ROUTE,
+        _APPLICATION,
+        Column("server_name", TEXT, "The name in the TLS ClientHello"),
+        Column("alpn", TEXT, "The protocol that the server chose, which TLS 1.3 hides"),
+        Column("alpn_offered", TEXT, "Those that the client offered, joined by commas"),
+        Column("tls_version", TEXT, "The version that the server chose, such as `1.3`"),
+        Column("raw_hello", INT64, "The raw time of the ClientHello's first packet"),
+        Column("raw_secured", INT64, "The raw time at which the TLS handshake was finished"),
+        Column(
+            "until_frame",
+            INT64,
+            "The packet after which it carries no requests: that of an upgrade or a subscription",
+        ),
+        *ORIGIN,
+    ),
+)
+
+DNS_ANSWERS = Table(
+    "_dns_answers",
+    "an address in a DNS reply, from the client's first query for it to that reply",
+    (
+        *INTERVAL,
+        Column("src", TEXT, "The client's address"),
+        Column("dst", TEXT, "The resolver's address"),
+        SEGMENT,
+        Column("name", TEXT, "The name asked for"),
+        Column("address", TEXT, "The address given"),
         *ORIGIN,
     ),
 )
@@ -105,4 +186,4 @@ REPORTED_EXCHANGES = Table(
     ),
 )
 
-TABLES = (SPANS, REQUESTS, REPORTED_EXCHANGES)
+TABLES = (SPANS, REQUESTS, CONVERSATIONS, DNS_ANSWERS, REPORTED_EXCHANGES)
