@@ -154,9 +154,13 @@ def test_tcp_options_equal_tsharks(tmp_path):
     packets += [with_options(b"\3\3\0\0\2\4\1\1"), with_options(b"\x63\0\3\3\7\1\1\1")]
     packets.append(with_options(b"\1\1" + stamp + b"\1\1" + sack, pcaps.ACK))
     fields = {
-        **{"vlan": "vlan.id", "ttl": "ip.ttl", "tcp_window": "tcp.window_size_value"},
-        **{"_tcp_mss": "tcp.options.mss_val", "_tcp_scale": "tcp.options.wscale.shift"},
-        **{"_sack_left": "tcp.options.sack_le", "_sack_right": "tcp.options.sack_re"},
+        "vlan": "vlan.id",
+        "ttl": "ip.ttl",
+        "tcp_window": "tcp.window_size_value",
+        "_tcp_mss": "tcp.options.mss_val",
+        "_tcp_scale": "tcp.options.wscale.shift",
+        "_sack_left": "tcp.options.sack_le",
+        "_sack_right": "tcp.options.sack_re",
     }
     rows, _ = rows_of(tmp_path, *packets)
     options = ["-otcp.relative_sequence_numbers:FALSE", "-Tfields", "-Eoccurrence=f"]

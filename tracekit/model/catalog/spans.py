@@ -158,6 +158,7 @@ CONVERSATIONS = Table(
             INT64,
             "The packet after which it carries no requests: that of an upgrade or a subscription",
         ),
+        Column("lost_frame", INT64, "The packet from which its requests could not be read"),
         *ORIGIN,
     ),
 )
