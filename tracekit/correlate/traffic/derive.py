@@ -63,7 +63,9 @@ class Writer:
 
     def write_points(self) -> None:
         for point in self._points.all:
-            self._sink.emit("points", asdict(point))
+            self._sink.emit(
+                "points", asdict(point) | {"_device": self._points.devices.get(point.point)}
+            )
 
     def write_journeys(self, window: JourneyWindow, pool: JourneyBatch) -> None:
         """The window's journeys are the last of `pool`, where their conclusions are final."""
@@ -162,6 +164,7 @@ class Writer:
             freed = handling.freed_ts[found.from_stop].astype(np.int64)
             inside = (machines[0] != machines[1]) & (freed >= found.ts) & (freed <= found.end)
             columns["_handover_ts"] = nullable(freed, inside)
+            columns["_queued_ts"] = _numbers(handling.queued_ts[found.to_stop].astype(np.int64))
         self._sink.emit("hops", columns)
 
     def _endpoints(self, content: Content, rows: Int64s | slice) -> Columns:

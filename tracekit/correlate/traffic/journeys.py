@@ -1,6 +1,6 @@
 """From sightings to journeys, each with its stops in order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 
 import numpy as np
@@ -231,12 +231,13 @@ def _per_stop(handling: Handling, firsts: Int64s) -> Handling:
         handling.tid[firsts],
         np.maximum.reduceat(handling.freed_ts, firsts),
         np.maximum.reduceat(handling.reason, firsts),
+        handling.queued_ts[firsts],
     )
 
 
 def _unhandled(count: int) -> Handling:
     nothing: Array = np.full(count, NONE, np.int8)
-    return Handling(nothing, nothing, nothing, nothing)
+    return Handling(*[nothing] * len(fields(Handling)))
 
 
 def _no_conclusions(count: int) -> Conclusions:

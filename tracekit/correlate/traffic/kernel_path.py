@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from tracekit.columns._groups import order_by
+from tracekit.columns._groups import connect, order_by
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MILLISECOND, SECOND
@@ -105,7 +105,37 @@ def trace_passages(events: Events) -> Passages:
     )
     # A packet that waited in the backlog is captured as it joins it, not as it leaves.
     is_sighting[1:] &= starts[1:] | (events.kind[:-1] != EventKind.BACKLOG)
-    return Passages(rows[order], run_numbers(starts), is_sighting, events)
+    return _with_clones(Passages(rows[order], run_numbers(starts), is_sighting, events))
+
+
+def _with_clones(passages: Passages) -> Passages:
+    """Let a packet go on in the clone that a bridge forwards, in place of ending in the bridge.
+
+    A capture makes a bridge promiscuous. It then sends on a clone of each packet, and only
+    afterwards receives the original, which it frees.
+    """
+    events, passage = passages.events, passages.passage
+    is_first, is_receive = changes(passage), events.kind == EventKind.RECEIVE
+    at_port = np.flatnonzero(is_receive[:-1] & is_receive[1:] & ~is_first[1:])
+    if not len(at_port):
+        return passages
+    by_cpu = np.lexsort((passages.row, events.cpu, events.source))
+    following = np.empty_like(by_cpu)
+    following[by_cpu] = np.roll(by_cpu, -1)
+    clones = following[at_port]
+    is_clone = events.kind[clones] <= EventKind.TRANSMIT
+    is_clone &= (events.size[clones] == events.size[at_port]) & (clones != by_cpu[0])
+    is_clone &= passages.row[clones] < passages.row[at_port + 1]
+    is_clone &= ~np.isin(passage[at_port], passage[events.kind == EventKind.COPY])
+    # The buffer's last use may have seemed to go on, if nothing logged its end.
+    is_first[clones[is_clone]] = True
+    passage = run_numbers(is_first)
+    originals, clones = passage[at_port[is_clone]], passage[clones[is_clone]]
+    joined = connect(int(passage[-1]) + 1, originals, clones)[passage]
+    kept = np.flatnonzero(~np.isin(passage, originals) | (events.kind < EventKind.CONSUME))
+    began = passages.row[is_first][passage]
+    kept = kept[np.lexsort((began[kept], joined[kept]))]
+    return replace(passages[kept], passage=run_numbers(changes(joined[kept])))
 
 
 def _with_transmits(events: Events) -> Events:

@@ -25,10 +25,14 @@ _LONGEST_LAG = SECOND
 _LEAST_SLACK = 20 * MICROSECOND
 # Most lags in the Xen recordings are shorter.
 _USUAL_LAG = 200 * MICROSECOND
+# How long a packet may wait in the backlog before it is captured: a softirq's budget of 2 ms.
+_LONGEST_LEAD = 2000 * MICROSECOND
 # A packet this long before the first tracepoint may still have a tracepoint.
 _EDGE_LAG = 5000 * MICROSECOND
 # A pcap whose name is no device's is tried against this many devices, with this many packets.
 _TRIED_DEVICES, _TRIED_PACKETS = 32, 2000
+# Devices on one path have the same packets, but for the few at the edges of the captures.
+_LEAST_SHARE_OF_BEST = 0.9
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,15 @@ class TracepointMatcher:
         if device is None:
             return
         self.device_of[capture_point, source] = device
+        point = self._points.all[self._points.point_of[capture_point]]
+        self._points.devices[point.point] = names[device]
         logged = logged[logged.group == device]
         # A plain pcap gives no direction, but a first pairing shows that of each host pair.
         # Loopback logs each packet both ways, and is captured on receipt.
         if not directed and names[device] != "lo":
             ours, theirs = _pair(captured, logged, slack, directed=False)
             captured = _directed(captured, ours, logged.is_sent[theirs])
-        ours, theirs = _pair(captured, logged, slack, directed=True)
+        ours, theirs = _pair_on_device(captured, logged, slack, directed=True)
         yield TracepointMatches(captured.row[ours], logged.row[theirs], np.zeros_like(ours))
 
     def _find_in_guest(
@@ -158,6 +164,25 @@ def _pair(first: _Side, then: _Side, slack: int, directed: bool) -> tuple[Int64s
     return pairs.earlier, pairs.later - len(first)
 
 
+def _pair_on_device(
+    captured: _Side, logged: _Side, slack: int, directed: bool
+) -> tuple[Int64s, Int64s]:
+    """Pair with the tracepoints logged second or, if that fits more packets, also a little before.
+
+    A kernel that does not stamp packets as they arrive does so in the capture, after `netif_rx`.
+    One tracepoint that is too early would then shift all later pairs of its size.
+    """
+
+    def prompt(pairs: tuple[Int64s, Int64s]) -> int:
+        lags = logged.ts[pairs[1]] - captured.ts[pairs[0]]
+        return int(np.count_nonzero(abs(lags) <= slack + _USUAL_LAG))
+
+    pairs = _pair(captured, logged, slack, directed)
+    if prompt(pairs) == len(pairs[0]):
+        return pairs
+    return max(pairs, _pair(captured, logged, slack + _LONGEST_LEAD, directed), key=prompt)
+
+
 def _directed(captured: _Side, rows: Int64s, seems_sent: Mask) -> _Side:
     """Give each host pair the direction that most of its packets in `rows` seem to have."""
     votes = np.bincount(captured.group[rows], seems_sent - 0.5, int(captured.group.max()) + 1)
@@ -170,11 +195,15 @@ def _likeliest_device(captured: _Side, logged: _Side, slack: int, directed: bool
     logged = logged[
         (logged.ts >= captured.ts[0] - slack) & (logged.ts <= captured.ts[-1] + longest)
     ]
-    spreads = {}
+    spreads, shares = {}, {}
     for device in np.argsort(-np.bincount(logged.group), kind="stable")[:_TRIED_DEVICES].tolist():
         candidate = logged[logged.group == device]
-        ours, theirs = _pair(captured, candidate, slack, directed)
+        ours, theirs = _pair_on_device(captured, candidate, slack, directed)
         lags = candidate.ts[theirs] - captured.ts[ours]
         if 2 * np.count_nonzero(lags <= longest) > len(captured):
-            spreads[device] = np.ptp(np.percentile(lags, (20, 80)))
-    return min(spreads, key=lambda device: spreads[device], default=None)
+            spreads[device] = np.ptp(np.percentile(lags, (20, 80))), abs(np.median(lags))
+            is_alike = candidate.is_sent == captured.is_sent[0]
+            shares[device] = len(ours) / np.count_nonzero(is_alike) if directed else 1
+    # Every container's device is called eth0, so that name has these packets among many others.
+    least = _LEAST_SHARE_OF_BEST * max(shares.values(), default=0)
+    return min((d for d in spreads if shares[d] >= least), key=spreads.__getitem__, default=None)

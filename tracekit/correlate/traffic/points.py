@@ -83,6 +83,8 @@ class Points:
     ) -> None:
         self.sources, self.capture_points = sources, capture_points
         self.all: list[Point] = []
+        # The kernel's name for a captured point's interface, where tracepoints tell it.
+        self.devices: dict[str, str] = {}
         self._codes: dict[str, int] = {}
         self._topology = Topology(tables)
         self._home = self._home_machine()

@@ -1,5 +1,6 @@
 """Every sighting of every journey: the captured packets, and the tracepoints around them."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,6 +29,7 @@ from tracekit.correlate.traffic.points import Points
 _REACH = 7
 # A capture point's positions are for those of its own machine, and of a guest on either side.
 _POSITIONS_PER_TAP = 3 * (2 * _REACH + 1)
+_LOOPBACK = re.compile("lo$")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Handling(Rows):
     # When the kernel freed the buffer, if this was the last that it saw of the packet, and why.
     freed_ts: Int64s
     reason: Array
+    # When it joined the queue of the device that sent it.
+    queued_ts: Int64s
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,11 @@ class Tracer:
     def _sightings(self, events: Events, journeys: Int64s, positions: Int64s) -> Sightings:
         at = self._event_points(events)
         # The pieces of a segment can reach one point from different anchors.
-        stop, firsts = distinct_by_hash(journeys, at)
+        # A packet between two containers leaves one eth0 and enters another. Loopback is one stop.
+        is_sent = (events.kind == EventKind.TRANSMIT) & ~np.append(
+            self._devices.matching(_LOOPBACK), False
+        )[events.device]
+        stop, firsts = distinct_by_hash(journeys, at, is_sent)
         positions = lowest(stop, positions, len(firsts))[stop]
         no_packets = np.full(len(events), NONE)
         return Sightings(events.ts, journeys, positions, at, events.source, no_packets)
@@ -178,9 +186,14 @@ def _handling(passages: Passages, rows: Int64s) -> Handling:
     is_last = marked(len(passage) + 1, highest(passage[seen], seen, count))[:-1]
     known = rows != NONE
     freed = known & is_last[rows] & (events.kind[end] >= EventKind.CONSUME)
+    # A packet that had to queue leaves in whichever thread drains the queue.
+    was_queued = (
+        known & (events.kind[rows - 1] == EventKind.QUEUE) & (passage[rows - 1] == passage[rows])
+    )
     return Handling(
         np.where(known, events.cpu[rows], NONE),
-        np.where(known, events.tid[rows], NONE),
+        np.where(known, events.tid[rows - was_queued], NONE),
         np.where(freed, events.ts[end], NONE),
         np.where(freed, events.reason[end], NONE),
+        np.where(was_queued, events.ts[rows - 1], NONE),
     )

@@ -38,6 +38,7 @@ POINTS = Table(
             },
         ),
         Column("_captured", BOOL, "A pcap was taken here; otherwise only tracepoints saw it"),
+        Column("_device", TEXT, "The kernel's name for a captured interface, if tracepoints tell"),
     ),
 )
 
@@ -123,6 +124,7 @@ HOPS = Table(
             INT64,
             "Of a hop between machines: when the first freed its buffer, if inside the hop",
         ),
+        Column("_queued_ts", INT64, "When the packet joined the queue of `to_point`'s device"),
     ),
 )
 
