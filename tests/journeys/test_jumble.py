@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.support.environment import exhaustive
 from tests.support.internals import patch
 from tests.support.journeys import followed
 from tests.support.pcaps import CLIENT6, MS, SERVER6, Flow, Wire
@@ -25,7 +26,7 @@ def jumbled_frame(dice, flows):
     )
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(12), *exhaustive(range(12, 30))])
 def test_jumbled_traffic(tmp_path, monkeypatch, seed):
     dice, wire = random.Random(seed), Wire(tmp_path / "host")
     flows = [Flow(), Flow(CLIENT6, SERVER6), Flow(dst_port=53), Flow("192.0.2.3")][: 1 + seed % 4]
