@@ -1,15 +1,18 @@
 """Real captures whose clocks are shifted, skewed, stepped or bent, or which are cut short."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
-from tests.support.simulation import simulate
+from tests.support.simulation import simulate, spinning_guest
 from tests.support.truth import Truth
 from tracekit.columns.arrow import is_in, labels, to_numpy
+from tracekit.model.clocks import place
 
 XENTRACE, VIF, ETH0 = "dom0/xentrace.bin", "dom0/vif1.0.pcap", "web/eth0.pcap"
 HOUR = 3600 * 10**9
@@ -66,7 +69,7 @@ def test_a_shift_and_skew_of_a_pcap_is_undone(name, shift, ppm):
     check_against_truth(name, after, eth0, warp)
 
 
-@pytest.mark.parametrize("step", [2_000_000, -2_000_000, 10**9, HOUR, -HOUR, -300_000_000])
+@pytest.mark.parametrize("step", [2_000_000, -2_000_000, 10**9, HOUR, -HOUR])
 @pytest.mark.parametrize("name", ["sample", "quiet", "contended-credit"])
 def test_a_step_is_followed(name, step):
     vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
@@ -77,8 +80,7 @@ def test_a_step_is_followed(name, step):
 
     before, after = Solved([vif, eth0]), Solved([vif, eth0.retimed(warp)])
     moved, errors = moved_by(before, after, eth0, warp)
-    # A clock that is set back shows some times twice, and nothing tells those records apart.
-    is_clear = np.abs(eth0.times() - when) > 100e6 + (-step if -HOUR < step < 0 else 0)
+    is_clear = np.abs(eth0.times() - when) > 100e6
     assert (moved <= errors).all()
     assert moved[is_clear].max() < 100_000
     check_against_truth(name, after, eth0, warp)
@@ -87,6 +89,46 @@ def test_a_step_is_followed(name, step):
         assert (np.diff(after.place(ETH0, np.sort(warp(eth0.times())))) >= 0).all()
     if step > 0:
         assert transit_times(after, vif, eth0.retimed(warp)).min() >= 0
+
+
+@pytest.mark.parametrize("name", ["sample", "quiet", "contended-credit"])
+def test_times_that_a_clock_shows_twice_are_told_apart_by_their_order(name):
+    vif, eth0 = recordings(name)[VIF], recordings(name)[ETH0]
+    raw, frames = (to_numpy(eth0.tables["packets"][column]) for column in ("raw_ts", "frame"))
+    stepped = eth0.retimed(lambda raw: raw - 300_000_000 * (raw > np.median(raw)))
+    after = Solved([vif, stepped])
+    placed = place(to_numpy(stepped.tables["packets"]["raw_ts"]), after.pieces(ETH0), frames)
+    moved = np.abs(placed - Solved([vif, eth0]).place(ETH0, raw))
+    assert moved[np.abs(raw - np.median(raw)) > 100e6].max() < 100_000
+    assert moved.max() <= max(piece.error_ns for piece in after.pieces(ETH0))
+    assert list(after.warnings()) == [(ETH0, "clock_stepped")]
+
+
+def test_a_layer_3_device_sends_no_link_header():
+    eth0, perf = (recordings("sample")[source] for source in (ETH0, "web/perf.data"))
+    perf, events = perf.stating(wall_minus_raw_ns=None), perf.tables["_net_events"]
+    # Only what is sent, which on a layer-3 device is 14 bytes shorter.
+    events = events.filter(is_in(events["kind"], "transmit"))
+    assert set(to_numpy(events["link_len"])) == {14}
+    for name in ("len", "link_len"):
+        events = events.set_column(
+            events.column_names.index(name), name, [to_numpy(events[name]) - 14]
+        )
+    sent = eth0.where(lambda packets: is_in(packets["src"], SERVER))
+    after = Solved([sent, replace(perf, tables={"_net_events": events})])
+    assert after.status(perf.source) == "aligned"
+    assert moved_by(Solved([eth0, perf]), after, perf)[0].max() < 20_000
+
+
+def test_a_near_rival_between_the_same_gaps_is_the_same_fit():
+    host = spinning_guest()
+    result, guest = Solved(host.recordings), host.recordings[1]
+    assert result.status(guest.source) == "aligned"
+    assert (
+        np.abs(host.errors(result, guest)).max()
+        <= result.error_at(guest.source, guest.times()).max()
+        < 3e6
+    )
 
 
 @pytest.mark.parametrize("name", ["sample", "quiet", "contended-credit"])
@@ -134,6 +176,7 @@ def test_a_guest_that_strays_more_than_recorded_is_still_placed(name, amplitude)
 
 
 @examples(10)
+@example(2920763.5124024306, 4723755521.689784)
 @given(st.floats(0.2e6, 3e6), st.floats(1.5e9, 6e9))
 def test_wander_is_followed(amplitude, period):
     vif, eth0 = (recordings("quiet")[source].part(0.01, 1) for source in (VIF, ETH0))

@@ -69,6 +69,21 @@ def test_offset_takes_along_what_only_that_source_places():
     assert not result.warnings()
 
 
+def test_offset_ties_the_moved_group_to_the_reference_s():
+    chosen = sample(DOM0, ETH0, WEB)
+    plain, result = Solved(chosen, reference=DOM0), Solved(chosen, offset={ETH0: -(10**9)})
+    assert not plain.relative.tied(DOM0, WEB)
+    assert result.relative.between(DOM0, ETH0) == 0
+    assert result.relative.between(DOM0, WEB) == plain.relative.between(ETH0, WEB) > 0
+
+
+def test_an_offset_against_the_evidence_is_a_warning():
+    (warning,) = Solved(sample(), offset={ETH0: 5_000_000}).warnings().items()
+    assert warning[0] == (ETH0, "clock_offset_conflict")
+    assert "+2,504.98" in warning[1]
+    assert not Solved(sample(), offset={ETH0: -2_500_000_000}).warnings()
+
+
 def test_offset_on_the_reference_moves_the_whole_timeline():
     plain, moved = starts(Solved(sample())), Solved(sample(), reference=CLIENT, offset={CLIENT: 5})
     assert starts(moved) == {source: start + 5 for source, start in plain.items()}

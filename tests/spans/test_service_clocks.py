@@ -1,5 +1,7 @@
 """Service clocks, on calls whose true times are known."""
 
+from random import Random
+
 import pytest
 
 from tests.spans.documents import CLIENT, SERVER, load, zipkin
@@ -29,3 +31,22 @@ def test_services_that_no_call_ties_are_counted_without_a_warning(tmp_path):
         "select severity, count from diagnostics where code = 'clock_unaligned'"
     )
     assert notes.to_pylist() == [{"severity": "info", "count": 2}]
+
+
+def test_many_services_that_are_all_off_are_placed_so_that_every_call_fits(tmp_path):
+    """Three tiers of ten. Each call leaves 200 µs at both ends, and each clock is up to 2 ms off."""
+    random, spans = Random(0), []
+    wrong = {f"{tier}{pod}": random.randint(-2000, 2000) for tier in "abc" for pod in range(10)}
+    for trace in range(1, 301):
+        a, b, c = (f"{tier}{random.randrange(10)}" for tier in "abc")
+        for depth, (service, kind) in enumerate(
+            zip((a, b, b, c), ("CLIENT", "SERVER") * 2, strict=True)
+        ):
+            start, dur = trace * 10**4 + 200 * depth + wrong[service], 9000 - 400 * depth
+            own = {"kind": kind, "service": service, "traceId": f"{trace:x}"}
+            spans.append(zipkin(depth + 1, depth or None, start, dur, **own))
+    inside = load(tmp_path, spans).sql(
+        "select c.ts >= p.ts and c.ts + c.dur <= p.ts + p.dur from spans c "
+        "join spans p on c.parent_id = p.span_id and c.trace_id = p.trace_id"
+    )
+    assert inside[0].to_pylist() == [True] * 900

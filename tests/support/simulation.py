@@ -91,6 +91,42 @@ def simulate(seconds, wander_ns=0):
     return Host(recordings, clocks, float(sent[-1]))
 
 
+def spinning_guest():
+    """A guest with only samples, which all keep 1 ms clear of the ends of its irregular turns.
+
+    With this seed, the search ends at two offsets that are 2 ms apart, and equally good.
+    """
+    random = np.random.default_rng(6)
+    edges = np.cumsum(random.uniform(6e6, 14e6, 60))
+    starts, ends = edges[::2], edges[1::2]
+    sampled = np.concatenate(
+        [np.arange(a + 1e6, b - 1e6, 1e6) for a, b in zip(starts, ends, strict=True)]
+    )
+    clocks = {
+        "dom0/xentrace.bin": lambda true: EPOCH + true.astype(np.int64),
+        "web/perf.data": lambda true: 10**11 + true.astype(np.int64),
+    }
+    host, guest = clocks.values()
+    none = np.zeros(len(starts))
+    states = _table(
+        "vcpu_states",
+        raw_ts=host(np.r_[0, ends[:-1]]),
+        _raw_end=host(starts),
+        domain=none + 1,
+        vcpu=none,
+        state=labels(none, ["runnable"]),
+    )
+    samples = _table("samples", raw_ts=guest(sampled), cpu=0 * sampled)
+    contents = (
+        (StatedClock("tsc"), {"vcpu_states": states}),
+        (StatedClock("perf"), {"samples": samples}),
+    )
+    recordings = [
+        _recording(name, *content) for name, content in zip(clocks, contents, strict=True)
+    ]
+    return Host(recordings, clocks, float(ends[-1]))
+
+
 def _packets(times):
     number, is_reply = np.divmod(np.arange(len(times)), 2)
     return _table(

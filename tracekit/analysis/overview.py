@@ -61,7 +61,7 @@ def summarise_sources(tables: Tables) -> list[SourceSummary]:
 
 
 def _placement(pieces: list[dict[str, Any]], stated: dict[str, Any]) -> dict[str, Any]:
-    first = min(pieces, key=lambda piece: piece["raw_from"])
+    first = pieces[0]
     errors = [piece["error_ns"] for piece in pieces]
     wall = stated["wall_minus_raw_ns"]
     return {

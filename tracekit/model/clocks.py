@@ -51,6 +51,7 @@ class ClockPiece:
     _timebase: int = 0
     _errors_to: Sequence[int | None] = (0,)
     _is_step: bool = False
+    _first_frame: int = 0
 
 
 class RelativeErrors:
@@ -89,14 +90,20 @@ class RelativeErrors:
         return errors
 
 
-def place(raw: Int64s, pieces: Sequence[ClockPiece]) -> Int64s:
-    """Put the raw times of one clock on the timeline, given its pieces in order of `raw_from`.
+def place(raw: Int64s, pieces: Sequence[ClockPiece], frames: Int64s | None = None) -> Int64s:
+    """Put the raw times of one clock on the timeline, given its pieces in their order.
 
-    The first and last pieces extend without end. Only the distance from a piece's start passes
-    through floating point, whose step at epoch size would be 256 ns.
+    The first and last pieces extend without end. Where a clock was set back, `frames` tell which
+    of two equal times is which. Only the distance from a piece's start passes through floating
+    point, whose step at epoch size would be 256 ns.
     """
     if len(pieces) == 1:
         return _place_on_piece(raw, pieces[0])
+    if (frame := pieces[-1]._first_frame) != pieces[0]._first_frame:
+        early = [piece for piece in pieces if piece._first_frame < frame]
+        is_late = (raw < early[0].raw_from) | (raw > early[-1].raw_to)
+        is_late = is_late if frames is None else frames >= frame
+        return np.where(is_late, place(raw, pieces[len(early) :]), place(raw, early))
     chosen = np.searchsorted([piece.raw_from for piece in pieces[1:]], raw, side="right")
     placed = np.empty(len(raw), np.int64)
     for index in np.flatnonzero(np.bincount(chosen)).tolist():

@@ -186,7 +186,7 @@ def _piece_range(
     own = raw and [piece for piece in clocks if piece.source == row["stream"]]
     if not own:
         return {}
-    first, last = place(np.array(raw), sorted(own, key=lambda piece: piece.raw_from)).tolist()
+    first, last = place(np.array(raw), own).tolist()
     times = {} if row["stream"] == row["source"] else {"_first_ts": first, "_last_ts": last}
     return times | {"_piece_last_ts": last}
 

@@ -38,6 +38,7 @@ class NetEvents(Interpreter):
             "kind": kind,
             "device": hits.text("name"),
             "len": null_if_negative(hits.integers("len")),
+            "link_len": null_if_negative(hits.integers("network_offset")),
             "buffer": nullable(buffers.view(np.uint64), buffers != -1),
             "cpu": null_if_negative(hits.rows["cpu"]),
             "tid": null_if_negative(hits.rows["tid"]),

@@ -1,12 +1,13 @@
 """What is known about the clocks so far. Each kind of evidence reads it and adds to it."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from tracekit.columns.arrow import to_numpy
+from tracekit.columns.arrow import filtered, is_valid, to_numpy
 from tracekit.correlate.clocks.links import Floats, Line, Link
 from tracekit.correlate.clocks.machines import Machines
 from tracekit.model.clocks import StatedClock
@@ -15,6 +16,14 @@ from tracekit.model.tables import Tables
 
 # Two clocks that disagree by more on when their machine booted are of two boots: none is quicker.
 _SAME_BOOT_NS = 10**9
+
+
+class SetBack(NamedTuple):
+    """After the raw time `last`, from `frame` on, a capture's times count as `ns` later."""
+
+    frame: int
+    last: int
+    ns: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class Clock:
     raw_first: int
     raw_last: int
     stated: StatedClock
+    set_back: SetBack | None = None
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Clock":
@@ -79,6 +89,17 @@ class SyncState:
         """List the clocks of the sources that have one clock, and rows in `table`."""
         lone = (clock for clock in self.clocks.values() if clock.name == clock.source)
         return [clock for clock in lone if self.tables.has_rows(table, clock.source)]
+
+    def packets(
+        self, clock: Clock, columns: Sequence[str]
+    ) -> Iterator[tuple[pa.RecordBatch, Floats]]:
+        """Stream the packets of a capture that have a time, with that time as links hold it."""
+        for batch in self.tables.batches("packets", ["frame", "raw_ts", *columns], clock.source):
+            if len(batch := filtered(batch, is_valid(batch["raw_ts"]))):
+                times = clock.elapsed(batch["raw_ts"])
+                if back := clock.set_back:
+                    times += back.ns * (to_numpy(batch["frame"]) >= back.frame)
+                yield batch, times
 
     def machine_of(self, clock: Clock) -> str:
         return self.machines.of_source[clock.source]

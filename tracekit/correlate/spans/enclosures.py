@@ -12,6 +12,8 @@ from tracekit.model.tables import Tables
 
 # Budget: more calls between two clocks than this are sampled.
 _MOST_CALLS = 20_000
+# Chosen. With fewer calls, a drift cannot be told from the spread of their delays.
+_CALLS_FOR_DRIFT = 16
 _US, _MS = 10**3, 10**6
 # Chosen. A server often closes its span a little after its client has the reply.
 _LINGERING_NS = _MS
@@ -71,7 +73,7 @@ order by outside, inside, start, first, last, stop
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Enclosures:
     """Intervals on the clock `inside` that began after their parents on `outside`, in raw time.
 
@@ -109,6 +111,21 @@ class Enclosures:
         most = np.median(ends) + _LINGERING_NS if len(ends) else np.inf
         least = self.fitting[0]
         return least - self.rounding, float(starts.min(initial=most)) + self.rounding
+
+    @property
+    def is_broken(self) -> bool:
+        return not self.tolerated[0] <= 0 <= self.tolerated[1]
+
+    @property
+    def width(self) -> float:
+        """How far `inside` can be moved among the places that fit."""
+        return abs(self.fitting[1] - self.fitting[0]) if self.is_awaited.any() else np.inf
+
+    @property
+    def may_drift(self) -> bool:
+        """Whether no one offset fits all the calls, and they are enough to show a drift."""
+        ends = self._room(self.stop, self.is_awaited)
+        return len(ends) >= _CALLS_FOR_DRIFT and bool(ends.min() < self.fitting[0])
 
     def _room(self, times: Int64s, rows: Mask) -> np.typing.NDArray[np.float64]:
         return (self.last - times)[rows].astype(np.float64)

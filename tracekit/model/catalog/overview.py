@@ -74,7 +74,7 @@ CLOCKS = Table(
         Column("clock", TEXT, "The clock's name"),
         *ORIGIN,
         Column("raw_from", INT64, "The first raw time of the piece"),
-        Column("raw_to", INT64, "Its last raw time"),
+        Column("raw_to", INT64, "Its last raw time. Pieces overlap where a clock was set back"),
         Column("ts_at_from", INT64, "Where `raw_from` lies on the timeline"),
         Column("ns_per_tick", FLOAT, "`ts = ts_at_from + (raw_ts - raw_from) * ns_per_tick`"),
         Column(
@@ -107,6 +107,7 @@ CLOCKS = Table(
         Column("_timebase", INT32, "Within a group, clocks that tick as one share it"),
         Column("_errors_to", pa.list_(INT64), "The error relative to each timebase of the group"),
         Column("_is_step", BOOL, "The clock was stepped within this piece"),
+        Column("_first_frame", INT64, "After a set-back, the first packet that it is for; else 0"),
     ),
 )
 

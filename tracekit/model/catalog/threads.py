@@ -144,6 +144,9 @@ NET_EVENTS = Table(
         ),
         Column("device", TEXT, "The interface"),
         Column("len", INT64, "The length, as the kernel logged it"),
+        Column(
+            "link_len", INT64, "Of `transmit`: the link header in `len`. Layer-3 devices have 0"
+        ),
         Column("buffer", UINT64, "The address of the kernel's buffer, which is soon reused"),
         Column("reason", TEXT, "Of `free`: the kernel's drop reason"),
         Column("location", TEXT, "Of `free`: the function that freed it"),

@@ -1,6 +1,6 @@
 """The readers' rows, given a machine and a place on the timeline as they are read."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +12,7 @@ from tracekit.model.schema import TEXT, is_event_table
 from tracekit.store.memory.buffer import Part, TableBuffer
 from tracekit.store.memory.columns import conform
 from tracekit.store.memory.layer import Layer, literal_batches
+from tracekit.store.memory.pieces import stream_files
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -29,8 +30,12 @@ class DecodedTables(Layer):
         self._literals = literals
         self._machines = {row["source"]: row["machine"] for row in literals["sources"]}
         self._pieces: dict[object, list[ClockPiece]] = defaultdict(list)
-        for piece in sorted(pieces, key=lambda piece: piece.raw_from):
+        for piece in pieces:
             self._pieces[piece.clock].append(piece)
+        # The packets of a rotated capture are numbered in each file, and its clock counts through.
+        self._frames_before: Counter[object] = Counter()
+        for files in stream_files(self).values():
+            self._frames_before.update(files)
         # The parts of each table by source, and all of them under None.
         self._parts: dict[tuple[str, object], list[Part]] = defaultdict(list)
         for name, buffer in buffers.items():
@@ -53,7 +58,8 @@ class DecodedTables(Layer):
             yield from literal_batches(self._literals[name], schema, source)
             return
         for part in self._parts.get((name, source), ()):
-            placed = _PlacedPart(self._buffers[name], part, self._pieces.get(part.clock))
+            before = self._frames_before[part.constants["source"]] if name == "packets" else 0
+            placed = _PlacedPart(self._buffers[name], part, self._pieces.get(part.clock), before)
             columns = [
                 conform(self._machines[part.constants["source"]], TEXT, part.rows)
                 if column == "machine"
@@ -66,10 +72,13 @@ class DecodedTables(Layer):
 class _PlacedPart:
     """Computes `ts` and `dur` from the raw columns, placing each of those at most once."""
 
-    def __init__(self, buffer: TableBuffer, part: Part, pieces: list[ClockPiece] | None) -> None:
+    def __init__(
+        self, buffer: TableBuffer, part: Part, pieces: list[ClockPiece] | None, frames_before: int
+    ) -> None:
         self._buffer = buffer
         self._part = part
         self._pieces = pieces
+        self._frames_before = frames_before
         self._placed: dict[str, tuple[Int64s, pa.Array]] = {}
 
     def column(self, name: str) -> pa.Array:
@@ -85,5 +94,9 @@ class _PlacedPart:
     def _place(self, name: str, pieces: list[ClockPiece]) -> tuple[Int64s, pa.Array]:
         if name not in self._placed:
             raw = self._buffer.column(self._part, name)
-            self._placed[name] = place(to_numpy(raw, 0), pieces), raw
+            frames, known = None, self._buffer.schema.names
+            if pieces[-1]._first_frame and "frame" in known:
+                column = "end_frame" if name == "_raw_end" and "end_frame" in known else "frame"
+                frames = to_numpy(self._buffer.column(self._part, column)) + self._frames_before
+            self._placed[name] = place(to_numpy(raw, 0), pieces, frames), raw
         return self._placed[name]

@@ -28,15 +28,15 @@ from tracekit.store.memory.layer import Layer, literal_batches
 
 def as_streams(files: Layer) -> Layer:
     """Show the pieces among decoded tables as one source."""
-    return _Joined(files) if _pieces(files) else files
+    return _Joined(files) if stream_files(files) else files
 
 
 def as_files(streams: Layer, files: Layer) -> Layer:
     """Undo `as_streams(files)` on the tables that were derived from it."""
-    return _Parted(streams, files) if _pieces(files) else streams
+    return _Parted(streams, files) if stream_files(files) else streams
 
 
-def _pieces(files: Layer) -> dict[str, dict[str, int]]:
+def stream_files(files: Layer) -> dict[str, dict[str, int]]:
     """Return each stream's pieces, with how many frames come before each."""
     streams: dict[str, dict[str, int]] = defaultdict(dict)
     counts: dict[str, int] = defaultdict(int)
@@ -51,7 +51,7 @@ class _View(Layer):
     def __init__(self, files: Layer) -> None:
         self._files = files
         self._sources = files.rows("sources")
-        self._streams = _pieces(files)
+        self._streams = stream_files(files)
 
     def event_tables(self) -> list[str]:
         return self._files.event_tables()

@@ -7,6 +7,7 @@ import numpy as np
 from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.evidence.packet_pairs import Pairs, Sample, pairings, read_samples
 from tracekit.correlate.clocks.evidence.routes import tie_neighbours
+from tracekit.correlate.clocks.evidence.set_backs import undo_set_backs
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.solver.breakpoints import fit_piecewise, hidden_wander
 from tracekit.correlate.clocks.state import SyncState
@@ -29,18 +30,22 @@ def tie_packets(state: SyncState) -> None:
     if len(set(map(state.machine_of, clocks))) < 2 and sum(c.source in loose for c in clocks) < 2:
         return
     samples = read_samples(state, clocks)
-    found: dict[tuple[int, int], Link] = {}
+    found: dict[tuple[int, int], Link | None] = {}
 
     def tie(first: int, second: int) -> bool:
         a, b = clocks[first], clocks[second]
         if state.machine_of(a) == state.machine_of(b) and {a.source, b.source} - loose:
             return True
-        if link := _link(samples[first], samples[second]):
-            found[first, second] = link
-        return bool(link)
+        found[first, second] = _link(samples[first], samples[second])
+        return bool(found[first, second])
 
     tie_neighbours(samples, tie)
-    links = [found[pair] for pair in sorted(found)]
+    # Files joined in the wrong order also go back in time, but still fit a line.
+    suspects = {clocks[n] for pair, k in found.items() if not (k and k.is_straight) for n in pair}
+    if not any(clock.set_back for clock in clocks) and undo_set_backs(state, suspects):
+        tie_packets(state)
+        return
+    links = [link for pair in sorted(found) if (link := found[pair])]
     state.links += links
     state.uneven |= {end for link in links if not link.is_straight for end in (link.a, link.b)}
     state.machines.regroup({(link.a, link.b): _is_one_clock(state, link) for link in links})

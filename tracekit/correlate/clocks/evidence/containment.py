@@ -31,6 +31,9 @@ _LIMITS_BY_SLACK = {
     250e3: Acceptance(0.02, lead=4, clearance=0.05),
     500e3: Acceptance(0.02, lead=4, clearance=0.05),
 }
+# A clock may also stray further, for a time. Then its events fit exactly in another stretch, which
+# is believed only with no miss and no rival. These are tried last, as shares of the events.
+_WHOLE, _STRETCHES = (0.0, 1.0), ((0.5, 1.0), (0.0, 0.5), (0.75, 1.0), (0.0, 0.25))
 # Chosen. A fit that is believed already carries on through windows with this miss ratio.
 _FOLLOWED_RATIO = 0.1
 # Chosen. dom0 handles a guest's packet within this time of the guest.
@@ -65,20 +68,23 @@ def _place(
 ) -> bool:
     """Tie a clock to each trace of its host, if its events fit one domain in one way."""
     allowed = [s for s in schedules if state.machines.may_be(clock.source, s.domain)]
-    for slack in _LIMITS_BY_SLACK:
+    for slack, shares in [*product(_LIMITS_BY_SLACK, [_WHOLE]), *product([0.0], _STRETCHES)]:
+        stretch = events[slice(*(round(share * len(events)) for share in shares))]
         loosened = [schedule.with_slack(slack) for schedule in allowed]
-        tried = ((s, _try(state, clock, s.keyed(events), s, may_search)) for s in loosened)
+        tried = ((s, _try(state, clock, s.keyed(stretch), s, may_search)) for s in loosened)
         results = {schedule: result for schedule, result in tried if result.fit}
-        credible = {s: result for s, result in results.items() if _is_credible(result, slack)}
+        credible = {
+            s: result for s, result in results.items() if _is_credible(result, slack, shares)
+        }
         if not credible:
             continue
         possible = [s for s, r in results.items() if s in credible or (r.fit and not r.fit.misses)]
-        possible += _hidden_by_dom0(events, credible, loosened)
+        possible += _hidden_by_dom0(stretch, credible, loosened)
         if len({(state.machine_of(s.trace), s.domain.number) for s in possible}) > 1:
             _doubt_domain(state, clock, possible, is_final=not may_search)
             return False
         for schedule, result in credible.items():
-            _accept(state, clock, schedule.keyed(events), schedule, result)
+            _accept(state, clock, schedule.keyed(events), schedule, result, shares != _WHOLE)
         return any(result.sole_fit for result in credible.values())
     return not allowed
 
@@ -117,18 +123,26 @@ def _try(
     return result if may_be_anywhere else SearchResult()
 
 
-def _is_credible(result: SearchResult, slack: float) -> bool:
-    """Reject many fits that are all flawed or partial, as two unrelated periodic schedules give."""
-    return not (result.fit and result.rivals and (result.fit.misses or slack or result.is_partial))
+def _is_credible(result: SearchResult, slack: float, shares: tuple[float, float]) -> bool:
+    """Reject what two unrelated periodic schedules give: many fits, all flawed or partial."""
+    is_flawed = bool(result.fit and result.fit.misses) or slack > 0 or result.is_partial
+    flaws = is_flawed, bool(result.rivals)
+    return not (all(flaws) if shares == _WHOLE else any(flaws))
 
 
 def _accept(
-    state: SyncState, clock: Clock, events: Events, schedule: Schedule, result: SearchResult
+    state: SyncState,
+    clock: Clock,
+    events: Events,
+    schedule: Schedule,
+    result: SearchResult,
+    strays: bool,
 ) -> None:
     if not result.sole_fit:
         return _doubt_offset(state, clock, schedule, result)
     fits = follow(events, schedule.gaps, result.sole_fit, _FOLLOWED_RATIO)
-    link = Link.joined([schedule.link(clock, fit) for fit in fits])
+    links = [schedule.link(clock, fit) for fit in fits]
+    link = Link.joined(links + (schedule.strayed(clock, events, result.sole_fit) if strays else []))
     if not state.tables.has_rows("samples", clock.source):
         # Packets keep clear of the gaps, so a clock can stray either way and still pass.
         link = replace(link, noise=max(link.noise, 2 * hidden_wander(link.in_order())))

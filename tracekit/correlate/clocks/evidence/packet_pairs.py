@@ -8,7 +8,7 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, codes_and_names, is_in, is_valid, to_numpy
+from tracekit.columns.arrow import Array, codes_and_names, is_in, to_numpy
 from tracekit.columns.groups import hashed
 from tracekit.columns.rows import changes, spread
 from tracekit.correlate.clocks.state import Clock, SyncState
@@ -19,7 +19,7 @@ _IDENTITY = ("ip_proto", "ip_id", "tcp_seq", "tcp_ack", "payload_len")
 _PORTS = ("src_port", "dst_port")
 _TUNNELLED = (*_IDENTITY, *_PORTS, "src", "dst")
 _COLUMNS = [
-    *("raw_ts", "direction", "_fingerprint", "_ttl", "_echo_id", "_echo_seq", "_fragment_offset"),
+    *("direction", "_fingerprint", "_ttl", "_echo_id", "_echo_seq", "_fragment_offset"),
     *_TUNNELLED,
     *(f"inner_{name}" for name in _TUNNELLED),
 ]
@@ -125,15 +125,15 @@ def _has_payloads(state: SyncState, clock: Clock) -> bool:
 
 def _sample(state: SyncState, clock: Clock, with_payload: bool, most: int) -> Sample:
     kept, limit = [np.empty(0, _PACKET)], np.iinfo(np.uint64).max
-    for batch in state.tables.batches("packets", _COLUMNS, clock.source):
-        kept.append(_describe(batch, clock, with_payload, limit))
+    for batch, times in state.packets(clock, _COLUMNS):
+        kept.append(_describe(batch, times, with_payload, limit))
         while sum(map(len, kept)) > most and limit:
             limit //= 2
             kept = [some[some["key"] < limit] for some in kept]
     return Sample(clock, np.concatenate(kept))
 
 
-def _describe(batch: pa.RecordBatch, clock: Clock, with_payload: bool, limit: int) -> Array:
+def _describe(batch: pa.RecordBatch, times: Array, with_payload: bool, limit: int) -> Array:
     codes, names = codes_and_names(batch["src"])
     senders = {names[code] for code in np.unique(codes[codes >= 0]).tolist()}
 
@@ -146,14 +146,14 @@ def _describe(batch: pa.RecordBatch, clock: Clock, with_payload: bool, limit: in
     inner, receivers = partial(innermost, batch), innermost(batch, "dst", numbered)
     extras = ["_echo_seq", "_fragment_offset", *(["_fingerprint"] if with_payload else [])]
     keys = hashed(*map(inner, _IDENTITY), *(to_numpy(batch[name], 0) for name in extras))
-    rows = np.flatnonzero((keys < limit) & (receivers != 0) & is_valid(batch["raw_ts"]))
+    rows = np.flatnonzero((keys < limit) & (receivers != 0))
     packets = np.empty(len(rows), _PACKET)
     packets["key"], packets["sender"] = keys[rows], inner("src", numbered)[rows]
     packets["hosts"] = packets["sender"] ^ receivers[rows]
     # A TCP sequence number is proof enough, and survives a NAT that changes ports.
     ports = hashed(*(inner(name)[rows] for name in _PORTS), to_numpy(batch["_echo_id"])[rows])
     packets["ports"] = np.where(inner("tcp_seq")[rows] < 0, ports, 0)
-    packets["time"] = clock.elapsed(batch["raw_ts"])[rows]
+    packets["time"] = times[rows]
     packets["ttl"] = to_numpy(batch["_ttl"])[rows]
     packets["outward"] = is_in(batch["direction"], "out")[rows]
     packets["outward"] -= is_in(batch["direction"], "in")[rows]

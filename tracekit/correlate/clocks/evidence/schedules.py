@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
-from tracekit.correlate.clocks.links import Floats, Link
+from tracekit.correlate.clocks.links import Floats, Link, by_key
 from tracekit.correlate.clocks.machines import Domain
 from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, complement, depths
-from tracekit.correlate.clocks.search.grid import Fit
+from tracekit.correlate.clocks.search.grid import Fit, judge
 from tracekit.correlate.clocks.state import Clock, SyncState
 
 _STOPPED = ("runnable", "blocked", "offline")
@@ -42,7 +43,7 @@ class Schedule:
         """Key events by vCPU. One on a CPU that matches no vCPU may have been on any."""
         return Events(events.times, np.where(self.gaps.knows(events.keys), events.keys, ANY_KEY))
 
-    def link(self, clock: Clock, fit: Fit) -> Link:
+    def link(self, clock: Clock, fit: Fit, may_stray: bool = False) -> Link:
         """Hold each event of a fit between the gaps round it."""
         gaps, slack, times = self.gaps, self.slack, fit.events.times
         after, room = gaps.locate(placed := fit.line(times), fit.events.keys)
@@ -50,7 +51,7 @@ class Schedule:
         # An event may really belong on the other side of a gap that is shorter than the doubt.
         beside = np.array([after - 1, after]).clip(1, len(gaps))
         is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.region.offset_range
-        is_firm &= gaps.covers(placed + room) & (missed_by <= slack / 2)
+        is_firm &= gaps.covers(placed + room) & (may_stray | (missed_by <= slack / 2))
         names = "containment", self.trace.name, clock.name
         if slack:
             outward = np.array([[-slack], [slack]])
@@ -62,6 +63,18 @@ class Schedule:
         near = missed_by[(missed_by > 0) & (missed_by < _NEAR_MISS_NS)]
         link = Link.within(*names, placed + room[0], placed + room[1], times)[is_firm.ravel()]
         return replace(link, noise=float(np.median(near)) if len(near) else 0.0)
+
+    def strayed(self, clock: Clock, events: Events, fit: Fit) -> list[Link]:
+        """Hold the events of one vCPU to its nearest turns, also outside the stretch that fits.
+
+        Each vCPU strays with its physical CPU. The one with the fewest misses has turns that are
+        long enough to show by how much.
+        """
+        first, last = fit.events.times[[0, -1]]
+        events = events[(events.times < first) | (events.times > last)]
+        fits = [judge(events[rows], self.gaps, fit.region) for _, rows in by_key(events.keys)]
+        best = sorted(fits, key=lambda fit: fit.miss_ratio)[:1]
+        return [self.link(clock, fit, True) for fit in best if fit.miss_ratio < 1 / 2]
 
 
 def _strays(times: Floats, room: Floats, slack: float) -> tuple[Floats, Floats, Floats, float]:
@@ -87,18 +100,16 @@ def _strays(times: Floats, room: Floats, slack: float) -> tuple[Floats, Floats, 
 
 def read_events(state: SyncState, clock: Clock) -> Events:
     """Read the times of a capture's samples or packets, keyed by CPU where that is known."""
-    times, keys = [], []
-    for table, columns in (("samples", ["raw_ts", "cpu"]), ("packets", ["raw_ts"])):
-        for batch in state.tables.batches(table, columns, clock.source):
-            cpus = to_numpy(batch["cpu"]) if "cpu" in columns else np.full(len(batch), ANY_KEY)
-            timed = is_valid(batch["raw_ts"])
-            elapsed, cpus = clock.elapsed(batch["raw_ts"])[timed], cpus[timed]
-            order = np.lexsort((elapsed, cpus))
-            is_edge = np.abs(np.diff(elapsed[order], prepend=-np.inf, append=np.inf)) > _BURST_NS
-            kept = order[is_edge[:-1] | is_edge[1:]]
-            times.append(elapsed[kept])
-            keys.append(cpus[kept])
-    return Events.sorted(np.concatenate(times), np.concatenate(keys)).at_most(_MOST_EVENTS)
+    batches = state.tables.batches("samples", ["raw_ts", "cpu"], clock.source)
+    timed = (filtered(batch, is_valid(batch["raw_ts"])) for batch in batches)
+    samples = ((clock.elapsed(batch["raw_ts"]), to_numpy(batch["cpu"])) for batch in timed)
+    packets = ((times, np.full(len(times), ANY_KEY)) for _, times in state.packets(clock, []))
+    edges = []
+    for times, cpus in chain(samples, packets):
+        order = np.lexsort((times, cpus))
+        is_edge = np.abs(np.diff(times[order], prepend=-np.inf, append=np.inf)) > _BURST_NS
+        edges.append(np.array([times, cpus])[:, order[is_edge[:-1] | is_edge[1:]]])
+    return Events.sorted(*np.hstack(edges)).at_most(_MOST_EVENTS)
 
 
 def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:

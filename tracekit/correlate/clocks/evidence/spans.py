@@ -5,6 +5,7 @@ it is unless that breaks a constraint; the constraints then only give its error.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from math import inf, isfinite
 
@@ -22,30 +23,7 @@ MOVED = Problem(
     "{ms:+.3f} ms; `raw_ts` and --no-correlate keep the stated times",
 )
 
-# Chosen. With fewer calls, a drift cannot be told from the spread of their delays.
-_CALLS_FOR_DRIFT = 16
 _Range = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class _Edge:
-    """What some calls say about how far a clock can be moved, relative to its `neighbour`."""
-
-    calls: Enclosures
-    neighbour: str
-
-    def turned(self, of_inside: _Range) -> _Range:
-        is_inside = self.neighbour == self.calls.outside
-        return of_inside if is_inside else (-of_inside[1], -of_inside[0])
-
-    @property
-    def is_broken(self) -> bool:
-        return not self.calls.tolerated[0] <= 0 <= self.calls.tolerated[1]
-
-    @property
-    def width(self) -> float:
-        least, most = self.calls.fitting
-        return abs(most - least) if self.calls.is_awaited.any() else inf
 
 
 @dataclass(frozen=True)
@@ -53,7 +31,36 @@ class _Place:
     """A clock is moved by `shift` more than `base` is, which only the solver may know."""
 
     base: str
-    shift: float
+    shift: float = 0.0
+
+
+class _Limits:
+    """How much more each clock may be moved than each other, by a range for each set of calls.
+
+    Limits are passed along every chain of calls, by Floyd and Warshall's method. A clock that is
+    placed within them then leaves room for all the rest.
+    """
+
+    def __init__(self, names: Iterable[str], ranges: Mapping[Enclosures, _Range]) -> None:
+        self._numbers = {name: number for number, name in enumerate(names)}
+        self._most = np.full((len(self._numbers),) * 2, inf)
+        for calls, (least, most) in ranges.items():
+            pair = self._numbers[calls.outside], self._numbers[calls.inside]
+            self._most[pair] = min(self._most[pair], most)
+            self._most[pair[::-1]] = min(self._most[pair[::-1]], -least)
+        chained, self.is_consistent = self._most.copy(), False
+        for via in range(len(chained)) if (chained < 0).any() else ():
+            np.minimum(chained, chained[:, via, None] + chained[via], out=chained)
+            if chained.diagonal().min() < 0:
+                # No constant offsets fit, as when a clock drifts. Only direct calls count then.
+                return
+        self._most, self.is_consistent = chained, True
+
+    def around(self, name: str, shifts: Mapping[str, float]) -> _Range:
+        """Return the least and the most that a clock may be moved, given the shifts of others."""
+        own, others = self._numbers[name], [self._numbers[other] for other in shifts]
+        moved = np.array([*shifts.values()])
+        return max(moved - self._most[own, others]), min(moved + self._most[others, own])
 
 
 def tie_spans(state: SyncState) -> None:
@@ -62,76 +69,80 @@ def tie_spans(state: SyncState) -> None:
     with_spans = {source for source in sources if state.tables.has_rows("spans", source)}
     if not with_spans:
         return
-    edges: defaultdict[str, list[_Edge]] = defaultdict(list)
-    for calls in find_enclosures(state.tables):
-        edges[calls.inside].append(_Edge(calls, calls.outside))
-        edges[calls.outside].append(_Edge(calls, calls.inside))
-    places = {
-        n: _Place(n, 0) for n, clock in state.clocks.items() if clock.source not in with_spans
-    }
-    waiting = sorted((n for n in state.clocks if n not in places), key=lambda n: _doubt(edges[n]))
+    found = find_enclosures(state.tables)
+    calls_of: defaultdict[str, list[tuple[str, Enclosures]]] = defaultdict(list)
+    for calls in found:
+        calls_of[calls.inside].append((calls.outside, calls))
+        calls_of[calls.outside].append((calls.inside, calls))
+    # Between two clocks that are both at odds with some other, a healthy trace's allowances end.
+    wrong = {end for calls in found if calls.is_broken for end in (calls.inside, calls.outside)}
+    ranges = {c: c.fitting if {c.inside, c.outside} <= wrong else c.tolerated for c in found}
+    if not (tolerated := _Limits(state.clocks, ranges)).is_consistent:
+        tolerated = _Limits(state.clocks, {calls: calls.tolerated for calls in found})
+    fitting = _Limits(state.clocks, {calls: calls.fitting for calls in found})
+    places = {n: _Place(n) for n, clock in state.clocks.items() if clock.source not in with_spans}
+    waiting = sorted(
+        (n for n in state.clocks if n not in places), key=lambda n: _doubt(calls_of[n])
+    )
     while waiting:
-        near = (n for n in waiting if any(edge.neighbour in places for edge in edges[n]))
+        near = (n for n in waiting if any(other in places for other, _ in calls_of[n]))
         waiting.remove(name := next(near, waiting[0]))
-        known = [edge for edge in edges[name] if edge.neighbour in places]
-        places[name] = _tie(state, name, known, places) if known else _Place(name, 0)
+        known = {calls: other for other, calls in calls_of[name] if other in places}
+        places[name] = (
+            _tie(state, name, known, places, tolerated, fitting) if known else _Place(name)
+        )
     # Of equal clocks the first becomes the reference, and it should be one that was not moved.
     state.clocks = {name: state.clocks[name] for name in places}
     state.has_only_spans = with_spans == sources
 
 
-def _doubt(edges: list[_Edge]) -> tuple[float, bool, int]:
+def _doubt(own: list[tuple[str, Enclosures]]) -> tuple[float, bool, int]:
     """Trust first the clocks that agree with most others, and of those, the ones nobody calls."""
-    is_called = any(edge.neighbour == edge.calls.outside for edge in edges)
-    broken = sum(edge.is_broken for edge in edges) / len(edges) if edges else inf
-    return broken, is_called, -len(edges)
+    broken = sum(calls.is_broken for _, calls in own) / len(own) if own else inf
+    return broken, any(other == calls.outside for other, calls in own), -len(own)
 
 
-def _tie(state: SyncState, name: str, edges: list[_Edge], places: dict[str, _Place]) -> _Place:
-    nearest = min(edges, key=lambda edge: (not isfinite(edge.width), edge.is_broken, edge.width))
-    anchor = places[nearest.neighbour]
-    edges = [edge for edge in edges if places[edge.neighbour].base == anchor.base]
-    least, most = _common(edges, places, [edge.calls.tolerated for edge in edges])
+def _tie(
+    state: SyncState,
+    name: str,
+    known: Mapping[Enclosures, str],
+    places: Mapping[str, _Place],
+    tolerated: _Limits,
+    fitting: _Limits,
+) -> _Place:
+    nearest = min(
+        known, key=lambda calls: (not isfinite(calls.width), calls.is_broken, calls.width)
+    )
+    anchor = places[known[nearest]]
+    shifts = {other: place.shift for other, place in places.items() if place.base == anchor.base}
+    least, most = tolerated.around(name, shifts)
     shift = next((shift for shift in (0, anchor.shift) if least <= shift <= most), None)
     if shift is None:
-        shift = _middle(edges, places)
+        shift = round(sum(fitting.around(name, shifts)) / 2)
+        shift = min(max(shift, least), most) if least <= most else shift
     if shift:
         state.log.report(MOVED, 1, state.clocks[name].source, clock=name, ms=shift / 1e6)
     if not isfinite(nearest.width):
         # Messages bound a clock from one side only, which is no reason to tie one that is in place.
         if shift:
-            state.links.append(_measured(state, max(edges, key=lambda edge: edge.is_broken).calls))
-        return _Place(name if shift else anchor.base, 0)
-    if shift not in (0, anchor.shift) and nearest.calls.is_awaited.sum() >= _CALLS_FOR_DRIFT:
-        state.links.append(_measured(state, nearest.calls))
-        return _Place(name, 0)
-    state.links.append(_held(state, name, nearest, shift - anchor.shift))
+            state.links.append(_measured(state, max(known, key=lambda calls: calls.is_broken)))
+        return _Place(name if shift else anchor.base)
+    if shift not in (0, anchor.shift) and nearest.may_drift:
+        state.links.append(_measured(state, nearest))
+        return _Place(name)
+    state.links.append(
+        _held(state, nearest, (shift - anchor.shift) * (1 if name == nearest.inside else -1))
+    )
     return _Place(anchor.base, shift)
 
 
-def _common(edges: list[_Edge], places: dict[str, _Place], ranges: list[_Range]) -> _Range:
-    shifts = np.array([[places[edge.neighbour].shift] for edge in edges])
-    bounds = np.array([edge.turned(own) for edge, own in zip(edges, ranges, strict=True)]) + shifts
-    return float(bounds[:, 0].max()), float(bounds[:, 1].min())
-
-
-def _middle(edges: list[_Edge], places: dict[str, _Place]) -> int:
-    """Take the middle of what all allow. If they disagree, meet the broken one that is tightest."""
-    least, most = _common(edges, places, [edge.calls.fitting for edge in edges])
-    if least > most:
-        edge = min(edges, key=lambda edge: (not edge.is_broken, edge.width))
-        least, most = _common([edge], places, [edge.calls.fitting])
-    return round((least + most) / 2)
-
-
-def _held(state: SyncState, name: str, edge: _Edge, shift: float) -> Link:
-    """Hold a clock at a shift from its neighbour, with an error that covers all that would fit."""
-    one, other = state.clocks[edge.neighbour], state.clocks[name]
-    error = max(abs(bound - shift) for bound in edge.turned(edge.calls.fitting))
-    error = max(error + edge.calls.rounding, ROUNDING_NS)
-    times = np.array([0.0, max(other.duration, 1.0)])
-    middles = times + (other.raw_first - one.raw_first) + shift
-    return Link.within("spans", one.name, other.name, middles - error, middles + error, times)
+def _held(state: SyncState, calls: Enclosures, shift: float) -> Link:
+    """Hold the inner clock at a shift from the outer, with an error that covers all that fits."""
+    a, b = state.clocks[calls.outside], state.clocks[calls.inside]
+    error = max(max(abs(bound - shift) for bound in calls.fitting) + calls.rounding, ROUNDING_NS)
+    times = np.array([0.0, max(b.duration, 1.0)])
+    middles = times + (b.raw_first - a.raw_first) + shift
+    return Link.within("spans", a.name, b.name, middles - error, middles + error, times)
 
 
 def _measured(state: SyncState, calls: Enclosures) -> Link:

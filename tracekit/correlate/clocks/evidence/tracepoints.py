@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.columns.arrow import Array, codes_and_names, is_in, is_valid, to_numpy
+from tracekit.columns.arrow import Array, codes_and_names, is_in, to_numpy
 from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link, by_key
 from tracekit.correlate.clocks.search.candidates import Acceptance, confirm, search
 from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, complement, depths
@@ -203,12 +203,10 @@ def _pair(fit: Fit, traced: Events, window: float) -> tuple[Floats, Array]:
 
 def _read_interface(state: SyncState, clock: Clock) -> _Interface:
     times, lengths, name = [], [], ""
-    columns = ["raw_ts", "len", "_link_len", "interface"]
-    for batch in state.tables.batches("packets", columns, clock.source):
-        timed = is_valid(batch["raw_ts"])
-        times.append(clock.elapsed(batch["raw_ts"])[timed])
+    for batch, elapsed in state.packets(clock, ["len", "_link_len", "interface"]):
+        times.append(elapsed)
         headers = to_numpy(batch["_link_len"], ETHERNET_BYTES)
-        lengths.append((to_numpy(batch["len"]) - headers)[timed].astype(np.int32))
+        lengths.append((to_numpy(batch["len"]) - headers).astype(np.int32))
         name = batch["interface"][0].as_py()
     events = Events.sorted(np.concatenate(times), np.concatenate(lengths))
     return _Interface(clock, name, events.at_most(_MOST_ROWS))
@@ -216,11 +214,12 @@ def _read_interface(state: SyncState, clock: Clock) -> _Interface:
 
 def _read_devices(state: SyncState, clock: Clock) -> Iterator[_Device]:
     found: dict[str, list[Floats]] = defaultdict(list)
-    columns = ["raw_ts", "kind", "device", "len"]
+    columns = ["raw_ts", "kind", "device", "len", "link_len"]
     for batch in state.tables.batches("_net_events", columns, clock.source):
         kinds = [is_in(batch["kind"], kind) for kind in ("transmit", "backlog", "receive")]
         kind = np.select(kinds, [0, 1, 2], -1)
-        rows = np.array([clock.elapsed(batch["raw_ts"]), to_numpy(batch["len"]), kind])
+        lengths = to_numpy(batch["len"]) - to_numpy(batch["link_len"], ETHERNET_BYTES) * (kind == 0)
+        rows = np.array([clock.elapsed(batch["raw_ts"]), lengths.clip(min=0), kind])
         codes, names = codes_and_names(batch["device"])
         for code in np.unique(codes[(kind >= 0) & (codes >= 0)]).tolist():
             found[names[code]].append(rows[:, (kind >= 0) & (codes == code)])
@@ -229,6 +228,6 @@ def _read_devices(state: SyncState, clock: Clock) -> Iterator[_Device]:
         # Where a device queues what it receives, the stack sees it much later.
         rows = np.flatnonzero((kind == 0) | (kind == (1 if (kind == 1).any() else 2)))
         rows = rows[np.argsort(times[rows], kind="stable")]
-        is_sent = kind[rows] == 0
-        keys = (lengths[rows] - ETHERNET_BYTES * is_sent).clip(min=0).astype(np.int64)
-        yield _Device(clock, name, Events(times[rows], keys), is_sent)
+        yield _Device(
+            clock, name, Events(times[rows], lengths[rows].astype(np.int64)), kind[rows] == 0
+        )

@@ -5,7 +5,7 @@ other offset is clearly worse.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -123,7 +123,7 @@ def search(events: Events, gaps: Gaps, limits: Acceptance) -> SearchResult:
 
 def is_vague(estimate: Estimate, events: Events) -> bool:
     """Tell whether an estimate is too wide to give the drift, as when every request had to wait."""
-    return bool(estimate.error > _USUAL_DRIFT * np.ptp(events.times))
+    return bool(len(events) and estimate.error > _USUAL_DRIFT * np.ptp(events.times))
 
 
 def allows(events: Events, gaps: Gaps, estimate: Estimate) -> bool:
@@ -197,7 +197,15 @@ def _compare(fits: Sequence[Fit], limits: Acceptance, events: Events, gaps: Gaps
     best = min(weighty, key=lambda fit: (fit.misses + 2) / fit.expected, default=None)
     if best is None or best.miss_ratio > limits.worst_ratio:
         return SearchResult()
-    rivals = [fit for fit in fits if _rivals(fit, best, limits)]
+    # A rival that leaves most events between the same gaps is no other fit: it widens the doubt.
+    keys, placed, rivals = best.events.keys, best.line(best.events.times), []
+    for fit in [fit for fit in fits if _rivals(fit, best, limits)]:
+        moved = fit.line(best.events.times)
+        if np.mean(gaps.locate(moved, keys)[0] == gaps.locate(placed, keys)[0]) <= 1 / 2:
+            rivals.append(fit)
+        else:
+            doubt = max(best.region.offset_range, float(np.abs(moved - placed).max()))
+            best = replace(best, region=replace(best.region, offset_range=doubt))
     return SearchResult(best, rivals, max(best.duration / longest, len(best.events) / len(events)))
 
 

@@ -75,11 +75,11 @@ def refine(events: Events, gaps: Gaps, region: Region, radius: float, give_up: f
     for _ in range(_MOST_ZOOMS):
         wide, (region, best, misses) = region, _narrow(some, gaps, region)
         if misses > give_up * len(some):
-            return _judge(events, gaps, replace(region, line=best))
+            return judge(events, gaps, replace(region, line=best))
         zooms = region.offset_range / wide.offset_range, region.drift_range / wide.drift_range
         if wide.offset_range < ROUNDING_NS or min(zooms) > 1 / 2:
             break
-    return _polish(_judge(events, gaps, replace(region, line=best)), gaps)
+    return _polish(judge(events, gaps, replace(region, line=best)), gaps)
 
 
 def _polish(fit: Fit, gaps: Gaps) -> Fit:
@@ -94,11 +94,11 @@ def _polish(fit: Fit, gaps: Gaps) -> Fit:
     band = Link.within("", "", "", bounds[0], bounds[1], times[near]).band
     if band is None:
         return fit
-    polished = _judge(fit.events, gaps, replace(fit.region, line=band.line.about(fit.line.pivot)))
+    polished = judge(fit.events, gaps, replace(fit.region, line=band.line.about(fit.line.pivot)))
     return polished if polished.misses < fit.misses else fit
 
 
-def _judge(events: Events, gaps: Gaps, region: Region) -> Fit:
+def judge(events: Events, gaps: Gaps, region: Region) -> Fit:
     events = events[gaps.covers(region.line(events.times))]
     after, room = gaps.locate(region.line(events.times), events.keys)
     missed = depths(room) > 0

@@ -27,6 +27,7 @@ class Piece:
     error: float
     # By how much the clock jumps forward within this piece.
     step: float = 0.0
+    first_frame: int = 0
 
 
 def pieces_of(clock: Clock, timebase: str, start: float, group: Group) -> list[Piece]:
@@ -49,6 +50,25 @@ def pieces_of(clock: Clock, timebase: str, start: float, group: Group) -> list[P
         piece = Piece(*raw, left, (right - left) / (end - begin) * tick, error, step)
         pieces += [piece] if right > left else _torn(piece, tick, right)
     return pieces
+
+
+def split_at_set_back(clock: Clock, pieces: list[Piece]) -> list[Piece]:
+    """Give the pieces after a set-back their stated raw times again, and their first frame."""
+    if not clock.set_back:
+        return pieces
+    frame, last, ns = clock.set_back
+    early = [
+        p if p.raw_to <= last else replace(p, raw_to=last, step=0.0)
+        for p in pieces
+        if p.raw_from <= last
+    ]
+    late: list[Piece] = []
+    for piece in (piece for piece in pieces if piece.raw_to > last):
+        skipped = max(last + 1 - piece.raw_from, 0)
+        start, step = piece.start + skipped * piece.ns_per_tick, piece.step - (0 if late else ns)
+        raw = piece.raw_from + skipped - ns, piece.raw_to - ns
+        late.append(Piece(*raw, start, piece.ns_per_tick, piece.error, step, frame))
+    return early + late
 
 
 def _torn(piece: Piece, tick: float, end: float) -> list[Piece]:

@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil, isfinite
+from itertools import groupby
+from math import ceil, inf, isfinite
 
+import numpy as np
+
+from tracekit.correlate.clocks.links import Floats
 from tracekit.correlate.clocks.solver.groups import Group
-from tracekit.correlate.clocks.solver.pieces import Piece, pieces_of
+from tracekit.correlate.clocks.solver.pieces import Piece, pieces_of, split_at_set_back
 from tracekit.correlate.clocks.state import Clock, SyncState
 from tracekit.model.clocks import ClockPiece, ClockStatus
 from tracekit.model.diagnostics import Problem
@@ -45,6 +49,12 @@ STEPPED = Problem(
     "its clock, or that of {root}, was stepped {count} time(s), by up to {seconds:+.6f} s; records "
     "next to a step have a larger error, which the table `clocks` gives",
 )
+CONTRADICTED = Problem(
+    "clock_offset_conflict",
+    "warning",
+    "--offset puts it {ms:+,.3f} ms from where the {method} evidence does, which breaks causality: "
+    "effects seem to come before their causes, and requests may not be followed. Try without it",
+)
 WANDERS = Problem(
     "clock_wanders",
     "info",
@@ -65,14 +75,18 @@ ADVICE_PERF = (
 
 
 _LATEST_NS = (1 << 63) - 1
+# Chosen. An `--offset` this near to what the evidence says, beyond its error, agrees with it.
+_AGREEING_NS = 10**6
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Anchor:
-    """Where a group's root starts on the timeline, and how that was chosen."""
+    """A group, and its clocks by authority. Its root starts at `origin`, chosen as `how` says."""
 
-    origin: int
-    how: str
+    group: Group
+    clocks: list[Clock]
+    origin: int = 0
+    how: str = ""
     # The clock that `--offset` moved, taking the group along.
     moved: Clock | None = None
 
@@ -83,103 +97,131 @@ class Placement:
     def __init__(
         self, state: SyncState, options: Options, ranked: Sequence[Clock], groups: Sequence[Group]
     ) -> None:
-        self._state, self._options, self._groups = state, options, groups
-        self._reference = ranked[0]
-        self._timebases = state.timebases()
+        self._state, self._options, self._ranked = state, options, ranked
+        self._anchors = [_Anchor(group, []) for group in groups]
         number_of = {name: n for n, group in enumerate(groups) for name in group.members}
-        self._number = {name: number_of[leader] for name, (leader, _) in self._timebases.items()}
-        self._pieces = {
-            clock.name: pieces_of(clock, *self._timebases[clock.name], self._group_of(clock))
-            for clock in ranked
-        }
-        self._ranked = ranked
-        self._members: list[list[Clock]] = [[] for _ in groups]
+        self._timebase: dict[str, str] = {}
+        self._number: dict[str, int] = {}
+        self._pieces: dict[str, list[Piece]] = {}
+        timebases = state.timebases()
         for clock in ranked:
-            self._members[self._number[clock.name]].append(clock)
-        self._anchors: list[_Anchor] = []
-        for members in self._members:
-            self._anchors.append(self._moved(self._anchor(members), members))
+            timebase, start = timebases[clock.name]
+            self._timebase[clock.name], self._number[clock.name] = timebase, number_of[timebase]
+            self._pieces[clock.name] = pieces_of(
+                clock, timebase, start, groups[number_of[timebase]]
+            )
+            self._anchor_of(clock).clocks.append(clock)
+        for anchor in self._anchors:
+            self._date(anchor)
+            # `--offset` takes a whole group along, unless the reference holds the group in place.
+            movable = ranked[:1] if anchor is self._anchors[0] else anchor.clocks
+            if moved := next((c for c in movable if self._offset(c) is not None), None):
+                anchor.origin += self._flagged_start(moved) - self._start(moved)
+                anchor.moved = moved
 
     def pieces(self) -> list[ClockPiece]:
         """List every clock's pieces, and report those that are in doubt."""
-        mutual = [self._mutual_errors(number) for number in range(len(self._groups))]
-        pieces = []
-        for clock in self._state.clocks.values():
-            own = self._pieces_of(clock, mutual[self._number[clock.name]])
-            self._report(clock, {piece.status for piece in own})
-            pieces += own
-        return pieces
+        # A group that `--offset` moved is tied to the reference's, through the moved clock.
+        tied = [a for a in self._anchors if a.moved or a is self._anchors[0]]
+        rows: dict[str, tuple[int, int, list[int | None]]] = {}
+        for number, anchor in enumerate(self._anchors):
+            if not (number and anchor.moved):
+                anchors = [anchor] if number else tied
+                names = [name for each in anchors for name in each.group.members]
+                for index, errors in enumerate(self._mutual_errors(anchors).tolist()):
+                    rows[names[index]] = number, index, [_bound(error) for error in errors]
+        clocks = self._state.clocks.values()
+        return [row for c in clocks for row in self._rows(c, *rows[self._timebase[c.name]])]
 
-    def _group_of(self, clock: Clock) -> Group:
-        return self._groups[self._number[clock.name]]
+    def _anchor_of(self, clock: Clock) -> _Anchor:
+        return self._anchors[self._number[clock.name]]
 
     def _offset(self, clock: Clock) -> int | None:
         return self._options.offset.get(clock.name, self._options.offset.get(clock.source))
 
-    def _origin_for(self, clock: Clock, start: int) -> int:
-        """Return the origin of a clock's group that puts its first record at `start`."""
-        return start - round(self._pieces[clock.name][0].start)
-
     def _start(self, clock: Clock) -> int:
-        origin = self._anchors[self._number[clock.name]].origin
-        return origin + round(self._pieces[clock.name][0].start)
+        return self._anchor_of(clock).origin + round(self._pieces[clock.name][0].start)
 
-    def _anchor(self, members: Sequence[Clock]) -> _Anchor:
-        """Use a wall clock of the group; else start with a neighbour, or with the reference."""
-        lead, machine_of = members[0], self._state.machine_of
-        dated = sorted(members, key=lambda clock: machine_of(clock) != machine_of(lead))
+    def _neighbour(self, clock: Clock, among: Sequence[Clock]) -> Clock:
+        """Find the clock that an unaligned one starts with: on its machine, or the reference."""
+        machine_of = self._state.machine_of
+        return next((c for c in among if machine_of(c) == machine_of(clock)), self._ranked[0])
+
+    def _date(self, anchor: _Anchor) -> None:
+        """Set a group's origin by one of its wall clocks, or else by a neighbour."""
+        lead, machine_of = anchor.clocks[0], self._state.machine_of
+        dated = sorted(anchor.clocks, key=lambda clock: machine_of(clock) != machine_of(lead))
         if wall := next((clock for clock in dated if clock.wall_start is not None), None):
-            how = "by its own wall clock" if len(members) == 1 else f"by {wall.source}'s wall clock"
-            return _Anchor(self._origin_for(wall, wall.wall_start or 0), how)
-        if not self._anchors:
+            lead, start = wall, wall.wall_start or 0
+            anchor.how = f"by {wall.source}'s wall clock" if dated[1:] else "by its own wall clock"
+        elif number := self._number[lead.name]:
+            other = self._neighbour(
+                lead, [c for c in self._ranked if self._number[c.name] < number]
+            )
+            start, anchor.how = self._start(other), f"to start with {other.source}"
+        else:
             starts = (clock.wall_start for clock in self._ranked if clock.wall_start is not None)
-            own = round(lead.raw_first * lead.stated.ns_per_tick)
-            own = lead.raw_first if lead.stated.ns_per_tick == 1 else own
-            return _Anchor(self._origin_for(lead, next(starts, own)), "")
-        placed = [c for c in self._ranked if self._number[c.name] < len(self._anchors)]
-        neighbour = next((c for c in placed if machine_of(c) == machine_of(lead)), self._reference)
-        origin = self._origin_for(lead, self._start(neighbour))
-        return _Anchor(origin, f"to start with {neighbour.source}")
+            tick = lead.stated.ns_per_tick
+            start = next(starts, lead.raw_first if tick == 1 else round(lead.raw_first * tick))
+        anchor.origin = start - round(self._pieces[lead.name][0].start)
 
-    def _moved(self, anchor: _Anchor, members: Sequence[Clock]) -> _Anchor:
-        """Apply `--offset`, which takes a whole group along unless the reference holds it."""
-        movable = members if self._anchors else members[:1]
-        for clock in movable:
-            if (offset := self._offset(clock)) is not None:
-                wall = clock.wall_start
-                origin = anchor.origin if wall is None else self._origin_for(clock, wall)
-                return _Anchor(origin + offset, anchor.how, clock)
-        return anchor
+    def _flagged_start(self, clock: Clock) -> int:
+        """Return where `--offset` puts a clock's first record."""
+        offset, start = self._offset(clock) or 0, self._start(clock)
+        if clock.wall_start is not None:
+            return clock.wall_start + offset
+        # An offset that was worked out while the clock was unaligned must not move it twice.
+        others = [other for other in self._anchor_of(clock).clocks if other is not clock]
+        unaligned = self._start(self._neighbour(clock, others)) + offset
+        near = self._pieces[clock.name][0].error + _AGREEING_NS
+        return start if others and abs(unaligned - start) <= near < abs(offset) else start + offset
 
-    def _mutual_errors(self, number: int) -> list[list[int | None]]:
-        group = self._groups[number]
-        to_root = dict.fromkeys(group.members, 0.0)
-        for clock in self._members[number]:
-            leader = self._timebases[clock.name][0]
-            to_root[leader] = max(to_root[leader], *(s.error for s in self._pieces[clock.name]))
-        errors = group.errors.mutual(list(to_root.values())).tolist() if group.program else [[0]]
-        return [[_bound(error) for error in row] for row in errors]
-
-    def _pieces_of(self, clock: Clock, mutual: list[list[int | None]]) -> list[ClockPiece]:
-        number, (leader, _) = self._number[clock.name], self._timebases[clock.name]
-        group, anchor, pieces = (
-            self._groups[number],
-            self._anchors[number],
-            self._pieces[clock.name],
+    def _mutual_errors(self, anchors: Sequence[_Anchor]) -> Floats:
+        """Bound the error between each two timebases of some groups that are tied."""
+        blocks, outward = [], []
+        for anchor in anchors:
+            to_root = dict.fromkeys(anchor.group.members, 0.0)
+            for clock in anchor.clocks:
+                errors = (piece.error for piece in self._pieces[clock.name])
+                to_root[self._timebase[clock.name]] = max(
+                    to_root[self._timebase[clock.name]], *errors
+                )
+            group, via = anchor.group, anchor.moved or anchor.clocks[0]
+            blocks.append(
+                group.errors.mutual([*to_root.values()]) if group.program else np.zeros((1, 1))
+            )
+            outward.append(blocks[-1][group.members.index(self._timebase[via.name])])
+        return np.block(
+            [
+                [
+                    blocks[i] if i == j else np.add.outer(one, other)
+                    for j, other in enumerate(outward)
+                ]
+                for i, one in enumerate(outward)
+            ]
         )
-        timebase = group.members.index(leader)
-        origin, method = anchor.origin, group.methods(leader) if timebase or number else "stated"
-        if (offset := self._offset(clock)) is not None:
-            method, pieces = "flag", [replace(piece, error=0.0) for piece in pieces]
+
+    def _rows(
+        self, clock: Clock, number: int, timebase: int, errors_to: list[int | None]
+    ) -> list[ClockPiece]:
+        anchor, pieces = self._anchor_of(clock), self._pieces[clock.name]
+        origin, method = anchor.origin, anchor.group.methods(self._timebase[clock.name])
+        if self._offset(clock) is not None:
+            shift = 0 if clock is anchor.moved else self._flagged_start(clock) - self._start(clock)
+            if method != "stated" and abs(shift) > pieces[0].error + _AGREEING_NS:
+                self._state.log.report(CONTRADICTED, 1, clock.source, ms=shift / 1e6, method=method)
             if clock.wall_start is not None:
-                origin = clock.wall_start + offset
-                pieces = [Piece(clock.raw_first, clock.raw_last, 0.0, 1.0, 0.0)]
-            elif clock is not anchor.moved:
-                origin += offset
-        elif number and anchor.moved:
-            error = mutual[timebase][group.members.index(self._timebases[anchor.moved.name][0])]
+                pieces = [Piece(clock.raw_first, clock.raw_last, round(pieces[0].start), 1.0, 0.0)]
+            origin, method, pieces = origin + shift, "flag", [replace(p, error=0.0) for p in pieces]
+        elif anchor.moved and anchor is not self._anchors[0]:
             method = "flag" if method == "stated" else f"flag+{method}"
-            pieces = [replace(s, error=float("inf") if error is None else error) for s in pieces]
+            pieces = [
+                replace(p, error=inf if errors_to[0] is None else errors_to[0]) for p in pieces
+            ]
+        elif not (number or timebase):
+            method = "stated"
+        pieces = split_at_set_back(clock, pieces)
+        self._report(clock, pieces, {self._status(clock, number, piece) for piece in pieces})
         return [
             ClockPiece(
                 clock.name,
@@ -189,58 +231,54 @@ class Placement:
                 max(-_LATEST_NS, min(origin + round(piece.start), _LATEST_NS)),
                 float(piece.ns_per_tick),
                 method,
-                status := self._status(clock, piece),
-                _bound(piece.error) if status in ("reference", "aligned") else None,
+                self._status(clock, number, piece),
+                None if number else _bound(piece.error),
                 number,
                 timebase,
-                mutual[timebase],
+                errors_to,
                 bool(piece.step),
+                piece.first_frame,
             )
             for piece in pieces
         ]
 
-    def _status(self, clock: Clock, piece: Piece) -> ClockStatus:
-        number = self._number[clock.name]
-        if clock is self._reference:
+    def _status(self, clock: Clock, number: int, piece: Piece) -> ClockStatus:
+        if number:
+            return "ambiguous" if self._ambiguity(clock) else "unaligned"
+        if clock is self._ranked[0]:
             return "reference"
-        if number == 0 or self._anchors[number].moved:
-            return "aligned" if isfinite(piece.error) else "one_sided"
-        return "ambiguous" if self._doubt(number) else "unaligned"
+        return "aligned" if isfinite(piece.error) else "one_sided"
 
-    def _doubt(self, number: int) -> str | None:
-        """Say why a group could be tied to the reference's in several ways, if it could."""
-        doubts = self._state.ambiguities.items()
-        return next(
-            (why for pair, why in doubts if {*map(self._number.get, pair)} == {0, number}), None
-        )
+    def _ambiguity(self, clock: Clock) -> str | None:
+        """Say why a clock's group could be tied to the reference's in several ways, if it could."""
+        ends, found = {0, self._number[clock.name]}, self._state.ambiguities.items()
+        return next((why for pair, why in found if {*map(self._number.get, pair)} == ends), None)
 
-    def _report(self, clock: Clock, statuses: set[ClockStatus]) -> None:
-        state, source, number = self._state, clock.source, self._number[clock.name]
-        log = state.log
-        group, pieces, how = (
-            self._groups[number],
-            self._pieces[clock.name],
-            self._anchors[number].how,
-        )
+    def _report(self, clock: Clock, pieces: list[Piece], statuses: set[ClockStatus]) -> None:
+        log, source, anchor = self._state.log, clock.source, self._anchor_of(clock)
+        group, root = anchor.group, anchor.group.members[0]
         if "unaligned" in statuses:
-            untied = SERVICES_UNALIGNED if state.has_only_spans else UNALIGNED
+            untied = SERVICES_UNALIGNED if self._state.has_only_spans else UNALIGNED
             problem = UNCORRELATED if self._options.no_correlate else untied
-            details = {"reference": self._reference.source, "advice": self._advice(clock)}
-            log.report(problem, 1, source, how=how, name=source, **details)
+            details = {"reference": self._ranked[0].source, "advice": self._advice(clock)}
+            log.report(problem, 1, source, how=anchor.how, name=source, **details)
         if "ambiguous" in statuses:
-            log.report(AMBIGUOUS, 1, source, how=how, doubt=self._doubt(number))
+            log.report(AMBIGUOUS, 1, source, how=anchor.how, doubt=self._ambiguity(clock))
         if "one_sided" in statuses:
             is_guess = any(link.is_guess for links in group.links_of.values() for link in links)
             log.report(GUESSED_WAY if is_guess else ONE_SIDED, 1, source)
         if self._offset(clock) is None:
-            steps, root = [piece.step / 1e9 for piece in pieces if piece.step], group.members[0]
-            largest = max(steps, key=abs, default=0)
-            log.report(STEPPED, len(steps), source, root=root, seconds=largest)
-            if self._timebases[clock.name][0] in group.wandering:
+            steps = [
+                sum(run) for jumps, run in groupby((p.step / 1e9 for p in pieces), bool) if jumps
+            ]
+            log.report(
+                STEPPED, len(steps), source, root=root, seconds=max(steps, key=abs, default=0)
+            )
+            if self._timebase[clock.name] in group.wandering:
                 log.report(WANDERS, len(pieces), source, root=root)
 
     def _advice(self, clock: Clock) -> str:
-        pair = clock.stated, self._reference.stated
+        pair = clock.stated, self._ranked[0].stated
         if any(stated.rate_error_ppm is None for stated in pair):
             return ADVICE_RATE
         if any(stated.kind == "tsc" for stated in pair):
