@@ -101,11 +101,20 @@ def test_offset_ties_a_xentrace_that_nothing_else_does(captures):
     def first_state(trace):
         return trace.sql("select min(ts) from vcpu_states")[0][0].as_py()
 
-    true = first_state(tracekit.load(captures))
-    for perf in captures.glob("*/perf.data"):
-        perf.unlink()
-    (captures / "web/eth0.pcap").unlink()
+    whole = tracekit.load(captures)
+    ((ts, dur),) = map(
+        dict.values,
+        whole.sql("select ts, dur from exchanges order by dur desc limit 1").to_pylist(),
+    )
+    # One exchange is too little to search with.
+    for path in [*captures.glob("*/perf.data"), captures / "web/eth0.pcap"]:
+        path.unlink()
+    for pcap in captures.glob("*/*.pcap"):
+        header, records = records_of(pcap)
+        write(pcap, header, [record for record in records if ts <= record[0] <= ts + dur])
     alone = tracekit.load(captures)
-    assert not any(runnable_ns(alone, "web"))
-    offset = {"dom0/xentrace.bin": f"{true - first_state(alone)}ns"}
-    check_waits_of_the_sample(tracekit.load(captures, offset=offset))
+    assert runnable_ns(alone, "web") == [0]
+    offset = {"dom0/xentrace.bin": f"{first_state(whole) - first_state(alone)}ns"}
+    assert runnable_ns(tracekit.load(captures, offset=offset), "web") == [
+        pytest.approx(dur, rel=0.05)
+    ]

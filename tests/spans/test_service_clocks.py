@@ -34,7 +34,7 @@ def test_services_that_no_call_ties_are_counted_without_a_warning(tmp_path):
 
 
 def test_many_services_that_are_all_off_are_placed_so_that_every_call_fits(tmp_path):
-    """Three tiers of ten. Each call leaves 200 µs at both ends, and each clock is up to 2 ms off."""
+    """Three tiers of ten. Each call leaves 200 µs at both ends, and clocks are up to 2 ms off."""
     random, spans = Random(0), []
     wrong = {f"{tier}{pod}": random.randint(-2000, 2000) for tier in "abc" for pod in range(10)}
     for trace in range(1, 301):
