@@ -26,6 +26,8 @@ TRACING_DATA = c.Struct(
     *OPENING.subcons, *RING_HEADERS.subcons, "ftrace" / FORMATS, *SYSTEMS.subcons
 )
 
+# What every event's raw data begins with.
+COMMON_FIELDS = c.Struct("type" / c.Int16ul, "flags" / c.Int8ul, c.Padding(1), "tid" / c.Int32sl)
 # Where a tracepoint's field of variable length lies.
 DATA_LOCATION = c.Struct(
     c.ByteSwapped(c.BitStruct("length" / c.BitsInteger(16), "offset" / c.BitsInteger(16)))

@@ -20,6 +20,7 @@ class Record(IntEnum):
     SWITCH_CPU_WIDE = 15
     KSYMBOL = 17
     CGROUP = 19
+    CALLCHAIN_DEFERRED = 22
     ATTR = 64
     TRACING_DATA = 66
     BUILD_ID = 67
@@ -32,7 +33,7 @@ class Record(IntEnum):
     SIMPLEPERF_TRACING_DATA = 32777
 
 
-KERNEL_RECORDS = range(1, 22)
+KERNEL_RECORDS = range(1, 23)
 TOOL_RECORDS = range(64, 85)
 SIMPLEPERF_RECORDS = range(32769, 32800)
 # Types that a later perf may use. Any other number in a header is taken for damage.
@@ -86,6 +87,8 @@ UPDATE_NAME = 2
 
 # A call chain entry from here up is no address. It says whose addresses follow.
 FIRST_CONTEXT_MARKER = 2**64 - 4095
+# This marker ends a chain with a cookie, which names the record that has its user part.
+USER_DEFERRED = 2**64 - 640
 CONTEXT_MARKERS = {
     2**64 - 32: Mode.HYPERVISOR,
     2**64 - 128: Mode.KERNEL,

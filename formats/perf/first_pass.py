@@ -23,6 +23,7 @@ from tracekit.formats.perf.framing import Chunk, Flaw, Segment, payload_sizes, r
 from tracekit.formats.perf.losses import LossRecords
 from tracekit.formats.perf.metadata import METADATA_RECORDS, Metadata
 from tracekit.formats.perf.ordering import BlockIndex, Window, sort_times
+from tracekit.formats.perf.samples import DeferredChains
 from tracekit.formats.perf.tasks import TaskRecords
 from tracekit.model.reading import Piece, Sink
 
@@ -34,6 +35,7 @@ _LAYOUTS = {
     Record.EXIT: layouts.FORK_OR_EXIT,
     Record.KSYMBOL: layouts.KSYMBOL,
     Record.CGROUP: layouts.CGROUP,
+    Record.CALLCHAIN_DEFERRED: layouts.CALLCHAIN_DEFERRED,
     Record.LOST: layouts.LOST,
     Record.LOST_SAMPLES: layouts.LOST_SAMPLES,
     Record.THROTTLE: layouts.THROTTLE,
@@ -53,6 +55,7 @@ class FirstPass:
         self.index = BlockIndex(metadata.big_endian)
         self.tasks = TaskRecords()
         self.losses = LossRecords()
+        self.deferred_chains = DeferredChains()
         self.record_count = 0
         # How many records of each type there are, other than samples.
         self.type_counts: Counter[int] = Counter()
@@ -155,6 +158,7 @@ class FirstPass:
             times = np.where(others.times > 0, others.times, self._piece_start)
             self.tasks.add(replace(others, times=times))
             self.losses.add(others, events)
+            self.deferred_chains.add(others.chunk)
 
     def _with_times(self, records: Window, usable: Mask) -> Window:
         """Pick the records other than samples. One with no time follows the samples before it."""

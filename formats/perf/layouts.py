@@ -161,6 +161,8 @@ KSYMBOL = c.Struct(RECORD_HEADER, "start" / U64, "length" / U32, "kind" / U16, "
 FORK_OR_EXIT = c.Struct(
     RECORD_HEADER, "pid" / S32, "parent_pid" / S32, "tid" / S32, "parent_tid" / S32, "time" / S64
 )
+# That many call chain entries follow.
+CALLCHAIN_DEFERRED = c.Struct(RECORD_HEADER, "cookie" / S64, "count" / U64)
 LOST = c.Struct(RECORD_HEADER, "id" / S64, "count" / S64)
 LOST_SAMPLES = c.Struct(RECORD_HEADER, "count" / S64)
 THROTTLE = c.Struct(RECORD_HEADER, "time" / S64, "id" / S64, "stream_id" / S64)

@@ -89,3 +89,15 @@ THROTTLED = Problem(
     "warning",
     "the kernel paused sampling {count} times; record at a lower frequency (`-F`)",
 )
+DEFERRED_MISSING = Problem(
+    "perf_deferred_chains_missing",
+    "info",
+    "{count} samples lack their user stack, which the kernel deferred until a return to user "
+    "space that is not in the file",
+)
+PID_NAMESPACE = Problem(
+    "perf_pid_namespace",
+    "info",
+    "perf ran inside a PID namespace, so threads have that namespace's ids, except in the raw "
+    "fields of tracepoints; threads outside it have the host's",
+)

@@ -21,6 +21,7 @@ from tracekit.formats.perf.events import EventSet
 from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.framing import Segment
 from tracekit.formats.perf.metadata import Metadata, read_header, stated_clock
+from tracekit.formats.perf.namespaces import find_namespace
 from tracekit.formats.perf.ordering import Bound
 from tracekit.formats.perf.samples import CounterLayouts, CounterTotals, Samples, decode_samples
 from tracekit.formats.perf.stacks import Resolve, Sites, Stacks, find_sites
@@ -113,6 +114,10 @@ class _Decoder:
         self._last_time = 0
 
         gaps = first_pass.losses.emit(first_pass.index, events, sink)
+        known = first_pass.tasks.tids()
+        self._namespace = find_namespace(self._index, events, self._counter_layouts, known)
+        sink.report(problems.PID_NAMESPACE, self._namespace is not None)
+        self._deferred = first_pass.deferred_chains
         paths, self._cgroup_codes = first_pass.tasks.cgroups()
         self._cgroups = cgroups = Cgroups(paths)
         recorded, symbols = self._hits.recorded, self._stacks.kernel_symbols
@@ -129,7 +134,7 @@ class _Decoder:
         return _Decoded(
             samples,
             self._threads.names_at(samples.rows["tid"], samples.rows["sort_time"]),
-            find_sites(samples, self._spaces),
+            find_sites(samples, self._spaces, self._deferred),
             hits,
             self._hits.switches(window),
             int(window.times.max(initial=0)),
@@ -141,7 +146,8 @@ class _Decoder:
         if len(decoded.samples):
             self._emit_samples(decoded)
         self._tracepoints.tabulate(decoded.hits)
-        self._tracepoints.interpret(decoded.hits + decoded.switches)
+        hits = map(self._namespace.translated, decoded.hits) if self._namespace else decoded.hits
+        self._tracepoints.interpret([*hits, *decoded.switches])
 
     def finish(self) -> None:
         self._tracepoints.finish(self._last_time)
@@ -184,6 +190,7 @@ class _Decoder:
             )
         too_deep = np.count_nonzero(samples.rows["chain_length"] > limits.MAX_STACK_DEPTH)
         self._sink.report(problems.DEEP_STACKS, int(too_deep))
+        self._sink.report(problems.DEFERRED_MISSING, sites.missing_user_chains)
         if (dumps_stack := self._events.sampling(constants.SAMPLE_USER_STACK)).any():
             # simpleperf unwinds as it records.
             left = dumps_stack[samples.rows["event"]] & ~sites.has_user_callers[sites.of_sample]

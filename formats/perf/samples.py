@@ -1,22 +1,67 @@
 """Sample records as columns, with the counter totals of a sampled group (`-e '{a,b}:S'`)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import construct as c
 import numpy as np
 
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s
-from tracekit.columns.rows import Fields, spread, take
+from tracekit.columns.intervals import History
+from tracekit.columns.rows import NO_ROWS, Fields, lookup, spread, take
 from tracekit.formats.binary.interning import Interner, intern_rows
 from tracekit.formats.binary.layout import size_of
+from tracekit.formats.linux.layouts import COMMON_FIELDS
 from tracekit.formats.linux.recording import MAX_CPUS
 from tracekit.formats.perf import constants, layouts
 from tracekit.formats.perf.events import Event, EventFields, EventSet, LayoutPerEvent, layout_of
 from tracekit.formats.perf.framing import Chunk, bounded
 from tracekit.formats.perf.ordering import Window
 
+ENTRY_SIZE = size_of(layouts.CALLCHAIN_ENTRY)
 _NOTHING = c.Struct()
+
+
+class DeferredChains:
+    """The user parts of call chains, which Linux 6.19 and later can log on return to user space.
+
+    The first pass adds them all. Each distinct chain is held once.
+    """
+
+    def __init__(self) -> None:
+        self._chains = Interner()
+        self._parts: list[tuple[Array, Array]] = []
+
+    def add(self, chunk: Chunk) -> None:
+        chunk = chunk.take(chunk.is_a(constants.Record.CALLCHAIN_DEFERRED))
+        if len(chunk):
+            fields = chunk.read(layouts.CALLCHAIN_DEFERRED)
+            starts = chunk.offsets + size_of(layouts.CALLCHAIN_DEFERRED)
+            depths = np.minimum(bounded(fields["count"]), (chunk.ends - starts) // ENTRY_SIZE)
+            chains = self._chains.intern(chunk.data, starts, depths * ENTRY_SIZE)
+            self._parts.append((fields["cookie"], chains))
+
+    def named_by(self, cookies: Array) -> Array:
+        """Return each cookie's chain, or -1."""
+        return self._by_cookie.at(cookies, np.zeros(len(cookies), np.int64))
+
+    def entries(self, chains: Array, like: Chunk) -> tuple[Int64s, Array]:
+        """Return the entries of some chains of the file `like` is from, and whose each one is."""
+        data, bounds = self._stored
+        depths = lookup(np.diff(bounds) // ENTRY_SIZE, chains).clip(0)
+        places = spread(bounds[chains], depths, ENTRY_SIZE)
+        entries = replace(like, data=data).read(layouts.CALLCHAIN_ENTRY, places)["address"]
+        return np.repeat(np.arange(len(chains)), depths), entries
+
+    @cached_property
+    def _stored(self) -> tuple[Array, Int64s]:
+        return self._chains.keys()
+
+    @cached_property
+    def _by_cookie(self) -> History:
+        cookies, chains = map(np.concatenate, zip((NO_ROWS, NO_ROWS), *self._parts, strict=True))
+        return History(cookies, np.zeros(len(cookies), np.int64), chains)
 
 
 class CounterLayouts:
@@ -94,7 +139,7 @@ class Samples:
 
     `rows` has event, time, sort_time, mode, ip, pid, tid, cpu, cgroup and period. It also places
     the parts of variable size in `chunk.data`: counters_at and counters, chain_at and chain_length,
-    raw_at and raw_size.
+    raw_at and raw_size. A tracepoint's hit has host_tid, its thread outside any PID namespace.
     """
 
     chunk: Chunk
@@ -122,6 +167,8 @@ def decode_samples(window: Window, events: EventSet, counters: CounterLayouts) -
         rows["period"] = np.where(stated[head.events], rows["period"], fixed[head.events])
 
     ends = _locate_parts(chunk, rows, events, counters)
+    host_tids = chunk.read(COMMON_FIELDS, rows["raw_at"])["tid"]
+    rows["host_tid"] = np.where(rows["raw_size"] >= size_of(COMMON_FIELDS), host_tids, -1)
     sound = (ends <= chunk.ends) & (head.events >= 0) & (rows["cpu"] < MAX_CPUS)
     return Samples(chunk, rows if sound.all() else take(rows, sound), window.numbers[~sound])
 
@@ -135,7 +182,7 @@ def _locate_parts(chunk: Chunk, rows: Fields, events: EventSet, counters: Counte
     present = events.sampling(constants.SAMPLE_CALLCHAIN).take(event)
     rows["chain_length"] = bounded(chunk.read(layouts.CALLCHAIN, at)["count"]) * present
     rows["chain_at"] = at + size_of(layouts.CALLCHAIN) * present
-    at = rows["chain_at"] + rows["chain_length"] * size_of(layouts.CALLCHAIN_ENTRY)
+    at = rows["chain_at"] + rows["chain_length"] * ENTRY_SIZE
 
     present = events.sampling(constants.SAMPLE_RAW).take(event)
     rows["raw_size"] = bounded(chunk.read(layouts.RAW_DATA, at)["size"]) * present

@@ -11,17 +11,14 @@ from tracekit.columns.groups import distinct, rows_by_key
 from tracekit.columns.rows import Fields, lookup, spread, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import Interner, first_rows, intern_rows
-from tracekit.formats.binary.layout import size_of
 from tracekit.formats.perf import constants, layouts, limits
 from tracekit.formats.perf.address_spaces import AddressSpaces, module_name
 from tracekit.formats.perf.framing import Chunk
-from tracekit.formats.perf.samples import Samples
+from tracekit.formats.perf.samples import ENTRY_SIZE, DeferredChains, Samples
 from tracekit.formats.symbols.resolver import Module
 from tracekit.model.reading import Sink
 
 Resolve = Callable[[Module, Array], pa.DictionaryArray]
-
-_ENTRY_SIZE = size_of(layouts.CALLCHAIN_ENTRY)
 
 
 @dataclass(frozen=True)
@@ -37,16 +34,19 @@ class Sites:
     stack_frames: Array
     frame_modules: Array
     frame_offsets: Array
+    # How many samples name a deferred chain that the file lacks.
+    missing_user_chains: int
 
 
-def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
+def find_sites(samples: Samples, spaces: AddressSpaces, deferred: DeferredChains) -> Sites:
     """Do the part of the work that needs no state, and so can run on any thread."""
     rows = samples.rows
-    lengths = np.minimum(rows["chain_length"], limits.MAX_STACK_DEPTH)
+    is_deferred, user_chains = _deferred_parts(samples, deferred)
+    lengths = np.minimum(rows["chain_length"] - 2 * is_deferred, limits.MAX_STACK_DEPTH)
     chained = np.flatnonzero(lengths)
     chains = np.full(len(samples), -1, np.int32)
     chains[chained] = Interner().intern(
-        samples.chunk.data, rows["chain_at"][chained], lengths[chained] * _ENTRY_SIZE
+        samples.chunk.data, rows["chain_at"][chained], lengths[chained] * ENTRY_SIZE
     )
     keys = {
         "address": rows["ip"],
@@ -55,11 +55,18 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
         "kernel": spaces.kernel_versions(rows["sort_time"]),
         "mode": rows["mode"].astype(np.int32),
     }
+    if is_deferred.any():
+        keys["user_chain"] = user_chains
     of_sample, first = distinct(*keys.values())
     sites = take(keys, first)
     owners, addresses, modes = _callers(
         samples.chunk, sites, rows["chain_at"][first], lengths[first]
     )
+    if is_deferred.any():
+        more_owners, more = deferred.entries(sites["user_chain"], samples.chunk)
+        order = np.argsort(owners := np.append(owners, more_owners), kind="stable")
+        owners, addresses = owners[order], np.append(addresses, more)[order]
+        modes = np.append(modes, np.full(len(more), constants.Mode.USER))[order]
 
     every_owner = np.concatenate([np.arange(len(first)), owners])
     modules, offsets = spaces.locate(
@@ -83,12 +90,25 @@ def find_sites(samples: Samples, spaces: AddressSpaces) -> Sites:
         stack_frames,
         modules[first_frames],
         offsets[first_frames],
+        int(np.count_nonzero(is_deferred & (user_chains < 0))),
     )
+
+
+def _deferred_parts(samples: Samples, deferred: DeferredChains) -> tuple[Mask, Array]:
+    """Tell which chains end with a cookie, and return the user chain that it names, or -1."""
+    lengths = samples.rows["chain_length"]
+    last = samples.rows["chain_at"] + (lengths - 1) * ENTRY_SIZE
+    markers = samples.chunk.read(layouts.CALLCHAIN_ENTRY, last - ENTRY_SIZE)["address"]
+    is_deferred = (markers == constants.USER_DEFERRED) & (lengths >= 2)
+    cookies = samples.chunk.read(layouts.CALLCHAIN_ENTRY, last[is_deferred])["address"]
+    chains = np.full(len(samples), -1, np.int32)
+    chains[is_deferred] = deferred.named_by(cookies.view(np.int64))
+    return is_deferred, chains
 
 
 def _callers(chunk: Chunk, sites: Fields, starts: Int64s, lengths: Int64s) -> tuple[Array, ...]:
     """Return the site, address and mode of every entry that is not a context marker."""
-    entries = chunk.read(layouts.CALLCHAIN_ENTRY, spread(starts, lengths, _ENTRY_SIZE))["address"]
+    entries = chunk.read(layouts.CALLCHAIN_ENTRY, spread(starts, lengths, ENTRY_SIZE))["address"]
     owners = np.repeat(np.arange(len(starts)), lengths)
     is_marker = entries >= constants.FIRST_CONTEXT_MARKER
     # A marker sets the mode of what follows. Before any, the sample's own mode holds.

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Array
 from tracekit.columns.intervals import History
-from tracekit.columns.rows import Fields, join, take
+from tracekit.columns.rows import NO_ROWS, Fields, join, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import offset_of, size_of
@@ -76,6 +76,10 @@ class TaskRecords:
             names[task.tid] = self.texts[task.name] if is_named else names.get(task.parent_tid)
             changes.append((task.tid, task.time, task.pid, names[task.tid]))
         return Threads(changes)
+
+    def tids(self) -> Array:
+        parts = self._parts[Record.COMM] + self._parts[Record.FORK]
+        return np.concatenate([NO_ROWS, *(part["tid"] for part in parts)])
 
     def cgroups(self) -> tuple[Names, Callable[[Array], Array]]:
         """Return the cgroups' paths, and a function from cgroup ids to codes among them."""

@@ -13,7 +13,7 @@ from tracekit.formats.perf.first_pass import FirstPass
 from tracekit.formats.perf.ordering import Window
 from tracekit.formats.perf.samples import Samples
 
-_CONTEXT = ("time", "cpu", "pid", "tid", "cgroup", "raw_at", "raw_size")
+_CONTEXT = ("time", "cpu", "pid", "tid", "host_tid", "cgroup", "raw_at", "raw_size")
 
 
 class HitDecoder:

@@ -68,11 +68,13 @@ class PerfFile:
     def lost(self, time, count, cpu=0):
         self.side_record(2, self.pack("QQ", 100, count), time, cpu=cpu)
 
-    def sample(self, time, pid=1, ip=0, chain=(), mode=USER, cpu=0, event=0, raw=b""):
+    def sample(
+        self, time, pid=1, ip=0, chain=(), mode=USER, cpu=0, event=0, raw=b"", host_tid=None
+    ):
         body = self.pack("QQii", 100 + event, ip, pid, pid) + self._time(time)
         body += self.pack(f"IIQQ{len(chain)}Q", cpu, 0, 7, len(chain), *chain)
         if event:
-            raw = self.pack("HBBi", event, 0, 0, pid) + raw
+            raw = self.pack("HBBi", event, 0, 0, host_tid or pid) + raw
             raw += bytes((4 - len(raw)) % 8)
             body += self.pack("I", len(raw)) + raw
         self.record(9, body, mode)
