@@ -1,6 +1,7 @@
 """Records of one layout, read in bulk or one at a time."""
 
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import construct as c
@@ -47,10 +48,12 @@ def gather_field(data: Array, offsets: Int64s, field: Field) -> Array:
     return values.reshape(len(offsets), *field.dtype.shape)
 
 
-def parse(layout: c.Construct, data: bytes | memoryview, what: str, offset: int = 0) -> Any:
+def parse(
+    layout: c.Construct, data: bytes | memoryview | BytesIO, what: str, offset: int = 0
+) -> Any:
     """Parse one header or rare record. `what` and `offset` name it if it is malformed."""
     try:
-        return layout.parse(data)
+        return layout.parse_stream(data) if isinstance(data, BytesIO) else layout.parse(data)
     except c.StreamError as error:
         raise MalformedError(f"{what} is cut short", offset) from error
     except (c.ConstructError, OverflowError, UnicodeError) as error:

@@ -74,7 +74,7 @@ class Cgroups:
 
     def __init__(self, paths: Names | None = None) -> None:
         self.paths = paths or Names()
-        self._moves = {name: NO_ROWS for name in ("tid", "time", "cgroup")}
+        self._moves = dict.fromkeys(("tid", "time", "cgroup"), NO_ROWS)
         self._history = History(*self._moves.values())
 
     def see(self, tids: Array, times: Int64s, cgroups: Array) -> None:

@@ -10,6 +10,7 @@ from tests.benchmarks.measuring import TRACEKIT, hardware, made_input, measure
 from tests.support.environment import SAMPLES
 
 PCAP, PERF, XENTRACE = "mixed.pcap", "perf.data", "xentrace.bin"
+TRACE_DAT = "trace.dat"
 # In a command, this stands for the job's input.
 INPUT = "INPUT"
 SCALE = 4
@@ -27,7 +28,7 @@ class Job:
 
 TO_PERFETTO = "convert INPUT -o out.pftrace"
 TCPDUMP, PERF_SCRIPT = "tcpdump -ttnSr INPUT", "perf script -fi INPUT"
-XENALYZE = "xenalyze --dump-all INPUT"
+XENALYZE, TRACE_CMD = "xenalyze --dump-all INPUT", "trace-cmd report INPUT"
 JOBS = (
     Job("pcap → store", PCAP, "convert INPUT -o out.tracekit", TCPDUMP),
     Job("pcap → Perfetto", PCAP, TO_PERFETTO, TCPDUMP),
@@ -36,6 +37,8 @@ JOBS = (
     Job("pcap → report", PCAP, "report INPUT -o out.html", TCPDUMP),
     Job("perf.data → Perfetto", PERF, TO_PERFETTO, PERF_SCRIPT, 1 / 5),
     Job("perf.data → profile", PERF, "profile INPUT", "perf report --stdio -fi INPUT", 1 / 5),
+    Job("trace.dat → Perfetto", TRACE_DAT, TO_PERFETTO, TRACE_CMD, 1 / 3),
+    Job("trace.dat → store", TRACE_DAT, "convert INPUT -o out.tracekit", TRACE_CMD, 1 / 3),
     Job("xentrace → Perfetto", XENTRACE, TO_PERFETTO, XENALYZE),
     Job(
         "xentrace → Perfetto, --all-events",

@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.environment import SHARED
+from tests.support.environment import SHARED, unpacked
+from tests.support.ftrace_files import enlarge
 
 TRACEKIT = str(Path(sys.executable).with_name("tracekit"))
 ORIGINALS = SHARED / "captures/contended-credit2/captures/dom0"
@@ -59,10 +60,12 @@ def measure(commands, folder, runs):
 
 def made_input(name, megabytes, folder):
     """Generate `mixed.pcap`, a busy server's traffic, or repeat a real capture, to this size."""
-    if not ORIGINALS.is_dir():
-        sys.exit("the benchmarks need the captures in ../shared")
     path = Path(folder, f"{megabytes}-{name}")
+    if name == "trace.dat" and not path.exists():
+        enlarge(unpacked("ftrace") / "v6.dat", path, megabytes)
     if not path.exists():
+        if not ORIGINALS.is_dir():
+            sys.exit("the benchmarks need the captures in ../shared")
         tool = [SHARED / "tools/enlarge.py", ORIGINALS / name]
         if name == "mixed.pcap":
             tool = [SHARED / "tools/mixed_pcap.py"]

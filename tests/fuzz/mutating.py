@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 
 import tracekit
-from tests.support.environment import SAMPLES, SHARED
+from tests.support.environment import SAMPLES, SHARED, unpacked
 from tests.support.samples import sample_bytes
 
 LARGEST_ORIGINAL_BYTES = 1_400_000
@@ -42,6 +42,9 @@ def originals():
     for path in sorted(SAMPLES.glob("*/*.*.zst")):
         family = next(name for name in families if name in path.name)
         families[family].append(sample_bytes(str(path.relative_to(SAMPLES).with_suffix(""))))
+    for family, pattern in (("trace.dat", "*.dat"), ("ftrace text", "*.txt")):
+        families[family] = [path.read_bytes() for path in sorted(unpacked("ftrace").glob(pattern))]
+    families["perf"].append((unpacked("deferred-chains") / "deferred.perf.data").read_bytes())
     return [family for family in families.values() if family]
 
 

@@ -17,6 +17,8 @@ _PLACES = {
     "perf_window_bytes": "tracekit.formats.perf.ordering.WINDOW_BYTES",
     "perf_block_records": "tracekit.formats.perf.ordering.BLOCK_RECORDS",
     "load_perf_window": "tracekit.formats.perf.ordering.BlockIndex.load",
+    "ftrace_window_bytes": "tracekit.formats.ftrace.pages.WINDOW_BYTES",
+    "text_batch_characters": "tracekit.formats.binary.text._BATCH_CHARACTERS",
     "xentrace_chunk_bytes": "tracekit.formats.xentrace.first_pass.CHUNK_BYTES",
     "xentrace_chunk_records": "tracekit.formats.xentrace.merging.CHUNK_RECORDS",
     "xentrace_buffer_bytes": "tracekit.formats.xentrace.merging.BUFFER_BYTES",

@@ -8,7 +8,9 @@ import numpy as np
 
 from tracekit.columns.arrow import Int64s
 
-ClockKind = Literal["wall", "monotonic", "monotonic_raw", "boottime", "tai", "perf", "tsc"]
+ClockKind = Literal[
+    "wall", "monotonic", "monotonic_raw", "boottime", "tai", "perf", "tsc", "unknown"
+]
 ClockStatus = Literal["reference", "aligned", "one_sided", "ambiguous", "unaligned"]
 
 # Offsets are held to this, so that a corrupt time cannot overflow on its way to the timeline.

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tracekit.converters import CONVERTERS
-from tracekit.formats import pcap, perf, spans, xentrace
+from tracekit.formats import ftrace, pcap, perf, spans, xentrace
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter, WriteOptions
@@ -22,6 +22,7 @@ _READERS = (
     *perf.READERS,
     *pcap.READERS,
     *spans.READERS,
+    *ftrace.READERS,
 )
 
 

@@ -144,4 +144,4 @@ def _tick_as_one(one: Clock, other: Clock) -> bool:
     boots = one.stated.wall_minus_raw_ns, other.stated.wall_minus_raw_ns
     if boots[0] is not None and boots[1] is not None and abs(boots[0] - boots[1]) > _SAME_BOOT_NS:
         return False
-    return one.stated.ns_per_tick == other.stated.ns_per_tick
+    return one.stated.kind != "unknown" and one.stated.ns_per_tick == other.stated.ns_per_tick

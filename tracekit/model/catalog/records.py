@@ -49,6 +49,7 @@ SLICES = Table(
                 "irq": "a hardware interrupt handler",
                 "softirq": "a softirq handler",
                 "syscall": "a system call",
+                "function": "a call of a kernel function",
                 "vmexit": "from a VM exit to that vCPU's next entry",
                 "hypercall": "a hypercall; Xen records no return",
             },
