@@ -56,7 +56,8 @@ def test_threads_have_the_ids_of_the_recorders_namespace(tmp_path):
     trace = tracekit.load(file.write(tmp_path / "perf.data"))
     assert tuples(
         trace,
-        "select ts, pid, tid, state, waker_tid from thread_states where state like 'run%' order by ts",
+        "select ts, pid, tid, state, waker_tid from thread_states "
+        "where state like 'run%' order by ts",
     ) == [
         (10, 2, 2, "runnable", 77),
         (20, 2, 2, "running", None),

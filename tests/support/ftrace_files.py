@@ -206,8 +206,23 @@ def enlarge(original, path, megabytes):
         out.write(head)
         for offset, size in places:
             pages = bytearray(data[offset : offset + size])
-            times = memoryview(pages).cast("Q")
+            times, stamps = memoryview(pages).cast("Q"), list(_time_stamps(pages))
             for _ in range(repeats):
                 out.write(pages)
                 for at in range(0, len(times), 4096 // 8):
                     times[at] += 10**9
+                for at in stamps:
+                    struct.pack_into(
+                        "<Q", pages, at, struct.unpack_from("<Q", pages, at)[0] + (10**9 << 5)
+                    )
+
+
+def _time_stamps(pages):
+    """Find the entries that hold an absolute time, above their five bits of kind."""
+    for page in range(0, len(pages), 4096):
+        at, end = page + 16, page + 16 + struct.unpack_from("<H", pages, page + 8)[0]
+        while at < end:
+            header, word = struct.unpack_from("<II", pages, at)
+            if (kind := header & 31) == 31:
+                yield at
+            at += 8 if kind >= 30 else 4 + (word if kind in (0, 29) else 4 * kind)
