@@ -13,5 +13,11 @@ MAX_HELD_BYTES = 4 << 20
 MAX_HELD_PIECES = 4096
 # Twice the head that nginx accepts by default.
 MAX_HEAD_BYTES = 64 << 10
-# Unanswered requests on one connection. HTTP/2 servers usually allow 100 to 250.
-MAX_PIPELINED = 1024
+# Unanswered requests on one connection. Redis's manual advises pipelines of 10,000 commands.
+MAX_PIPELINED = 16384
+# Entries of an HPACK table: all that fit in the 64 KiB that browsers offer, at 32 bytes or more.
+MAX_HEADER_TABLE_ENTRIES = 2048
+# The bytes of a statement in which its first keyword is sought, behind any comments.
+MAX_STATEMENT_BYTES = 4096
+# The prepared statements of one connection. MySQL allows a server about as many by default.
+MAX_STATEMENTS = 16384

@@ -1,14 +1,12 @@
 """Rebuilding requests from conversations that are written packet by packet."""
 
-import gzip
 import struct
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import tracekit
-from tests.spans.reading import last_packet, outcomes, problems, spans_of, warnings
+from tests.spans.reading import last_packet, outcomes, problems, spans_of, warnings, written_bytes
 from tests.support import pcaps
 from tests.support.internals import patch
 from tests.support.pcaps import ACK, RST, Tap, get, reply
@@ -208,21 +206,6 @@ def test_tls_in_a_tunnel_gives_timing_only(tmp_path):
     assert problems(trace)["requests_timing_only"] == 2
 
 
-def test_http2_streams_are_timed_apart(tmp_path):
-    def frame(kind, flags, stream, size=10):
-        return struct.pack(">IBI", size << 8 | kind, flags, stream) + bytes(size)
-
-    tap = Tap()
-    connection = tap.connect()
-    connection.ask(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, 0) + frame(1, 5, 1))
-    connection.ask(frame(1, 5, 3), size=4)
-    second = connection.answer(frame(1, 4, 1) + frame(1, 4, 3) + frame(0, 1, 3, 9000), size=500)
-    first = connection.answer(frame(0, 1, 1))
-    spans = spans_of(tap.load(tmp_path))
-    assert [last_packet(span) for span in spans] == [first[-1], second[-1]]
-    assert {(span["name"], span["status"]) for span in spans} == {("HTTP/2", "unset")}
-
-
 def test_other_protocols_give_no_spans(tmp_path):
     tap = Tap()
     for line in b"GET key\r\n", b"OPTIONS sip:a@b SIP/2.0\r\n\r\n", b"P", b"\x17\x03\x03\xff\xff..":
@@ -288,15 +271,7 @@ def test_no_secret_reaches_any_output(tmp_path, snap_len):
         connection.ask(get(target, *secrets, "Host: hush:hush@shop", method="POST") + b"hush")
         connection.answer(answer + b"hush")
     trace = tap.load(tmp_path, snap_len)
-    names = ["a.pftrace", "a.json", "a.otlp", "a.otlp.json", "a.json.gz"]
-    for name in [*names, "a.tracekit"]:
-        trace.write(tmp_path / name, all_events=True)
-    outputs = [(tmp_path / name).read_bytes() for name in names]
-    outputs[-1] = gzip.decompress(outputs[-1])
-    files = (tmp_path / "a.tracekit").glob("*.parquet")
-    stored = tracekit.load(tmp_path / "a.tracekit")
-    outputs.append(str([stored.sql(f"from '{file}'").to_pylist() for file in files]).encode())
-    for output in outputs:
+    for output in written_bytes(trace, tmp_path):
         assert b"/visible" in output
         assert b"hush" not in output
 

@@ -8,7 +8,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 import tracekit
-from tests.spans.reading import problems, spans_of
+from tests.spans.reading import spans_of
 from tests.support.command import run_tracekit
 from tests.support.environment import run_peer, shared
 from tests.support.truth import Truth
@@ -20,17 +20,25 @@ CORPUS = (
     *("pppoe-http-dns.pcap", "raw12-ipv6-http.pcap", "tso-length-zero.pcap", "year-2039.pcap"),
     *("vlan-mpls-mix.pcap", "vxlan-http.pcap", "web-browsing.pcap"),
 )
-FIELDS = "http.request.method http.request.uri http.response.code dns.qry.name dns.flags.rcode"
+FIELDS = (
+    "http.request.method http.request.uri http.response.code dns.qry.name dns.flags.rcode "
+    "http2.streamid http2.headers.method http2.headers.path http2.headers.status"
+)
 
 
 @pytest.mark.parametrize("name", CORPUS)
 def test_requests_and_statuses_equal_tsharks(name):
     path = shared(f"corpus/pcap/{name}")
     # Without this option, tshark leaves out a reply whose body the capture does not finish.
-    options = ["-o", "http.desegment_body:FALSE", "-Y", "(http or dns) and not icmp", "-Tfields"]
+    wanted = "(http or http2 or dns) and not icmp and not dns.retransmit_request"
+    options = ["-o", "http.desegment_body:FALSE", "-Y", wanted, "-Tfields"]
     lines = run_peer("tshark", "-nr", path, *options, *(f"-e{f}" for f in FIELDS.split()))
     expected = Counter()
-    for method, uri, code, question, rcode in (line.split("\t") for line in lines.splitlines()):
+    for line in lines.splitlines():
+        method, uri, code, question, rcode, stream, *of_stream = line.split("\t")
+        # The request that asks for an upgrade ends with the 101, before its stream's headers.
+        if any(of_stream) and "1" not in stream.split(","):
+            method, uri, code = of_stream
         target = re.sub(r"^http://[^/]*|[?;].*", "", uri)
         expected.update(filter(None, [method and (method, target), code]))
         expected.update([(question, rcode)] * bool(question))
@@ -46,11 +54,9 @@ def test_requests_and_statuses_equal_tsharks(name):
     assert found
 
 
-def test_a_grpc_call_gives_timing_only():
-    trace = tracekit.load(shared("corpus/pcap/grpc-unary.pcapng"))
-    (span,) = spans_of(trace)
-    assert (span["name"], span["attributes"]["server.port"]) == ("HTTP/2", 50051)
-    assert problems(trace)["requests_timing_only"] == 1
+def test_a_grpc_call_is_named():
+    (span,) = spans_of(tracekit.load(shared("corpus/pcap/grpc-unary.pcapng")))
+    assert (span["name"], span["attributes"]["server.port"]) == ("greet.GreetService/Greet", 50051)
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""Requests rebuilt from payloads. Of a payload, only what `rows.Request` names gets out."""
+"""Requests rebuilt from payloads. Of a payload, only what `rows` emits gets out."""

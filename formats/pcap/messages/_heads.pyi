@@ -9,5 +9,8 @@ def read_reply(head: bytes) -> tuple[int, int] | None:
 def read_request(head: bytes) -> tuple[tuple[str | None, ...], int, bool] | None:
     """Return a request's fields, its body's length, and whether it is HTTP/0.9; or None.
 
-    The fields are those of `Request`, from `method` to `parent_id`. `head` may be cut.
+    The fields are the method, path, host and three ids. `head` may be cut.
     """
+
+def read_ids(fields: dict[bytes, bytes]) -> tuple[str | None, str | None, str | None]:
+    """Return the trace, the client's span and its parent, from headers with lower-case names."""

@@ -68,6 +68,16 @@ def read_request(bytes head not None):
     ), body_length(headers), is_simple
 
 
+def read_ids(dict fields not None):
+    cdef Text headers[MOST_NAMES]
+    cdef bytes value
+    cdef int place
+    for place in range(TRACEPARENT, name_count):
+        value = fields.get(NAMES[place], b"")
+        headers[place] = Text(value, len(value))
+    return trace_ids(headers)
+
+
 cdef void find_headers(Text rest, Text *found) noexcept:
     """Find the value of each of `names` after the first line. It counts only on a whole line."""
     cdef const char *end = rest.at + rest.size

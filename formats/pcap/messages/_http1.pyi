@@ -1,7 +1,7 @@
 from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import Conversation
+from tracekit.formats.pcap.messages.conversation import Parser
 
-class Http1(Conversation):
+class Http1(Parser):
     """HTTP/0.9 to 1.1. Bodies are passed over by their length, and never read.
 
     A message whose length is unknown, because its head or a chunk's size was not captured, lasts

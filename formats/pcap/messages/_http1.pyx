@@ -7,11 +7,10 @@ from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memchr
 
 from tracekit.formats.pcap import limits
-from tracekit.formats.pcap.messages import _tcp
-from tracekit.formats.pcap.messages import problems
+from tracekit.formats.pcap.messages import _tcp, http1, problems
 from tracekit.formats.pcap.messages._heads import CHUNKED, UNKNOWN_LENGTH, UNSTATED
 from tracekit.formats.pcap.messages._heads import read_reply, read_request
-from tracekit.formats.pcap.messages.conversation import Opening
+from tracekit.formats.pcap.messages._request import Request
 
 cdef enum Part:
     # What comes after the unwanted bytes.
@@ -20,7 +19,7 @@ cdef enum Part:
 cdef enum:
     SWITCHING_PROTOCOLS = 101, OK = 200, NO_CONTENT = 204, REDIRECTION = 300, NOT_MODIFIED = 304
 
-cdef int64_t UNTIL_OPENING = _tcp.UNTIL_OPENING, UNTIL_CLOSE = 1LL << 62, OPENS_HTTP = Opening.HTTP
+cdef int64_t UNTIL_OPENING = _tcp.UNTIL_OPENING, UNTIL_CLOSE = 1LL << 62
 cdef object MAY_BE_HEAD = re.compile(rb"[A-Z_-]{3,20}[ /]|[A-Z_-]{1,20}\Z")
 cdef object SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*[;\r\n]")
 
@@ -28,13 +27,15 @@ cdef object SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*[;\r\n]")
 cdef class Framer:
     """One direction. Where bytes that it needs are missing, it waits for an opening."""
 
-    cdef int64_t unwanted, time, start_at
+    cdef int64_t unwanted, start_at
     cdef Part part
     # Set when bytes were passed over in which whole messages may have been.
     cdef bint skipped_blindly
     # The piece in which the current head began, and the unfinished head or line.
     cdef object start
     cdef bytearray partial
+    # The latest piece, and the request that is being sent.
+    cdef object last, request
 
     def __cinit__(self):
         self.partial = bytearray()
@@ -67,25 +68,15 @@ cdef int64_t find_end(const char *text, int64_t size, int64_t at, bint until_emp
     return 0
 
 
-cdef class Asked:
-    """A request, where it starts in its stream, and how much of the other stream it had seen."""
-
-    cdef int64_t seq, ack, time
-    cdef object method, code
-    # Those of `Request`, up to `code`.
-    cdef tuple fields
-
-
 cdef class Http1:
-    cdef object routes, rows
+    cdef object conversation, problems, answered
     cdef tuple framers
     cdef list waiting
-    cdef Asked answered
     cdef int server
 
-    def __init__(self, routes, rows):
-        self.routes, self.rows, self.waiting = routes, rows, []
-        self.framers = Framer(), Framer()
+    def __init__(self, conversation):
+        self.conversation, self.problems = conversation, conversation.rows.problems
+        self.framers, self.waiting = (Framer(), Framer()), []
 
     def unwanted(self, bint side):
         return self.framer(side).unwanted
@@ -94,9 +85,13 @@ cdef class Http1:
         cdef Framer framer = self.framer(side)
         cdef bytes data = piece.data
         cdef int64_t at = 0, length = piece.length, passed
-        if framer.unwanted == UNTIL_OPENING and piece.opens == OPENS_HTTP:
+        if framer.unwanted == UNTIL_OPENING and piece.opens and http1.begins_message(piece):
             self.end_message(side)
-        framer.time = piece.last_time
+        framer.last = piece
+        if framer.request is not None:
+            framer.request.send(piece)
+        elif framer.unwanted == UNTIL_CLOSE and self.answered is not None:
+            self.answered.begin_reply(piece)
         while at < length and framer.unwanted != UNTIL_OPENING:
             if framer.unwanted:
                 passed = min(framer.unwanted, length - at)
@@ -112,6 +107,10 @@ cdef class Http1:
                 self.read_between_chunks(side, data, &at)
             if framer.part == END and not framer.unwanted:
                 self.end_message(side)
+        # These bytes could not be read, and may have been the reply.
+        if framer.unwanted == UNTIL_OPENING and self.waiting and self.answered is None:
+            if self.waiting[0].route is not self.conversation.routes[side]:
+                self.waiting[0].expects_reply = False
 
     def close(self, bint ended):
         cdef int side
@@ -122,8 +121,8 @@ cdef class Http1:
             if is_over:
                 self.end_message(side)
         unfinished = self.waiting if self.answered is None else [self.answered, *self.waiting]
-        for asked in unfinished:
-            self.finish(asked, None)
+        for request in unfinished:
+            self.conversation.abandon(request)
         return len(unfinished)
 
     cdef inline Framer framer(self, int side):
@@ -173,29 +172,36 @@ cdef class Http1:
         """Take what has been seen of a message for all of it, and expect the next."""
         cdef Framer framer = self.framer(side)
         if self.answered is not None and side == self.server:
-            self.finish(self.answered, max(framer.time, self.answered.time))
+            if framer.last is not None:
+                self.answered.end(framer.last)
+            self.conversation.add(self.answered)
             self.answered = None
-        framer.unwanted, framer.part = 0, HEAD
+        framer.unwanted, framer.part, framer.request = 0, HEAD, None
 
     cdef on_head(self, int side, bytes head, bint is_whole):
         """Return the length of the body, `CHUNKED` or `UNKNOWN_LENGTH`."""
         cdef Framer framer = self.framer(side)
         start, framer.start = framer.start, None
         if (reply := read_reply(head)) is not None:
-            return self.on_reply(side, reply[0], reply[1], start.seq + framer.start_at, start.ack)
-        if (request := read_request(head)) is None:
+            return self.on_reply(side, reply[0], reply[1], start, framer.start_at)
+        if (read := read_request(head)) is None:
             return UNKNOWN_LENGTH
-        fields, body, is_simple = request
+        (method, target, host, trace_id, span_id, parent_id), body, is_simple = read
         if not (is_whole or is_simple):
-            self.rows.problems[problems.CUT_HEADS] += 1
-        cdef Asked asked = Asked.__new__(Asked)
-        asked.seq, asked.ack, asked.time = start.seq + framer.start_at, start.ack, start.first_time
-        place = start.first_time, start.frame, start.identity(framer.start_at)
-        asked.method, asked.fields = fields[0], (*self.routes[side], "HTTP", *place, *fields)
-        self.on_request(side, asked, is_simple)
+            self.problems[problems.CUT_HEADS] += 1
+        if not self.conversation.is_recognised:
+            self.conversation.recognise("HTTP/1", start)
+        name = http1.request_name(method, target)
+        request = Request(self.conversation.routes[side], "HTTP/1", name, start, framer.start_at)
+        request.method, request.target, request.host = method, target, host
+        if trace_id is not None:
+            request.trace_id, request.span_id, request.parent_id = trace_id, span_id, parent_id
+        request.send(framer.last)
+        framer.request = request
+        self.on_request(side, request, is_simple)
         return 0 if body == UNSTATED else body
 
-    cdef on_request(self, int side, Asked asked, bint is_simple):
+    cdef on_request(self, int side, request, bint is_simple):
         cdef Framer replies = self.framer(1 - side)
         if replies.unwanted == UNTIL_OPENING:
             # Once the client asks again, later bytes cannot be counted to the last reply.
@@ -203,48 +209,59 @@ cdef class Http1:
             self.give_up(1 - side)
         if is_simple and self.answered is None:
             # A reply of HTTP/0.9 has no head.
-            self.answered, self.server = asked, 1 - side
+            self.answered, self.server = request, 1 - side
             replies.unwanted, replies.part = UNTIL_CLOSE, END
             return
-        self.waiting.append(asked)
+        self.waiting.append(request)
         if len(self.waiting) > 1 and len(self.waiting) > limits.MAX_PIPELINED:
-            self.finish(self.waiting.pop(0), None)
-            self.rows.problems[problems.FORGOTTEN] += 1
+            self.write_off()
+            self.problems[problems.FORGOTTEN] += 1
 
-    cdef on_reply(self, int side, int code, body, int64_t seq, int64_t ack):
+    cdef on_reply(self, int side, int code, body, start, int64_t at):
         if code < OK and code != SWITCHING_PROTOCOLS:
             return 0
-        cdef Asked asked = self.request_for(side, seq, ack)
-        self.answered, self.server = asked, side
-        if asked is None:
-            self.rows.problems[problems.STRAY_REPLIES] += 1
-            return 0 if code in (NO_CONTENT, NOT_MODIFIED) else body
-        asked.code = code
-        if code == SWITCHING_PROTOCOLS or (code < REDIRECTION and asked.method == "CONNECT"):
+        if not self.conversation.is_recognised:
+            self.conversation.recognise("HTTP/1", start)
+        request = self.request_for(side, start, at)
+        self.answered, self.server = request, side
+        if request is None:
+            self.problems[problems.STRAY_REPLIES] += 1
+            self.framer(side).skipped_blindly = True
+        else:
+            request.code, request.error = code, http1.is_error(code)
+            request.expects_reply = True
+            request.begin_reply(start)
+            if self.framer(1 - side).request is request:
+                self.framer(1 - side).request = None
+        method = None if request is None else request.method
+        if code == SWITCHING_PROTOCOLS or (code < REDIRECTION and method == "CONNECT"):
             self.end_message(side)
-            self.give_up(1 - side)
+            self.conversation.hand_over(self.framer(side).last)
             return UNKNOWN_LENGTH
-        if code in (NO_CONTENT, NOT_MODIFIED) or asked.method == "HEAD":
+        if code in (NO_CONTENT, NOT_MODIFIED) or method == "HEAD":
             return 0
-        return UNTIL_CLOSE if body == UNSTATED else body
+        return UNTIL_CLOSE if body == UNSTATED and request is not None else body
 
-    cdef Asked request_for(self, int side, int64_t seq, int64_t ack):
+    cdef request_for(self, int side, start, int64_t at):
         """Where messages may have been missed, order alone would pair all later ones wrongly."""
-        cdef Asked first, second
+        cdef int64_t first_ack, second_ack
         while self.framer(side).skipped_blindly and len(self.waiting) > 1:
-            first, second = self.waiting[:2]
+            first_ack, second_ack = self.waiting[0].ack, self.waiting[1].ack
             # A client that asked again after receiving more had been given its answer.
-            if <int32_t>(second.ack - first.ack) <= 0 or <int32_t>(seq - second.ack) < 0:
+            if <int32_t>(second_ack - first_ack) <= 0:
                 break
-            self.finish(self.waiting.pop(0), None)
+            if <int32_t>(<int64_t>start.seq + at - second_ack) < 0:
+                break
+            self.write_off()
         self.framer(side).skipped_blindly = False
         if not self.waiting:
             return None
-        first = self.waiting[0]
-        # A server cannot answer what it has not received.
-        if self.framer(1 - side).skipped_blindly and <int32_t>(ack - first.seq) <= 0:
+        if self.framer(1 - side).skipped_blindly and not self.waiting[0].was_received_before(start):
             return None
         return self.waiting.pop(0)
 
-    cdef finish(self, Asked asked, end):
-        self.rows.add_fields(asked.fields + (asked.code, end))
+    cdef write_off(self):
+        """Give up the oldest request, whose reply we cannot expect to see."""
+        request = self.waiting.pop(0)
+        request.expects_reply = False
+        self.conversation.add(request)

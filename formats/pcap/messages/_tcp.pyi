@@ -1,15 +1,15 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable
 
 from tracekit.columns.arrow import Array, Int64s
-from tracekit.formats.pcap.messages.conversation import Conversation
-from tracekit.formats.pcap.messages.rows import RequestRows, Route
+from tracekit.formats.pcap.messages.rebuilding import Rebuilder
+from tracekit.formats.pcap.messages.rows import RouteFields
 
 UNTIL_OPENING: int
 
 class Piece:
     """`length` bytes of a stream, of which `data` is the known start.
 
-    The rest was cut by the snap length, missed, or is of no use to the reader.
+    The rest was cut by the snap length, missed, or is of no use to the parser.
     """
 
     seq: int
@@ -19,30 +19,32 @@ class Piece:
     last_time: int
     # 0 for bytes that the capture missed.
     frame: int
+    # A piece may span several segments.
+    last_frame: int
     # -1 if it acknowledges nothing.
     ack: int
-    # The `Opening` that it starts with.
+    # A bit for each protocol that it may open.
     opens: int
 
-    def identity(self, at: int = 0) -> int:
-        """Name a request that starts at this byte, by numbers that survive NAT and offload."""
+    def __init__(self, data: bytes, time: int, frame: int) -> None:
+        """Make the piece of a datagram."""
 
-class Connection:
-    """What passes between two ports. Its conversation gets each byte once, and in order.
+class Connections:
+    """The TCP connections that carry something that we read. A parser gets each byte once.
 
-    The first piece that opens something starts the conversation `readers[piece.opens]`.
+    Interfaces are not told apart, so a packet seen on two is taken for a retransmission.
     """
 
-    conversation: Conversation | None
+    # How many of the connections use each port.
+    busy_ports: Array
 
-    def __init__(
-        self,
-        routes: tuple[Route, Route],
-        rows: RequestRows,
-        readers: Mapping[int, Callable[[tuple[Route, Route], RequestRows], Conversation]],
-    ) -> None: ...
-    def add(self, data: Array, segments: Int64s, swapped: bool) -> None:
-        """Take rows of `Segment`, in order of capture. If `swapped`, side 0 sends on route 1."""
+    def __init__(self, rebuilder: Rebuilder) -> None: ...
+    def add(
+        self, data: Array, segments: Int64s, groups: Iterable[tuple[RouteFields, int, bool]]
+    ) -> None:
+        """Take rows of `Segment`, by connection.
 
-    def close(self, reset: bool = False) -> int:
-        """Get ready for the ports' next connection. Return how many requests have no end."""
+        A group is side 0's route, the row at which its segments stop, and whether any may open.
+        """
+
+    def finish(self) -> None: ...

@@ -1,9 +1,12 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
-"""Put both directions of a TCP connection in order, and hand them to the reader of its protocol."""
+"""Put both directions of a TCP connection in order, and hand them to the parser of its protocol."""
 
 from heapq import heappop, heappush
+from itertools import islice
 
-from libc.stdint cimport int32_t, int64_t, uint8_t
+import numpy as np
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import problems
@@ -12,6 +15,8 @@ cdef enum:
     # The columns of `segments`, in the order of `segments.Segment`.
     SIDE, SEQ, ACK, OPENS, IS_SYN, IS_FIN, IS_RESET, LENGTH, START, CAPTURED, TIME, FRAME, COLUMNS
 
+# Linux, Windows and macOS all choose a client's port from here up.
+cdef int64_t FIRST_EPHEMERAL_PORT = 32768, PORTS = 1 << 16, EVERY_PROTOCOL = -1
 cdef int64_t UNKNOWN = -1, ANY_UNTIL_OPENING = -1
 UNTIL_OPENING = ANY_UNTIL_OPENING
 
@@ -22,17 +27,24 @@ cdef inline int32_t distance(int64_t later, int64_t earlier) noexcept:
 
 
 cdef class Piece:
-    cdef readonly int64_t seq, length, first_time, last_time, frame, ack, opens
+    cdef readonly int64_t seq, length, first_time, last_time, frame, last_frame, ack, opens
     cdef readonly bytes data
 
-    def identity(self, int64_t at=0):
-        return ((self.seq + at) & 0xFFFFFFFFLL) << 31 | self.ack & 0x7FFFFFFF
+    def __init__(self, bytes data, int64_t time, int64_t frame):
+        self.data, self.length, self.ack = data, len(data), UNKNOWN
+        self.first_time = self.last_time = time
+        self.frame = self.last_frame = frame
+
+    cdef advance(self, int64_t count):
+        self.seq += count
+        self.length -= count
+        self.data = self.data[count:]
 
 
 cdef class Stream:
     """One direction. `due` is the next sequence number, and does not wrap."""
 
-    cdef int64_t due, acked, time, syn, fin, held_bytes
+    cdef int64_t due, acked, time, frame, syn, fin, held_bytes
     cdef list held
 
     def __cinit__(self):
@@ -46,7 +58,7 @@ cdef class Stream:
         cdef int64_t ahead = distance(piece.seq, self.due)
         if not (ahead or self.held):
             self.due += piece.length
-            self.time = piece.last_time
+            self.time, self.frame = piece.last_time, piece.last_frame
             return True
         if ahead + piece.length > 0:
             heappush(self.held, (self.due + ahead, piece.frame, piece))
@@ -72,10 +84,12 @@ cdef class Stream:
             repeated = self.due - seq
             if repeated < piece.length:
                 if repeated:
-                    piece.seq, piece.length = self.due, piece.length - repeated
-                    piece.data, piece.opens = piece.data[repeated:], 0
+                    piece.advance(repeated)
+                    piece.opens = 0
                 # A piece that came early was of no use until the bytes before it came.
-                self.time = piece.last_time = max(self.time, piece.last_time)
+                if self.time > piece.last_time:
+                    piece.last_time, piece.last_frame = self.time, self.frame
+                self.time, self.frame = piece.last_time, piece.last_frame
                 self.due += piece.length
                 return piece
         return None
@@ -90,29 +104,38 @@ cdef class Stream:
         cdef Piece piece = Piece.__new__(Piece)
         piece.seq, piece.length, piece.data, piece.ack = self.due, end - self.due, b"", UNKNOWN
         piece.first_time = piece.last_time = self.time
+        piece.last_frame = self.frame
         self.due = end
         return piece
 
     cdef bint is_over(self) noexcept:
         return self.fin != UNKNOWN and (self.due == UNKNOWN or distance(self.due, self.fin) >= 0)
 
+    cdef bint was_missed(self) noexcept:
+        """Tell whether the other side acknowledged more than was seen. A FIN counts as one."""
+        return self.acked != UNKNOWN and distance(self.acked, self.due) > 1
+
 
 cdef class Connection:
-    cdef readonly object conversation
-    cdef object routes, rows, readers
-    cdef tuple streams
+    """What passes between two ports. Side 0 sends along `route`."""
 
-    def __init__(self, routes, rows, readers):
-        self.routes, self.rows, self.readers = routes, rows, readers
+    cdef object route, rebuilder, conversation, parser, protocol
+    cdef tuple streams
+    # The client's side, once there is a conversation; and the side that sent the first SYN.
+    cdef int client, opener
+    cdef bint was_closed
+
+    def __init__(self, route, rebuilder):
+        self.route, self.rebuilder, self.opener = route, rebuilder, UNKNOWN
         self.streams = Stream(), Stream()
 
-    def add(self, const uint8_t[::1] data, const int64_t[:, ::1] segments, bint swapped):
-        cdef Py_ssize_t row = 0
+    cdef add(
+        self, const uint8_t[::1] data, const int64_t[:, ::1] segments, Py_ssize_t row,
+        Py_ssize_t stop, bint swapped
+    ):
         cdef int side
         cdef Stream other
-        if segments.shape[1] != COLUMNS:
-            raise ValueError("the segments have other columns")
-        while row < segments.shape[0]:
+        while row < stop:
             side = (segments[row, SIDE] != 0) ^ swapped
             if segments[row, IS_RESET]:
                 self.close(True)
@@ -120,33 +143,45 @@ cdef class Connection:
                 continue
             if segments[row, IS_SYN]:
                 self.begin(side, segments[row, SEQ], segments[row, ACK] != UNKNOWN)
-            if self.conversation is not None:
+            if self.parser is not None:
                 other = self.streams[1 - side]
                 other.acknowledge(segments[row, ACK])
                 self.drain(1 - side, False)
-            row = self.add_piece(side, data, segments, row)
+            row = self.add_piece(side, data, segments, row, stop)
             if (<Stream>self.streams[0]).is_over() and (<Stream>self.streams[1]).is_over():
                 self.close()
 
-    cpdef close(self, bint reset=False):
+    cdef int64_t close(self, bint reset=False) except -1:
+        """Get ready for the ports' next connection. Return how many requests have no end."""
+        cdef int64_t unfinished = 0
         cdef int side
         for side in range(2):
             self.drain(side, True)
             reset |= (<Stream>self.streams[side]).fin != UNKNOWN
-        talk, self.conversation, self.streams = self.conversation, None, (Stream(), Stream())
-        return 0 if talk is None else talk.close(reset)
+        if self.conversation is not None:
+            if self.parser is not None:
+                self.conversation.missed_replies = (
+                    <Stream>self.streams[1 - self.client]
+                ).was_missed()
+                unfinished = self.parser.close(reset)
+            self.conversation.close()
+            self.was_closed = True
+        self.conversation = self.parser = self.protocol = None
+        self.streams, self.opener = (Stream(), Stream()), UNKNOWN
+        return unfinished
 
     cdef begin(self, int side, int64_t seq, bint is_answer):
         cdef Stream stream = self.streams[side]
         if not (is_answer or stream.syn == stream.due == seq):
             self.close(True)
             stream = self.streams[side]
-        stream.syn = seq
+        stream.syn, self.opener, self.was_closed = seq, side ^ is_answer, False
         if stream.due == UNKNOWN:
             stream.due = seq
 
     cdef Py_ssize_t add_piece(
-        self, int side, const uint8_t[::1] data, const int64_t[:, ::1] segments, Py_ssize_t row
+        self, int side, const uint8_t[::1] data, const int64_t[:, ::1] segments, Py_ssize_t row,
+        Py_ssize_t stop
     ) except -1:
         """Make a piece of a segment and of those after it that need not be seen either."""
         cdef Stream stream = self.streams[side]
@@ -158,7 +193,7 @@ cdef class Connection:
         piece.seq, piece.ack, piece.opens = first[SEQ], first[ACK], first[OPENS]
         piece.length, piece.first_time, piece.frame = first[LENGTH], first[TIME], first[FRAME]
         piece.data = (<const char *>&data[0] + first[START])[: first[CAPTURED]]
-        while row + 1 < segments.shape[0] and continues(piece, &segments[row, 0]):
+        while row + 1 < stop and continues(piece, &segments[row, 0]):
             if unseen < ANY_UNTIL_OPENING:
                 unseen = self.unseen(side, piece)
             if unseen != ANY_UNTIL_OPENING and piece.length + segments[row + 1, LENGTH] > unseen:
@@ -167,7 +202,7 @@ cdef class Connection:
                 break
             row += 1
             piece.length += segments[row, LENGTH]
-        piece.last_time = segments[row, TIME]
+        piece.last_time, piece.last_frame = segments[row, TIME], segments[row, FRAME]
         if first[IS_FIN]:
             stream.fin = piece.seq + piece.length
         if piece.length and (self.conversation is not None or piece.opens or stream.syn != UNKNOWN):
@@ -178,12 +213,12 @@ cdef class Connection:
         return row + 1
 
     cdef int64_t unseen(self, int side, Piece piece) except -2:
-        """Tell how many bytes, from the piece's first on, the reader has no use for."""
+        """Tell how many bytes, from the piece's first on, the parser has no use for."""
         cdef Stream stream = self.streams[side]
         cdef int64_t ahead = 0 if stream.due == UNKNOWN else distance(piece.seq, stream.due)
         cdef int64_t unwanted = ANY_UNTIL_OPENING
-        if self.conversation is not None:
-            unwanted = self.conversation.unwanted(side)
+        if self.parser is not None:
+            unwanted = self.parser.unwanted(side ^ self.client)
         if unwanted != ANY_UNTIL_OPENING:
             return max(unwanted - ahead, 0)
         # Bytes that are early may turn out to belong to a head.
@@ -195,18 +230,100 @@ cdef class Connection:
             self.deliver(side, piece)
 
     cdef deliver(self, int side, Piece piece):
-        talk = self.conversation
-        reader = self.readers[piece.opens] if piece.opens else type(talk)
-        # After an upgrade or a CONNECT, another protocol takes over.
-        if reader is not type(talk) and (talk is None or talk.unwanted(side) == ANY_UNTIL_OPENING):
-            if talk is not None:
-                talk.close(True)
-            talk = self.conversation = reader(self.routes, self.rows)
-            (<Stream>self.streams[1 - side]).acknowledge(piece.ack)
-        if talk is not None:
-            if not piece.frame:
-                self.rows.problems[problems.GAPS] += 1
-            talk.take(side, piece)
+        if piece.opens and (
+            self.parser is None
+            or not self.conversation.is_recognised
+            and self.parser.unwanted(side ^ self.client) == ANY_UNTIL_OPENING
+        ):
+            self.detect(side, piece)
+        if self.parser is None or not piece.length:
+            return
+        if not piece.frame:
+            self.rebuilder.rows.problems[problems.GAPS] += 1
+        self.parser.take(side ^ self.client, piece)
+        if self.conversation.is_handed_over:
+            self.parser.close(True)
+            self.parser = self.protocol = None
+            if 0 < (at := self.conversation.successor_at) < len(piece.data):
+                self.conversation.successor_at = 0
+                piece.advance(at)
+                piece.opens = EVERY_PROTOCOL
+                self.deliver(side, piece)
+
+    cdef detect(self, int side, Piece piece):
+        """Start the parser of the protocol that opens with this piece, if there is one."""
+        cdef int64_t size, own_port = self.route[2 + side], other_port = self.route[3 - side]
+        cdef bint is_known = self.conversation is not None and self.conversation.application
+        cdef bint is_client = own_port > other_port or own_port >= FIRST_EPHEMERAL_PORT
+        if is_known or self.opener != UNKNOWN:
+            is_client = side == (self.client if is_known else self.opener)
+        if self.parser is None and (size := self.rebuilder.proxy_header_size(piece)):
+            piece.advance(min(size, piece.length))
+            piece.opens = EVERY_PROTOCOL
+        protocol, sender = self.rebuilder.detect(piece, is_client, is_known, own_port, other_port)
+        # What a server sends after a reset still belongs to the connection that was reset.
+        if protocol is None or protocol is self.protocol or (sender and self.was_closed):
+            return
+        if is_known and side ^ <int>sender != self.client:
+            return
+        if self.parser is not None:
+            self.parser.close(True)
+        if not is_known:
+            self.client = side ^ <int>sender
+            self.conversation = self.rebuilder.converse(self.route, self.client)
+            self.conversation.saw_start = self.opener != UNKNOWN
+        self.conversation.is_handed_over = False
+        self.protocol, self.parser = protocol, protocol.parser(self.conversation)
+        (<Stream>self.streams[1 - side]).acknowledge(piece.ack)
+
+
+cdef class Connections:
+    cdef object rebuilder
+    # By the route from its lower port. The one that has been idle longest comes first.
+    cdef dict open
+    cdef readonly object busy_ports
+    cdef int32_t[::1] counts
+
+    def __init__(self, rebuilder):
+        self.rebuilder, self.open = rebuilder, {}
+        self.counts = self.busy_ports = np.zeros(PORTS, np.int32)
+
+    def add(self, const uint8_t[::1] data, const int64_t[:, ::1] segments, groups):
+        cdef Connection connection
+        cdef Py_ssize_t row = 0, stop
+        cdef bint swapped
+        if segments.shape[1] != COLUMNS:
+            raise ValueError("the segments have other columns")
+        for (src, dst, src_port, dst_port, network), stop, opens in groups:
+            if not row <= stop <= segments.shape[0]:
+                raise ValueError("a group lies outside the segments")
+            if swapped := src_port > dst_port or (src_port == dst_port and src > dst):
+                src, dst, src_port, dst_port = dst, src, dst_port, src_port
+            route = src, dst, src_port, dst_port, network
+            if (connection := self.remove(route)) is None and opens:
+                connection = Connection(route, self.rebuilder)
+            if connection is not None:
+                connection.add(data, segments, row, stop, swapped)
+                if connection.conversation is not None:
+                    self.open[route] = connection
+                    self.count(route, 1)
+            row = stop
+        for route in list(islice(self.open, max(len(self.open) - limits.MAX_CONNECTIONS, 0))):
+            self.rebuilder.rows.problems[problems.FORGOTTEN] += self.remove(route).close()
+
+    def finish(self):
+        for route in list(self.open):
+            self.remove(route).close()
+
+    cdef Connection remove(self, tuple route):
+        cdef Connection connection = self.open.pop(route, None)
+        if connection is not None:
+            self.count(route, -1)
+        return connection
+
+    cdef count(self, tuple route, int change):
+        self.counts[<uint16_t>route[2]] += change
+        self.counts[<uint16_t>route[3]] += change
 
 
 cdef inline bint continues(Piece piece, const int64_t *last) noexcept:

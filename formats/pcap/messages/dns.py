@@ -1,170 +1,281 @@
-"""DNS on port 53. Only a message's header and question are read, so a cut one still counts."""
+"""DNS over UDP and TCP. A query needs only its header and question, so a cut one still counts."""
 
+import socket
+import struct
 import zlib
 from functools import lru_cache, partial
+from ipaddress import ip_address
+from typing import NamedTuple
 
 import numpy as np
 
-from tracekit.columns.arrow import Array, is_valid
-from tracekit.formats.binary.interning import decode_name
+from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._records import Framing, Records
+from tracekit.formats.pcap.messages._request import Request
 from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import Conversation, HeadedRecords, Opening
-from tracekit.formats.pcap.messages.layouts import unpacker
-from tracekit.formats.pcap.messages.rows import Request, RequestRows, Route
-from tracekit.formats.pcap.messages.segments import Starts, routes
+from tracekit.formats.pcap.messages.conversation import (
+    CLIENT,
+    SERVER,
+    Conversation,
+    Opening,
+    Parser,
+    Protocol,
+)
+from tracekit.formats.pcap.messages.rows import Route, RouteFields, Rows, make_room
+from tracekit.formats.pcap.messages.segments import Starts, in_time_order, ports_of, routes
 from tracekit.formats.pcap.protocols.transport import DNS_PORT
 
-_LENGTH = unpacker(layouts.DNS_LENGTH)
-_HEADER = unpacker(layouts.DNS_HEADER)
-_QUESTION = unpacker(layouts.DNS_QUESTION)
-_IS_REPLY, _RESPONSE_CODE = 0x8000, 0x000F
-_LONGEST_LABEL, _LONGEST_NAME = 63, 255
-_WANTED_BYTES = _HEADER.size + _LONGEST_NAME + _QUESTION.size
-# The same query again within this time is one packet on two interfaces. Later, it is a new try.
-_SAME_PACKET_NS = 100 * 10**6
-_TYPES = {
-    1: "A",
-    2: "NS",
-    5: "CNAME",
-    6: "SOA",
-    12: "PTR",
-    13: "HINFO",
-    15: "MX",
-    16: "TXT",
-    28: "AAAA",
-    33: "SRV",
-    35: "NAPTR",
-    43: "DS",
-    44: "SSHFP",
-    46: "RRSIG",
-    48: "DNSKEY",
-    52: "TLSA",
-    64: "SVCB",
-    65: "HTTPS",
-    251: "IXFR",
-    252: "AXFR",
-    255: "ANY",
-    257: "CAA",
-}
+_HEADER = layouts.unpacker(layouts.DNS_HEADER)
+_QUESTION = layouts.unpacker(layouts.DNS_QUESTION)
+_RECORD = layouts.unpacker(layouts.DNS_RECORD)
+_IS_REPLY, _OPERATION, _RESPONSE_CODE = 0x8000, 0x7800, 0x000F
+_INTERNET, _POINTER, _UDP = 1, 0xC0, 17
+# NetBIOS's name service borrows the format.
+_NETBIOS_PORT = 137
+# The size that EDNS suggests. Addresses beyond it are not read.
+_WANTED_BYTES = 4096
+_FRAMING = Framing(layouts.DNS_OVER_TCP, {}, _WANTED_BYTES, 1 << 17)
+# The same query again within this time is a copy of the packet. No resolver retries so soon.
+_SAME_PACKET_NS = 10 * 10**6
+# After this time it is no retry either: resolv.conf's `timeout` is at most 30 s.
+_LONGEST_RETRY_NS = 31 * 10**9
+# Questions that share an id and a port. A resolver asks for A, AAAA and HTTPS at most.
+_MOST_WITH_ONE_ID = 8
+# By a record's type and length.
+_ADDRESS_FAMILIES = {(1, 4): socket.AF_INET, (28, 16): socket.AF_INET6}
+_TYPES = dict(
+    zip(
+        (1, 2, 5, 6, 12, 13, 15, 16, 28, 33, 35, 43, 44, 46, 48, 52, 64, 65, 251, 252, 255, 257),
+        (
+            *("A", "NS", "CNAME", "SOA", "PTR", "HINFO", "MX", "TXT", "AAAA", "SRV", "NAPTR", "DS"),
+            *("SSHFP", "RRSIG", "DNSKEY", "TLSA", "SVCB", "HTTPS", "IXFR", "AXFR", "ANY", "CAA"),
+        ),
+        strict=True,
+    )
+)
+
+
+class _Question(NamedTuple):
+    """Its fields are None if it is cut off or malformed."""
+
+    checksum: int
+    title: str = "DNS"
+    kind: str | None = None
+    name: str | None = None
+    is_internet: bool = False
 
 
 class Queries:
-    """Pairs queries with replies by addresses, ports and id."""
+    """Pairs queries with replies by route, id and question. A query that is sent again is one."""
 
-    def __init__(self, rows: RequestRows) -> None:
+    def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._open: dict[tuple[Route, int], Request] = {}
+        self._open: dict[tuple[RouteFields, int], list[Request]] = {}
+        # When a client first and last asked what nobody has answered, on any port and resolver.
+        self._asking: dict[tuple[int, str, str], tuple[int, int]] = {}
 
-    def add_datagrams(self, decoded: Decoded) -> None:
-        if "_dns_id" not in decoded.columns:
-            return
-        frames, payloads = decoded.frames, decoded.payloads
-        is_dns = is_valid(decoded.columns["_dns_id"])
-        rows = np.flatnonzero(is_dns if frames.timed is None else is_dns & frames.timed)
-        starts = payloads.starts[rows]
-        ends = starts + np.minimum(payloads.captured[rows], _WANTED_BYTES)
-        columns = starts, ends, frames.times[rows], rows + frames.first_frame
-        data = frames.data.data
-        for route, start, end, time, frame in zip(
-            routes(decoded, rows), *(column.tolist() for column in columns), strict=True
-        ):
-            if answered := self.read(route, data[start:end].tobytes(), time, frame):
-                self.end(answered, time)
-
-    def read(self, route: Route, message: bytes, time: int, frame: int) -> Request | None:
-        """Take the start of a message. If it is a reply, return its query for `end`."""
-        number, flags, questions = _HEADER.unpack_from(message)
-        if flags & _IS_REPLY:
-            request = self._open.pop((route.reversed(), number), None)
-            if request:
-                request.code = flags & _RESPONSE_CODE
-            else:
-                self._rows.problems[problems.STRAY_REPLIES] += 1
-            return request
-        if questions == 1:
-            name_end = message.find(0, _HEADER.size) + 1
-            question = message[_HEADER.size : name_end and name_end + _QUESTION.size]
-            identity = number << 32 | zlib.crc32(question)
-            self._ask(Request(route, "DNS", time, frame, identity, *_question(question)), number)
-        return None
-
-    def end(self, request: Request, time: int) -> None:
-        request.end = max(time, request.raw_ts)
-        self._rows.add(request)
+    def read(self, route: RouteFields, message: bytes, first: Piece, last: Piece) -> bool:
+        """Take the start of a message. Return whether it is a query."""
+        number, flags, questions, answers = _HEADER.unpack_from(message)
+        src, dst, src_port, dst_port, segment = route
+        is_sure = DNS_PORT in (src_port, dst_port)
+        end = message.find(0, _HEADER.size) + 1
+        end = end and end + _QUESTION.size
+        question = _question(message[_HEADER.size : end])
+        if not flags & _IS_REPLY:
+            if questions != 1 or not (is_sure or (question.is_internet and _is_unicast(dst))):
+                return False
+            self._ask(Route._make(route), number, question, first, last)
+            return True
+        request = self._answered(((dst, src, dst_port, src_port, segment), number), question)
+        if request:
+            request.code = flags & _RESPONSE_CODE
+            request.error = request.code != 0
+            request.begin_reply(first)
+            request.end(last)
+            self._rows.add(request)
+            self._add_addresses(request, message, end, answers if question.name else 0)
+        elif is_sure:
+            self._rows.problems[problems.STRAY_REPLIES] += 1
+        return False
 
     def finish(self) -> int:
         """Add the queries that have no reply, and return their number."""
-        for request in self._open.values():
-            self._rows.add(request)
-        return len(self._open)
+        return self._add_unanswered(list(self._open.values()))
 
-    def _ask(self, request: Request, number: int) -> None:
-        key = request.route, number
-        if earlier := self._open.get(key):
-            is_recent = request.raw_ts - earlier.raw_ts < _SAME_PACKET_NS
-            if is_recent and earlier.identity == request.identity:
+    def _add_unanswered(self, groups: list[list[Request]]) -> int:
+        for requests in groups:
+            for request in requests:
+                self._rows.add(request)
+        return sum(map(len, groups))
+
+    def _ask(self, route: Route, number: int, asked: _Question, first: Piece, last: Piece) -> None:
+        time, identity = first.first_time, number << 32 | asked.checksum
+        key = route.segment, route.src, asked.title
+        since, latest = self._asking.get(key, (time, time))
+        self._asking[key] = since if time - latest < _LONGEST_RETRY_NS else time, time
+        others = self._open.setdefault((route, number), [])
+        for other in others:
+            if other.identity == identity and time - other.raw_sent < _LONGEST_RETRY_NS:
+                if time - other.raw_sent >= _SAME_PACKET_NS:
+                    other.send(last)
                 return
-            self._rows.add(self._open.pop(key))
-        self._open[key] = request
-        if len(self._open) > limits.MAX_OPEN_QUERIES:
-            self._rows.add(self._open.pop(next(iter(self._open))))
-            self._rows.problems[problems.FORGOTTEN] += 1
+        request = Request(route, "DNS", asked.title, first)
+        request.identity, request.method, request.target = identity, asked.kind, asked.name
+        request.multiplexed = True
+        request.send(last)
+        others.insert(0, request)
+        if len(others) > _MOST_WITH_ONE_ID:
+            self._rows.add(others.pop())
+        if max(len(self._open), len(self._asking)) > limits.MAX_OPEN_QUERIES:
+            make_room(self._asking)
+            self._rows.problems[problems.FORGOTTEN] += self._add_unanswered(make_room(self._open))
+
+    def _answered(self, key: tuple[RouteFields, int], question: _Question) -> Request | None:
+        """A reply need not repeat the question, nor keep the case of its letters."""
+        requests = self._open.get(key, [])
+        for request in requests:
+            is_named = question.name and request.target
+            if not is_named or request.name.lower() == question.title.lower():
+                requests.remove(request)
+                if not requests:
+                    del self._open[key]
+                return request
+        return None
+
+    def _add_addresses(self, request: Request, message: bytes, at: int, count: int) -> None:
+        route = request.route
+        asking = self._asking.pop((route.segment, route.src, request.name), None)
+        since = min(asking[0], request.raw_ts) if asking else request.raw_ts
+        for _ in range(count if request.target else 0):
+            at = _past_name(message, at) + _RECORD.size
+            if at > len(message):
+                return
+            shape = _RECORD.unpack_from(message, at - _RECORD.size)
+            start, at = at, at + shape[1]
+            if at <= len(message) and (family := _ADDRESS_FAMILIES.get(shape)):
+                address, name = socket.inet_ntop(family, message[start:at]), request.target or ""
+                self._rows.add_answer(route, name.lower(), address, since, request.raw_end)
 
 
-class DnsOverTcp(Conversation):
-    def __init__(self, routes: tuple[Route, Route], rows: RequestRows) -> None:
-        super().__init__(routes, rows)
-        self._queries = Queries(rows)
-        self._messages = [
-            HeadedRecords(_wanted, partial(self._on_message, side), partial(self._on_end, side))
-            for side in (0, 1)
+class Datagrams(Queries):
+    """DNS over UDP: all that is on its port, and whatever else has the form of a lookup."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows)
+        self._routes: dict[RouteFields, None] = {}
+
+    def add(self, decoded: Decoded) -> None:
+        frames, payloads, ports = decoded.frames, decoded.payloads, ports_of(decoded)
+        chosen = (decoded.innermost("ip_proto") == _UDP) & (ports[0] >= 0)
+        chosen &= payloads.captured >= _HEADER.size
+        rows = np.flatnonzero(chosen if frames.timed is None else chosen & frames.timed)
+        starts = Starts(decoded, rows, ports)
+        header = starts.read(layouts.DNS_HEADER)
+        is_lookup = (header["flags"] & _OPERATION == 0) & (header["questions"] == 1)
+        is_lookup &= (header["flags"] & _IS_REPLY != 0) | (header["answers"] == 0)
+        rows = rows[starts.has_port(DNS_PORT) | is_lookup & ~starts.has_port(_NETBIOS_PORT)]
+        if not len(rows := in_time_order(decoded, rows)):
+            return
+        at, data = payloads.starts[rows], frames.data.data
+        ends = at + np.minimum(payloads.captured[rows], _WANTED_BYTES)
+        columns = at, ends, frames.times[rows], rows + frames.first_frame
+        for route, start, end, time, frame in zip(
+            routes(decoded, rows, ports), *(column.tolist() for column in columns), strict=True
+        ):
+            piece = Piece(data[start:end].tobytes(), time, frame)
+            if self.read(route, piece.data, piece, piece) and route not in self._routes:
+                self._routes[route] = None
+                make_room(self._routes)
+                self._rows.add_datagram_flow(route, "DNS", piece)
+
+
+class DnsOverTcp(Parser):
+    def __init__(self, conversation: Conversation) -> None:
+        super().__init__(conversation)
+        self._queries = Queries(conversation.rows)
+        self._sides = [
+            Records(_FRAMING, partial(self._on_message, side), _ignore, _is_lookup)
+            for side in (CLIENT, SERVER)
         ]
-        self._answered: dict[int, Request] = {}
 
     def unwanted(self, side: int) -> int:
-        return self._messages[side].unwanted
+        return self._sides[side].unwanted
 
     def take(self, side: int, piece: Piece) -> None:
-        self._messages[side].take(piece)
+        self._sides[side].take(piece)
 
     def close(self, ended: bool) -> int:
-        for request in self._answered.values():
-            self.rows.add(request)
-        return len(self._answered) + self._queries.finish()
+        for records in self._sides:
+            records.stop()
+        return self._queries.finish()
 
-    def _on_message(self, side: int, known: bytes, start: Piece, at: int) -> int:
-        message = known[_LENGTH.size :]
+    def _on_message(self, side: int, record: bytes, piece: Piece) -> None:
+        records, message = self._sides[side], record[_FRAMING.header_size :]
+        first, records.start = records.start or piece, None
         if len(message) < _HEADER.size:
-            return 0
-        if request := self._queries.read(self.routes[side], message, start.first_time, start.frame):
-            self._answered[side] = request
-        return int(_LENGTH.size + _LENGTH.unpack_from(known)[0])
-
-    def _on_end(self, side: int, time: int) -> None:
-        if request := self._answered.pop(side, None):
-            self._queries.end(request, time)
+            return
+        is_query = self._queries.read(self.conversation.routes[side], message, first, piece)
+        if is_query and not self.conversation.is_recognised:
+            self.conversation.recognise("DNS", first)
 
 
-def _wanted(known: bytes) -> int:
-    length = _LENGTH.unpack_from(known)[0] if len(known) >= _LENGTH.size else 0
-    return _LENGTH.size + min(length, _WANTED_BYTES)
+def _ignore(piece: Piece) -> None:
+    """A query whose reply lies in unreadable bytes stays unanswered."""
+
+
+def _is_lookup(piece: Piece) -> bool:
+    """Tell whether a segment starts with a query or a reply that has one sound question."""
+    message = piece.data[_FRAMING.header_size :]
+    end = message.find(0, _HEADER.size) + 1
+    if not end or _HEADER.unpack_from(message)[2] != 1:
+        return False
+    return _question(message[_HEADER.size : end + _QUESTION.size]).is_internet
 
 
 @lru_cache(maxsize=4096)
-def _question(question: bytes) -> tuple[str | None, str | None]:
-    """Return the type and the name, or neither if they are cut off or malformed."""
-    labels, at = [], 0
-    while at < len(question) and 0 < question[at] <= _LONGEST_LABEL:
-        labels.append(question[at + 1 : at + 1 + question[at]])
-        at += 1 + question[at]
-    if at + 1 + _QUESTION.size != len(question):
-        return None, None
-    kind, _ = _QUESTION.unpack_from(question, at + 1)
-    return _TYPES.get(kind, f"TYPE{kind}"), decode_name(b".".join(labels)) or "."
+def _question(question: bytes) -> _Question:
+    import dpkt
+
+    try:
+        name, end = dpkt.dns.unpack_name(question, 0)
+    except (dpkt.UnpackError, UnicodeError, struct.error):
+        end = len(question)
+    if end + _QUESTION.size != len(question):
+        return _Question(zlib.crc32(question))
+    number, network = _QUESTION.unpack_from(question, end)
+    kind, name = _TYPES.get(number) or f"TYPE{number}", name or "."
+    is_internet = network == _INTERNET and number != 0 and name.isprintable()
+    return _Question(zlib.crc32(question), f"DNS {kind} {name}", kind, name, is_internet)
 
 
-def detect(starts: Starts) -> Array:
-    return np.where((starts.src_port == DNS_PORT) | (starts.dst_port == DNS_PORT), Opening.DNS, 0)
+def _past_name(message: bytes, at: int) -> int:
+    """Return where a record's name ends: at an empty label, or a pointer to another name."""
+    while at < len(message) and 0 < message[at] < _POINTER:
+        at += message[at] + 1
+    return at + (2 if at < len(message) and message[at] else 1)
+
+
+@lru_cache(maxsize=4096)
+def _is_unicast(address: str) -> bool:
+    """mDNS and LLMNR ask a group, and no reply comes back on the same route."""
+    return not ip_address(address).is_multicast
+
+
+def _may_open(starts: Starts) -> Mask:
+    is_query = (starts.sizes(_FRAMING) <= starts.length) & (starts.bytes[4] <= 1)
+    is_query &= (starts.bytes[6] == 0) & (starts.bytes[7] == 1)
+    found: Mask = starts.has_port(DNS_PORT) | is_query
+    return found
+
+
+def _sender(opening: Opening) -> int | None:
+    if DNS_PORT in opening.ports:
+        return CLIENT if opening.ports[1] == DNS_PORT else SERVER
+    return CLIENT if _is_lookup(opening.piece) else None
+
+
+PROTOCOL: Protocol = Protocol(_may_open, _sender, DnsOverTcp)

@@ -1,23 +1,26 @@
-"""HTTP/1: its detector, and the rarer parts of a head, which the kernels leave to Python."""
+"""HTTP/1: its detector and error rule, and the parts of a head that the kernels leave to Python.
+
+HTTP/2 names requests, hosts and traces by the same functions.
+"""
 
 import re
 from functools import lru_cache
 
-import numpy as np
-
-from tracekit.columns.arrow import Array
-from tracekit.formats.pcap.messages.conversation import Opening
+from tracekit.columns.arrow import Mask
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening
 from tracekit.formats.pcap.messages.segments import Starts
 from tracekit.model import span_ids
 
 # Other methods are read too, but only on a connection that is already known to carry HTTP.
-_HTTP_STARTS = (
-    *("HTTP", "GET ", "POST", "PUT ", "HEAD", "DELETE", "PATCH", "OPTIONS", "CONNECT", "TRACE"),
-    *("QUERY", "PURGE", "PROPFIND", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"),
-    *("NOTIFY", "SUBSCRIBE", "UNSUBSCRIBE"),
-)
+_STARTS = (
+    b"HTTP,GET ,POST,PUT ,HEAD,DELETE,PATCH,OPTIONS,CONNECT,TRACE,QUERY,PURGE,PROPFIND,MKCOL,COPY,"
+    b"MOVE,LOCK,UNLOCK,REPORT,SEARCH,NOTIFY,SUBSCRIBE,UNSUBSCRIBE"
+).split(b",")
+_LETTERS = 4
 # A segment may be as short as one byte.
-_PREFIXES = [int.from_bytes(s[:n].encode(), "little") for s in _HTTP_STARTS for n in (1, 2, 3, 4)]
+_PREFIXES = {start[: count + 1] for start in _STARTS for count in range(_LETTERS)}
+_FIRST_SERVER_ERROR = 500
 
 # These are the arguments of `other_ids`.
 OTHER_ID_HEADERS = (b"b3", b"uber-trace-id", b"x-b3-traceid", b"x-b3-spanid", b"x-b3-parentspanid")
@@ -31,6 +34,34 @@ _B3 = re.compile(rb"([0-9a-f]{16,32})-([0-9a-f]{16})(?:-[01d])?(?:-([0-9a-f]{16}
 _UBER = re.compile(rb"([0-9a-f]{1,32})(?::|%3a)([0-9a-f]{1,16})(?::|%3a)([0-9a-f]{0,16})")
 
 Ids = tuple[str | None, str | None, str | None]
+
+
+def may_open(starts: Starts) -> Mask:
+    found = starts.byte_in(0, (start[0] for start in _STARTS))
+    for place in 1, 2:
+        found &= starts.byte_in(place, (s[place] for s in _STARTS)) | (starts.length <= place)
+    return found
+
+
+def begins_message(piece: Piece) -> bool:
+    letters = piece.data[:_LETTERS]
+    return letters in _PREFIXES and len(letters) == min(piece.length, _LETTERS)
+
+
+def sender(opening: Opening) -> int | None:
+    if not begins_message(opening.piece):
+        return None
+    data = opening.piece.data
+    # A lone `H` may start either `HEAD` or `HTTP`.
+    return SERVER if data[:2] == b"HT" or (data == b"H" and not opening.is_client) else CLIENT
+
+
+def is_error(code: int) -> bool:
+    return code >= _FIRST_SERVER_ERROR
+
+
+def request_name(method: str, path: str | None) -> str:
+    return f"{method} {path}" if path else method
 
 
 def versionless(target: bytes, rest: bytes) -> bool | None:
@@ -69,7 +100,3 @@ def other_ids(b3: bytes, uber: bytes, *b3_parts: bytes) -> Ids:
         except ValueError:
             continue
     return None, None, None
-
-
-def detect(starts: Starts) -> Array:
-    return np.isin(starts.letters, _PREFIXES) * Opening.HTTP

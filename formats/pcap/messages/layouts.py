@@ -6,29 +6,37 @@ import construct as c
 
 from tracekit.formats.binary.layout import fields_of, size_of
 
-DNS_LENGTH = c.Struct("length" / c.Int16ub)
-DNS_HEADER = c.Struct("id" / c.Int16ub, "flags" / c.Int16ub, "questions" / c.Int16ub, c.Padding(6))
-# This follows the question's name.
+FIRST_BYTES = c.Struct("bytes" / c.Array(8, c.Int8ub))
+
+DNS_OVER_TCP = c.Struct("length" / c.Int16ub)
+DNS_HEADER = c.Struct(
+    "id" / c.Int16ub,
+    "flags" / c.Int16ub,
+    "questions" / c.Int16ub,
+    "answers" / c.Int16ub,
+    c.Padding(4),
+)
+# These two follow a name.
 DNS_QUESTION = c.Struct("type" / c.Int16ub, "class" / c.Int16ub)
+DNS_RECORD = c.Struct("type" / c.Int16ub, c.Padding(6), "length" / c.Int16ub)
 
 HTTP2_FRAME = c.Struct(
-    "length_high" / c.Int8ub,
-    "length_low" / c.Int16ub,
-    "type" / c.Int8ub,
+    "length" / c.Int24ub,
+    "kind" / c.Int8ub,
     "flags" / c.Int8ub,
     "stream" / c.Int32ub,
 )
+# The part after the length, which `struct` has no code for.
+HTTP2_FRAME_FIELDS = c.Struct(c.Padding(3), *HTTP2_FRAME.subcons[1:])
+GRPC_MESSAGE = c.Struct("compressed" / c.Int8ub, "length" / c.Int32ub)
 
-TLS_RECORD = c.Struct(
-    "type" / c.Int8ub,
-    "major" / c.Int8ub,
-    "minor" / c.Int8ub,
-    "length" / c.Int16ub,
-)
-TLS_HANDSHAKE = c.Struct("record" / TLS_RECORD, "message" / c.Int8ub)
+TLS_RECORD = c.Struct("kind" / c.Int8ub, "version" / c.Int16ub, "length" / c.Int16ub)
 
-# Enough of a payload to tell HTTP by.
-FIRST_LETTERS = c.Struct("letters" / c.Int32ul)
+# The length counts itself. A client's first message has no kind.
+POSTGRESQL_MESSAGE = c.Struct("kind" / c.Int8ub, "length" / c.Int32ub)
+POSTGRESQL_STARTUP = c.Struct("length" / c.Int32ub, "major" / c.Int16ub, "minor" / c.Int16ub)
+
+MYSQL_PACKET = c.Struct("length" / c.Int24ul, "number" / c.Int8ul, "kind" / c.Int8ul)
 
 
 def unpacker(layout: c.Struct) -> struct.Struct:

@@ -6,8 +6,9 @@ from tracekit.model.diagnostics import Problem
 TIMING_ONLY = Problem(
     "requests_timing_only",
     "info",
-    "{count} requests are in TLS or HTTP/2, so their spans have timing only: no path, status or "
-    "trace id. Add the services' own span files for those",
+    "{count} requests are in TLS, or on a connection that named them before the capture began, so "
+    "their spans have timing but no name. Add the services' own span files, or start the capture "
+    "before the clients connect",
 )
 CUT_HEADS = Problem(
     "requests_heads_cut",
@@ -25,7 +26,20 @@ GAPS = Problem(
 STRAY_REPLIES = Problem(
     "requests_not_captured",
     "info",
-    "{count} HTTP or DNS replies answer a request that is not in the capture, and have no span",
+    "{count} replies answer a request that is not in the capture, and have no span",
+)
+CUT_REPLIES = Problem(
+    "requests_replies_cut",
+    "warning",
+    "{count} database or HTTP/2 replies were not captured whole. Each is taken to end with the "
+    "bytes that follow it, or has no end, and an error in it may be missed. Capture whole packets "
+    "(-s 0)",
+)
+UNREADABLE = Problem(
+    "requests_unreadable",
+    "info",
+    "{count} database connections are compressed or use GSSAPI encryption, so their requests have "
+    "no spans",
 )
 FORGOTTEN = Problem(
     "requests_forgotten",

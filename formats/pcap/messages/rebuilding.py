@@ -1,69 +1,76 @@
 """Rebuilding the requests of one capture from its chunks, which must come in order."""
 
-import numpy as np
+import re
 
-from tracekit.formats.pcap import limits
+from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap.decoding import Decoded
-from tracekit.formats.pcap.messages import dns, http1, http2, problems, tls
+from tracekit.formats.pcap.messages import dns, http1, http2, mysql, postgresql, redis, tls
 from tracekit.formats.pcap.messages._http1 import Http1
-from tracekit.formats.pcap.messages._tcp import Connection
-from tracekit.formats.pcap.messages.conversation import Conversation, Opening
-from tracekit.formats.pcap.messages.rows import RequestRows, Route
-from tracekit.formats.pcap.messages.segments import PORTS, by_connection
+from tracekit.formats.pcap.messages._tcp import Connections, Piece
+from tracekit.formats.pcap.messages.conversation import Conversation, Opening, Protocol
+from tracekit.formats.pcap.messages.rows import Route, RouteFields, Rows
+from tracekit.formats.pcap.messages.segments import Starts, by_connection
 from tracekit.model.reading import Sink
 
-_DETECTORS = (http1.detect, http2.detect, tls.detect, dns.detect)
-_READERS: dict[int, type[Conversation]] = {
-    Opening.HTTP: Http1,
-    Opening.HTTP2: http2.Http2,
-    Opening.DNS: dns.DnsOverTcp,
-    **dict.fromkeys((Opening.TLS_HELLO, Opening.TLS_DATA, Opening.TLS_ALERT), tls.Tls),
-}
+# The first that accepts a segment gets its connection. DNS accepts anything on its port.
+PROTOCOLS = (
+    Protocol(http1.may_open, http1.sender, Http1, can_follow=True),
+    *(tls.PROTOCOL, http2.PROTOCOL, redis.PROTOCOL, postgresql.PROTOCOL, mysql.PROTOCOL),
+    dns.PROTOCOL,
+)
+
+# HAProxy's PROXY protocol: a line of text in version 1, a signature and a length in version 2.
+_PROXY = re.compile(
+    rb"PROXY (?:TCP[46]|UNKNOWN)[ -~]{0,96}\r\n|\r\n\r\n\0\r\nQUIT\n[\x20\x21].(..)", re.DOTALL
+)
 
 
 class Rebuilder:
-    """Emits `_requests`. It follows a connection from its first opening until it closes.
-
-    Interfaces are not told apart, so a packet seen on two is taken for a retransmission.
-    """
+    """Emits `_requests`, `_conversations` and `_dns_answers`."""
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._rows = RequestRows()
-        self._queries = dns.Queries(self._rows)
-        # Under the lesser of its two routes. The one that has been idle longest comes first.
-        self._open: dict[Route, Connection] = {}
-        self._busy_ports = np.zeros(PORTS, np.int32)
-        self._port_counts = self._busy_ports.data
+        self.rows = Rows()
+        self._connections = Connections(self)
+        self._queries = dns.Datagrams(self.rows)
 
     def add(self, decoded: Decoded) -> None:
-        for route, segments, opens in by_connection(decoded, self._busy_ports, _DETECTORS):
-            key, back = sorted((route, route.reversed()))
-            connection = self._remove(key)
-            if connection or opens:
-                connection = connection or Connection((key, back), self._rows, _READERS)
-                connection.add(decoded.frames.data, segments, swapped=route != key)
-                if connection.conversation:
-                    self._keep(key, connection)
-        while len(self._open) > limits.MAX_CONNECTIONS:
-            idle = self._remove(next(iter(self._open)))
-            self._rows.problems[problems.FORGOTTEN] += idle.close() if idle else 0
-        self._queries.add_datagrams(decoded)
-        self._rows.flush(self._sink)
+        # Lookups come first, since they name the servers.
+        self._queries.add(decoded)
+        detectors = [*(protocol.may_open for protocol in PROTOCOLS), _may_be_proxied]
+        if segments := by_connection(decoded, self._connections.busy_ports, detectors):
+            self._connections.add(decoded.frames.data, *segments)
+        self.rows.flush(self._sink)
 
     def finish(self) -> None:
-        for connection in self._open.values():
-            connection.close()
+        self._connections.finish()
         self._queries.finish()
-        self._rows.flush(self._sink)
+        self.rows.flush(self._sink)
 
-    def _keep(self, key: Route, connection: Connection) -> None:
-        self._open[key] = connection
-        self._port_counts[key.src_port] += 1
-        self._port_counts[key.dst_port] += 1
+    def proxy_header_size(self, piece: Piece) -> int:
+        header = _PROXY.match(piece.data)
+        return header.end() + int.from_bytes(header[1] or b"") if header else 0
 
-    def _remove(self, key: Route) -> Connection | None:
-        if connection := self._open.pop(key, None):
-            self._port_counts[key.src_port] -= 1
-            self._port_counts[key.dst_port] -= 1
-        return connection
+    def detect(
+        self, piece: Piece, is_client: bool, follows: bool, *ports: int
+    ) -> tuple[Protocol, int] | tuple[None, None]:
+        """Return the protocol that a piece opens and the side that sent it.
+
+        `follows` tells that another protocol has handed the connection over.
+        """
+        opening, bits = Opening(piece, is_client, ports), piece.opens
+        for protocol in PROTOCOLS:
+            is_possible = bits & 1 and (protocol.can_follow or not follows)
+            if is_possible and (sender := protocol.sender(opening)) is not None:
+                return protocol, sender
+            bits >>= 1
+        return None, None
+
+    def converse(self, route: RouteFields, is_reversed: bool) -> Conversation:
+        src, dst, src_port, dst_port, segment = route
+        there, back = Route._make(route), Route._make((dst, src, dst_port, src_port, segment))
+        return Conversation((back, there) if is_reversed else (there, back), self.rows)
+
+
+def _may_be_proxied(starts: Starts) -> Mask:
+    return starts.byte_in(0, b"P\r") & starts.byte_in(4, b"Y\0")

@@ -1,16 +1,34 @@
-"""A request, which is all that leaves this package, and the batches in which it does."""
+"""The rows that leave this package, and the batches in which they do."""
 
 from collections import Counter
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from tracekit.model.catalog.spans import REQUESTS
+from tracekit.columns.arrow import as_text, labels, null_if_negative, nullable
+from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages._request import Request, tabulate
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.model.catalog.spans import CONVERSATIONS, DNS_ANSWERS, REQUESTS
 from tracekit.model.diagnostics import Problem
-from tracekit.model.reading import Sink
-from tracekit.model.schema import TEXT
+from tracekit.model.reading import Sink, Values
+from tracekit.model.schema import TEXT, Table
+
+RouteFields = tuple[str, str, int, int, int]
+
+_ROUTE_COLUMNS = ("src", "dst", "src_port", "dst_port", "_segment")
+_ANSWER_COLUMNS = ("raw_ts", "_raw_end", "src", "dst", "_segment", "name", "address")
+_CONVERSATION_COLUMNS = (
+    *("raw_ts", "frame", "application", "server_name", "alpn", "alpn_offered", "tls_version"),
+    *("raw_hello", "raw_secured", "until_frame", "lost_frame"),
+)
+_fields_of_conversation = attrgetter(*_CONVERSATION_COLUMNS)
+_PROTOCOLS = {"HTTP/1": "HTTP", "gRPC": "HTTP/2"}
+# An address's earlier names matter only to the connections in the chunk that renamed it.
+_NAMES_KEPT = 8
 
 
 class Route(NamedTuple):
@@ -18,57 +36,90 @@ class Route(NamedTuple):
     dst: str
     src_port: int
     dst_port: int
-
-    def reversed(self) -> "Route":
-        return Route(self.dst, self.src, self.dst_port, self.src_port)
+    segment: int
 
 
-@dataclass(slots=True)
-class Request:
-    """A row of `_requests`. `route` leads from the client to the server."""
-
-    route: Route
-    protocol: str
-    raw_ts: int
-    frame: int
-    identity: int
-    method: str | None = None
-    target: str | None = None
-    host: str | None = None
-    trace_id: str | None = None
-    span_id: str | None = None
-    parent_id: str | None = None
-    code: int | None = None
-    end: int | None = None
-
-
-_FIELDS = [field.name for field in fields(Request)][1:]
-_COLUMNS = [*Route._fields, *_FIELDS[:-1], "_raw_end"]
-_fields_of = attrgetter(*_FIELDS)
-
-
-class RequestRows:
-    """Collects finished requests, and counts problems, until they are flushed to a sink."""
+class Rows:
+    """Collects finished rows, and counts problems, until they are flushed to a sink."""
 
     def __init__(self) -> None:
-        self._requests: list[tuple[object, ...]] = []
-        # Takes a request as one tuple: its route's fields, then its others.
-        self.add_fields = self._requests.append
+        self._requests: list[Request] = []
+        self._conversations: list[tuple[object, ...]] = []
+        self._answers: list[tuple[object, ...]] = []
+        # For a network, a client and an address: each name that led there, and since when.
+        self._names: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
+        self.add = self._requests.append
         self.problems: Counter[Problem] = Counter()
 
-    def add(self, request: Request) -> None:
-        self.add_fields(request.route + _fields_of(request))
+    def add_conversation(self, route: Route, conversation: object) -> None:
+        self._conversations.append(route + _fields_of_conversation(conversation))
+
+    def add_datagram_flow(self, route: RouteFields, application: str, first: Piece) -> None:
+        known = (*route, first.first_time, first.frame, application)
+        self._conversations.append(known + (None,) * (len(_CONVERSATION_COLUMNS) - 3))
+
+    def add_answer(self, route: Route, name: str, address: str, asked: int, answered: int) -> None:
+        client, resolver, _, _, segment = route
+        self._answers.append((asked, answered, client, resolver, segment, name, address))
+        names = self._names.setdefault((segment, client, address), [])
+        if not names or names[-1][1] != name:
+            names.append((answered, name))
+            del names[:-_NAMES_KEPT]
+            make_room(self._names)
+
+    def name_of(self, route: Route, time: int) -> str | None:
+        """Return the name for which the client had last been given the server's address."""
+        for since, name in reversed(self._names.get((route.segment, route.src, route.dst), ())):
+            if since <= time:
+                return name
+        return None
 
     def flush(self, sink: Sink) -> None:
         for problem, count in self.problems.items():
             sink.report(problem, count)
         self.problems.clear()
         if self._requests:
-            columns = zip(_COLUMNS, zip(*self._requests, strict=True), strict=True)
-            sink.emit("_requests", {name: _column(name, values) for name, values in columns})
+            sink.emit(REQUESTS.name, _request_columns(self._requests))
             self._requests.clear()
+        for table, names, rows in (
+            (CONVERSATIONS, _ROUTE_COLUMNS + _CONVERSATION_COLUMNS, self._conversations),
+            (DNS_ANSWERS, _ANSWER_COLUMNS, self._answers),
+        ):
+            if rows:
+                sink.emit(table.name, _columns(table, names, rows))
+                rows.clear()
 
 
-def _column(name: str, values: tuple[object, ...]) -> pa.Array:
-    kind = REQUESTS.schema.field(name).type
-    return pa.array(values, pa.string() if kind == TEXT else kind)
+def make_room(remembered: dict[Any, Any]) -> list[Any]:
+    """Remove and return the older half of what is remembered of DNS, if it is at the limit."""
+    if len(remembered) <= limits.MAX_OPEN_QUERIES:
+        return []
+    return [remembered.pop(key) for key in list(remembered)[: len(remembered) // 2]]
+
+
+def _columns(
+    table: Table, names: Sequence[str], rows: Sequence[tuple[object, ...]]
+) -> dict[str, pa.Array]:
+    kinds = (table.schema.field(name).type for name in names)
+    return {
+        name: as_text(pa.array(values, pa.string())) if kind == TEXT else pa.array(values, kind)
+        for name, kind, values in zip(names, kinds, zip(*rows, strict=True), strict=True)
+    }
+
+
+def _request_columns(requests: list[Request]) -> dict[str, Values]:
+    numbers, texts, routes = tabulate(requests)
+    chosen = nullable(numbers.pop("route"))
+    columns: dict[str, Any] = dict(numbers)
+    columns |= {n: v.take(chosen) for n, v in _columns(REQUESTS, _ROUTE_COLUMNS, routes).items()}
+    columns |= {n: as_text(pa.array(v, pa.string())) for n, v in texts.items() if any(v)}
+    application = columns["application"]
+    protocols = [_PROTOCOLS.get(name, name) for name in application.dictionary.to_pylist()]
+    names, codes = np.unique(protocols, return_inverse=True)
+    columns["protocol"] = labels(codes[application.indices.to_numpy()], names.tolist())
+    for frame, time in ("reply_frame", "raw_reply"), ("end_frame", "_raw_end"):
+        columns |= {name: nullable(numbers[name], numbers[frame] > 0) for name in (frame, time)}
+    columns["code"] = null_if_negative(numbers["code"].astype(np.int32))
+    for name in "error", "multiplexed", "expects_reply":
+        columns[name] = nullable(numbers[name] > 0, numbers[name] >= 0)
+    return columns

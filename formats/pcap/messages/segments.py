@@ -1,35 +1,62 @@
 """Choosing the TCP segments of a chunk that matter, and sorting them by connection."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import construct as c
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s, contiguous, to_numpy
+from tracekit.columns._groups import order_by
+from tracekit.columns.arrow import Array, Int64s, Mask, contiguous, nullable
+from tracekit.columns.groups import distinct_by_hash
 from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.messages import layouts
-from tracekit.formats.pcap.messages.conversation import Opening
-from tracekit.formats.pcap.messages.rows import Route
+from tracekit.formats.pcap.messages._records import Framing
+from tracekit.formats.pcap.messages.rows import RouteFields
+from tracekit.formats.pcap.protocols.transport import ACK, FIN, RST, SYN
 
-PORTS = 1 << 16
-_FIN, _SYN, _RST, _ACK = 0x01, 0x02, 0x04, 0x10
-
-
-class Starts(NamedTuple):
-    """The payloads that detectors judge. `letters` is their first four bytes, or 0 if cut off."""
-
-    data: Array
-    at: Int64s
-    length: Int64s
-    captured: Int64s
-    letters: Array
-    src_port: Array
-    dst_port: Array
+# Time that goes back by less is a tap or a card's queues storing packets out of order. NTP steps a
+# clock by 128 ms at least, and then the order in the file is the true one.
+_REORDERED_NS = 100 * 10**6
 
 
-Detectors = Sequence[Callable[[Starts], Array]]
+class Starts:
+    """The payloads of some packets, for a detector. Bytes past `captured` may be anything."""
+
+    def __init__(self, decoded: Decoded, rows: Int64s, ports: tuple[Array, Array]) -> None:
+        payloads = decoded.payloads
+        self._data, self._at = decoded.frames.data, payloads.starts[rows]
+        self.length, self.captured = payloads.lengths[rows], payloads.captured[rows]
+        self._ports = ports[0][rows], ports[1][rows]
+        # Row `i` is byte `i` of each payload.
+        self.bytes = np.ascontiguousarray(self.read(layouts.FIRST_BYTES)["bytes"].T)
+
+    def read(self, layout: c.Struct) -> Records:
+        return Records(layout, self._data, self._at)
+
+    def has_port(self, port: int) -> Mask:
+        found: Mask = (self._ports[0] == port) | (self._ports[1] == port)
+        return found
+
+    def byte_in(self, place: int, values: Iterable[int]) -> Mask:
+        table = np.zeros(256, np.bool_)
+        table[list(values)] = True
+        found: Mask = table.take(self.bytes[place])
+        return found
+
+    def sizes(self, framing: Framing) -> Int64s:
+        """Return the whole size of the record that each would start with."""
+        digits = self.bytes[framing.length_at : framing.length_at + framing.length_size]
+        sizes = np.zeros(len(self.length), np.int64)
+        for digit in digits[::-1] if framing.little_endian else digits:
+            sizes <<= 8
+            sizes |= digit
+        return sizes + framing.uncounted
+
+
+Detectors = Sequence[Callable[[Starts], Mask]]
 
 
 class Segment(NamedTuple):
@@ -40,6 +67,7 @@ class Segment(NamedTuple):
     seq: Array
     # -1 without the ACK flag.
     ack: Array
+    # Bit `i` is set if detector `i` accepted it.
     opens: Array
     is_syn: Array
     is_fin: Array
@@ -51,79 +79,87 @@ class Segment(NamedTuple):
     frame: Array
 
 
-class Segments(NamedTuple):
-    """Those of one connection, in order of capture. Side 0 sends along `route`."""
-
-    route: Route
-    rows: Int64s
-    opens: bool
-
-
-def by_connection(decoded: Decoded, busy_ports: Array, detectors: Detectors) -> Iterator[Segments]:
-    """Yield the segments with data, SYN, FIN or RST that may be on a connection that we read.
+def by_connection(
+    decoded: Decoded, busy_ports: Array, detectors: Detectors
+) -> tuple[Int64s, Iterable[tuple[RouteFields, int, bool]]] | None:
+    """Return the segments that may be on a connection that we read, as `Connections` takes them.
 
     `busy_ports` is not zero for both ports of every connection that is being read already.
     """
-    if "tcp_flags" not in decoded.columns and "inner_tcp_flags" not in decoded.columns:
-        return
-    rows, opens = _chosen(decoded, busy_ports, detectors)
+    flags, ports = decoded.innermost("tcp_flags"), ports_of(decoded)
+    rows, opens = _chosen(decoded, flags, ports, busy_ports, detectors)
     if not len(rows):
-        return
+        return None
+    rows = in_time_order(decoded, rows)
     src, dst = (
-        innermost(decoded, end)[rows].astype(np.int64) * PORTS
-        + innermost(decoded, f"{end}_port")[rows]
-        for end in ("src", "dst")
+        decoded.innermost(end)[rows].astype(np.int64) << 16 | port[rows]
+        for end, port in zip(("src", "dst"), ports, strict=True)
     )
-    low, high = np.minimum(src, dst), np.maximum(src, dst)
-    order = np.lexsort((low, high))
-    rows, opens, src = rows[order], opens[order], src[order]
-    is_first = np.append(True, (np.diff(low[order]) != 0) | (np.diff(high[order]) != 0))
-    firsts = np.flatnonzero(is_first)
-    sides = src != src[firsts][np.cumsum(is_first) - 1]
-    table = np.stack(_columns(decoded, rows, sides, opens), axis=1, dtype=np.int64)
-    any_opens = np.logical_or.reduceat(opens != Opening.NONE, firsts).tolist()
-    yield from map(Segments, routes(decoded, rows[firsts]), np.split(table, firsts[1:]), any_opens)
+    networks = decoded.numbers("_segment")[rows]
+    groups, firsts = distinct_by_hash(np.minimum(src, dst), np.maximum(src, dst), networks)
+    order, stops = order_by(groups), np.cumsum(np.bincount(groups))
+    sides, chosen = (src != src[firsts][groups])[order], rows[order]
+    segment = _columns(decoded, chosen, sides, opens[chosen], flags[chosen])
+    any_opens = np.bincount(groups, opens[rows]) > 0
+    return np.stack(segment, axis=1, dtype=np.int64), zip(
+        routes(decoded, rows[firsts], ports), stops.tolist(), any_opens.tolist(), strict=True
+    )
 
 
-def _openings(decoded: Decoded, src: Array, dst: Array, detectors: Detectors) -> Array:
-    """Return the `Opening` of each payload. The first detector that finds one decides."""
-    payloads, data = decoded.payloads, decoded.frames.data
-    rows = np.flatnonzero(payloads.lengths > 0)
-    at, length, captured = payloads.starts[rows], payloads.lengths[rows], payloads.captured[rows]
-    kept = np.minimum(length, 4)
-    letters = Records(layouts.FIRST_LETTERS, data, at)["letters"] & (1 << 8 * kept) - 1
-    starts = Starts(data, at, length, captured, letters * (captured >= kept), src[rows], dst[rows])
-    opens, found = np.zeros(len(src), np.int8), [detect(starts) for detect in detectors]
-    opens[rows] = np.select([each != 0 for each in found], found)
-    return opens
+def ports_of(decoded: Decoded) -> tuple[Array, Array]:
+    return decoded.innermost("src_port"), decoded.innermost("dst_port")
 
 
-def _chosen(decoded: Decoded, busy_ports: Array, detectors: Detectors) -> tuple[Int64s, Array]:
-    payloads = decoded.payloads
-    src, dst = innermost(decoded, "src_port"), innermost(decoded, "dst_port")
-    opens = _openings(decoded, src, dst, detectors)
-    flags = innermost(decoded, "tcp_flags")
-    matters = (flags >= 0) & (payloads.lengths >= (flags & (_FIN | _SYN | _RST) == 0))
+def in_time_order(decoded: Decoded, rows: Int64s) -> Int64s:
+    times = decoded.frames.times[rows]
+    steps = np.diff(times, prepend=times[:1])
+    if (steps >= 0).all():
+        return rows
+    return rows[np.argsort(times - np.cumsum(steps * (steps < -_REORDERED_NS)), kind="stable")]
+
+
+def routes(decoded: Decoded, rows: Int64s, ports: tuple[Array, Array]) -> Iterable[RouteFields]:
+    # All address columns of a chunk share one dictionary.
+    names: pa.Array = contiguous(decoded.columns["src"]).dictionary
+    src, dst = (names.take(nullable(decoded.innermost(end)[rows])) for end in ("src", "dst"))
+    numbers = (column[rows].tolist() for column in (*ports, decoded.numbers("_segment")))
+    return zip(src.to_pylist(), dst.to_pylist(), *numbers, strict=True)
+
+
+def _chosen(
+    decoded: Decoded,
+    flags: Array,
+    ports: tuple[Array, Array],
+    busy_ports: Array,
+    detectors: Detectors,
+) -> tuple[Int64s, Array]:
+    """Return the rows with data, SYN, FIN or RST between ports in use, and all rows' `opens`."""
+    lengths = decoded.payloads.lengths
+    matters = (flags >= 0) & (lengths >= (flags & (FIN | SYN | RST) == 0))
     if decoded.frames.timed is not None:
         matters &= decoded.frames.timed
-    opening = np.flatnonzero(matters & (opens != Opening.NONE))
+    rows = np.flatnonzero(matters & (lengths > 0))
+    starts, bits = Starts(decoded, rows, ports), np.zeros(len(rows), np.uint16)
+    for number, detect in enumerate(detectors):
+        bits |= detect(starts).astype(np.uint16) << number
+    opens = np.zeros(len(flags), np.uint16)
+    opens[rows] = bits
     wanted = busy_ports != 0
-    wanted[src[opening]] = wanted[dst[opening]] = True
-    rows = np.flatnonzero(matters & wanted.take(src) & wanted.take(dst))
-    return rows, opens[rows]
+    for port in ports:
+        wanted[port[rows[bits != 0]]] = True
+    return np.flatnonzero(matters & wanted.take(ports[0]) & wanted.take(ports[1])), opens
 
 
-def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array) -> Segment:
+def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array, flags: Array) -> Segment:
     payloads, frames = decoded.payloads, decoded.frames
-    seq, ack, flags = (innermost(decoded, f"tcp_{name}")[rows] for name in ("seq", "ack", "flags"))
     return Segment(
         side=sides,
-        seq=seq + (flags & _SYN != 0),
-        ack=np.where(flags & _ACK, ack, -1),
+        seq=decoded.innermost("tcp_seq")[rows] + (flags & SYN != 0),
+        ack=np.where(flags & ACK, decoded.innermost("tcp_ack")[rows], -1),
         opens=opens,
-        is_syn=flags & _SYN,
-        is_fin=flags & _FIN,
-        is_reset=flags & _RST,
+        is_syn=flags & SYN,
+        is_fin=flags & FIN,
+        is_reset=flags & RST,
         length=payloads.lengths[rows],
         # An empty payload may start beyond the bytes that were captured.
         start=np.minimum(payloads.starts[rows], len(frames.data)),
@@ -131,26 +167,3 @@ def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array) -> Segm
         time=frames.times[rows],
         frame=rows + frames.first_frame,
     )
-
-
-def innermost(decoded: Decoded, name: str) -> Array:
-    """Return a numeric column, or the codes of a column of addresses. Unknown is -1."""
-    outer = _numbers(decoded, name)
-    if "inner_src" not in decoded.columns:
-        return outer
-    return np.where(_numbers(decoded, "inner_src") >= 0, _numbers(decoded, f"inner_{name}"), outer)
-
-
-def routes(decoded: Decoded, rows: Int64s) -> list[Route]:
-    # All address columns of a chunk share one dictionary.
-    names = contiguous(decoded.columns["src"]).dictionary
-    src, dst, src_port, dst_port = (innermost(decoded, name)[rows] for name in Route._fields)
-    addresses = (names.take(codes).to_pylist() for codes in (src, dst))
-    return list(map(Route, *addresses, src_port.tolist(), dst_port.tolist()))
-
-
-def _numbers(decoded: Decoded, name: str) -> Array:
-    column = decoded.columns.get(name)
-    if column is None:
-        return np.full(len(decoded.frames), -1)
-    return to_numpy(column.indices if isinstance(column, pa.DictionaryArray) else column)

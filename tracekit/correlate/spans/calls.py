@@ -42,9 +42,10 @@ with recurring as (
 )
 select protocol, identity, min(exchange) as exchange,
        arg_max(sighting, outward) as client, arg_max(sighting, inward) as server,
-       arg_max(columns(['src', 'src_port', 'method', 'code']), outward),
+       arg_max(columns(['src', 'src_port', 'method', 'code', 'error', 'status']), outward),
        arg_max(columns(['dst', 'dst_port']), inward),
        -- A snap length can cut these short in some captures.
+       arg_max(columns(['name', 'application']), (target is not null, method is not null, name)),
        max(columns(['target', 'host', 'trace_id', 'span_id', 'parent_id']))
 from numbered group by protocol, identity, occurrence
 union all by name
@@ -81,6 +82,7 @@ _REPORTED = "select trace_id, span_id, parent_id, service, kind, _shared from sp
 # Ids that no header gave come from a hash, so that the same captures always give the same ones.
 _NAMED = """
 select protocol, src, dst, src_port, dst_port, method, target, code, exchange, parent_id,
+       application, name, error, status,
        coalesce(trace_id, digest) as trace_id,
        coalesce(span_id, left(digest, 16)) as span_id, right(digest, 16) as server_id,
        client.ts as client_ts, client.dur as client_dur,

@@ -1,0 +1,212 @@
+"""Redis: a request for each command, in RESP 2 or 3. Only the command's name is kept."""
+
+import re
+from collections.abc import Callable
+
+from tracekit.columns.arrow import Mask
+from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import CLIENT, Conversation, Opening, Protocol
+from tracekit.formats.pcap.messages.databases import Database, in_capitals, never
+from tracekit.formats.pcap.messages.segments import Starts
+
+_COMMAND = re.compile(rb"\*\d+\r\n\$\d+\r\n([A-Za-z][A-Za-z._-]{1,31})\r")
+_INLINE = re.compile(rb"([A-Za-z]{2,20})[ \r\n]")
+_REPLY_MODE = re.compile(rb"\*3\r\n\$6\r\nCLIENT\r\n\$5\r\nREPLY\r\n\$\d\r\n([A-Z]+)\r", re.I)
+# A reply can look just like a command, so a connection is recognised by one of these.
+_COMMON_NAMES = (
+    "APPEND AUTH BLMOVE BLPOP BRPOP BRPOPLPUSH BZPOPMIN CLIENT CLUSTER COMMAND CONFIG DBSIZE DECR "
+    "DECRBY DEL ECHO EVAL EVALSHA EXEC EXISTS EXPIRE FCALL FLUSHALL FLUSHDB GET GETDEL GETEX "
+    "GETSET HDEL HELLO HEXISTS HGET HGETALL HINCRBY HMGET HMSET HSCAN HSET INCR INCRBY INFO KEYS "
+    "LINDEX LLEN LMOVE LPOP LPUSH LRANGE LREM LTRIM MGET MONITOR MSET MULTI PEXPIRE PFADD PING "
+    "PSETEX PSUBSCRIBE PSYNC PTTL PUBLISH QUIT RPOP RPUSH SADD SCAN SCARD SCRIPT SELECT SET SETEX "
+    "SETNX SISMEMBER SMEMBERS SPOP SREM SUBSCRIBE TIME TTL TYPE UNLINK WATCH XACK XADD XRANGE "
+    "XREAD XREADGROUP ZADD ZCARD ZINCRBY ZRANGE ZRANGEBYSCORE ZREM ZREVRANGE ZSCORE"
+)
+_COMMON = frozenset(_COMMON_NAMES.split())
+# A script can put any text in an error, so only Redis's own codes are kept.
+_ERROR = re.compile(
+    rb"(?:-|!\d+\r\n)(ERR|WRONGTYPE|MOVED|ASK|TRYAGAIN|CROSSSLOT|CLUSTERDOWN|NOAUTH|WRONGPASS"
+    rb"|NOPERM|NOPROTO|NOSCRIPT|BUSY|BUSYKEY|BUSYGROUP|NOGROUP|LOADING|READONLY|OOM|MISCONF"
+    rb"|EXECABORT|MASTERDOWN|NOREPLICAS|NOTBUSY|UNBLOCKED|UNKILLABLE|DENIED)[ \r]"
+)
+_SUBSCRIBE = {"SUBSCRIBE", "PSUBSCRIBE", "SSUBSCRIBE"}
+# After their reply the server only pushes. RESP 3 marks pushes, so there a subscriber goes on.
+_ENDS_REQUESTS = {*_SUBSCRIBE, "MONITOR", "SYNC", "PSYNC"}
+_ANSWERED_BY_PUSH = {
+    f"{kind}{verb}" for kind in ("", "P", "S") for verb in ("SUBSCRIBE", "UNSUBSCRIBE")
+}
+_PUSHED_ANSWER = re.compile(rb">3\r\n\$\d+\r\n([a-z]+)\r")
+
+# The start of a value that holds a command's name, CLIENT REPLY's mode or an error's code.
+_HEAD_BYTES = 64
+# For the types whose line has a count: the bytes that follow for each, or else the values.
+_STRINGS, _AGGREGATES = b"$!=", {ord("*"): 1, ord("~"): 1, ord(">"): 1, ord("%"): 2, ord("|"): 2}
+_ATTRIBUTES, _SIMPLE = ord("|"), b"+-:_#,("
+_LONGEST_COUNT = 20
+
+
+class Values:
+    """One direction, cut into values, as `Records` does for records.
+
+    Nested values are only counted, so any depth takes the same memory.
+    """
+
+    def __init__(
+        self,
+        on_value: Callable[[bytes, Piece], None],
+        on_lost: Callable[[Piece], None],
+        resumes: Callable[[Piece], object],
+        has_inline: bool,
+    ) -> None:
+        self._on_value, self._on_lost, self._resumes = on_value, on_lost, resumes
+        self._has_inline = has_inline
+        self.start_at = 0
+        self.skip(0)
+
+    @property
+    def unwanted(self) -> int:
+        return self._left if len(self.head) >= _HEAD_BYTES else 0
+
+    def skip(self, count: int) -> None:
+        self.start: Piece | None = None
+        self.head = self._line = b""
+        # The bytes of a string, and the values, that are still to come.
+        self._left, self._due, self._is_lost = count, 0, False
+
+    def stop(self) -> None:
+        self.skip(1 << 62)
+
+    def take(self, piece: Piece) -> None:
+        data, length, at = piece.data, piece.length, 0
+        if self._is_lost:
+            if not self._resumes(piece):
+                return self._on_lost(piece)
+            self.skip(0)
+        if len(self.head) < _HEAD_BYTES and self.head:
+            self.head += data[:_HEAD_BYTES].ljust(min(length, _HEAD_BYTES))
+        while at < length:
+            if not (self._left or self._due):
+                self.start, self.start_at, self._due = piece, at, 1
+                self.head = data[at : at + _HEAD_BYTES].ljust(min(length - at, _HEAD_BYTES))
+            at = self._walk(data, at, length)
+            if at < 0:
+                self._is_lost = True
+                return self._on_lost(piece)
+            if not (self._left or self._due):
+                head, self.head = self.head, b""
+                self._on_value(head, piece)
+        return None
+
+    def _walk(self, data: bytes, at: int, length: int) -> int:
+        """Go to the end of the value or of the piece, and return that place; or -1 if lost."""
+        at, due = at + self._left, self._due
+        while due and at < length:
+            end = data.find(b"\n", at) + 1
+            if not end:
+                self._line += data[at:]
+                is_sound = len(data) == length and len(self._line) <= limits.MAX_HEAD_BYTES
+                self._left, self._due = 0, due
+                return length if is_sound else -1
+            line, at, due = data[at:end], end, due - 1
+            if self._line:
+                line, self._line = self._line + line, b""
+            kind = line[0]
+            if kind in _STRINGS or kind in _AGGREGATES:
+                digits = line[1:-2]
+                if not (digits.isdigit() and len(digits) < _LONGEST_COUNT):
+                    if digits != b"-1":
+                        return -1
+                elif kind in _STRINGS:
+                    at += int(digits) + 2
+                else:
+                    due += int(digits) * _AGGREGATES[kind] + (kind == _ATTRIBUTES)
+            elif kind not in _SIMPLE and not (self._has_inline and not due):
+                return -1
+        self._left, self._due = max(at - length, 0), due
+        return min(at, length)
+
+
+class Redis(Database):
+    """A command fails with an error reply."""
+
+    application = "Redis"
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._commands = Values(self._on_command, self.on_lost_request, _is_command, True)
+        self._replies = Values(self._on_reply, self.on_lost_reply, never, False)
+        super().__init__(conversation, self._commands, self._replies)
+        # How many of the next commands get no reply, by CLIENT REPLY.
+        self._muted = 0
+
+    def on_lost_request(self, piece: Piece) -> None:
+        if self._commands.start and _COMMAND.match(self._commands.head):
+            self._on_command(self._commands.head, piece)
+        super().on_lost_request(piece)
+
+    def on_lost_reply(self, piece: Piece) -> None:
+        super().on_lost_reply(piece)
+        is_begun = self._replies.start and not self._replies.head.isspace()
+        if is_begun and self.waiting and self.waiting[0].reply_frame:
+            self._judge(self._replies.head)
+
+    def _on_command(self, head: bytes, piece: Piece) -> None:
+        command: str | None
+        if found := _COMMAND.match(head):
+            command = in_capitals(found[1])
+        elif head.startswith((b"\r", b"\n", b"*0\r")):
+            return
+        else:
+            # A line that someone typed may be anything, such as a password.
+            found = _INLINE.match(head)
+            command = in_capitals(found[1]) if found and in_capitals(found[1]) in _COMMON else None
+        if command == "CLIENT" and (mode := _REPLY_MODE.match(head)):
+            self._muted = {b"OFF": 1 << 62, b"SKIP": max(self._muted, 2)}.get(mode[1].upper(), 0)
+        if not self._muted:
+            self.ask(command, piece)
+            return
+        self._muted -= 1
+        request = self.begin(command, piece)
+        request.expects_reply = False
+        self.report(request)
+
+    def _on_reply(self, head: bytes, piece: Piece) -> None:
+        is_push = head.startswith(b">")
+        if is_push and not self._is_answer(head):
+            self._replies.start = None
+        elif request := self.answered(piece):
+            self._judge(head)
+            self.finish(piece)
+            if request.method in _ENDS_REQUESTS and not (is_push or request.error):
+                self.conversation.missed_replies = True
+                self.hand_over(piece)
+        else:
+            self.pass_stray_reply()
+
+    def _is_answer(self, push: bytes) -> bool:
+        command = self.waiting[0].method if self.waiting else None
+        found = _PUSHED_ANSWER.match(push) if command in _ANSWERED_BY_PUSH else None
+        return bool(found and in_capitals(found[1]) == command)
+
+    def _judge(self, head: bytes) -> None:
+        request = self.waiting[0]
+        request.error = head[:1] in (b"-", b"!")
+        if request.error and (code := _ERROR.match(head)):
+            request.status = code[1].decode()
+
+
+def _is_command(piece: Piece) -> bool:
+    found = _COMMAND.match(piece.data)
+    return bool(found and in_capitals(found[1]) in _COMMON)
+
+
+def _may_open(starts: Starts) -> Mask:
+    found: Mask = (starts.bytes[0] == ord("*")) & starts.byte_in(1, b"123456789")
+    return found
+
+
+def _sender(opening: Opening) -> int | None:
+    return CLIENT if opening.is_client and _is_command(opening.piece) else None
+
+
+PROTOCOL: Protocol = Protocol(_may_open, _sender, Redis)

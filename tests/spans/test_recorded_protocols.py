@@ -1,0 +1,169 @@
+"""Real clients and servers, against what the clients logged; and cases against tshark's answers."""
+
+import csv
+import json
+from collections import Counter
+
+import pytest
+
+import tracekit
+from tests.spans.reading import rows_of, spans_of, written_bytes
+from tests.support.environment import shared, unpacked
+
+APPLICATIONS = {
+    "http2": "HTTP/2",
+    "grpc": "gRPC",
+    "redis": "Redis",
+    "postgresql": "PostgreSQL",
+    "mysql": "MySQL",
+}
+CASES = (
+    *("erspan3-http", "vntag-http", "gtp-u-http", "gre-in-udp-http", "same-addresses-two-vlans"),
+    *("proxy-protocol", "reply-stored-before-request", "dns-one-id-a-and-aaaa", "dns-port-8053"),
+)
+
+
+def recorded(name):
+    path = unpacked("protocols") / f"{name}.pcap"
+    answer = path.with_suffix(".pcap.expected.json")
+    return tracekit.load(path), answer.exists() and json.loads(answer.read_text())
+
+
+def altered(name, folder, snap_len=None, first=0):
+    """Load a recording as a shorter snap length or a later start would have left it."""
+    data, at, records = (unpacked("protocols") / f"{name}.pcap").read_bytes(), 24, []
+    while at < len(data):
+        size = int.from_bytes(data[at + 8 : at + 12], "little")
+        kept = data[at + 16 : at + 16 + size][:snap_len]
+        length = len(kept).to_bytes(4, "little")
+        records.append(data[at : at + 8] + length + data[at + 12 : at + 16] + kept)
+        at += 16 + size
+    (folder / "altered.pcap").write_bytes(data[:24] + b"".join(records[first:]))
+    return tracekit.load(folder / "altered.pcap", no_correlate=True)
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_names_errors_and_times_equal_the_clients_log(name, tmp_path):
+    trace, expected = recorded(name)
+    spans = spans_of(trace, "server")
+    assert Counter(span["name"] for span in spans) == expected["by_name"]
+    assert sum(span["status"] == "error" for span in spans) == expected["errors"]
+    slowest = max(spans, key=lambda span: span["dur"])
+    assert slowest["name"] == expected["slowest_name"]
+    assert slowest["dur"] / 1e6 == pytest.approx(expected["slowest_wire_ms"], abs=0.1)
+    (conversation,) = rows_of(trace, "_conversations")
+    assert conversation["application"] == APPLICATIONS[name]
+    assert conversation["dst_port"] == expected["port"]
+    for output in written_bytes(trace, tmp_path):
+        assert expected["slowest_name"].encode() in output
+        assert not [secret for secret in expected["secrets"] if secret.encode() in output]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("http2", "http.response.status_code"),
+        ("grpc", "rpc.grpc.status_code"),
+        ("postgresql", "db.response.status_code"),
+        ("mysql", "db.response.status_code"),
+    ],
+)
+def test_codes_equal_the_clients_log(name, key):
+    trace, expected = recorded(name)
+    codes = Counter(str(span["attributes"].get(key) or "ok") for span in spans_of(trace))
+    assert codes == {text.removeprefix("error "): n for text, n in expected["by_status"].items()}
+
+
+def test_a_call_has_opentelemetrys_attributes():
+    attributes = max(spans_of(recorded("grpc")[0]), key=lambda span: span["dur"])["attributes"]
+    names = "rpc.system", "rpc.service", "rpc.method", "server.port"
+    assert [attributes[name] for name in names] == ["grpc", "shop.Inventory", "Reserve", 50051]
+    attributes = spans_of(recorded("redis")[0])[0]["attributes"]
+    assert (attributes["db.system.name"], attributes["db.operation.name"]) == ("redis", "AUTH")
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+@pytest.mark.parametrize("change", [{"snap_len": 128}, {"snap_len": 256}, {"first": 19}])
+def test_a_cut_capture_loses_requests_but_invents_none(name, change, tmp_path):
+    whole = {row["identity"]: row for row in rows_of(recorded(name)[0], "_requests")}
+    rows = rows_of(altered(name, tmp_path, **change), "_requests")
+    assert len(rows) >= 3
+    for row in rows:
+        true = whole[row["identity"]]
+        for column in "method", "target", "error", "status":
+            assert row[column] in (None, true[column])
+        assert row["dur"] == true["dur"] or (row["dur"] is None and not row["expects_reply"])
+
+
+def test_an_unknown_protocol_gives_no_requests():
+    assert not rows_of(recorded("memcached")[0], "_requests")
+
+
+@pytest.mark.parametrize("name", ["tls12_names", "tls13_names", "tls12_http1", "tls13_http1"])
+def test_tls_gives_its_names_and_a_turn_for_each_request(name):
+    trace, expected = recorded(name)
+    rows, tls = rows_of(trace, "_conversations"), expected["tls"]
+    assert sorted(row["server_name"] for row in rows) == expected["server_names"]
+    assert {row["tls_version"] for row in rows} == set(tls["versions"])
+    assert {p for row in rows for p in row["alpn_offered"].split(",")} == set(tls["alpn_offered"])
+    chosen = tls["alpn_chosen"] if tls["versions"] == ["1.2"] else [None]
+    assert {row["alpn"] for row in rows} == set(chosen)
+    # At the client, a handshake takes two round trips in TLS 1.2, and one in 1.3.
+    least_ms = expected["rtt_ms"] * (2 if tls["versions"] == ["1.2"] else 1)
+    assert all(least_ms < (row["raw_secured"] - row["raw_hello"]) / 1e6 < 100 for row in rows)
+    turns = [span for span in spans_of(trace, "server") if span["name"] == "TLS"]
+    assert len(turns) == expected["requests"]
+    assert {turn["service"] for turn in turns} == set(expected["server_names"])
+    assert max(t["dur"] for t in turns) / 1e6 == pytest.approx(expected["slowest_wire_ms"], abs=5)
+
+
+@pytest.mark.parametrize("snap_len", [None, 96, 256])
+def test_tickets_and_alerts_are_neither_requests_nor_replies(snap_len, tmp_path):
+    rows = rows_of(altered("https", tmp_path, snap_len), "_requests")
+    turns = [row for row in rows if row["name"] == "TLS"]
+    assert len(turns) == 20
+    slow = [turn for turn in turns if turn["dur"] > 400e6]
+    assert slow
+    assert all(turn["raw_reply"] - turn["raw_sent"] > 400e6 for turn in slow)
+
+
+def test_slow_and_failed_streams_are_found_among_others():
+    spans = spans_of(recorded("h2c")[0], "server")
+    assert sum(span["dur"] > 400e6 for span in spans) == 12
+    assert round(max(span["dur"] for span in spans) / 1e9, 2) == 1.04
+    assert [span["name"] for span in spans if span["status"] == "error"] == ["GET /api/err"] * 10
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_gives_tsharks_answer(name):
+    case = json.loads((unpacked("protocols") / "cases/cases.json").read_text())[f"{name}.pcap"]
+    assert recorded(f"cases/{name}")[0].sql(case["sql"]).to_pylist() == case["expected"]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "slowest_ms"),
+    [
+        ("dns-query-resent", 2, 1002),
+        ("mirror-twice-dns", 6, 4),
+        ("mirror-twice-http", 4, 28.02),
+        ("tls-client-closes", 2, 12),
+        ("tls-server-idle-close", 2, 12),
+        ("websocket-push", 1, 2),
+    ],
+)
+def test_repeats_alerts_and_pushes_are_no_messages(name, count, slowest_ms):
+    spans = [s for s in spans_of(recorded(f"cases/{name}")[0]) if s["name"] != "TLS handshake"]
+    assert (len(spans), max(span["dur"] for span in spans) / 1e6) == (count, slowest_ms)
+
+
+@pytest.mark.parametrize("name", ["grpc", "grpc-midstream"])
+def test_calls_under_load_equal_the_clients_log(name):
+    with shared(f"labs/linux/{name}/truth/requests.csv").open() as file:
+        truth = list(csv.DictReader(file))
+    trace = tracekit.load(shared(f"labs/linux/{name}/captures/host/cni0.pcap"), no_correlate=True)
+    rows = rows_of(trace, "_requests")
+    counts = Counter(row["application"] for row in rows)
+    assert counts == dict.fromkeys(("gRPC", "Redis", "PostgreSQL"), len(truth))
+    slow = [row["name"] for row in rows if row["dur"] > 60e6]
+    paths = [row["path"][1:] for row in truth if int(row["injected_ns"])]
+    assert slow == (paths if name == "grpc" else ["gRPC"] * len(paths))
