@@ -26,6 +26,7 @@ class Hits:
 
     - `time`, and `rank`, which orders the window's hits of all tracepoints;
     - `cpu`, `pid` and `tid`: where it fired. In an interrupt, that is the interrupted thread;
+    - `flags`, if the format has it: the kernel's `common_flags`, which mark an interrupt;
     - `stack`: its call chain, as an id in the table `stacks`;
     - `cgroup`: that thread's cgroup, as a code in `Recording.cgroups.paths`.
     """
@@ -75,6 +76,8 @@ def decode_hits(
     for kind, ranks in rows_by_key(kinds[hit_rows]):
         own = take(rows, hit_rows[ranks]) | {"rank": ranks}
         raw = _RawData(data, big_endian, own.pop("raw_at"), own.pop("raw_size"))
+        if (flags := tracepoints[kind].fields.get("common_flags")) and flags.shape == "number":
+            own["flags"] = to_numpy(raw.column(flags))
         decoded.append(Hits(tracepoints[kind], own, raw.fields(tracepoints[kind])))
     return decoded
 

@@ -155,7 +155,11 @@ class Stage:
         self.rows["journeys"].append(row | self._span(time, time) | columns)
 
     def derive(self):
-        ours = [d for d in derivations(Options()) if {"waits", "findings"} & set(d.outputs)]
+        ours = [
+            d
+            for d in derivations(Options())
+            if {"waits", "findings", "_calls", "_throttles"} & set(d.outputs)
+        ]
         return DerivedTables(Written(self.rows, self._base), ours, DiagnosticLog(), Spool())
 
     def findings(self):

@@ -20,6 +20,10 @@ def derivations(options: Options) -> list[Derivation]:
     index = cache(_state_index)
     return [
         Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
+        Derivation(
+            ("_calls",), ("exchanges",), partial(_tie_calls, index), {"exchanges": ("parent",)}
+        ),
+        Derivation(("_throttles",), ("thread_states",), partial(_find_throttles, index)),
         Derivation(("waits",), ("hops",), partial(_lay_states, index)),
         Derivation(("findings", "_finding_cases"), ("journeys",), partial(_find, index)),
         spans,
@@ -36,6 +40,20 @@ def _state_index(tables: Tables) -> "StateIndex":
     from tracekit.correlate.scheduling import StateIndex
 
     return StateIndex(tables)
+
+
+def _tie_calls(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.calls.derive import derive_calls
+
+    derive_calls(index(tables), sink)
+
+
+def _find_throttles(
+    index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink
+) -> None:
+    from tracekit.correlate.throttling import derive_throttles
+
+    derive_throttles(index(tables), sink)
 
 
 def _lay_states(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink) -> None:

@@ -42,6 +42,8 @@ PROMPT_NS = 500 * MICROSECOND
 _DEFAULT_RATE_LIMIT_NS = MILLISECOND
 # Sets the keys of Xen's physical CPUs apart from those of dom0's kernel, which are vCPUs.
 _XEN_CPUS = 1 << 24
+# Likewise for names and cgroups in place of pids, which are below 2**22.
+_NAMED, _CGROUPS = 1 << 29, 1 << 30
 
 AnyRows = TypeVar("AnyRows", bound="Intervals")
 
@@ -102,6 +104,25 @@ class ThreadRows(Intervals):
     comm: Int64s
     waker_tid: Int64s
     waker_cpu: Int64s
+    waker_context: Int64s
+    cgroup: Int64s
+
+    @property
+    def process(self) -> Int64s:
+        """A key for each row's process. Where pids are unknown, its name stands in."""
+        return key_of(self.machine, np.where(self.pid == NONE, self.comm | _NAMED, self.pid))
+
+    @property
+    def group(self) -> Int64s:
+        """A key for each row's cgroup, or else for its process."""
+        return np.where(
+            self.cgroup == NONE, self.process, key_of(self.machine, self.cgroup | _CGROUPS)
+        )
+
+    def is_same_program(self, others: "ThreadRows") -> Mask:
+        """Tell whether two threads are of one process, or of processes with one name."""
+        same: Mask = (self.process == others.process) | (self.comm == others.comm)
+        return same
 
 
 @dataclass(frozen=True)
@@ -128,6 +149,22 @@ class Holders(Intervals):
     name: Int64s
 
 
+class Blocks:
+    """Batches that are kept within the memory budget, and can be fetched by their time."""
+
+    def __init__(self, spool: Spool | None = None) -> None:
+        self._spool = spool or Spool()
+        self._blocks: list[tuple[Int64s, SpooledRows]] = []
+
+    def add(self, batch: pa.RecordBatch, starts: Int64s, ends: Int64s) -> None:
+        span = np.array([starts.min(), ends.max()])
+        self._blocks.append((span, SpooledRows(batch.schema, [batch], self._spool)))
+
+    def during(self, stretches: Stretches) -> Iterator[pa.RecordBatch]:
+        """Yield the batches that may have rows in some stretches of time."""
+        return (batch for span, rows in self._blocks if stretches.touch(*span) for batch in rows)
+
+
 class StateIndex:
     """Reads each table once, and keeps it in blocks that can be fetched by time."""
 
@@ -139,32 +176,37 @@ class StateIndex:
         # Numbers all text. The machines come first, by their own numbers.
         self.names = Names(self.topology.names)
         self._spool = Spool()
-        self._blocks: dict[tuple[str, ...], list[tuple[int, Int64s, SpooledRows]]] = {}
+        self._blocks: dict[tuple[str, ...], dict[int, Blocks]] = {}
 
     def read(
         self, table: str, columns: Sequence[str], stretches: Stretches
     ) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Stream `ts` and `columns` of the rows in some stretches of time, with their source."""
+        """Stream `ts` and `columns` of the rows in some stretches of time, with their source.
+
+        Sources that are tied to no packets are left out. In a table without sources it is `NONE`.
+        """
         if (key := (table, *columns)) not in self._blocks:
-            self._blocks[key] = list(self._read_blocks(table, ["ts", *columns]))
-        for source, span, block in self._blocks[key]:
-            for batch in block if stretches.touch(*span) else ():
+            tied = np.flatnonzero(self.errors.max(axis=0) != NONE).tolist()
+            sources = tied if "source" in self.tables.schema(table).names else [NONE]
+            self._blocks[key] = {source: self._keep(table, columns, source) for source in sources}
+        for source, blocks in self._blocks[key].items():
+            for batch in blocks.during(stretches):
                 if (wanted := stretches.touch(*spans_of(batch))).any():
                     yield source, filtered(batch, wanted)
 
-    def _read_blocks(
-        self, table: str, columns: Sequence[str]
-    ) -> Iterator[tuple[int, Int64s, SpooledRows]]:
-        """Leave out sources that are tied to no packets, and rows without a time."""
-        for source in np.flatnonzero(self.errors.max(axis=0) != NONE).tolist():
-            for batch in self.tables.batches(table, columns, self.topology.sources[source]):
-                starts, ends = spans_of(batch)
-                # The few long sleeps go apart, or each block would span the whole capture.
-                is_long = (starts < ends.min()) | (ends > starts.max())
-                for half in (is_long, ~is_long):
-                    if (kept := half & is_valid(batch["ts"])).any():
-                        rows = SpooledRows(batch.schema, [filtered(batch, kept)], self._spool)
-                        yield source, np.array([starts[kept].min(), ends[kept].max()]), rows
+    def _keep(self, table: str, columns: Sequence[str], source: int) -> Blocks:
+        blocks, name = (
+            Blocks(self._spool),
+            None if source == NONE else self.topology.sources[source],
+        )
+        for batch in self.tables.batches(table, ["ts", *columns], name):
+            starts, ends = spans_of(batch)
+            # The few long sleeps go apart, or each block would span the whole capture.
+            is_long = (starts < ends.min()) | (ends > starts.max())
+            for half in (is_long, ~is_long):
+                if (kept := half & is_valid(batch["ts"])).any():
+                    blocks.add(filtered(batch, kept), starts[kept], ends[kept])
+        return blocks
 
 
 class Scheduling:
@@ -224,6 +266,22 @@ class Scheduling:
     @cached_property
     def by_thread(self) -> Timeline:
         return self.threads.timeline(key_of(self.threads.machine, self.threads.tid))
+
+    @cached_property
+    def following(self) -> Int64s:
+        """For each row of `threads`, that thread's next."""
+        return self.by_thread.at(key_of(self.threads.machine, self.threads.tid), self.threads.end)
+
+    @cached_property
+    def wakers(self) -> Int64s:
+        """For each row of `threads` that is a sleep, the key of the thread that ended it.
+
+        An interrupt wakes in the name of whichever thread it stopped, so that gives `NONE`.
+        """
+        threads, wakes = self.threads, self.following
+        by_thread = threads.waker_context[wakes] == self.names.code("thread")
+        by_thread &= (threads.state >= State.BLOCKED) & (threads.waker_tid[wakes] > 0)
+        return np.where(by_thread, key_of(threads.machine, threads.waker_tid[wakes]), NONE)
 
     @cached_property
     def holders(self) -> Holders:

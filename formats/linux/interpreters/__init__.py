@@ -1,6 +1,6 @@
 """The interpreters of tracepoints. Each window of hits goes through them in this order."""
 
-from tracekit.formats.linux.interpreters import functions, net_events, slices, thread_states
+from tracekit.formats.linux.interpreters import block, functions, net_events, slices, thread_states
 from tracekit.formats.linux.recording import Interpreter
 
 INTERPRETERS: tuple[type[Interpreter], ...] = (
@@ -10,4 +10,5 @@ INTERPRETERS: tuple[type[Interpreter], ...] = (
     slices.Softirqs,
     slices.SystemCalls,
     functions.FunctionCalls,
+    block.BlockRequests,
 )

@@ -55,11 +55,15 @@ _COLUMN_TYPES = {
     "rank": np.int64,
     "step": np.int8,
     "state": np.int8,
+    "waker_context": np.int8,
     **dict.fromkeys(("tid", "cpu", "name", "priority", "waker_tid", "waker_cpu"), np.int32),
 }
 
 
 _STATE_NAMES = [state.name.lower() for state in State]
+_CONTEXTS = ("thread", "softirq", "hardirq")
+# The kernel's TRACE_FLAG_HARDIRQ and TRACE_FLAG_SOFTIRQ.
+_HARDIRQ, _SOFTIRQ = 0x08, 0x10
 # A gap's rank: it begins after every record of the same time.
 _AFTER_ALL = 1 << 62
 
@@ -167,6 +171,7 @@ class ThreadStates(Interpreter):
             "state": labels(states, _STATE_NAMES),
             "waker_tid": null_if_negative(rows["waker_tid"]),
             "_waker_cpu": null_if_negative(rows["waker_cpu"]),
+            "_waker_context": labels(rows["waker_context"], _CONTEXTS),
             "_end_state": labels(np.where(states == State.RUNNING, next_states, -1), _STATE_NAMES),
             "_priority": null_if_negative(rows["priority"]),
             "cgroup": self.recording.cgroups.at(rows["tid"], ends),
@@ -176,7 +181,7 @@ class ThreadStates(Interpreter):
 
 def _mark_lost(states: Fields, rows: Int64s) -> None:
     states["state"][rows], states["step"][rows] = State.LOST, Step.WAIT
-    states["waker_tid"][rows] = states["waker_cpu"][rows] = -1
+    states["waker_tid"][rows] = states["waker_cpu"][rows] = states["waker_context"][rows] = -1
 
 
 def _transitions(time: Int64s, **given: Array | int) -> Fields:
@@ -190,6 +195,7 @@ def _transitions(time: Int64s, **given: Array | int) -> Fields:
 
 
 def _from_wakeups(hits: Hits, threads: Threads) -> Fields:
+    flags = hits.rows.get("flags", np.full(len(hits), -1))
     return _transitions(
         hits.rows["time"],
         rank=2 * hits.rows["rank"],
@@ -201,6 +207,9 @@ def _from_wakeups(hits: Hits, threads: Threads) -> Fields:
         priority=hits.integers("prio"),
         waker_tid=hits.rows["tid"],
         waker_cpu=hits.rows["cpu"],
+        waker_context=np.select(
+            [flags < 0, flags & _HARDIRQ > 0, flags & _SOFTIRQ > 0], [-1, 2, 1]
+        ),
     )
 
 

@@ -8,13 +8,15 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Int64s, filtered, is_valid, labels, null_if_negative, to_numpy
 from tracekit.columns.groups import IdSet
-from tracekit.columns.intervals import ALWAYS, Stretches
-from tracekit.columns.rows import NO_ROWS, NONE, changes, join, take
+from tracekit.columns.intervals import Stretches
+from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, take
 from tracekit.correlate.scheduling import PROMPT_NS, STATE_TABLES, Scheduling, StateIndex, spans_of
+from tracekit.correlate.waits.backlog import charge_backlog
+from tracekit.correlate.waits.callees import with_callees
 from tracekit.correlate.waits.hops import read_hops
 from tracekit.correlate.waits.locating import locate
 from tracekit.correlate.waits.owners import find_owners
-from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts
+from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts, join_waits
 from tracekit.correlate.waits.rules import RULES
 from tracekit.correlate.waits.segments import Segments, cut_into_segments, with_vcpus
 from tracekit.model.catalog.waits import WAITS
@@ -50,10 +52,19 @@ _NO_SEGMENTS = Segments(*(NO_ROWS for _ in fields(Segments)))
 
 
 def derive_waits(index: StateIndex, sink: DerivedSink) -> None:
+    batches = _own_waits(index, sink)
+    if index.tables.has_rows("_calls"):
+        batches = map(_merged, with_callees(batches))
+    for waits in batches:
+        sink.emit("waits", _columns(waits, index))
+
+
+def _own_waits(index: StateIndex, sink: DerivedSink) -> Iterator[Fields]:
     tables, why_no_state = index.tables, _reasons_for_no_state(index, sink)
     rules = [rule for rule in RULES if any(map(tables.has_rows, rule.NEEDS))]
     has_states = any(map(tables.has_rows, STATE_TABLES))
-    for hops in _whole_exchanges(tables, None if has_states else ["ts", "dur", "kind", *_COPIED]):
+    has_details = has_states or tables.has_rows("_net_events")
+    for hops in _whole_exchanges(tables, None if has_details else ["ts", "dur", "kind", *_COPIED]):
         starts, ends = spans_of(hops)
         if has_states:
             scheduling = Scheduling(index, Stretches(starts - 2 * PROMPT_NS, ends + PROMPT_NS))
@@ -61,7 +72,13 @@ def derive_waits(index: StateIndex, sink: DerivedSink) -> None:
             context = Context(index, hops, segments, scheduling, why_no_state)
             parts = locate(context)
         else:
-            context = Context(index, hops, _NO_SEGMENTS, Scheduling(index, ALWAYS), why_no_state)
+            context = Context(
+                index,
+                hops,
+                _NO_SEGMENTS,
+                Scheduling(index, Stretches(starts.min(keepdims=True), ends.max(keepdims=True))),
+                why_no_state,
+            )
             lasting = np.flatnonzero(starts != ends)
             parts = Parts.of(starts[lasting], ends[lasting], lasting)
         claims: list[Claim] = []
@@ -71,7 +88,11 @@ def derive_waits(index: StateIndex, sink: DerivedSink) -> None:
                 break
             claims.append(rule.claim(parts, context))
         if claims:
-            sink.emit("waits", _columns(claims, context))
+            waits = _merged(_in_order(claims))
+            if has_states:
+                charge_backlog(waits, context)
+            rows = waits["hop"]
+            yield waits | {name: to_numpy(hops[name]).take(rows) for name in _COPIED}
 
 
 def _segments(
@@ -137,34 +158,33 @@ def _reasons_for_no_state(index: StateIndex, sink: DerivedSink) -> Int64s:
     return reasons
 
 
-def _columns(claims: Sequence[Claim], context: Context) -> Columns:
-    """Put the claims in order, and join neighbours that differ in nothing but their times."""
-    claims = [claim for claim in claims if len(claim.parts)]
-    names = sorted({name for claim in claims for name in claim.labels})
-    rows = join(
-        [
-            {"ts": parts.start, "end": parts.end, "hop": parts.hop}
-            | {name: np.broadcast_to(given.get(name, NONE), len(parts)) for name in names}
-            for parts, given in claims
-        ]
+def _in_order(claims: Sequence[Claim]) -> Fields:
+    """Join the claims. Here `hop` is a row of the batch."""
+    waits = join_waits(
+        [{"ts": p.start, "end": p.end, "hop": p.hop, **given} for p, given in claims if len(p)]
     )
-    rows = take(rows, np.lexsort((rows["ts"], rows["hop"])))
-    is_first = np.logical_or.reduce([changes(rows[n]) for n in {"hop", *names} - {"_error_ns"}])
-    ends = rows.pop("end")[np.roll(is_first, -1)]
-    rows = take(rows, is_first)
-    starts, hops = rows.pop("ts"), rows.pop("hop")
-    if "machine" in rows:
-        topology = context.index.topology
-        rows |= {
-            "_host": topology.host[rows["machine"]],
-            "_domain": topology.domain[rows["machine"]],
-        }
-    columns: dict[str, Values] = {"ts": starts, "dur": ends - starts}
-    columns |= {name: context.hops[name].take(hops) for name in _COPIED}
+    return take(waits, np.lexsort((waits["ts"], waits["hop"])))
+
+
+def _merged(waits: Fields) -> Fields:
+    """Join neighbours that differ in nothing but their times."""
+    names = waits.keys() - {"ts", "end", "_error_ns"}
+    is_first = np.logical_or.reduce([changes(waits[name]) for name in names])
+    if is_first.all():
+        return waits
+    return take(waits, is_first) | {"end": waits["end"][np.roll(is_first, -1)]}
+
+
+def _columns(waits: Fields, index: StateIndex) -> Columns:
+    if "machine" in waits:
+        topology, machines = index.topology, waits["machine"]
+        waits |= {"_host": topology.host[machines], "_domain": topology.domain[machines]}
+    starts = waits.pop("ts")
+    columns: dict[str, Values] = {"ts": starts, "dur": waits.pop("end") - starts}
     texts = {"kind": list(KIND), "reason": list(REASON)}
-    for name, values in rows.items():
+    for name, values in waits.items():
         if (kind := WAITS.schema.field(name).type) == TEXT:
-            columns[name] = labels(values, texts.get(name, context.scheduling.names.all))
+            columns[name] = labels(values, texts.get(name, index.names.all))
         else:
             columns[name] = null_if_negative(values.astype(f"int{kind.bit_width}", copy=False))
     return columns

@@ -1,5 +1,6 @@
 """Find the thread and the vCPU on which each moment of a segment depended, and their states."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,18 @@ from tracekit.correlate.scheduling import PROMPT_NS, Intervals, State
 from tracekit.correlate.waits.parts import Context, Parts
 from tracekit.correlate.waits.segments import Certainty
 
+# Kernel threads that wake a program on behalf of a device or a timer, as an interrupt would.
+_KERNEL_WORKERS = re.compile(r"kworker/|ksoftirqd/|irq/|napi/|ktimers/|rcu")
+# How many threads in a row are followed, each of which woke the one before. A lock's queue makes
+# such a chain. It bounds the work.
+_LONGEST_CHAIN = 64
+
 
 def locate(context: Context) -> Parts:
     """Cut the segments wherever a state changes. The thread tells which vCPU to look at."""
     segments = context.segments
     parts = Parts.of(segments.start, segments.end, segments.hop)
-    for step in (_with_thread, _with_vcpu, _with_other_vcpu):
+    for step in (_with_thread, _with_wakers, _with_vcpu, _with_other_vcpu):
         parts = step(parts, context)
     # A thread only seems to run on while its vCPU's records are lost.
     is_lost = context.scheduling.vcpus.state[parts.vcpu] == State.LOST
@@ -38,6 +45,27 @@ def _with_thread(parts: Parts, context: Context) -> Parts:
     too_early = threads.end[rows] < segments.end[parts.segment] - PROMPT_NS
     rows[is_idle | ((certainty == Certainty.ARRIVING) & too_early)] = NONE
     return replace(parts, thread=_if_aligned(parts, context, threads, rows))
+
+
+def _with_wakers(parts: Parts, context: Context) -> Parts:
+    """A thread that sleeps until another wakes it depends on that other, and so on.
+
+    That leads from a pool's worker to the thread that hands out requests, from a lock's waiter to
+    its holder, and from thread to thread in a runtime such as Go's.
+    """
+    scheduling, threads = context.scheduling, context.scheduling.threads
+    wakers = np.where(threads.state == State.SLEEPING, scheduling.wakers, NONE)
+    is_worker = np.append(scheduling.names.matching(_KERNEL_WORKERS), False)[threads.comm]
+    is_useless = is_worker | np.isin(threads.state, (NONE, State.LOST))
+    done, parts = [], replace(parts, waiter=parts.thread)
+    for _ in range(_LONGEST_CHAIN):
+        if not (is_woken := wakers[parts.thread] != NONE).any():
+            break
+        done.append(parts[~is_woken])
+        parts, rows = parts[is_woken].cut(scheduling.by_thread, wakers[parts.thread[is_woken]])
+        done.append(parts[is_useless[rows]])
+        parts = replace(parts, thread=rows)[~is_useless[rows]]
+    return Parts.joined([*done, parts])
 
 
 def _with_vcpu(parts: Parts, context: Context) -> Parts:

@@ -1,16 +1,19 @@
 """What a rule works with: the parts of hops that are still unclaimed, and what is known of them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Int64s, Mask
+from tracekit.columns.arrow import Int64s, Mask, to_numpy
 from tracekit.columns.intervals import Timeline
-from tracekit.columns.rows import NONE, Rows, changes
+from tracekit.columns.rows import NONE, Fields, Rows, changes, join
 from tracekit.correlate.scheduling import Scheduling, StateIndex
 from tracekit.correlate.waits.segments import Segments
+from tracekit.correlate.waits.turns import Turns
 from tracekit.model.catalog.waits import KINDS, REASONS
 
 KIND = {name: code for code, name in enumerate(KINDS)}
@@ -26,7 +29,9 @@ class Parts(Rows):
     """Disjoint stretches of hops. In each, one thread and one vCPU stay in one state.
 
     `hop` and `segment` are rows of the `Context`, and `thread` and `vcpu` of its `Scheduling`.
-    `whole` is the part's row before the rule at hand cut it.
+    Where the packet's own thread slept until another woke it, `thread` is that other, and `waiter`
+    is the sleep. Elsewhere the two are the same. `whole` is the part's row before the rule at hand
+    cut it.
     """
 
     start: Int64s
@@ -34,13 +39,14 @@ class Parts(Rows):
     whole: Int64s
     hop: Int64s
     segment: Int64s
+    waiter: Int64s
     thread: Int64s
     vcpu: Int64s
 
     @classmethod
     def of(cls, starts: Int64s, ends: Int64s, hops: Int64s) -> "Parts":
         rows, unknown = np.arange(len(hops)), np.full(len(hops), NONE)
-        return cls(starts, ends, rows, hops, rows, unknown, unknown)
+        return cls(starts, ends, rows, hops, rows, unknown, unknown, unknown)
 
     def cut(self, timeline: Timeline, keys: Int64s) -> tuple["Parts", Int64s]:
         """Cut each part wherever the row of its key changes. Also return those rows."""
@@ -82,6 +88,10 @@ class Context:
     # By machine: the reason to give where none of its states is known.
     why_no_state: Int64s
 
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.segments, to_numpy(self.hops["exchange"]), self.scheduling)
+
     def clock_error(self, parts: Parts, sources: Int64s) -> Int64s:
         """Bound the error between each part's packets and a source. `NONE` is no bound."""
         return self.index.errors[self.segments.observer[parts.segment], sources]
@@ -105,6 +115,17 @@ class Context:
             "holder_tid": holder.tid,
             "_holder": holder.name,
         }
+
+
+def join_waits(batches: Sequence[Mapping[str, Int64s | int]]) -> Fields:
+    """Concatenate waits in numbers. A column that a batch lacks is `NONE` there."""
+    names = sorted({name for batch in batches for name in batch})
+    return join(
+        [
+            {name: np.broadcast_to(batch.get(name, NONE), np.shape(batch["ts"])) for name in names}
+            for batch in batches
+        ]
+    )
 
 
 def first_true(default: Int64s | int, *cases: tuple[Mask, Int64s | int]) -> Int64s:

@@ -32,7 +32,11 @@ class Certainty(IntEnum):
 
 @dataclass(frozen=True)
 class Segments(Rows):
-    """`observer` is the machine whose clock timed the segment."""
+    """`observer` is the machine whose clock timed the segment.
+
+    A packet `is_unread` on its way to a socket. A server's turn has a `reader`, the thread that
+    took the request from its socket, where a tracepoint tells.
+    """
 
     hop: Int64s
     start: Int64s
@@ -44,6 +48,9 @@ class Segments(Rows):
     tid: Int64s
     other: Int64s
     other_cpu: Int64s
+    reader: Int64s
+    is_turn: Mask
+    is_unread: Mask
 
 
 def cut_into_segments(
@@ -72,7 +79,8 @@ def cut_into_segments(
         np.where(is_handed, Certainty.SURE, Certainty.ARRIVING),
         first.machine,
         np.where(is_handed, first.machine, NONE),
-        *(nobody,) * 4,
+        *(nobody,) * 5,
+        *(np.zeros(len(hops), np.bool_),) * 2,
     )
     arriving = Segments(
         rows,
@@ -85,6 +93,9 @@ def cut_into_segments(
         np.where(sending, owners.tid, np.where(_carries(hops, scheduling), last.tid, NONE)),
         np.where(is_shared | in_guest, first.machine, NONE),
         np.where(in_guest, last.cpu, first.cpu),
+        np.where(hops.is_turn & (first.layer == Layer.SOCKET), first.tid, NONE),
+        hops.is_turn,
+        ~hops.is_sending & (last.layer == Layer.SOCKET),
     )
     segments = Segments.joined([leaving, arriving])
     in_order = np.stack([rows, rows + len(rows)], axis=1).ravel()

@@ -150,6 +150,7 @@ EXCHANGES = Table(
         *ENDPOINTS,
         Column("request_journey", INT64, "The journey of the request's first segment"),
         Column("reply_journey", INT64, "That of the reply's first segment, even if it was dropped"),
+        Column("parent", INT64, "The exchange that its client was serving, if only one fits"),
         Column("_point", TEXT, "Where `ts` was taken"),
         Column("_server_point", TEXT, "The last point that saw the request"),
     ),

@@ -108,6 +108,12 @@ THREAD_STATES = Table(
         ),
         Column("waker_tid", INT32, "The thread that made it runnable; 0 is the idle task"),
         Column("_waker_cpu", INT32, "The CPU on which it was woken"),
+        Column(
+            "_waker_context",
+            TEXT,
+            "What woke it. In an interrupt, `waker_tid` is only the thread that was interrupted",
+            {"thread": "that thread", "softirq": "a softirq", "hardirq": "an interrupt or a timer"},
+        ),
         Column("_end_state", TEXT, "Of a running row: the state that follows, or `dead`"),
         Column("_priority", INT32, "The kernel's priority; 120 is normal"),
         *ORIGIN,
@@ -156,4 +162,10 @@ NET_EVENTS = Table(
     ),
 )
 
-TABLES = (SAMPLES, STACKS, SAMPLED_EVENTS, THREAD_STATES, THREADS, NET_EVENTS)
+BLOCK_REQUESTS = Table(
+    "_block_requests",
+    "a request to a block device, from its issue to its completion",
+    (*INTERVAL, Column("device", TEXT, "Its major and minor number, such as `254:16`"), *ORIGIN),
+)
+
+TABLES = (BLOCK_REQUESTS, SAMPLES, STACKS, SAMPLED_EVENTS, THREAD_STATES, THREADS, NET_EVENTS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tracekit.model.catalog.journeys import EXCHANGE, JOURNEY
-from tracekit.model.schema import DUR, INT32, INT64, TEXT, TS, Column, Table
+from tracekit.model.schema import BOOL, DUR, INT32, INT64, ORIGIN, TEXT, TS, Column, Table
 
 _IF_HELD = re.compile(r"\[([^|\]]*)\|?([^\]]*)\]")
 
@@ -61,6 +61,18 @@ class WaitKind:
 # Rules run in this order, and the first to claim a moment has it.
 _KINDS = (
     WaitKind(
+        "backend",
+        "the server waited for another service, which spent that time on its own work",
+        rule="backend",
+        cause="backend",
+        phrase="the server {waited} for [{holder}|a backend]",
+        brief="[{holder}|backend]",
+        colour="purple",
+        advice="Look at the slow requests to [{holder}|that backend], or call it less often.",
+        # On a critical path, the call has a span of its own.
+        is_own_time=True,
+    ),
+    WaitKind(
         "vcpu_runnable",
         "the vCPU that had the packet waited for a physical CPU",
         rule="vcpu",
@@ -79,6 +91,61 @@ _KINDS = (
         phrase="{who} {was} offline",
         brief="{who} offline",
         is_own_time=True,
+    ),
+    WaitKind(
+        "throttled",
+        "the thread that had the packet could not run, as its cgroup had used up its CPU quota",
+        rule="throttled",
+        cause="throttled",
+        phrase="{who} {was} throttled[ by the CPU quota of {holder}]",
+        brief="{who} throttled",
+        advice="Raise or remove the CPU limit[ of {holder}] (cpu.max, `docker update --cpus`, "
+        "resources.limits.cpu), or let it burst (cpu.max.burst).",
+    ),
+    WaitKind(
+        "queueing",
+        "the packet waited to be sent by a device, usually in its qdisc",
+        rule="queueing",
+        cause="queueing",
+        phrase="packets {waited} in the queue of [{holder}|a device]",
+        brief="queued[ on {holder}]",
+        advice="See what shapes [{holder}|the device] with `tc -s qdisc`. Raise its rate, or put "
+        "fq_codel under it so that bulk traffic cannot hold up the rest.",
+    ),
+    WaitKind(
+        "disk",
+        "the thread that had the packet waited for block I/O",
+        rule="disk",
+        cause="disk",
+        phrase="{who} {waited} for [the disk {holder}|a disk]",
+        brief="{who} on disk",
+        colour="brown",
+        advice="Check the latency and limits of [{holder}|the disk] (`iostat -x`, io.max), or take "
+        "the I/O out of the request.",
+    ),
+    WaitKind(
+        "lock",
+        "the request waited for a lock or a worker that another had, or slept while it had one",
+        rule="lock",
+        cause="lock",
+        phrase="{who} {waited} for a lock[, held by a thread of {holder}]",
+        brief="{who} on lock",
+        colour="pink",
+        advice="Move the slow work out from under the lock, or add workers if all were busy.",
+        phrases={
+            "pool": "the request {waited} for a free worker[ of {holder}]",
+            "holding": "{who} {was} asleep, with a lock or a worker that others waited for",
+        },
+    ),
+    WaitKind(
+        "other_process",
+        "the server slept until another program woke it, such as a backend on a Unix socket",
+        rule="other_process",
+        cause="backend",
+        phrase="the server {waited} for [{holder}|another process]",
+        brief="[{holder}|another process]",
+        colour="purple",
+        advice="See what [{holder}|that process] did with `tracekit profile --slowest 10`.",
     ),
     WaitKind(
         "thread_runnable",
@@ -147,6 +214,11 @@ REASONS = {
     "not_yet_woken": "blocked: the packet had not reached the thread",
     "sleeping": "blocked: the thread waited for something else, such as a lock or a backend",
     "uninterruptible": "blocked: the thread waited in the kernel, usually for a disk",
+    "mutex": "lock: its thread slept until another of the same program woke it",
+    "pool": "lock: it lay unread while the worker that would take it slept in another request",
+    "holding": "lock: its own thread slept, and others waited for that thread meanwhile",
+    "backlog": "it queued behind requests that this kind of wait had held up",
+    "inferred": "a call that fits several requests, or a disk that no tracepoint shows",
     "vcpu_running": "unexplained: the vCPU had a CPU, but no known thread had the packet",
     "in_transit": "unexplained: between two machines, and neither is known to have waited",
     "beyond_captures": "unexplained: nothing shows that the sender is in a recorded machine",
@@ -189,9 +261,11 @@ WAITS = Table(
         Column("cpu", INT32, "The CPU waited for: physical for a vCPU, the kernel's for a thread"),
         Column("holder_machine", TEXT, "The machine that held that CPU; null if it was idle"),
         Column("holder_domain", INT32, "Of `vcpu_runnable`: the domain that held it"),
-        Column("holder_tid", INT32, "Of `thread_runnable`: the thread that held it"),
+        Column("holder_tid", INT32, "The thread that held that CPU, or the lock"),
         Column("_comm", TEXT, "The name of the thread `tid`"),
-        Column("_holder", TEXT, "The name of the domain or thread that held the CPU"),
+        Column("_holder", TEXT, "What it waited for, by name: a holder, cgroup, device or backend"),
+        Column("_holder_exchange", INT64, "The exchange that the holder of a lock was serving"),
+        Column("_call", INT64, "The call to a backend in which the time was spent; the innermost"),
         Column("_host", TEXT, "The Xen host of `machine`"),
         Column("_domain", INT32, "Its domain there"),
         Column("_error_ns", INT64, "The bound on the clock error between packet and state"),
@@ -230,4 +304,32 @@ FINDING_CASES = Table(
     ),
 )
 
-TABLES = (WAITS, FINDINGS, FINDING_CASES)
+CALLS = Table(
+    "_calls",
+    "an exchange that a server made while it handled another",
+    (
+        EXCHANGE,
+        TS,
+        Column("dur", INT64, "Its `dur`; if it was never answered, the rest of its caller's"),
+        Column("caller", INT64, "That other exchange: its `parent`, or else the likeliest"),
+        Column("callee", TEXT, "Its server's address and port, and its process if known"),
+        Column("is_inferred", BOOL, "Other callers fit too"),
+        Column("is_stall", BOOL, "It took far longer than is usual for its service"),
+    ),
+)
+
+THROTTLES = Table(
+    "_throttles",
+    "a time in which a runnable thread's cgroup had used up its CPU quota",
+    (
+        TS,
+        DUR,
+        Column("tid", INT32, "The thread"),
+        Column("name", TEXT, "Its container or cgroup, or else its own name"),
+        Column("period_ns", INT64, "The period that the ends of that cgroup's waits imply"),
+        Column("quota_ns", INT64, "The CPU time that it had in a period, if that was steady"),
+        *ORIGIN,
+    ),
+)
+
+TABLES = (WAITS, CALLS, THROTTLES, FINDINGS, FINDING_CASES)

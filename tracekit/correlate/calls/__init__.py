@@ -1,0 +1,1 @@
+"""Which request a service was handling when it called another service."""
