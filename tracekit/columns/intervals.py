@@ -56,7 +56,8 @@ class Timeline:
     def latest(self, keys: Int64s, times: Int64s) -> Int64s:
         """Return the last row of each key that started by each time, even if it has ended."""
         steps = self._own_steps(keys, times)
-        return self._rows[np.maximum(steps - (self._rows[steps] == NONE), 0)]
+        rows: Int64s = self._rows[np.maximum(steps - (self._rows[steps] == NONE), 0)]
+        return rows
 
     def cut(self, keys: Int64s, starts: Int64s, ends: Int64s) -> Pieces:
         """Cut intervals wherever the row of their key changes. The pieces tile them exactly."""

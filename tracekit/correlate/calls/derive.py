@@ -130,6 +130,8 @@ def _describe(
     for _, rows in rows_by_key(services):
         port, known = int(requests.port[rows[0]]), comms[rows][comms[rows] != NONE]
         name = format_endpoint(addresses[requests.server[rows[0]]], None if port == NONE else port)
-        names.append(f"{name} ({index.names[np.bincount(known).argmax()]})" if len(known) else name)
+        names.append(
+            f"{name} ({index.names[int(np.bincount(known).argmax())]})" if len(known) else name
+        )
         medians.append(np.median(requests.end[rows] - requests.start[rows]))
     return names, np.array(medians, np.int64)

@@ -48,7 +48,7 @@ INFERRED_THREADS = Problem(
 # Only the states that so many hops touch are in memory at a time.
 _BATCH_HOPS = 1 << 16
 _COPIED = ("exchange", "journey", "hop")
-_NO_SEGMENTS = Segments(*(NO_ROWS for _ in fields(Segments)))
+_NO_SEGMENTS = Segments(*(NO_ROWS for _ in fields(Segments)))  # type: ignore[arg-type]
 
 
 def derive_waits(index: StateIndex, sink: DerivedSink) -> None:

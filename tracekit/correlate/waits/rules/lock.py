@@ -68,7 +68,8 @@ def _waits_for_worker(parts: Parts, context: Context) -> Mask:
     segments, threads = context.segments, context.scheduling.threads
     sleep = threads[parts.waiter]
     sleeps_on: Mask = sleep.end - np.maximum(sleep.start, segments.start[parts.segment]) > PROMPT_NS
-    return sleeps_on & (sleep.state == State.SLEEPING) & segments.is_unread[parts.segment]
+    sleeps_on &= (sleep.state == State.SLEEPING) & segments.is_unread[parts.segment]
+    return sleeps_on
 
 
 def _waits_for_lock(parts: Parts, context: Context) -> Mask:
@@ -86,4 +87,5 @@ def _waits_for_lock(parts: Parts, context: Context) -> Mask:
     )
     is_helper = (asked >= turns.start[own]) & (turns.by_thread.at(wakers, sleep.end) == NONE)
     is_lock: Mask = (parts.thread != parts.waiter) & sleep.is_same_program(waker) & ~is_helper
-    return is_lock & is_dedicated
+    is_lock &= is_dedicated
+    return is_lock
