@@ -57,7 +57,9 @@ NOT_UNWOUND = Problem(
     "perf_not_unwound",
     "warning",
     "the user stacks of {count} samples need DWARF unwinding and were left out; "
-    "record with `--call-graph fp`",
+    "on the machine that has the binaries, run "
+    "`perf script --header --ns -F +pid,+ip,+sym,+dso > perf.txt` "
+    "and give that file, or record with `--call-graph fp`",
 )
 DEEP_STACKS = Problem(
     "perf_deep_stacks",

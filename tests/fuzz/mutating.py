@@ -22,6 +22,7 @@ EXTREMES = (b"\0" * 8, b"\xff" * 8, b"\xff\xff\xff\x7f", b"\0\0\0\x80", b"\1\0\0
 SHARED_FAMILIES = {
     "pcap": ["corpus/pcap/*.pcap", "corpus/pcap/*.pcapng"],
     "perf": ["corpus/perf/*.data", "captures/extras/perf-variants/*.data"],
+    "perf-script": ["labs/linux/formats/perf-script.txt"],
     "xentrace": ["captures/extras/xentrace-*/xentrace.bin"],
     "spans": ["corpus/spans/*.json", "corpus/spans/*.jsonl"],
 }

@@ -55,5 +55,8 @@ class DiagnosticLog:
             first = Diagnostic(problem, source, details)
             self._entries.setdefault((source, problem.code), first).count += int(count)
 
+    def forget(self, source: str) -> None:
+        self._entries = {key: entry for key, entry in self._entries.items() if key[0] != source}
+
     def __iter__(self) -> Iterator[Diagnostic]:
         return iter(list(self._entries.values()))

@@ -1,5 +1,6 @@
 """Running the readers, and collecting what they emit."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
@@ -32,6 +33,11 @@ PIECE_MISSING = Problem(
     "this rotated capture has gaps ({count}), the first of {length} between {before} and {after}, "
     "so a piece seems to be missing. Add it if you have it; `losses` lists the gaps",
 )
+SAME_RECORDING = Problem(
+    "same_recording",
+    "warning",
+    "{left} is the same recording, and was left out; to read that instead, --skip this one",
+)
 
 
 @dataclass
@@ -45,6 +51,8 @@ class Decoded:
     stated_clocks: list[dict[str, Any]] = field(default_factory=list)
     # The first and last raw time of each piece of a rotated capture.
     piece_times: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The raw time of each capture's first sample.
+    first_samples: dict[str, int] = field(default_factory=dict)
     stack_count: int = 0
 
 
@@ -65,6 +73,7 @@ def decode(
             log.report(UNREADABLE, source=stream.source, reason=why_unread(error))
     if not decoded.sources:
         raise failures[0]
+    _keep_one_of_each_recording(decoded, log)
     _name_loose_machines(decoded.sources)
     return decoded
 
@@ -104,6 +113,25 @@ def _report_gaps(pieces: Sequence[Piece], sink: "_CaptureSink") -> None:
             sink.emit("losses", times | {"_cause": MISSING_PIECE})
             length = format_latency(end - start)
             sink.report(PIECE_MISSING, before=before.source, after=after.source, length=length)
+
+
+def _keep_one_of_each_recording(decoded: Decoded, log: DiagnosticLog) -> None:
+    """A perf.data and its printed text would count each sample twice. They start in the same µs.
+
+    The text says less, unless it has the stacks that only perf can unwind.
+    """
+    starts: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+    for row in decoded.sources:
+        if first := decoded.first_samples.get(row["source"]):
+            starts[row["machine"], first // 1000][row["format"]] = row["source"]
+    not_unwound = {each.source for each in log if each.problem.code == "perf_not_unwound"}
+    for twins in starts.values():
+        if (binary := twins.get("perf")) and (text := twins.get("perf-script")):
+            kept, left = (text, binary) if binary in not_unwound else (binary, text)
+            decoded.sources = [row for row in decoded.sources if row["source"] != left]
+            decoded.stated_clocks = [row for row in decoded.stated_clocks if row["source"] != left]
+            log.forget(left)
+            log.report(SAME_RECORDING, source=kept, left=left)
 
 
 def _name_loose_machines(sources: list[dict[str, Any]]) -> None:
@@ -148,6 +176,8 @@ class _CaptureSink:
             buffers[table].append({**columns, "source": source}, name)
         for column in ("raw_ts", "_raw_end"):
             if extremes := _extremes(columns.get(column)):
+                if table == "samples":
+                    self._decoded.first_samples.setdefault(self._stream, extremes[0])
                 first, last = self._raw_ranges.get(name, extremes)
                 self._raw_ranges[name] = min(first, extremes[0]), max(last, extremes[1])
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tracekit.converters import CONVERTERS
-from tracekit.formats import ftrace, pcap, perf, spans, xentrace
+from tracekit.formats import ftrace, pcap, perf, perf_script, spans, xentrace
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter, WriteOptions
@@ -23,6 +23,7 @@ _READERS = (
     *pcap.READERS,
     *spans.READERS,
     *ftrace.READERS,
+    *perf_script.READERS,
 )
 
 

@@ -64,6 +64,8 @@ STACKS = Table(
         SYMBOL,
         Column("offset", UINT64, "The offset in the module's file; else the address itself"),
         Column("_build_id", TEXT, "The module's build id, in hex"),
+        Column("_file", TEXT, "The source file, where `perf script` printed it"),
+        Column("_line", INT32, "The line in that file"),
         *ORIGIN,
     ),
 )
