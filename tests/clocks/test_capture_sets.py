@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tracekit
-from tests.support.environment import CAPTURE_SETS, RECORDINGS
+from tests.support.environment import CAPTURE_SETS, RECORDINGS, shared
 from tests.support.scenes import Solved, recordings, transit_times
 from tests.support.truth import TRUTH_NS, Truth
 from tracekit.columns.arrow import is_in, to_numpy
@@ -229,3 +229,13 @@ def test_the_result_is_the_same_every_time():
     assert [(row["ts_at_from"], row["ns_per_tick"], row["error_ns"]) for row in again] == [
         (piece.ts_at_from, piece.ns_per_tick, piece.error_ns) for piece in pieces
     ]
+
+
+@pytest.mark.parametrize("name", ["quiet", "grpc"])
+def test_a_bridge_s_packets_agree_with_the_clock_that_perf_states(name):
+    """There the capture stamps a packet after its tracepoint."""
+    captures = recordings(shared(f"labs/linux/{name}/captures"))
+    perf, result = captures["host/perf.data.zst"], Solved(captures.values())
+    (piece,) = result.pieces(perf.source)
+    assert (piece.method, piece.error_ns < 10_000) == ("twins", True)
+    assert abs(piece.ts_at_from - piece.raw_from - perf.clock["wall_minus_raw_ns"]) < 10_000

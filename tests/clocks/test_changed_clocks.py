@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.environment import CAPTURE_SETS
 from tests.support.scenes import SERVER, Solved, recordings, skew, transit_times
 from tests.support.simulation import simulate, spinning_guest
-from tests.support.truth import Truth
+from tests.support.truth import TRUTH_NS, Truth
 from tracekit.columns.arrow import is_in, labels, to_numpy
 from tracekit.model.clocks import place
 
@@ -118,6 +118,17 @@ def test_a_layer_3_device_sends_no_link_header():
     after = Solved([sent, replace(perf, tables={"_net_events": events})])
     assert after.status(perf.source) == "aligned"
     assert moved_by(Solved([eth0, perf]), after, perf)[0].max() < 20_000
+
+
+def test_packets_that_are_stamped_after_their_tracepoints():
+    eth0, perf = (recordings("sample")[source] for source in (ETH0, "web/perf.data"))
+    received = eth0.where(lambda packets: is_in(packets["dst"], SERVER))
+    late = received.retimed(lambda raw: raw + 2_000 + 6_000 * (raw // 1000 % 10 == 0))
+    after, raw = Solved([late, perf]), perf.part(0.1, 0.9).times()
+    reading = Truth("sample").rows("web/clocks.csv")[-1]
+    true = raw + int(reading["realtime_ns"]) - int(reading["monotonic_ns"])
+    errors = np.abs(after.place(perf.source, raw) - true)
+    assert errors.max() - TRUTH_NS <= after.error_at(perf.source, raw).max() < 15_000
 
 
 def test_a_near_rival_between_the_same_gaps_is_the_same_fit():

@@ -1,7 +1,8 @@
 """A captured packet and its tracepoint on the same device are nearly one moment: method `twins`.
 
-The kernel stamps the packet first, in both directions. The tracepoint usually follows within
-microseconds but can be milliseconds late, so only the envelope of the lags says anything.
+The kernel stamps the packet first, except that one which arrives with no stamp, as on a bridge,
+gets it from the capture, just after. The lag is usually microseconds but can be milliseconds, so
+only the envelope of the lags says anything.
 """
 
 from collections import defaultdict
@@ -25,8 +26,8 @@ _WINDOWS_NS = (8e3, 100e3)
 _PROMPT_NS, _RUN = 10e3, 24
 # Chosen. On a busy machine, a third or more of the tracepoints come too late to be found.
 _LIMITS, _LEAST_MATCHED_SHARE = Acceptance(worst_ratio=0.45, lead=1.3), 0.35
-# Budgets: constraints from below and from above, devices tried, and packets held.
-_MOST_RUNS, _MOST_UPPER_BOUNDS, _MOST_DEVICES, _MOST_ROWS = 64, 2048, 6, 1 << 21
+# Budgets: runs and matches that become constraints, devices tried, and packets held.
+_MOST_RUNS, _MOST_BOUNDS, _MOST_DEVICES, _MOST_ROWS = 64, 2048, 6, 1 << 21
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _tie(state: SyncState, interface: _Interface, devices: list[_Device]) -> Non
     matches = [m for device in named or alike if (m := _match(interface, device, seeks_steps))]
     # The far end of a cable sees the same packets, but later one way and earlier the other.
     if matches := [m for m in matches if not is_loose or m.imbalance <= _PROMPT_NS + ROUNDING_NS]:
-        state.links.append(link := min(matches, key=lambda match: match.lag).link)
+        state.links.append(link := min(matches, key=lambda match: match.lag + match.imbalance).link)
         state.tracers.setdefault(link.b, set()).add(link.a)
         if is_loose:
             machine = state.machine_of(state.clocks[link.a])
@@ -166,23 +167,32 @@ def _gaps(traced: Events, window: float) -> Gaps:
 
 
 def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -> _Match | None:
-    """Bound the offset from above by every match, and from below by the promptest of each run."""
+    """Bound the offset on one side by every match, and on the other by each run's promptest."""
     packets, matched = _pair(fit, device.events, window)
-    if len(packets) < _RUN // 2:
-        return None
     traced, is_sent = device.events.times[matched], device.is_sent[matched]
     lags = traced - fit.line(packets)
-    runs = np.array_split(np.arange(len(lags)), np.clip(len(lags) // _RUN, 2, _MOST_RUNS))
-    promptest = np.array([run[lags[run].argmin()] for run in runs])
-    lag = float(np.median(lags) - np.median(lags[promptest]))
-    earliest = traced[promptest] - _PROMPT_NS - lag - np.ptp(lags[promptest])
-    prompt = lags <= np.quantile(lags, min(1.0, _MOST_UPPER_BOUNDS / len(lags)))
-    prompt[promptest] = True
-    a_ns, b_ns = np.r_[earliest, traced[prompt]], np.r_[packets[promptest], packets[prompt]]
-    a_first = np.arange(len(a_ns)) < len(runs)
-    link = Link("twins", device.clock.name, interface.clock.name, a_ns, b_ns, a_first)
+    # Delays have a floor and a tail, which shows whether a received packet was stamped last.
+    low, middle, high = np.quantile(lags[~is_sent] if not is_sent.all() else 0, [0.01, 0.5, 0.99])
+    signs = np.where(is_sent | (middle - low <= 2 * (high - middle) + ROUNDING_NS), 1, -1)
+    links, delay = [], 0.0
+    for sign, rows in by_key(signs):
+        if len(rows) < _RUN // 2:
+            continue
+        delays = sign * lags[rows]
+        runs = np.array_split(np.arange(len(rows)), np.clip(len(rows) // _RUN, 2, _MOST_RUNS))
+        promptest = np.array([run[delays[run].argmin()] for run in runs])
+        delay = float(np.median(delays) - np.median(delays[promptest]))
+        farthest = traced[rows[promptest]] - sign * (_PROMPT_NS + delay + np.ptp(delays[promptest]))
+        prompt = delays <= np.quantile(delays, min(1.0, _MOST_BOUNDS / len(rows)))
+        prompt[promptest] = True
+        a_ns, b_ns = (
+            np.r_[farthest, traced[rows[prompt]]],
+            packets[np.r_[rows[promptest], rows[prompt]]],
+        )
+        a_first = (np.arange(len(a_ns)) < len(runs)) == (sign > 0)
+        links.append(Link("twins", device.clock.name, interface.clock.name, a_ns, b_ns, a_first))
     floors = [np.quantile(some, 0.1) for some in (lags[is_sent], lags[~is_sent]) if len(some)]
-    return _Match(link, lag, float(np.ptp(floors)))
+    return _Match(Link.joined(links), delay, float(np.ptp(floors))) if links else None
 
 
 def _pair(fit: Fit, traced: Events, window: float) -> tuple[Floats, Array]:
