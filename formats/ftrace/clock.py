@@ -19,6 +19,8 @@ _CLOCKS = {
     "mono_raw": StatedClock("monotonic_raw"),
     "boot": StatedClock("boottime"),
     "tai": StatedClock("tai"),
+    # Old files, and those of `trace-cmd split`, name no clock.
+    "unstated": StatedClock("unknown"),
     # Jiffies, in the hundredths of a second that user space sees.
     "uptime": StatedClock("unknown", 1e7),
     # The time base of every POWER processor since POWER6 runs at 512 MHz.

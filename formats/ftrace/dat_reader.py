@@ -17,7 +17,7 @@ from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.groups import distinct, rows_by_key
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import Fields, join, take
-from tracekit.columns.strings import Names, name_values
+from tracekit.columns.strings import Names
 from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.interning import decode_name
@@ -26,6 +26,7 @@ from tracekit.formats.ftrace import problems
 from tracekit.formats.ftrace.header import Header
 from tracekit.formats.ftrace.layouts import Option
 from tracekit.formats.ftrace.pages import Pages, unpack, windows
+from tracekit.formats.ftrace.printk import FORMAT_FIELDS, Messages
 from tracekit.formats.ftrace.session import (
     KERNEL,
     KERNEL_STACK,
@@ -47,8 +48,6 @@ from tracekit.model.reading import Capture, Columns, Sink
 _TYPES = 1 << 16
 # The fields that the kernel's tracepoints print with `%ps`, if they print any so.
 _FUNCTION_FIELDS = ("ip", "parent_ip", "func", "function", "location", "call_site", "caller")
-# The fields of `trace_printk` and `trace_puts` that point to a constant string.
-_STRING_FIELDS = {"ftrace:bprint": "fmt", "ftrace:bputs": "str"}
 
 
 def read(capture: Capture, sink: Sink) -> None:
@@ -183,27 +182,25 @@ class _Reading:
         return decoded
 
     def _names(self, hits: Hits) -> dict[str, Callable[[], pa.Array]]:
-        """Add `FIELD_name` for each field that points to a function or a constant string."""
-        tracepoint, names = hits.tracepoint, {}
+        """Add `FIELD_name` for each field that points to a function, and a message's `text`."""
+        tracepoint = hits.tracepoint
+        names: dict[str, Callable[[], pa.Array]] = {}
 
         def function(field: str) -> pa.Array:
             return self._symbols(hits.integers(field).view(np.uint64), hits.rows["time"])
-
-        def string(field: str) -> pa.Array:
-            return name_values(hits.integers(field).view(np.uint64), self._strings.get)
 
         if re.search(r"%p[sSfF]", tracepoint.print_format):
             for field in filter(tracepoint.fields.__contains__, _FUNCTION_FIELDS):
                 if tracepoint.fields[field].shape == "number":
                     names[f"{field}_name"] = partial(function, field)
-        if pointer := _STRING_FIELDS.get(tracepoint.name):
-            names[f"{pointer}_name"] = partial(string, pointer)
-        return dict(names)
+        if tracepoint.name in FORMAT_FIELDS:
+            names["text"] = partial(self._messages.of, hits)
+        return names
 
     @cached_property
-    def _strings(self) -> dict[int, str]:
-        listed = re.findall(rb'^0x([0-9a-f]+) : "(.*)"$', self._header.text(Option.PRINTK), re.M)
-        return {int(address, 16): decode_name(text) for address, text in listed}
+    def _messages(self) -> Messages:
+        header = self._header
+        return Messages(header.text(Option.PRINTK), header.long_size, header.big_endian)
 
     def _losses(self, pages: Fields) -> Fields:
         """A gap reaches from its stream's last event before it to the first one after it.

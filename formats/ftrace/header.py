@@ -146,7 +146,7 @@ class Header:
         places = self.read(c.Array(cpus, layouts.V6_CPU), offset, "the list of CPUs")
         clocks = self._file.read(offset + cpus * size_of(layouts.V6_CPU), 128)
         chosen = re.search(rb"\[([\w-]+)\]", clocks) if self._options[Option.TRACE_CLOCK] else None
-        clock = decode_name(chosen[1]) if chosen else "local"
+        clock = decode_name(chosen[1]) if chosen else "unstated"
         for cpu, place in enumerate(places):
             self._add(Stream(name, clock, cpu, place.offset, place.size, self._page_size), offset)
 

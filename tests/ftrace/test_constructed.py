@@ -180,8 +180,26 @@ def test_stacks_and_functions_are_named_from_the_files_own_symbols(tmp_path, lon
         callers = file.pack("12L", *(base + 256 * n + 1 for n in range(12)))
         file.event(time + 1, stack, file.pack("i", 11) + bytes(long - 4) + callers)
     trace = tracekit.load(file.write(tmp_path / "trace.dat"))
-    assert columns(trace, "ftrace.ftrace__bputs", "ip_name", "str_name") == [("f1", "hello\\n")] * 2
+    assert columns(trace, "ftrace.ftrace__bputs", "ip_name", "text") == [("f1", "hello")] * 2
     assert list(stacks_of(trace, "symbol").values()) == [[(f"f{n}",) for n in range(11)]]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_trace_printk_is_formatted_as_trace_cmd_does(tmp_path, machine):
+    file = DatFile(*machine)
+    long, expected = file.long, "n=-5  eth0 100% 0x00ff 18446744073709551615 7"
+    file.printk = '0x1000 : "n=%d %5s 100%% 0x%04x %llu %lu\\n"\n'
+    fields = [("unsigned long ip", 8, long, 0), ("const char * fmt", 8 + long, long, 0)]
+    kind = file.tracepoint(
+        "ftrace:bprint",
+        [*fields, ("u32 buf[]", 8 + 2 * long, 0, 0)],
+        '"%ps: %s", (void *)REC->ip, REC->fmt',
+    )
+    file.event(10, kind, file.pack("LLi8sIQL", 1, 0x1000, -5, b"eth0", 255, 2**64 - 1, 7))
+    file.event(20, kind, file.pack("LL", 1, 0x2000))
+    path = file.write(tmp_path / "trace.dat")
+    assert columns(tracekit.load(path), "ftrace.ftrace__bprint", "text") == [(expected,), (None,)]
+    assert expected in run_peer("trace-cmd", "report", path)
 
 
 def many_pages(path, *form):

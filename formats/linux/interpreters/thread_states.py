@@ -18,7 +18,7 @@ MISSING_SWITCHES = Problem(
     "perf_missing_switches",
     "info",
     "{count} thread states have no recorded end and are marked `lost`; "
-    "record with `-a` or `--switch-events` to see every switch",
+    "record all threads (with perf, `-a` or `--switch-events`) to see every switch",
 )
 
 SWITCH = "sched:sched_switch"
