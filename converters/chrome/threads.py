@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from tracekit.columns.arrow import Array, is_in, is_valid, labels, nullable, to_numpy
 from tracekit.columns.strings import map_to_ids
+from tracekit.converters.timeline.applications import ProcessTracks
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Samples, Shape, Slices, Threads, ThreadStates
 from tracekit.converters.timeline.threads import runs
@@ -33,7 +34,7 @@ def as_slices(canvas: Canvas, shapes: Iterable[Shape]) -> Iterator[Shape]:
 
 class _ThreadTracks:
     def __init__(self, canvas: Canvas) -> None:
-        self._canvas = canvas
+        self._canvas, self._processes = canvas, ProcessTracks(canvas)
         self._names: dict[tuple[str, int], str] = {}
 
     def learn_names(self, threads: Threads) -> None:
@@ -51,6 +52,9 @@ class _ThreadTracks:
             if tid is not None:
                 name = f"{self._names.get((machine, tid), 'thread')} [{tid}]"
             title = f"{name} {event} samples" if event else name
+            if process := self._processes.group_of_thread(machine, tid):
+                title = title if event else f"{name} states"
+                return tracks.get(process, title, Section.THREADS, tid or 0)
             return tracks.get(group, title, Section.THREADS, tid or 0)
 
         return map_to_ids(track, tids)

@@ -6,12 +6,13 @@ Every event starts with a comma, so that batches can follow one another in any n
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.columns.arrow import Array, nullable
 from tracekit.columns.strings import joined, map_to_text
 from tracekit.converters.chrome import json_text
 from tracekit.converters.chrome.json_text import dumps, integers, microseconds, only
-from tracekit.converters.timeline.shapes import Counters, Slices
+from tracekit.converters.timeline.shapes import ENDLESS, Counters, Slices, list_items
 from tracekit.converters.timeline.tracks import TOP, Track, Tracks
 
 
@@ -20,17 +21,29 @@ def slice_events(slices: Slices, tracks: Tracks, origin: int) -> pa.Array:
     phase: pa.Array | str = '"i"'
     if slices.dur is not None:
         phase = only(slices.dur >= 0, joined('"X","dur":', microseconds(slices.dur)))
-        phase = phase.fill_null('"i"')
-    head = f',\n{{"cat":{dumps(slices.category)},"name":'
-    parts = [head, json_text.strings(slices.name), ',"ph":', phase, place]
+        phase = only(slices.dur != ENDLESS, phase.fill_null('"i"')).fill_null('"B"')
+    category = slices.category
+    parts = [
+        ',\n{"cat":',
+        dumps(category) if isinstance(category, str) else json_text.strings(category),
+    ]
+    parts += [',"name":', json_text.strings(slices.name), ',"ph":', phase, place]
+    if slices.json_arguments is not None:
+        parts.append(joined(',"args":', json_text.objects(slices.json_arguments)).fill_null(""))
     if given := {
         k: column for k, column in slices.arguments.items() if column.null_count < len(column)
     }:
         parts += [',"args":{', json_text.members(given), "}"]
     events = [joined(*parts, "}")]
     for ids, end in ((slices.arrow_out, '"s"'), (slices.arrow_in, '"f","bp":"e"')):
-        if ids is not None:
-            head = f',\n{{"cat":"arrow","name":"arrow","ph":{end},"id":'
+        head = f',\n{{"cat":"arrow","name":"arrow","ph":{end},"id":'
+        if isinstance(ids, pa.ListArray):
+            bounds, items = list_items(ids)
+            places = place.take(ids.value_parent_indices())
+            arrows = joined(head, items.cast(place.type), places, "}")
+            lists = pa.LargeListArray.from_arrays(nullable(bounds), arrows)
+            events.append(pc.binary_join(lists, pa.scalar("", place.type)))
+        elif ids is not None:
             events.append(joined(head, only(ids != 0, integers(ids)), place, "}").fill_null(""))
     # Each arrow follows its own slice, because it binds to the one opened last.
     return joined(*events) if len(events) > 1 else events[0]

@@ -1,6 +1,5 @@
 """Write the timeline as Chrome JSON."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.parallel import ordered_map
-from tracekit.converters.chrome.json_text import concatenated
+from tracekit.converters.chrome.json_text import concatenated, dumps
 from tracekit.converters.chrome.threads import as_slices
 from tracekit.converters.chrome.trace_events import counter_events, metadata_events, slice_events
 from tracekit.converters.timeline.canvas import Canvas
@@ -45,14 +44,16 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
             return slice_events(shape, canvas.tracks, canvas.start)
         return counter_events(shape, canvas.tracks, canvas.start)
 
-    output.write(b'{"traceEvents":[')
+    # This comes first, so that the start of the file tells that it is ours.
+    about = {"generator": "tracekit", "origin_ns": str(canvas.start)}
+    about_text = dumps(about | {"origin_is_unix_time": canvas.is_unix_time})
+    output.write(f'{{"otherData":{about_text},"traceEvents":['.encode())
     first_byte = len(",")
     for events in ordered_map(encode, batches()):
         output.write(concatenated(events)[first_byte:])
         first_byte = 0
     output.write(metadata_events(tracks, canvas.tracks)[first_byte:])
-    origin = {"origin_ns": str(canvas.start), "origin_is_unix_time": canvas.is_unix_time}
-    output.write(f'\n],"otherData":{json.dumps(origin)}}}\n'.encode())
+    output.write(b"\n]}\n")
 
 
 def _in_parts(slices: Slices) -> Iterator[Slices]:

@@ -12,7 +12,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from tracekit.converters.otlp.rows import span_rows
 from tracekit.errors import TracekitError
-from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES
+from tracekit.model.catalog.spans import EXPORT_MARK, SPAN_KINDS, SPAN_STATUSES
 from tracekit.model.diagnostics import Problem
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
@@ -51,11 +51,17 @@ def _documents(tables: Tables, output: Output) -> Iterator[Any]:
             "there are no spans to write as OTLP; they come from span files, and from captures of "
             "HTTP, DNS or TLS"
         )
+    is_first = True
     for batch in span_rows(tables):
         for start in range(0, len(batch), _SPANS_PER_DOCUMENT):
             rows = batch.slice(start, _SPANS_PER_DOCUMENT).to_pylist()
             output.report(BEFORE_1970, sum((row["ts"] or 0) < 0 for row in rows))
-            yield _document(rows)
+            document = _document(rows)
+            if is_first:
+                scope = document.resource_spans[0].scope_spans[0].scope
+                _set_attributes(scope.attributes, {EXPORT_MARK: True})
+            is_first = False
+            yield document
 
 
 def _document(rows: list[_Row]) -> Any:

@@ -1,7 +1,7 @@
 """Each machine's own processes, scheduling and samples, kept apart by `machine_id`."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -43,6 +43,11 @@ class MachineWriter:
             if shape.event not in self._profiles:
                 self._profiles[shape.event] = SampleWriter(self._new_sequence(), self._origin)
             yield self._profiles[shape.event].add(shape)
+
+    @cached_property
+    def track_header(self) -> Fields:
+        """What starts each packet of its processes' tracks."""
+        return self._new_sequence()
 
     def finish(self) -> list[memoryview]:
         return self._scheduler.finish()

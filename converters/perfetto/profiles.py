@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, is_in, to_numpy
-from tracekit.columns.groups import distinct
+from tracekit.columns.groups import RunningSums
 from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import (
     STATE_CLEARED,
@@ -35,22 +35,12 @@ class SampleWriter:
     def __init__(self, header: Fields, origin: int) -> None:
         self._header = header
         self._origin = origin
-        self._totals: dict[int, int] = {}
+        self._totals = RunningSums()
 
     def add(self, samples: Samples) -> Job:
-        cpu = to_numpy(samples.rows["cpu"], 0)
-        return partial(self._encode, samples, cpu, self._counts(cpu, samples.rows["period"]))
-
-    def _counts(self, cpu: Array, period: pa.Array) -> Int64s:
-        """Return the reading of each sample's counter: the sum of periods so far on its CPU."""
-        groups, firsts = distinct(cpu)
-        periods, counts = to_numpy(period, 1), np.empty(len(cpu), np.int64)
-        order = np.argsort(groups, kind="stable")
-        parts = np.split(order, np.cumsum(np.bincount(groups))[:-1])
-        for number, rows in zip(cpu[firsts].tolist(), parts, strict=True):
-            counts[rows] = np.cumsum(periods[rows]) + self._totals.get(number, 0)
-            self._totals[number] = int(counts[rows[-1]])
-        return counts
+        cpu, periods = to_numpy(samples.rows["cpu"], 0), to_numpy(samples.rows["period"], 1)
+        # A sample's counter reads the sum of the periods so far on its CPU.
+        return partial(self._encode, samples, cpu, self._totals.add(cpu, periods))
 
     def _encode(self, samples: Samples, cpu: Array, counts: Int64s) -> list[memoryview]:
         rows = samples.rows

@@ -1,9 +1,12 @@
-"""Tracks, slices and counters. All are on the default machine, since arrows cannot leave one.
+"""Tracks, slices and counters.
+
+Arrows cannot leave a machine, so all are on the default one, but for those of a process.
 
 Each batch clears the sequence's state and interns its own strings. Batches can therefore be
 encoded in parallel, and nothing grows with the length of the trace.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +16,21 @@ from tracekit.columns.arrow import Array, Int64s, is_valid
 from tracekit.columns.groups import unmasked
 from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
-from tracekit.converters.protobuf.columns import Fields, Repeated, When
+from tracekit.converters.protobuf.columns import Fields, Repeated, Value, When
 from tracekit.converters.timeline.shapes import (
+    ENDLESS,
     ArgumentKind,
     Colour,
     Counters,
-    NewTracks,
     Slices,
     classify,
     list_items,
 )
-from tracekit.converters.timeline.tracks import TOP
+from tracekit.converters.timeline.tracks import TOP, Track
 
 SEQUENCE = 1
+# What each packet on the default machine starts with.
+HEADER: Fields = {"trusted_packet_sequence_id": SEQUENCE}
 
 # A trace cannot name a colour, but the UI derives one from a hash of `correlation_id`. These ids
 # hash to our colours in Perfetto v52. With another hash they would still tell slices apart.
@@ -53,39 +58,63 @@ _NUMBER_FIELDS = {
 }
 
 
-def encode_tracks(new: NewTracks) -> list[memoryview]:
+def encode_tracks(tracks: Sequence[Track], header: Fields) -> list[memoryview]:
+    tasks = [_task(track, header) for track in tracks if track.task]
+    if not (tracks := [track for track in tracks if not track.task]):
+        return tasks
+
     def column(attribute: str) -> Array:
-        return np.array([getattr(track, attribute) for track in new.tracks])
+        return np.array([getattr(track, attribute) for track in tracks])
 
     descriptor = {
         "uuid": column("id"),
         "parent_uuid": When(column("parent") != TOP, column("parent")),
-        "name": pa.array([track.name for track in new.tracks], pa.string()),
+        "name": pa.array([track.name for track in tracks], pa.string()),
         "sibling_order_rank": column("rank"),
         "child_ordering": When(~column("is_counter"), "EXPLICIT"),
         "counter": When(column("is_counter"), {}),
     }
-    return [packets(_packet(None, track_descriptor=descriptor), len(new.tracks))]
+    return [*tasks, packets(_packet(header, None, track_descriptor=descriptor), len(tracks))]
 
 
-def encode_counters(counters: Counters, origin: int) -> list[memoryview]:
+def _task(track: Track, header: Fields) -> memoryview:
+    """Describe a process or a thread. Perfetto joins it with the kernel's of the same id."""
+    assert track.task is not None
+    pid, tid, name = track.task
+    task: Fields = {"thread": {"pid": pid, "tid": tid, "thread_name": name}}
+    if tid is None:
+        task = {"process": {"pid": pid, "process_name": f"{track.machine}: {name}"}}
+    return packets(_packet(header, None, track_descriptor={"uuid": track.id, **task}))
+
+
+def encode_counters(counters: Counters, origin: int, header: Fields) -> list[memoryview]:
     event = {
         "type": "TYPE_COUNTER",
         "track_uuid": counters.track,
         "double_counter_value": counters.value,
     }
-    return [packets(_packet(counters.ts - origin, track_event=event), len(counters.ts))]
+    return [packets(_packet(header, counters.ts - origin, track_event=event), len(counters.ts))]
 
 
-def encode_slices(slices: Slices, origin: int) -> list[memoryview]:
+def encode_slices(slices: Slices, origin: int, header: Fields) -> list[memoryview]:
     ts = slices.ts - origin
     name_codes, names = used_text(slices.name)
+    category_ids: Value
+    categories: Value
+    if isinstance(slices.category, str):
+        category_ids, categories = 1, {"iid": 1, "name": slices.category}
+    else:
+        codes, texts = used_text(slices.category)
+        category_ids, categories = (
+            When(is_valid(slices.category), codes + 1),
+            interned_text("name", texts),
+        )
     annotations = _Annotations(slices)
     usual_track = int(slices.track[0])
     track = When(slices.track != usual_track, slices.track)
     begin: dict[str, Any] = {
         "type": "TYPE_INSTANT",
-        "category_iids": 1,
+        "category_iids": category_ids,
         "name_iid": name_codes + 1,
         "track_uuid": track,
         "correlation_id": None if slices.colour is None else _CORRELATION_IDS.take(slices.colour),
@@ -93,18 +122,21 @@ def encode_slices(slices: Slices, origin: int) -> list[memoryview]:
         "terminating_flow_ids": _arrows(slices.arrow_in),
         "debug_annotations": annotations.values,
     }
-    row: list[Any] = [_packet(ts, track_event=begin)]
+    row: list[Any] = [_packet(header, ts, track_event=begin)]
     if slices.dur is not None:
         lasts = slices.dur >= 0
         begin["type"] = [When(lasts, "TYPE_SLICE_BEGIN"), When(~lasts, "TYPE_INSTANT")]
         end = {"type": "TYPE_SLICE_END", "track_uuid": track}
-        row.append(When(lasts, _packet(ts + slices.dur, track_event=end)))
+        row.append(
+            When(lasts & (slices.dur != ENDLESS), _packet(header, ts + slices.dur, track_event=end))
+        )
     state = _packet(
+        header,
         None,
         sequence_flags=STATE_CLEARED,
         trace_packet_defaults={"track_event_defaults": {"track_uuid": usual_track}},
         interned_data={
-            "event_categories": {"iid": 1, "name": slices.category},
+            "event_categories": categories,
             "event_names": interned_text("name", names),
             **annotations.interned(),
         },
@@ -112,11 +144,13 @@ def encode_slices(slices: Slices, origin: int) -> list[memoryview]:
     return [packets(state), packets(row, len(ts))]
 
 
-def _packet(ts: Int64s | None, **fields: Any) -> Fields:
-    return {"timestamp": ts, "trusted_packet_sequence_id": SEQUENCE, **fields}
+def _packet(header: Fields, ts: Int64s | None, **fields: Any) -> Fields:
+    return {"timestamp": ts, **header, **fields}
 
 
-def _arrows(ids: Int64s | None) -> When | None:
+def _arrows(ids: Int64s | pa.ListArray | None) -> When | Repeated | None:
+    if isinstance(ids, pa.ListArray):
+        return Repeated(*list_items(ids))
     return None if ids is None else When(ids != 0, ids)
 
 
@@ -132,6 +166,10 @@ class _Annotations:
                 self._keys.append(key)
                 value = {"name_iid": len(self._keys), **self._value(column)}
                 self.values.append(When(is_valid(column), value) if column.null_count else value)
+        if (objects := slices.json_arguments) is not None:
+            self._keys.append("args")
+            value = {"name_iid": len(self._keys), "legacy_json_value": objects}
+            self.values.append(When(is_valid(objects), value))
 
     def interned(self) -> Fields:
         return {

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, groupby
+from operator import attrgetter
 
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     BUILTIN_CLOCK_BOOTTIME,
@@ -13,6 +14,7 @@ from tracekit.columns.parallel import consume_behind, ordered_map
 from tracekit.converters.perfetto import track_events
 from tracekit.converters.perfetto.machines import MachineWriter
 from tracekit.converters.perfetto.packets import Job, packets
+from tracekit.converters.protobuf.columns import Fields
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
 from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
@@ -59,18 +61,28 @@ def _clock_snapshot(canvas: Canvas, origin: int) -> memoryview:
 def _jobs(canvas: Canvas, shapes: Iterable[Shape], origin: int) -> Iterator[Job]:
     machines: dict[str, MachineWriter] = {}
     sequences = count(track_events.SEQUENCE + 1)
+
+    def start(name: str | None) -> Iterator[Job]:
+        if name is not None and name not in machines:
+            machines[name] = MachineWriter(canvas, name, len(machines), sequences, origin)
+            yield machines[name].start
+
+    def header(name: str | None) -> Fields:
+        return track_events.HEADER if name is None else machines[name].track_header
+
     for shape in arranged(canvas.tracks, shapes):
         if isinstance(shape, NewTracks):
-            yield partial(track_events.encode_tracks, shape)
+            for name, tracks in groupby(shape.tracks, attrgetter("machine")):
+                yield from start(name)
+                yield partial(track_events.encode_tracks, list(tracks), header(name))
         elif isinstance(shape, Slices):
-            yield partial(track_events.encode_slices, shape, origin)
+            own = header(canvas.tracks[int(shape.track[0])].machine)
+            yield partial(track_events.encode_slices, shape, origin, own)
         elif isinstance(shape, Counters):
-            yield partial(track_events.encode_counters, shape, origin)
+            own = header(canvas.tracks[int(shape.track[0])].machine)
+            yield partial(track_events.encode_counters, shape, origin, own)
         else:
-            name = shape.machine
-            if name not in machines:
-                machines[name] = MachineWriter(canvas, name, len(machines), sequences, origin)
-                yield machines[name].start
-            yield from machines[name].add(shape)
+            yield from start(shape.machine)
+            yield from machines[shape.machine].add(shape)
     for machine in machines.values():
         yield machine.finish

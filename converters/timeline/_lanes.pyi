@@ -1,4 +1,4 @@
-from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s, Mask
 
 def unused(count: int) -> Int64s:
     """Return the state of `count` empty lanes. A track's id is also that of its first lane."""
@@ -22,3 +22,15 @@ def assign(
     `child_ends` is the scratch space for that, and starts as a copy of `ts`. If a row fits no
     lane, return it and its track's last lane: `link` another, and call again from that row.
     """
+
+def nest(lanes: Int64s, slices: Int64s, below: Int64s, row: int) -> tuple[int, int] | None:
+    """Replace each slice's track with its lane, from `row` on, and return as `assign` does.
+
+    `slices` has four rows: track, start, end and stack. `below` gets the slice that each is in.
+    """
+
+def empty_stacks(lanes: Int64s) -> None:
+    """Forget the nested slices of every lane."""
+
+def still_open(lanes: Int64s, below: Int64s) -> Mask:
+    """Mark the slices that `nest` has not seen end."""

@@ -33,6 +33,7 @@ class Canvas:
         self.first_ts: dict[str, int] = {
             row["source"]: row["_first_ts"] for row in sources if row["_first_ts"] is not None
         }
+        self.applications = [name for name in self.machine_of if tables.has_rows("_tracks", name)]
         # A whole second, no later than anything that is drawn.
         self.start = min(self.first_ts.values(), default=0) // SECOND * SECOND
         self.is_unix_time = any(
@@ -52,8 +53,12 @@ class Canvas:
                 yield batch
 
     def by_source(self, table: str, columns: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
-        """Like `batches`, for a decoded table: one source after the other, earliest first."""
-        for source in sorted(self.machine_of, key=lambda name: self.first_ts.get(name, 0)):
+        """Like `batches`, for a decoded table: one source after the other, earliest first.
+
+        Applications' traces are left out, as they have a layer of their own.
+        """
+        others = (source for source in self.machine_of if source not in self.applications)
+        for source in sorted(others, key=lambda name: self.first_ts.get(name, 0)):
             for batch in self.batches(table, columns, source):
                 yield source, batch
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from tracekit.columns.rows import NEVER
 from tracekit.converters.timeline import (
+    applications,
     events,
     intervals,
     journeys,
@@ -17,7 +19,7 @@ from tracekit.converters.timeline import (
     waits,
 )
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.shapes import NewTracks, Shape, Slices
+from tracekit.converters.timeline.shapes import ENDLESS, NewTracks, Shape, Slices
 from tracekit.converters.timeline.tracks import Tracks
 
 Layer = Callable[[Canvas], Iterator[Shape]]
@@ -29,6 +31,7 @@ LAYERS: tuple[Layer, ...] = (
     intervals.draw_slices,
     intervals.draw_losses,
     spans.draw,
+    applications.draw,
     journeys.draw_exchanges,
     journeys.draw_hops,
     waits.draw_waits,
@@ -56,6 +59,10 @@ def arranged(tracks: Tracks, shapes: Iterable[Shape]) -> Iterator[Shape]:
 def _in_lanes(tracks: Tracks, slices: Slices) -> Slices:
     if slices.dur is None:
         return slices
+    if slices.stack is not None:
+        ends = np.where(slices.dur == ENDLESS, NEVER, slices.ts + slices.dur)
+        lanes = tracks.nested_lanes(slices.track, slices.ts, ends, slices.stack)
+        return replace(slices, track=lanes)
     if slices.parent is not None:
         slices = slices.take(np.lexsort((-slices.dur, slices.ts)))
     elif (slices.ts[1:] < slices.ts[:-1]).any():

@@ -42,11 +42,15 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         )
         yield Slices("packet", track, to_numpy(rows["ts"]), None, _names(rows), arguments)
     for source, rows in canvas.by_source("counters", ["track", "value"]):
-        finite = is_valid(rows["value"]) & np.isfinite(to_numpy(rows["value"]))
-        canvas.report(NOT_A_NUMBER, len(rows) - int(finite.sum()))
-        if len(rows := filtered(rows, finite)):
+        if len(rows := finite_counters(canvas, rows)):
             track = map_to_ids(partial(_counter_track, canvas, places, source), rows["track"])
             yield Counters(track, to_numpy(rows["ts"]), to_numpy(rows["value"]))
+
+
+def finite_counters(canvas: Canvas, rows: pa.RecordBatch) -> pa.RecordBatch:
+    finite = is_valid(rows["value"]) & np.isfinite(to_numpy(rows["value"]))
+    canvas.report(NOT_A_NUMBER, len(rows) - int(finite.sum()))
+    return filtered(rows, finite)
 
 
 def _packet_track(canvas: Canvas, places: _Places, source: str, interface: str | None) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.columns.intervals import FOREVER
 from tracekit.columns.strings import in_hex
 from tracekit.converters.timeline.tracks import Track
 
@@ -30,6 +31,7 @@ class Colour(IntEnum):
 
 # The colours that only tell things apart. The rest mean working, waiting, resting and wrong.
 NEUTRAL_COLOURS = int(Colour.GREEN)
+ENDLESS = FOREVER
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class NewTracks:
 class Slices:
     """Named intervals, which may overlap. A row whose `dur` is negative or None is an instant."""
 
-    category: str
+    category: str | pa.Array
     track: Array
     ts: Int64s
     dur: Int64s | None
@@ -55,8 +57,14 @@ class Slices:
     # The row of this batch to nest in, if it is on the same track and encloses this one; or -1.
     parent: Int64s | None = None
     # An arrow's id is unique in the trace, and 0 is none. It must not point back in time.
-    arrow_out: Int64s | None = None
-    arrow_in: Int64s | None = None
+    # A column of lists gives each row any number of arrows.
+    arrow_out: Int64s | pa.ListArray | None = None
+    arrow_in: Int64s | pa.ListArray | None = None
+    # With this, rows nest by their times in others of the same value, also across batches. They
+    # must then come by start, the longest first. One whose `dur` is `ENDLESS` has no end.
+    stack: Int64s | None = None
+    # Each row's arguments as a JSON object, in place of `arguments`.
+    json_arguments: pa.Array | None = None
 
     def take(self, rows: Int64s) -> "Slices":
         """Reorder the rows. If `parent` is None, `rows` may also leave some out."""

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from tracekit.formats.binary.json_objects import Objects
+
 # One item is held whole, and takes about ten times this as Python objects.
 MAX_ITEM_BYTES = 64 << 20
 
@@ -120,6 +122,24 @@ class JsonText:
                 if end < len(self._text) or not self._read_more():
                     self._at = min(end, len(self._text))
                     return value
+
+    def objects(self) -> Objects:
+        """Read the next objects of an array as columns: all that are at hand, and at least one."""
+        while True:
+            data = self._text[self._at :].encode()
+            found = Objects(data)
+            if len(found):
+                self._at += len(data[: found.size].decode())
+                return found
+            if found.sound_size < len(data) - _LONGEST_CUT_TOKEN:
+                raise json.JSONDecodeError("an event is malformed", "", 0)
+            if not self._read_more():
+                raise json.JSONDecodeError("the file ends inside an event", "", 0)
+
+    def skip_to(self, pattern: re.Pattern[str]) -> None:
+        """Move on by at least one character, to where `pattern` matches or the file ends."""
+        self._at = min(self._at + 1, len(self._text))
+        self._seek(pattern)
 
     def skip_to_document(self) -> None:
         self._at = max(self._at, self._document_at + 1)

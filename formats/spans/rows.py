@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tracekit.formats.spans import problems
-from tracekit.model.catalog.spans import SPAN_KINDS, SPAN_STATUSES, SPANS
+from tracekit.model.catalog.spans import EXPORT_MARK, SPAN_KINDS, SPAN_STATUSES, SPANS
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.reading import Sink
@@ -69,7 +69,11 @@ class Origin:
         others = dict(resource)
         self.service = text(others.pop("service.name", None))
         self.resource = _to_json(others) if others else None
-        scope = {key: value for key, value in (scope or {}).items() if value}
+        stated = dict(scope or {})
+        stated["attributes"] = {
+            key: value for key, value in stated.get("attributes", {}).items() if key != EXPORT_MARK
+        }
+        scope = {key: value for key, value in stated.items() if value}
         self.scope = _to_json(scope) if scope else None
         host = next((others[key] for key in _HOST_KEYS if others.get(key)), None)
         self.clock = (self.service or "unknown") + (f"@{host}" if host else "")

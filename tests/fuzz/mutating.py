@@ -25,6 +25,8 @@ SHARED_FAMILIES = {
     "perf-script": ["labs/linux/formats/perf-script.txt"],
     "xentrace": ["captures/extras/xentrace-*/xentrace.bin"],
     "spans": ["corpus/spans/*.json", "corpus/spans/*.jsonl"],
+    "chrome": ["labs/wire/apps/*.json", "labs/wire/apps/merged/server.json"],
+    "perfetto": ["labs/wire/apps/*.pftrace"],
 }
 
 

@@ -23,6 +23,7 @@ _PLACES = {
     "xentrace_chunk_records": "tracekit.formats.xentrace.merging.CHUNK_RECORDS",
     "xentrace_buffer_bytes": "tracekit.formats.xentrace.merging.BUFFER_BYTES",
     "batch_characters": "tracekit.formats.binary.text._BATCH_CHARACTERS",
+    "perfetto_chunk_bytes": "tracekit.formats.perfetto.framing._CHUNK_BYTES",
     "json_read_bytes": "tracekit.formats.binary.json_items._READ_BYTES",
     "json_item_bytes": "tracekit.formats.binary.json_items.MAX_ITEM_BYTES",
     # Memory and cores

@@ -189,9 +189,10 @@ def test_a_busy_port_is_reported_before_any_input_is_read():
         assert f"port {port} is in use" in refused("missing.pcap", status=1, port=port)
 
 
-def test_usage_errors(converted):
-    assert "already converted" in refused(converted, "--slowest", 3, status=2)
-    assert "already converted" in refused(PCAP, converted, status=2)
+def test_usage_errors(converted, tmp_path):
+    tracekit.load(PCAP).write(ours := tmp_path / "ours.json")
+    assert "already converted" in refused(ours, "--slowest", 3, status=2)
+    assert "already converted" in refused(PCAP, ours, status=2)
     assert "http://" in refused(converted, status=2, ui="perfetto")
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tracekit.cli.terminal import print_warnings
+from tracekit.cli.terminal import print_ignored, print_warnings
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog
 from tracekit.model.options import DECODING_OPTIONS, KeptEvents
@@ -122,6 +122,7 @@ class TraceFlags:
 
         def review(unwritten: DiagnosticLog) -> None:
             progress.end()
+            print_ignored(trace.log)
             self.warn([*trace.log, *unwritten])
 
         return review

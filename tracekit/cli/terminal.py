@@ -6,7 +6,9 @@ from numbers import Number
 from unicodedata import east_asian_width
 
 from tracekit.model.diagnostics import Diagnostic, warnings_among
-from tracekit.text import Figure, printable
+from tracekit.text import Figure, and_others, printable
+
+_IGNORED_NAMED = 5
 
 
 def print_note(text: str) -> None:
@@ -24,6 +26,15 @@ def print_warnings(diagnostics: Iterable[Diagnostic]) -> int:
     for warning in warnings:
         print_note(f"warning: {warning}")
     return len(warnings)
+
+
+def print_ignored(diagnostics: Iterable[Diagnostic]) -> None:
+    """Name the files of an input folder that were not read, in one line."""
+    ignored = [entry for entry in diagnostics if entry.problem.code.startswith("ignored_file")]
+    names = [entry.source for entry in ignored if entry.source][:_IGNORED_NAMED]
+    if names:
+        listed = and_others(", ".join(names), sum(entry.count for entry in ignored) - len(names))
+        print_note(f"note: ignored {listed}; `tracekit info` says why")
 
 
 def _table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

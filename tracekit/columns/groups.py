@@ -107,6 +107,22 @@ def rows_by_key(keys: Array) -> Iterator[tuple[int, Int64s]]:
     return ((int(keys[firsts[group]]), parts[group]) for group in np.argsort(keys[firsts]))
 
 
+class RunningSums:
+    """Sums that go on from batch to batch, one for each key. Keys should be few in a batch."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, Any] = {}
+
+    def add(self, keys: Array, values: Array) -> Array:
+        """Return for each row the sum of its key's values so far, its own included."""
+        (groups, firsts), sums = distinct(keys), np.empty_like(values)
+        parts = np.split(order_by(groups), np.cumsum(np.bincount(groups))[:-1])
+        for key, rows in zip(keys[firsts].tolist(), parts, strict=False):
+            sums[rows] = np.cumsum(values[rows]) + self._totals.get(key, 0)
+            self._totals[key] = sums[rows[-1]]
+        return sums
+
+
 class IdSet:
     """A bit for each id. A negative id is null, and in no set."""
 

@@ -19,6 +19,7 @@ from tracekit.store.disk.manifest import is_store
 
 CONFIG_NAME = "tracekit.toml"
 
+_OURS = "tracekit wrote it, so it is read only when named as an input"
 _PARQUET_MAGIC = b"PAR1"
 _TEXT = re.compile(rb"[\t\n\r -~]+")
 
@@ -98,7 +99,7 @@ class Finder:
             relative = prefix / name if prefix else name
             try:
                 if path.is_file():
-                    yield self.file(InputFile(path, str(relative), self.workspace), relative)
+                    yield self._in_folder(InputFile(path, str(relative), self.workspace), relative)
                 elif not path.is_dir():
                     yield Found(relative, path, Kind.OTHER, "it is not a regular file")
                 elif not walk.is_new(path):
@@ -112,6 +113,13 @@ class Finder:
                 yield Found(relative, path, Kind.UNREADABLE, error=unreadable(str(relative), error))
             except InputError as error:
                 yield Found(relative, path, Kind.UNREADABLE, error=error)
+
+    def _in_folder(self, file: InputFile, relative: PurePosixPath) -> Found:
+        """Skip our own outputs, so that a second run reads what the first did."""
+        found = self.file(file, relative)
+        if found.capture and found.capture.reader.is_ours(file.head):
+            return Found(relative, file.path, Kind.OTHER, _OURS, [file])
+        return found
 
     def file(self, file: InputFile, relative: PurePosixPath) -> Found:
         found = partial(Found, relative, file.path, files=[file])

@@ -110,3 +110,5 @@ class Reader:
     folder_entry: str | None = None
     # For a format that recorders rotate. It returns None for a file that cannot be a piece.
     ends: Callable[[Path], Ends | None] | None = None
+    # Given the same bytes, it tells a file that tracekit wrote. In a folder, those are skipped.
+    is_ours: Callable[[bytes], bool] = lambda head: False

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from tracekit.converters import CONVERTERS
-from tracekit.formats import ftrace, pcap, perf, perf_script, spans, xentrace
+from tracekit.formats import chrome, ftrace, pcap, perf, perf_script, perfetto, spans, xentrace
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter, WriteOptions
@@ -24,6 +24,8 @@ _READERS = (
     *spans.READERS,
     *ftrace.READERS,
     *perf_script.READERS,
+    *chrome.READERS,
+    *perfetto.READERS,
 )
 
 

@@ -22,6 +22,7 @@ from tracekit.model.writing import Output, WriteOptions
 from tracekit.pipeline.export import Destination, export
 from tracekit.pipeline.load import LoadedTrace
 from tracekit.pipeline.progress import Progress
+from tracekit.pipeline.registry import readers
 from tracekit.viewer.server import LOOPBACK
 
 # A tab holds about 2 GB, and a loaded trace takes up to four times its size.
@@ -52,15 +53,24 @@ class View:
 
 def is_converted(path: Path) -> bool:
     """Tell a Perfetto or Chrome trace, gzipped or not, from a capture."""
-    name = path.name.lower()
-    for converter, opening in _OPENINGS:
-        if name.removesuffix(".gz").endswith(converter.suffixes) and path.is_file():
-            try:
-                with pa.input_stream(path, "gzip" if name.endswith(".gz") else None) as stream:
-                    return bool(opening.match(stream.read(_HEAD_BYTES)))
-            except OSError:
-                return False
-    return False
+    name = path.name.lower().removesuffix(".gz")
+    return any(name.endswith(c.suffixes) and opening.match(_head(path)) for c, opening in _OPENINGS)
+
+
+def is_ours(path: Path) -> bool:
+    return is_converted(path) and any(reader.is_ours(_head(path)) for reader in readers())
+
+
+def _head(path: Path) -> bytes:
+    """A pipe is left unread."""
+    try:
+        compression = "gzip" if path.name.lower().endswith(".gz") else None
+        if path.is_file():
+            with pa.input_stream(path, compression) as stream:
+                return bytes(stream.read(_HEAD_BYTES))
+    except OSError:
+        pass
+    return b""
 
 
 def too_large(subject: str) -> str:

@@ -50,15 +50,19 @@ def command(
 
 
 def _converted_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "View | None":
-    from tracekit.viewer.link import TAB_BYTES, View, is_converted, too_large
+    from tracekit.viewer.link import TAB_BYTES, View, is_converted, is_ours, too_large
 
-    if (path := next(filter(is_converted, map(Path, inputs)), None)) is None:
-        return None
+    path = Path(inputs[0])
     if len(inputs) > 1 or all_events or any(flags.options.values()):
-        raise UsageError(
-            f"{path} is already converted, so it is shown alone and whole; "
-            "to select or combine, pass its captures instead"
-        )
+        # Another program's trace is then read as any capture is. Ours would lose its scheduling.
+        if ours := next(filter(is_ours, map(Path, inputs)), None):
+            raise UsageError(
+                f"{ours} is already converted, so it is shown alone and whole; "
+                "to select or combine, pass its captures instead"
+            )
+        return None
+    if not is_converted(path):
+        return None
     if path.stat().st_size > TAB_BYTES:
         print_note(f"warning: {too_large(str(path))}")
     return View(path.open("rb"), path.name)

@@ -20,6 +20,7 @@ ROUNDING_NS = 1000.0
 # Which evidence gives way in a conflict. Only their ranks matter: a packet cannot arrive
 # before it is sent, a search can be fooled, and a step outdates what a file states.
 TRUST = {"stated": 0.1, "causality": 100.0, "twins": 3.0, "containment": 1.0, "spans": 1.0}
+TRUST |= {"threads": 1.0, "assumed": 0.1}
 
 
 @dataclass(frozen=True)

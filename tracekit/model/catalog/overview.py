@@ -88,6 +88,8 @@ CLOCKS = Table(
                 "twins": "packets coincide with their tracepoints",
                 "containment": "a domain logs events only while it runs",
                 "spans": "a span lies inside its parent, and around its request's packets",
+                "threads": "an application's slices begin and end only while their threads run",
+                "assumed": "an application's times overlap a monotonic clock's, so are on it",
             },
         ),
         Column(

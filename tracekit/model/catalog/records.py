@@ -1,5 +1,7 @@
 """Tables that any reader may fill: raw records, intervals, values and gaps."""
 
+import pyarrow as pa
+
 from tracekit.model.schema import (
     BOOL,
     FLOAT,
@@ -20,6 +22,8 @@ CONTEXT = (
     Column("pid", INT32, "The process"),
     Column("tid", INT32, "The thread"),
 )
+
+_OWN_TRACK = Column("_track", INT32, "In an application's trace, its row in `_tracks`")
 
 EVENTS = Table(
     "events",
@@ -44,7 +48,7 @@ SLICES = Table(
         Column(
             "category",
             TEXT,
-            "What kind of work it is",
+            "What kind of work it is. An application's trace has categories of its own",
             {
                 "irq": "a hardware interrupt handler",
                 "softirq": "a softirq handler",
@@ -54,9 +58,13 @@ SLICES = Table(
                 "hypercall": "a hypercall; Xen records no return",
             },
         ),
-        Column("name", TEXT, "The handler, call or exit reason"),
+        Column("name", TEXT, "The handler, call or exit reason, or what an application called it"),
         *CONTEXT,
         *ORIGIN,
+        Column("arguments", pa.string(), "What an application recorded with it, as a JSON object"),
+        _OWN_TRACK,
+        Column("_stack", INT64, "Slices nest only in others that have the same value here"),
+        Column("_slice", INT64, "Its number in its source, in the order of the file"),
     ),
     clipped=True,
 )
@@ -68,6 +76,32 @@ COUNTERS = Table(
         *INSTANT,
         Column("track", TEXT, "What is counted, and its unit"),
         Column("value", FLOAT, "The value"),
+        *ORIGIN,
+        _OWN_TRACK,
+    ),
+)
+
+TRACKS = Table(
+    "_tracks",
+    "a track of an application's trace. It is a thread's own if it has no `name`",
+    (
+        Column("track", INT32, "Its number in its source, from 0"),
+        Column("pid", INT32, "The process"),
+        Column("tid", INT32, "The thread"),
+        Column("process", TEXT, "The name of the process"),
+        Column("thread", TEXT, "The name of the thread"),
+        Column("name", TEXT, "What it shows"),
+        *ORIGIN,
+    ),
+)
+
+FLOWS = Table(
+    "_flows",
+    "an arrow between two slices of an application's trace",
+    (
+        Column("origin", INT64, "The `_slice` that it leaves"),
+        Column("target", INT64, "The `_slice` that it reaches"),
+        Column("is_forward", BOOL, "The origin starts before the target does"),
         *ORIGIN,
     ),
 )
@@ -85,4 +119,4 @@ LOSSES = Table(
     clipped=True,
 )
 
-TABLES = (EVENTS, SLICES, COUNTERS, LOSSES)
+TABLES = (EVENTS, SLICES, COUNTERS, TRACKS, FLOWS, LOSSES)

@@ -14,6 +14,9 @@ from tracekit.model.schema import (
 )
 
 # Both are in the order of OTLP's numbers, in which the kinds start at 1.
+# The first scope of an OTLP file that we write has this attribute, so that it is known as ours.
+EXPORT_MARK = "tracekit.export"
+
 SPAN_KINDS = {
     "internal": "work inside a service",
     "server": "handling a request",

@@ -11,7 +11,7 @@ from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.correlate.clocks.links import Floats, Link, by_key
 from tracekit.correlate.clocks.machines import Domain
-from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, complement, depths
+from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, depths
 from tracekit.correlate.clocks.search.grid import Fit, judge
 from tracekit.correlate.clocks.state import Clock, SyncState
 
@@ -122,13 +122,4 @@ def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:
         for (domain, vcpu), rows in rows_by_group(batch, ["domain", "vcpu"]):
             stopped[domain][vcpu].append(times[:, rows])
     for domain, parts in sorted(stopped.items()):
-        vcpus = {vcpu: np.concatenate(some, axis=1) for vcpu, some in parts.items()}
-        first = min(float(starts.min()) for starts, _ in vcpus.values())
-        last = max(float(ends.max()) for _, ends in vcpus.values())
-        free = {vcpu: complement(s, e, first, last) for vcpu, (s, e) in vcpus.items()}
-        starts, ends = np.concatenate(list(free.values()), axis=1)
-        free[ANY_KEY] = starts, ends
-        gaps = Gaps(
-            {key: complement(*some, first, last) for key, some in free.items()}, first, last
-        )
-        yield Schedule(trace, Domain(trace.source, domain, "containment"), gaps)
+        yield Schedule(trace, Domain(trace.source, domain, "containment"), Gaps.joining(parts))

@@ -70,6 +70,17 @@ class Gaps:
             [[[-np.inf], [-np.inf]], *shifted, [[np.inf], [np.inf]]], axis=1
         )
 
+    @classmethod
+    def joining(cls, stopped: Mapping[int, list[Floats]]) -> "Gaps":
+        """Join each key's batches of starts and ends. `ANY_KEY` gets the gaps that all share."""
+        whole = {key: np.concatenate(parts, axis=1) for key, parts in stopped.items()}
+        first = min(float(starts.min()) for starts, _ in whole.values())
+        last = max(float(ends.max()) for _, ends in whole.values())
+        free = {key: complement(s, e, first, last) for key, (s, e) in whole.items()}
+        starts, ends = np.concatenate(list(free.values()), axis=1)
+        free[ANY_KEY] = starts, ends
+        return cls({key: complement(*some, first, last) for key, some in free.items()}, first, last)
+
     def __len__(self) -> int:
         return len(self.starts) - 2
 

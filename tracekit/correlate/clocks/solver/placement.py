@@ -67,6 +67,10 @@ ADVICE_XENTRACE = (
     "record scheduler events (`xentrace -e 0x2f000`) and, at the same time in dom0, "
     "`perf record -a -k CLOCK_MONOTONIC`"
 )
+ADVICE_APPLICATION = (
+    "run `perf record -a -k CLOCK_MONOTONIC -e sched:sched_switch` while the application is "
+    "traced, and keep both files in one folder"
+)
 ADVICE_PACKETS = "capture the same traffic, in both directions, on both machines: a ping is enough"
 ADVICE_PERF = (
     "run `perf record` with `-k CLOCK_MONOTONIC`, and capture traffic that its machine exchanges "
@@ -281,6 +285,8 @@ class Placement:
         pair = clock.stated, self._ranked[0].stated
         if any(stated.rate_error_ppm is None for stated in pair):
             return ADVICE_RATE
+        if clock.wall_start is None and self._state.tables.has_rows("_tracks", clock.source):
+            return ADVICE_APPLICATION
         if any(stated.kind == "tsc" for stated in pair):
             return ADVICE_XENTRACE
         dated = all(stated.wall_minus_raw_ns is not None for stated in pair)
