@@ -123,7 +123,10 @@ def test_a_layer_3_device_sends_no_link_header():
 def test_packets_that_are_stamped_after_their_tracepoints():
     eth0, perf = (recordings("sample")[source] for source in (ETH0, "web/perf.data"))
     received = eth0.where(lambda packets: is_in(packets["dst"], SERVER))
-    late = received.retimed(lambda raw: raw + 2_000 + 6_000 * (raw // 1000 % 10 == 0))
+    # One in ten is up to 15 µs later still.
+    late = received.retimed(
+        lambda raw: raw + 2_000 + 1_500 * (np.arange(len(raw)) % 100 - 89).clip(0)
+    )
     after, raw = Solved([late, perf]), perf.part(0.1, 0.9).times()
     reading = Truth("sample").rows("web/clocks.csv")[-1]
     true = raw + int(reading["realtime_ns"]) - int(reading["monotonic_ns"])

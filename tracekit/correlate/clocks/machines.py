@@ -28,7 +28,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Domain:
-    """A domain of the xentrace `trace`, and how a machine is known to be it."""
+    """A Xen domain or KVM guest in its host's `trace`, and how a machine is known to be it."""
 
     trace: str
     number: int
@@ -49,10 +49,12 @@ class Machines:
         self.hostnames: dict[str, str | None] = {row["source"]: row["_hostname"] for row in sources}
         self._given = given_domains
         self._proven: dict[str, Domain] = {}
-        # The names of the domains in each xentrace.
+        # The names of the domains in each host's trace.
         self.traces: dict[str, dict[int, str | None]] = {}
         for row in tables.rows("_domains"):
             self.traces.setdefault(row["source"], {})[row["domain"]] = row["name"]
+        # A KVM host's trace is its own kernel's, and the host is none of its domains.
+        self._xen = [trace for trace in self.traces if not tables.has_rows("thread_states", trace)]
 
     def sources_of(self, machine: str) -> list[str]:
         return [source for source, name in self.of_source.items() if name == machine]
@@ -102,6 +104,8 @@ class Machines:
         """Tell whether what is known so far allows that a source was recorded in a domain."""
         machine, host = self.of_source[source], self.of_source[domain.trace]
         known = self._domain_of(machine)
+        if machine == host and domain.trace not in self._xen:
+            return False
         if known and known.method == "xentrace" and self._only_lies_beside(source, known.trace):
             return domain.trace == known.trace
         if claims := [known] if known else self.claims(machine):
@@ -112,11 +116,12 @@ class Machines:
 
     def hosts(self) -> set[str]:
         domains = {name: self._domain_of(name) for name in self.of_source.values()}
-        return {name for name, domain in domains.items() if domain and domain.is_dom0}
+        kvm = {self.of_source[trace] for trace in self.traces if trace not in self._xen}
+        return kvm | {name for name, domain in domains.items() if domain and domain.is_dom0}
 
     def claims(self, machine: str) -> list[Domain]:
-        """List the domains that flags or names say a machine is: at most one for each xentrace."""
-        own = [trace for trace in self.traces if self.of_source[trace] == machine]
+        """List the domains that flags or names say a machine is: at most one for each trace."""
+        own = [trace for trace in self._xen if self.of_source[trace] == machine]
         if machine in self._given:
             domain = self._given[machine]
             holders = [trace for trace in own or self.traces if domain in self.traces[trace]]
@@ -127,7 +132,8 @@ class Machines:
         return [
             Domain(trace, named, "name")
             for trace in self.traces
-            if (named := self._domain_named(trace, names)) is not None
+            if self.of_source[trace] != machine
+            and (named := self._domain_named(trace, names)) is not None
         ]
 
     def _domain_of(self, machine: str) -> Domain | None:
@@ -166,7 +172,8 @@ class Machines:
     def _part_from_trace(self, machine: str, trace: str) -> None:
         """Stop taking a machine for dom0 just because a loose xentrace lay beside its files."""
         is_proven = machine in self._proven and self._proven[machine].is_dom0
-        if trace in self.loose and self.of_source[trace] == machine and not is_proven:
+        is_beside = trace in self.loose and self.of_source[trace] == machine
+        if is_beside and trace in self._xen and not is_proven:
             self.split_off([trace], self.hostnames[trace] or _DOM0_NAMES[0])
 
     def _names_of(self, machine: str) -> list[str]:
@@ -176,7 +183,7 @@ class Machines:
 
     def _domain_named(self, trace: str, names: Sequence[str]) -> int | None:
         known = {name.lower(): domain for domain, name in self.traces[trace].items() if name}
-        if self.sources_of(self.of_source[trace]) == [trace]:
+        if trace in self._xen and self.sources_of(self.of_source[trace]) == [trace]:
             host = self.hostnames[trace]
             known |= dict.fromkeys([*_DOM0_NAMES, *([host.lower()] if host else [])], DOM0)
         else:
