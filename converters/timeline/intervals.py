@@ -1,4 +1,4 @@
-"""Interrupts, system calls, VM exits and hypercalls; and the gaps in each capture."""
+"""Interrupts, system calls, kernel functions, VM exits and hypercalls; and each capture's gaps."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, filtered, to_numpy
+from tracekit.columns.arrow import Array, as_text, filtered, narrowed, to_numpy
 from tracekit.columns.strings import map_to_ids, map_to_text, used_text
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
@@ -17,12 +17,19 @@ _IDLE_DOMAIN = 32767
 # The order of the tracks of one CPU or vCPU, under its states. Other categories follow.
 _PLACES = {"vmexit": 1, "hypercall": 2, "irq": 3, "softirq": 4}
 _COLUMNS = ("dur", "track", "category", "name", "cpu", "domain", "vcpu", "tid")
+# A caller was entered before its callee, which settles the order where their times are the same.
+_CALLS_IN_ORDER = """from (select *, row_number() over () as entered from drawn)
+    where category = 'function' order by ts, dur desc nulls first, entered"""
 
 
 def draw_slices(canvas: Canvas) -> Iterator[Shape]:
+    with_calls = {}
     for source, batch in canvas.by_source("slices", _COLUMNS):
         codes, categories = used_text(batch["category"])
         for code, category in enumerate(categories.to_pylist()):
+            if category == "function":
+                with_calls[source] = True
+                continue
             rows = filtered(batch, codes == code)
             yield Slices(
                 category,
@@ -31,6 +38,31 @@ def draw_slices(canvas: Canvas) -> Iterator[Shape]:
                 None if rows["dur"].null_count == len(rows) else to_numpy(rows["dur"]),
                 rows["name"],
             )
+    for source in with_calls:
+        yield from _draw_calls(canvas, source)
+
+
+def _draw_calls(canvas: Canvas, source: str) -> Iterator[Slices]:
+    """Nest the calls of kernel functions, on a track for each thread. One with no end is a mark."""
+    tables = canvas.tables
+    comms = {
+        r["tid"]: r["comm"] for r in tables.table("_threads", ["tid", "comm"], source).to_pylist()
+    }
+    group = canvas.tracks.get(canvas.source_group(source), "Kernel functions", Section.THREADS)
+
+    def track(name: str, tid: int | None) -> int:
+        title = f"{comms.get(tid) or 'thread'} [{tid}]" if tid else name
+        return canvas.tracks.get(group, title, Section.THREADS, tid or 0)
+
+    names = ["ts", "dur", "track", "category", "name", "tid"]
+    schema = narrowed(tables.schema("slices"), names)
+    slices = pa.RecordBatchReader.from_batches(schema, tables.batches("slices", names, source))
+    for rows in tables.sql_batches(_CALLS_IN_ORDER, drawn=slices):
+        tracks = map_to_ids(track, as_text(rows["track"]), rows["tid"])
+        times = to_numpy(rows["ts"]), to_numpy(rows["dur"])
+        yield Slices(
+            "function", tracks, *times, as_text(rows["name"]), stack=tracks.astype(np.int64)
+        )
 
 
 def _tracks(canvas: Canvas, source: str, category: str, rows: pa.RecordBatch) -> Array:

@@ -10,6 +10,7 @@ import tracekit
 from tests.support.environment import content_of, shared, unpacked
 from tests.support.internals import patch
 from tests.support.perf_tables import columns, tuples
+from tests.support.perfetto import open_trace
 
 FILES = ("v6.dat", "v7-zstd-instance.dat", "function-graph.dat")
 LINE = re.compile(r"(?:(\w+): )? *(.*)-(\d+) +\[(\d+)\] +\S*? *(\d+)\.(\d{9}): (\w+): *(.*)")
@@ -134,6 +135,10 @@ def test_function_calls_nest_as_trace_cmd_indents_them(name, tmp_path):
     ]
     trace = tracekit.load(recording(name))
     assert sorted(columns(trace, "slices", "ts", "name")) == [call[:2] for call in calls]
+    trace.write(tmp_path / "calls.pftrace")
+    with open_trace(tmp_path / "calls.pftrace") as drawn:
+        rows = drawn.tuples("select name, depth from slice order by ts")
+    assert rows == [call[1:] for call in calls]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +163,7 @@ def test_a_trace_dat_aligns_with_its_pcap_and_shows_who_held_the_cpu():
         "select status, ts_at_from - raw_from from clocks where source like '%.dat'",
     )
     assert status == "aligned"
-    assert abs(offset - truth["realtime_minus_monotonic_ns"]) < 50_000
+    assert abs(offset - truth["realtime_minus_monotonic_ns"]) < 15_000
     assert len(truth["transcode_spins"]) >= 3
     for start, end in truth["transcode_spins"]:
         [(busy,)] = tuples(
@@ -167,4 +172,4 @@ def test_a_trace_dat_aligns_with_its_pcap_and_shows_who_held_the_cpu():
             where comm = 'transcode' and state in ('running', 'runnable')
             and ts < {end} and ts + dur > {start}""",
         )
-        assert end - start - busy < 50_000
+        assert busy == end - start
