@@ -125,14 +125,16 @@ def test_the_text_of_tracefs_agrees_with_a_count_of_its_lines():
 
 
 @pytest.mark.parametrize("name", ["function-graph.dat", "function-graph.dat.report.txt"])
-def test_function_calls_nest_as_trace_cmd_indents_them(name, tmp_path):
-    report = printed(recording("function-graph.dat.report.txt").read_text())
-    entries = [re.search(r"\|  ( *)(\w+)\(", line[6]) for line in report]
-    calls = [
-        (line[4], call[2], len(call[1]) // 2)
-        for line, call in zip(report, entries, strict=True)
-        if call
-    ]
+def test_function_calls_nest_as_trace_cmds_braces_do(name, tmp_path):
+    """Its indentation is one too deep for an interrupt that comes just after an exit is logged."""
+    calls, depths = [], Counter()
+    for _, _, tid, cpu, time, _, text in printed(
+        recording("function-graph.dat.report.txt").read_text()
+    ):
+        thread = tid or -cpu
+        if call := re.search(r"(\w+)\(\)", text):
+            calls.append((time, call[1], depths[thread]))
+        depths[thread] += text.count("{") - text.count("}")
     trace = tracekit.load(recording(name))
     assert sorted(columns(trace, "slices", "ts", "name")) == [call[:2] for call in calls]
     trace.write(tmp_path / "calls.pftrace")
