@@ -106,6 +106,7 @@ class ThreadRows(Intervals):
     waker_cpu: Int64s
     waker_context: Int64s
     cgroup: Int64s
+    first_state: Int64s
 
     @property
     def process(self) -> Int64s:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
 from tracekit.columns.groups import distinct
-from tracekit.columns.rows import Fields, join, take
+from tracekit.columns.rows import NO_ROWS, Fields, join, take
 from tracekit.formats.linux.event_formats import value_names
 from tracekit.formats.linux.hits import Hits
 from tracekit.formats.linux.interpreters._scheduling import End, Step, follow
@@ -56,6 +56,7 @@ _COLUMN_TYPES = {
     "step": np.int8,
     "state": np.int8,
     "waker_context": np.int8,
+    "began_as": np.int8,
     **dict.fromkeys(("tid", "cpu", "name", "priority", "waker_tid", "waker_cpu"), np.int32),
 }
 
@@ -64,6 +65,8 @@ _STATE_NAMES = [state.name.lower() for state in State]
 _CONTEXTS = ("thread", "softirq", "hardirq")
 # The kernel's TRACE_FLAG_HARDIRQ and TRACE_FLAG_SOFTIRQ.
 _HARDIRQ, _SOFTIRQ = 0x08, 0x10
+# Lost records make one hole each time. Recording one process makes one at nearly every switch.
+_MOST_HOLES = 0.1
 # A gap's rank: it begins after every record of the same time.
 _AFTER_ALL = 1 << 62
 
@@ -88,6 +91,8 @@ class ThreadStates(Interpreter):
             self.drawn = [name for name in (switch, wakeup, _NEW) if name in recorded]
         self._open = _transitions(np.zeros(0, np.int64))
         self._gaps_done = 0
+        # The threads that were seen to leave a CPU, until the idle task shows that all can be.
+        self._recorded, self._is_partial = NO_ROWS, False
 
     def add(self, window: Mapping[str, Hits]) -> None:
         parts = []
@@ -98,8 +103,26 @@ class ThreadStates(Interpreter):
                 read = _from_switch_records if name == SWITCH_RECORDS else _from_wakeups
                 parts.append(read(window[name], self._threads))
         if any(len(part["time"]) for part in parts):
+            self._hide_unrecorded(window, parts)
             latest = max(part["time"].max(initial=0) for part in parts)
             self._advance(join([*parts, self._gaps_before(latest)]))
+
+    def _hide_unrecorded(self, window: Mapping[str, Hits], parts: list[Fields]) -> None:
+        """A recording of some processes names the threads that they wake or yield to.
+
+        It never shows what those did next, so all that is said of them is `lost`.
+        """
+        if SWITCH_RECORDS in window:
+            recorded, is_partial = window[SWITCH_RECORDS].rows["tid"], True
+        elif SWITCH in self.drawn and SWITCH in window:
+            recorded, is_partial = window[SWITCH].integers("prev_pid"), _has_holes(window[SWITCH])
+        else:
+            recorded, is_partial = NO_ROWS, self._is_partial
+        if IDLE_TID not in self._recorded:
+            self._recorded = np.union1d(self._recorded, recorded)
+        self._is_partial = is_partial and IDLE_TID not in self._recorded
+        for part in parts if self._is_partial else ():
+            _mark_lost(part, np.flatnonzero(~np.isin(part["tid"], self._recorded)))
 
     def finish(self, last_time: int) -> None:
         """End the open states with the recording."""
@@ -144,6 +167,7 @@ class ThreadStates(Interpreter):
         split = np.flatnonzero(at_gap & ~was_lost)
         remainder = take(states, split) | {"time": rows["time"][enders[split]]}
         _mark_lost(remainder, np.arange(len(split)))
+        states["began_as"][missed] = states["state"][missed]
         _mark_lost(states, np.flatnonzero(missed))
         enders = np.where(missed | was_lost, followers, enders)
         waited_for_cpu = (states["state"] == State.RUNNABLE) & ended & (next_state == State.RUNNING)
@@ -172,11 +196,20 @@ class ThreadStates(Interpreter):
             "waker_tid": null_if_negative(rows["waker_tid"]),
             "_waker_cpu": null_if_negative(rows["waker_cpu"]),
             "_waker_context": labels(rows["waker_context"], _CONTEXTS),
+            "_first_state": labels(rows["began_as"], _STATE_NAMES),
             "_end_state": labels(np.where(states == State.RUNNING, next_states, -1), _STATE_NAMES),
             "_priority": null_if_negative(rows["priority"]),
             "cgroup": self.recording.cgroups.at(rows["tid"], ends),
         }
         self._sink.emit("thread_states", columns)
+
+
+def _has_holes(switches: Hits) -> bool:
+    """Tell whether the thread that takes a CPU is often not the next to be seen leaving it."""
+    order = np.argsort(switches.rows["cpu"], kind="stable")
+    cpus, left = switches.rows["cpu"][order], switches.integers("prev_pid")[order]
+    holes = (cpus[1:] == cpus[:-1]) & (switches.integers("next_pid")[order][:-1] != left[1:])
+    return bool(holes.sum() > _MOST_HOLES * len(holes))
 
 
 def _mark_lost(states: Fields, rows: Int64s) -> None:

@@ -63,7 +63,7 @@ def _own_waits(index: StateIndex, sink: DerivedSink) -> Iterator[Fields]:
     tables, why_no_state = index.tables, _reasons_for_no_state(index, sink)
     rules = [rule for rule in RULES if any(map(tables.has_rows, rule.NEEDS))]
     has_states = any(map(tables.has_rows, STATE_TABLES))
-    has_details = has_states or tables.has_rows("_net_events")
+    has_details = has_states or len(tables.rows("points")) > 1
     for hops in _whole_exchanges(tables, None if has_details else ["ts", "dur", "kind", *_COPIED]):
         starts, ends = spans_of(hops)
         if has_states:

@@ -116,6 +116,9 @@ THREAD_STATES = Table(
             "What woke it. In an interrupt, `waker_tid` is only the thread that was interrupted",
             {"thread": "that thread", "softirq": "a softirq", "hardirq": "an interrupt or a timer"},
         ),
+        Column(
+            "_first_state", TEXT, "Of a state that is `lost` as its end was missed: how it began"
+        ),
         Column("_end_state", TEXT, "Of a running row: the state that follows, or `dead`"),
         Column("_priority", INT32, "The kernel's priority; 120 is normal"),
         *ORIGIN,

@@ -170,6 +170,7 @@ _KINDS = (
         phrases={
             "not_yet_woken": "{who} {was} not yet woken",
             "uninterruptible": "{who} {was} waiting in the kernel",
+            "inferred": "{who} {was} probably asleep",
         },
         is_own_time=True,
     ),
@@ -182,6 +183,7 @@ _KINDS = (
         brief="{who} running",
         colour=None,
         advice="See which functions ran in the slow requests with `tracekit profile --slowest 10`.",
+        phrases={"inferred": "{who} {was} running, or waiting for a CPU"},
         is_own_time=True,
     ),
     WaitKind(
@@ -218,7 +220,7 @@ REASONS = {
     "pool": "lock: it lay unread while the worker that would take it slept in another request",
     "holding": "lock: its own thread slept, and others waited for that thread meanwhile",
     "backlog": "it queued behind requests that this kind of wait had held up",
-    "inferred": "a call that fits several requests, or a disk that no tracepoint shows",
+    "inferred": "a call that fits several requests, or a disk or a wake-up that was not recorded",
     "vcpu_running": "unexplained: the vCPU had a CPU, but no known thread had the packet",
     "in_transit": "unexplained: between two machines, and neither is known to have waited",
     "beyond_captures": "unexplained: nothing shows that the sender is in a recorded machine",

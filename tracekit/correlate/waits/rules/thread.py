@@ -5,6 +5,7 @@ A recording of some processes only can lack the holder, so a CPU without one is 
 
 import numpy as np
 
+from tracekit.columns.arrow import Int64s
 from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NONE
 from tracekit.correlate.scheduling import State
@@ -16,12 +17,12 @@ NEEDS = ("thread_states",)
 
 def claim(parts: Parts, context: Context) -> Claim:
     scheduling, threads = context.scheduling, context.scheduling.threads
-    parts = parts[~np.isin(threads.state[parts.thread], (NONE, State.LOST))]
+    parts = parts[~np.isin(_states(parts, context), (NONE, State.LOST))]
     cpus = np.where(threads.state == State.RUNNABLE, threads.cpu, NONE)
     parts, holders = parts.cut(
         scheduling.holders_by_cpu, key_of(threads.machine, cpus)[parts.thread]
     )
-    state = threads.state[parts.thread]
+    state = _states(parts, context)
     runs, queues = state == State.RUNNING, state == State.RUNNABLE
     labels: Labels = {
         "kind": first_true(
@@ -29,6 +30,7 @@ def claim(parts: Parts, context: Context) -> Claim:
         ),
         "reason": first_true(
             REASON["not_yet_woken"],
+            (threads.state[parts.thread] == State.LOST, REASON["inferred"]),
             (runs, NONE),
             (queues & (threads.waker_tid[parts.thread] != NONE), REASON["woken"]),
             (queues, REASON["preempted"]),
@@ -39,3 +41,20 @@ def claim(parts: Parts, context: Context) -> Claim:
         "cpu": cpus[parts.thread],
     }
     return Claim(parts, labels | context.thread_labels(parts) | context.holder_labels(holders))
+
+
+def _states(parts: Parts, context: Context) -> Int64s:
+    """Return the thread's state. Infer it where a sleep is known, but not its end.
+
+    A recording of one process shows each switch out and none in. A thread that fell asleep in its
+    turn is taken to sleep until it is next seen. One that slept before was woken by the request.
+    """
+    threads = context.scheduling.threads
+    in_turn = context.segments.is_turn[parts.segment]
+    slept = in_turn & (threads.first_state[parts.thread] >= State.BLOCKED)
+    inferred = np.where(
+        threads.start[parts.thread] > context.segments.start[parts.segment],
+        State.SLEEPING,
+        State.RUNNING,
+    )
+    return np.where(slept, inferred, threads.state[parts.thread])
