@@ -6,6 +6,7 @@ several requests fit, threads tell them apart, and failing that their order.
 
 import numpy as np
 
+from tracekit.columns._groups import connect
 from tracekit.columns.arrow import Int64s, Mask, labels, null_if_negative, to_numpy
 from tracekit.columns.groups import distinct_by_hash, find, rows_by_key
 from tracekit.columns.rows import NONE, lookup
@@ -62,6 +63,7 @@ def derive_calls(index: StateIndex, sink: DerivedSink) -> None:
             "ts": calls.start,
             "dur": durations,
             "caller": callers.exchange,
+            "root": requests.exchange[connect(len(requests), rows, parents[rows])[rows]],
             "callee": labels(services[rows], names),
             "is_inferred": is_guess,
             "is_stall": durations >= _STALL_FACTOR * usual[services[rows]],

@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import nullable, to_numpy
+from tracekit.columns.arrow import is_valid, nullable, to_numpy
+from tracekit.columns.groups import find, hashed
+from tracekit.columns.rows import NONE, run_numbers
 
 # Budget: only the latest of a trace's unfinished requests are considered.
 _MOST_CANDIDATES = 256
@@ -38,12 +40,18 @@ def with_callers(calls: pa.RecordBatch) -> dict[str, pa.Array]:
     """Make each call a child of its caller's server span. `calls` holds whole traces, in order."""
     traces = calls["trace_id"]
     same = to_numpy(pc.equal(traces[1:], traces[:-1]))
-    rows = np.flatnonzero(np.append(same, False) | np.append(False, same))
-    in_company = (calls[name].take(rows).to_pylist() for name in _Call._fields[1:])
+    in_company = np.append(same, False) | np.append(False, same)
+    rows = np.flatnonzero(in_company & to_numpy(calls["has_header"]))
+    columns = (calls[name].take(rows).to_pylist() for name in _Call._fields[1:])
     callers, inferred = np.full(len(calls), -1), np.zeros(len(calls), np.bool_)
-    for _, trace in groupby(map(_Call, rows.tolist(), *in_company), attrgetter("trace_id")):
+    for _, trace in groupby(map(_Call, rows.tolist(), *columns), attrgetter("trace_id")):
         for call, caller in _pairs(trace):
             callers[call.row], inferred[call.row] = caller.row, call.parent_id != caller.span_id
+    # `_calls` also knows threads and other traces' requests, so only a header overrules it.
+    numbers, tied = run_numbers(np.append(True, ~same)), to_numpy(calls["caller"])
+    found = find(hashed(numbers, tied), hashed(numbers, to_numpy(calls["exchange"])))
+    is_tied = (tied != NONE) & (found != NONE) & (inferred | ~is_valid(calls["parent_id"]))
+    callers[is_tied], inferred[is_tied] = found[is_tied], True
     chosen = nullable(callers, callers >= 0)
     service = pc.coalesce(calls["server_service"].take(chosen), calls["client_service"])
     return dict(zip(calls.schema.names, calls.columns, strict=True)) | {

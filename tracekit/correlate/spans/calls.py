@@ -83,7 +83,8 @@ _REPORTED = "select trace_id, span_id, parent_id, service, kind, _shared from sp
 _NAMED = """
 select protocol, src, dst, src_port, dst_port, method, target, code, exchange, parent_id,
        application, name, error, status,
-       coalesce(trace_id, digest) as trace_id,
+       coalesce(trace_id, digest) as trace_id, trace_id is not null as has_header,
+       null::bigint as caller,
        coalesce(span_id, left(digest, 16)) as span_id, right(digest, 16) as server_id,
        client.ts as client_ts, client.dur as client_dur,
        client.raw_ts as client_raw_ts, client.source as client_source,
@@ -93,6 +94,17 @@ select protocol, src, dst, src_port, dst_port, method, target, code, exchange, p
        coalesce(host, if(':' in dst, '[' || dst || ']', dst) || ':' || dst_port) as server_service,
        false as client_reported, false as server_reported
 from (select *, md5(concat_ws(' ', identity, src_port, client.raw_ts)) as digest from merged)
+"""
+
+_WITH_CALLERS = """
+select n.* replace (c.caller as caller), coalesce(c.root, n.exchange) as root
+from named n left join called c using (exchange)
+"""
+# A request without a header joins the first trace that a header in its tree names, else its root's.
+_IN_TREES = """
+select * exclude (root) replace (if(has_header or root is null, trace_id,
+    first(trace_id) over (partition by root order by not has_header, client_ts, span_id)
+) as trace_id) from named
 """
 
 
@@ -110,14 +122,19 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
     merged = _ACROSS_CAPTURES if correlate else _EACH_ALONE
     named = f"with merged as ({merged}) {_NAMED}"
     order = "trace_id, client_ts, client_dur desc, src_port, client_source"
-    if correlate and has_files:
-        calls = by_partition(tables, named, "identity", seen=seen)
+    is_nested, is_reported = (correlate and tables.has_rows("_calls")), correlate and has_files
+    calls = by_partition(
+        tables, named, "identity", "" if is_nested or is_reported else order, seen=seen
+    )
+    if is_nested:
+        called = tables.sql_batches("select exchange, caller, root from _calls")
+        calls = by_partition(tables, _WITH_CALLERS, "exchange", named=calls, called=called)
+        calls = by_partition(tables, _IN_TREES, "root", "" if is_reported else order, named=calls)
+    if is_reported:
         reported = tables.sql_batches(_REPORTED)
         calls = by_partition(
             tables, _WITH_REPORTED, "trace_id", order, named=calls, reported=reported
         )
-    else:
-        calls = by_partition(tables, named, "identity", order, seen=seen)
     return whole_groups(calls, "trace_id")
 
 

@@ -314,6 +314,7 @@ CALLS = Table(
         TS,
         Column("dur", INT64, "Its `dur`; if it was never answered, the rest of its caller's"),
         Column("caller", INT64, "That other exchange: its `parent`, or else the likeliest"),
+        Column("root", INT64, "The exchange at the top of its chain of callers"),
         Column("callee", TEXT, "Its server's address and port, and its process if known"),
         Column("is_inferred", BOOL, "Other callers fit too"),
         Column("is_stall", BOOL, "It took far longer than is usual for its service"),
