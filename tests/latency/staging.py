@@ -27,6 +27,7 @@ POINTS = {
     "web/eth0": ("web", "eth0", "frontend"),
     "web/socket": ("web", None, "socket"),
     "far/eth0": ("far", "eth0", "device"),
+    "far/socket": ("far", None, "socket"),
 }
 
 
