@@ -12,7 +12,12 @@ from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from tracekit.converters.otlp.rows import span_rows
 from tracekit.errors import TracekitError
-from tracekit.model.catalog.spans import EXPORT_MARK, SPAN_KINDS, SPAN_STATUSES
+from tracekit.model.catalog.spans import (
+    EXPORT_MARK,
+    SPAN_KINDS,
+    SPAN_STATUSES,
+    UNFINISHED_ATTRIBUTE,
+)
 from tracekit.model.diagnostics import Problem
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
@@ -22,9 +27,24 @@ BEFORE_1970 = Problem(
     "warning",
     "{count} spans start before 1970, which OTLP cannot hold, and are written without their times",
 )
+UNFINISHED = Problem(
+    "otlp_spans_unfinished",
+    "warning",
+    "{count} spans have no end, such as requests that were never answered. OTLP requires one, so "
+    f"they end where they start, and have the attribute `{UNFINISHED_ATTRIBUTE}`",
+)
+LONG_LINES = Problem(
+    "otlp_long_lines",
+    "warning",
+    "{count} spans each need a line of over 1 MiB, which the collector cuts by default; raise its "
+    "`max_log_size`, or write .otlp",
+)
 
-# A reader holds a resource's spans, or a line of JSON, at once.
-_SPANS_PER_DOCUMENT = 4096
+# A reader holds all of a resource's spans at once.
+_SPANS_PER_MESSAGE = 4096
+# The default of the collector's `otlpjsonfile` receiver. A span from packets takes about 700 bytes.
+_LONGEST_LINE = 1 << 20
+_SPANS_PER_LINE = 512
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(SPAN_KINDS, 1)}
 _STATUS_NUMBERS = {status: number for number, status in enumerate(SPAN_STATUSES)}
 _TRACE_ID_DIGITS = 32
@@ -35,36 +55,41 @@ _Row = dict[str, Any]
 
 
 def write_protobuf(tables: Tables, output: Output, options: WriteOptions) -> None:
-    for document in _documents(tables, output):
-        output.write(document.SerializeToString())
+    for number, rows in enumerate(_batches(tables, output, _SPANS_PER_MESSAGE)):
+        output.write(_document(rows, number == 0).SerializeToString())
 
 
 def write_json(tables: Tables, output: Output, options: WriteOptions) -> None:
-    for document in _documents(tables, output):
-        output.write(_json_line(document))
+    for number, rows in enumerate(_batches(tables, output, _SPANS_PER_LINE)):
+        _write_lines(rows, number == 0, output)
 
 
-def _documents(tables: Tables, output: Output) -> Iterator[Any]:
-    """Yield `TracesData` messages. Written back to back, they read as one."""
+def _write_lines(rows: list[_Row], is_first: bool, output: Output) -> None:
+    line = _json_line(_document(rows, is_first))
+    if len(line) < _LONGEST_LINE or len(rows) == 1:
+        output.report(LONG_LINES, len(line) >= _LONGEST_LINE)
+        output.write(line)
+    else:
+        _write_lines(rows[: len(rows) // 2], is_first, output)
+        _write_lines(rows[len(rows) // 2 :], False, output)
+
+
+def _batches(tables: Tables, output: Output, most_spans: int) -> Iterator[list[_Row]]:
     if not tables.has_rows("spans"):
         raise TracekitError(
             "there are no spans to write as OTLP; they come from span files, and from captures of "
-            "HTTP, DNS or TLS"
+            "HTTP, gRPC, DNS, TLS or a database"
         )
-    is_first = True
     for batch in span_rows(tables):
-        for start in range(0, len(batch), _SPANS_PER_DOCUMENT):
-            rows = batch.slice(start, _SPANS_PER_DOCUMENT).to_pylist()
+        for start in range(0, len(batch), most_spans):
+            rows = batch.slice(start, most_spans).to_pylist()
             output.report(BEFORE_1970, sum((row["ts"] or 0) < 0 for row in rows))
-            document = _document(rows)
-            if is_first:
-                scope = document.resource_spans[0].scope_spans[0].scope
-                _set_attributes(scope.attributes, {EXPORT_MARK: True})
-            is_first = False
-            yield document
+            output.report(UNFINISHED, sum(map(_is_unfinished, rows)))
+            yield rows
 
 
-def _document(rows: list[_Row]) -> Any:
+def _document(rows: list[_Row], is_first: bool) -> Any:
+    """Make a `TracesData` message. Written back to back, several read as one."""
     document = TracesData()
     for (service, resource), of_resource in groupby(rows, itemgetter("service", "resource")):
         group = document.resource_spans.add()
@@ -78,6 +103,9 @@ def _document(rows: list[_Row]) -> Any:
             _set_attributes(spans.scope.attributes, stated.get("attributes", {}))
             for row in of_scope:
                 _add_span(spans.spans, row)
+    if is_first:
+        first_scope = document.resource_spans[0].scope_spans[0].scope
+        _set_attributes(first_scope.attributes, {EXPORT_MARK: True})
     return document
 
 
@@ -90,10 +118,12 @@ def _add_span(spans: Any, row: _Row) -> None:
         name=row["name"],
         kind=_KIND_NUMBERS.get(row["kind"]),
         start_time_unix_nano=start,
-        end_time_unix_nano=start + row["dur"] if start and row["dur"] is not None else 0,
+        end_time_unix_nano=start and start + (row["dur"] or 0),
         status={"code": _STATUS_NUMBERS.get(row["status"]), "message": row["status_message"]},
     )
     _set_attributes(span.attributes, json.loads(row["attributes"]))
+    if _is_unfinished(row):
+        _set_attributes(span.attributes, {UNFINISHED_ATTRIBUTE: True})
     for event in json.loads(row["events"]) if row["events"] else ():
         time = start + event["offset_ns"] if "offset_ns" in event else event["unix_ns"]
         added = span.events.add(name=event["name"])
@@ -101,6 +131,10 @@ def _add_span(spans: Any, row: _Row) -> None:
         _set_attributes(added.attributes, event["attributes"])
     for link in json.loads(row["links"]) if row["links"] else ():
         _set_attributes(span.links.add(**_ids(link)).attributes, link["attributes"])
+
+
+def _is_unfinished(row: _Row) -> bool:
+    return row["dur"] is None and (row["ts"] or 0) > 0
 
 
 def _ids(holder: _Row) -> _Row:

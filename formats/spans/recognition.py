@@ -10,6 +10,7 @@ _LIST_KEY = re.compile(r'(?<!\\)"(\w+)"\s*:\s*\[')
 _ZIPKIN_ID = re.compile(r'"id"\s*:\s*"[0-9a-fA-F]{1,16}"')
 _OTLP_SCOPES = {"scopeSpans", "scope_spans", "instrumentationLibrarySpans", "resource"}
 
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 # A list of resources. The collector's file exporter puts a 4-byte length before each list.
 _PROTOBUF_START = re.compile(
     rb"([\x00-\x07]...)??\x0a[\x80-\xff]{0,4}[\x00-\x7f](?=[\x0a\x12\x1a])", re.DOTALL
@@ -23,7 +24,14 @@ _LONG_RESOURCE = re.compile(
 
 
 def format_of(head: bytes) -> str | None:
+    if has_compressed_messages(head):
+        return "otlp"
     return "otlp" if is_protobuf(head) else _json_format(decode_text(head))
+
+
+def has_compressed_messages(head: bytes) -> bool:
+    """With `compression: zstd`, the collector's file exporter puts a frame after each length."""
+    return head[:1] < b"\x08" and head[4:8] == _ZSTD_MAGIC
 
 
 def is_protobuf(head: bytes) -> bool:

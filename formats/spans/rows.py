@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from tracekit.formats.spans import problems
-from tracekit.model.catalog.spans import EXPORT_MARK, SPAN_KINDS, SPAN_STATUSES, SPANS
+from tracekit.model.catalog.spans import (
+    EXPORT_MARK,
+    SPAN_KINDS,
+    SPAN_STATUSES,
+    SPANS,
+    UNFINISHED_ATTRIBUTE,
+)
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.reading import Sink
@@ -156,6 +162,9 @@ class SpanRows:
         if span.trace_id is None or span.span_id is None:
             raise ValueError("it has no trace id or no span id")
         start, end = span.start, span.end
+        if span.attributes.get(UNFINISHED_ATTRIBUTE) is True:
+            del span.attributes[UNFINISHED_ATTRIBUTE]
+            end = None
         if not (0 <= (start or 0) <= _LATEST_NS and 0 <= (end or 0) <= _LATEST_NS):
             raise ValueError("its time is outside the years 1970 to 2262")
         if start and end and end < start:

@@ -47,6 +47,9 @@ def originals():
         families[family].append(sample_bytes(str(path.relative_to(SAMPLES).with_suffix(""))))
     for family, pattern in (("trace.dat", "*.dat"), ("ftrace text", "*.txt")):
         families[family] = [path.read_bytes() for path in sorted(unpacked("ftrace").glob(pattern))]
+    protocols = sorted(unpacked("protocols").rglob("*.pcap"))
+    families["protocols"] = [path.read_bytes() for path in protocols]
+    families["spans"].append((unpacked("protocols") / "cases/collector-zstd.json").read_bytes())
     families["perf"].append((unpacked("deferred-chains") / "deferred.perf.data").read_bytes())
     return [family for family in families.values() if family]
 

@@ -22,7 +22,7 @@ CORPUS = (
 )
 FIELDS = (
     "http.request.method http.request.uri http.response.code dns.qry.name dns.flags.rcode "
-    "http2.streamid http2.headers.method http2.headers.path http2.headers.status"
+    "dns.id udp.srcport http2.streamid http2.headers.method http2.headers.path http2.headers.status"
 )
 
 
@@ -30,12 +30,18 @@ FIELDS = (
 def test_requests_and_statuses_equal_tsharks(name):
     path = shared(f"corpus/pcap/{name}")
     # Without this option, tshark leaves out a reply whose body the capture does not finish.
-    wanted = "(http or http2 or dns) and not icmp and not dns.retransmit_request"
+    wanted = "(http or http2 or dns) and not icmp"
     options = ["-o", "http.desegment_body:FALSE", "-Y", wanted, "-Tfields"]
     lines = run_peer("tshark", "-nr", path, *options, *(f"-e{f}" for f in FIELDS.split()))
     expected = Counter()
+    queries = set()
     for line in lines.splitlines():
-        method, uri, code, question, rcode, stream, *of_stream = line.split("\t")
+        method, uri, code, question, rcode, number, port, stream, *of_stream = line.split("\t")
+        # A query that is sent again is one request.
+        if question and not rcode:
+            if (question, number, port) in queries:
+                continue
+            queries.add((question, number, port))
         # The request that asks for an upgrade ends with the 101, before its stream's headers.
         if any(of_stream) and "1" not in stream.split(","):
             method, uri, code = of_stream

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import tracekit
-from tests.spans.reading import rows_of, spans_of, written_bytes
+from tests.spans.reading import problems, rows_of, spans_of, written_bytes
 from tests.support.environment import shared, unpacked
 
 APPLICATIONS = {
@@ -93,6 +93,70 @@ def test_a_cut_capture_loses_requests_but_invents_none(name, change, tmp_path):
         for column in "method", "target", "error", "status":
             assert row[column] in (None, true[column])
         assert row["dur"] == true["dur"] or (row["dur"] is None and not row["expects_reply"])
+
+
+# For each recording: what its clients sent, the codes of the errors, and what slept for 200 ms.
+CLIENTS = {
+    # Nested comments, COPY both ways, two statements in one query, and a notice before the sleep.
+    "pg-psql": ("CREATE SELECT*2 COPY*2 DO", ["22012"], "DO"),
+    "pg-pipeline": ("SELECT*10 UPDATE*5 BEGIN*5 END*5", [], None),
+    # Statements prepared apart, one in vain; a batch; and COPY in the extended protocol.
+    "pg-python": ("SELECT*5 UPDATE*4 INSERT COPY DELETE SHOW", ["42P01", "23505"], "SELECT"),
+    # An upload, 600 rows, and two results of one query. The client adds a SELECT to `use`.
+    "my-cli": ("CREATE*2 LOAD SELECT*5", ["1146"], "SELECT"),
+    "my-prepared": ("SET*2 SELECT*4 UPDATE INSERT DO", ["1146", "1062"], "DO"),
+    # Maps, sets, a pushed invalidation, an error with a script's own code, and a subscriber.
+    "redis-resp3": (
+        "HELLO COMMAND HSET HGETALL SADD SMEMBERS GET*2 CLIENT SET MULTI INCR EXEC NOSUCH EVAL "
+        "BLPOP SUBSCRIBE PUBLISH",
+        ["ERR", None],
+        "BLPOP",
+    ),
+    "redis-pipeline": ("CONFIG*2 SET*200 LPUSH*200 LRANGE*200", [], None),
+    "h2-load": ("GET*40", [], None),
+    # Padding, priorities, a CONTINUATION, trailers and a pushed stream.
+    "h2-push": ("GET", [], None),
+}
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_other_clients_give_what_they_sent(name):
+    sent, errors, sleeper = CLIENTS[name]
+    rows = rows_of(recorded(f"clients/{name}")[0], "_requests")
+    counts = (word.partition("*") for word in sent.split())
+    assert Counter(row["method"] for row in rows) == {word: int(n or 1) for word, _, n in counts}
+    assert [row["status"] for row in rows if row["error"] is not False] == errors
+    slow = [row for row in rows if row["dur"] > 200e6]
+    assert [row["method"] for row in slow] == [sleeper] * bool(sleeper)
+    assert all(r["frame"] <= r["sent_frame"] < r["reply_frame"] <= r["end_frame"] for r in rows)
+    assert "hush" not in str(rows).lower()
+
+
+def test_http2_has_trace_ids():
+    spans = spans_of(recorded("clients/h2-load")[0])
+    assert {span["trace_id"] for span in spans} == {"0af7651916cd43dd8448eb211c80319c"}
+
+
+@pytest.mark.parametrize(
+    ("name", "application", "server_name"),
+    [("pg-tls", "PostgreSQL", "db.example"), ("my-tls", "MySQL", None)],
+)
+def test_a_database_may_switch_to_tls(name, application, server_name):
+    trace, _ = recorded(f"clients/{name}")
+    (row,) = rows_of(trace, "_conversations")
+    assert (row["application"], row["server_name"]) == (application, server_name)
+    assert (row["tls_version"], row["until_frame"]) == ("1.3", None)
+    assert row["raw_ts"] < row["raw_hello"] < row["raw_secured"]
+    # The handshake, the login and two queries.
+    assert [span["dur"] > 200e6 for span in spans_of(trace)] == [False, False, False, True]
+
+
+def test_a_compressed_connection_is_named_and_left_to_turns():
+    trace, _ = recorded("clients/my-compressed")
+    (row,) = rows_of(trace, "_conversations")
+    assert (row["application"], row["lost_frame"]) == ("MySQL", 6)
+    assert not rows_of(trace, "_requests")
+    assert problems(trace)["requests_unreadable"] == 1
 
 
 def test_an_unknown_protocol_gives_no_requests():

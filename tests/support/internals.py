@@ -13,6 +13,9 @@ _PLACES = {
     # Readers
     "pcap_chunk_bytes": "tracekit.formats.binary.chunks.CHUNK_BYTES",
     "tcp_connections": "tracekit.formats.pcap.limits.MAX_CONNECTIONS",
+    "pipelined_requests": "tracekit.formats.pcap.limits.MAX_PIPELINED",
+    "prepared_statements": "tracekit.formats.pcap.limits.MAX_STATEMENTS",
+    "dns_queries": "tracekit.formats.pcap.limits.MAX_OPEN_QUERIES",
     "perf_chunk_bytes": "tracekit.formats.perf.framing.CHUNK_BYTES",
     "perf_window_bytes": "tracekit.formats.perf.ordering.WINDOW_BYTES",
     "perf_block_records": "tracekit.formats.perf.ordering.BLOCK_RECORDS",

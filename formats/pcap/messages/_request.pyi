@@ -36,7 +36,7 @@ class Request:
         """Begin at byte `at` of `first`."""
 
     def send(self, piece: Piece) -> None:
-        """Make the request last until this piece."""
+        """Make the request last until this piece, unless its reply has begun."""
 
     def begin_reply(self, piece: Piece) -> None:
         """Begin the reply at this piece, unless it has begun."""

@@ -33,7 +33,7 @@ cdef class Request:
 
     def send(self, piece):
         cdef int64_t time = piece.last_time
-        if piece.frame and time >= self.raw_sent and not self.end_frame:
+        if piece.frame and time >= self.raw_sent and not (self.reply_frame or self.end_frame):
             self.sent_frame, self.raw_sent = piece.last_frame, time
 
     def begin_reply(self, piece):

@@ -120,7 +120,8 @@ class Database(Parser):
         if self.waiting:
             request, first = self.waiting[0], self.sides[SERVER].start or piece
             if request.reply_frame or not self._is_unsure or request.was_received_before(first):
-                request.begin_reply(first)
+                # What came while the request was still being sent only acknowledged a part.
+                request.begin_reply(first if first.last_time >= request.raw_sent else piece)
                 return request
         return None
 

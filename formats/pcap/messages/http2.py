@@ -89,9 +89,11 @@ class Http2(Parser):
 
     def take(self, side: int, piece: Piece) -> None:
         if not self.conversation.is_recognised:
-            self.conversation.recognise("HTTP/2", piece)
             if piece.data.startswith(_PREFACE[:4]):
                 self._sides[CLIENT].skip(len(_PREFACE))
+                # After an upgrade, the server may be in the middle of a frame already.
+                self._sides[SERVER].is_lost = self.conversation.application is not None
+            self.conversation.recognise("HTTP/2", piece)
         self._sides[side].take(piece)
 
     def close(self, ended: bool) -> int:

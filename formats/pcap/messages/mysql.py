@@ -140,8 +140,9 @@ class MySql(Database):
         if self._is_describing and (packet.startswith(b"\3def", _CONTENT) or kind == _EOF):
             self._replies.start = None
             return
-        self._is_describing = self._is_uploading = False
-        request = self.answered(piece)
+        # The server's call for a file is no reply yet.
+        self._is_describing, self._is_uploading = False, kind == _UPLOAD and bool(self.waiting)
+        request = None if self._is_uploading else self.answered(piece)
         if not request:
             self._replies.start = None
         elif kind == _ERROR:
@@ -153,8 +154,6 @@ class MySql(Database):
             self.finish(piece)
         elif kind in (_EOF, _OK):
             self._on_status(_status(packet, kind == _EOF and is_eof), is_eof, piece)
-        elif kind == _UPLOAD:
-            self._is_uploading = True
         else:
             self._expect(_Part.COLUMNS)
 

@@ -43,7 +43,8 @@ _HEAD_BYTES = 64
 # For the types whose line has a count: the bytes that follow for each, or else the values.
 _STRINGS, _AGGREGATES = b"$!=", {ord("*"): 1, ord("~"): 1, ord(">"): 1, ord("%"): 2, ord("|"): 2}
 _ATTRIBUTES, _SIMPLE = ord("|"), b"+-:_#,("
-_LONGEST_COUNT = 20
+# Redis's strings end at 512 MB by default, and its counts at 2**32.
+_LONGEST_COUNT = 12
 
 
 class Values:

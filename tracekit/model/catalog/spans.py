@@ -30,6 +30,9 @@ SPAN_STATUSES = {
     "error": "it failed",
 }
 
+# OTLP has no way to leave out an end, so a span without one is written with this attribute.
+UNFINISHED_ATTRIBUTE = "tracekit.unfinished"
+
 SPANS = Table(
     "spans",
     "a span as a file reports it, or the client's or the server's side of a request in a pcap",
