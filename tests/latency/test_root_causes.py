@@ -74,7 +74,7 @@ def test_the_holder_is_the_request_that_the_application_logged(name):
 
 
 def right_parents(trace):
-    """Tell for each call in the application's log whether a child lies in its time; None if none."""
+    """Tell for each logged call whether the request's child lies in its time, if it has one."""
     exchanges = trace.tables.rows("exchanges")
     for request in trace.requests:
         entry = trace.served[request["id"]]

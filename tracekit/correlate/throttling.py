@@ -88,8 +88,9 @@ def _judge(waits: _Waits, index: StateIndex) -> tuple[Mask, int | None, int | No
         return idle & waits.is_proof.any(), None, None
     ends = np.unique(ends)
     quota = _quota(waits, ends[-_PERIODS_MEASURED:], periods[0], index)
-    nearest: Int64s = ends[np.searchsorted(ends, waits.end).clip(max=len(ends) - 1)]
-    chosen = idle | _is_whole_periods(waits.end - nearest, periods[0])
+    since: Int64s = ends[np.searchsorted(ends, waits.end).clip(max=len(ends) - 1)]
+    since -= waits.end
+    chosen = idle | _is_whole_periods(since, periods[0])
     # A guest's idle vCPU that waits for its host can look the same, but has no steady quota.
     return chosen & (quota is not None or waits.is_proof.any()), periods[0], quota
 

@@ -18,6 +18,8 @@ from tracekit.model.tables import Tables
 
 # The headers that lie between an IP packet's length and that of its payload.
 _FEWEST_HEADER_BYTES, _MOST_HEADER_BYTES = 28, 128
+# Some programs first read only a message's header: 5 bytes of TLS, 4 of MySQL, 9 of HTTP/2.
+_LONGEST_PREFIX = 16
 # A buffer may wait in a queue as long as any hop, but a call through the stack is brief.
 _LONGEST_STEP, _LONGEST_CALL = 3 * SECOND, MILLISECOND
 # The kernel logs these for packets that were delivered, too.
@@ -173,6 +175,7 @@ def _continues(last: Events, then: Events) -> Mask:
         | (onward & ~same_device & same_call & (abs(headers) <= _MOST_HEADER_BYTES))
         | (across_veth & same_call & same_size)
         | (read & (headers >= _FEWEST_HEADER_BYTES) & (headers <= _MOST_HEADER_BYTES))
+        | (read & (headers > _MOST_HEADER_BYTES) & (then.size <= _LONGEST_PREFIX))
         | ((last.kind < EventKind.CONSUME) & (then.kind >= EventKind.CONSUME))
     )
     continues &= then.ts - last.ts <= _LONGEST_STEP

@@ -41,7 +41,7 @@ INFERRED_VCPUS = Problem(
 INFERRED_THREADS = Problem(
     "server_thread_inferred",
     "info",
-    "in {count} exchanges the server's thread is inferred: the request woke it, and it ran as the "
+    "in {count} exchanges the server's thread is inferred from wake-ups and from what ran as the "
     "reply left; recording net:* tracepoints would tell",
 )
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names
-from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.groups import distinct_by_hash, distinct_rows, highest
 from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Rows, marked, ranges
 from tracekit.correlate.scheduling import DECISION_NS, PROMPT_NS, Scheduling, State, ThreadRows
@@ -49,6 +49,7 @@ def find_owners(hops: Hops, tables: Tables, scheduling: Scheduling) -> Owners:
     unknown = hops.is_turn & sending & (in_guest | (last.tid == NONE))
     suspected = np.where(in_guest, last.guest, np.where(at_backend, NONE, last.machine))
     woken = _woken_threads(hops, np.where(unknown, suspected, NONE), scheduling)
+    woken = _with_usual_program(hops, np.where(unknown, suspected, NONE), woken, tables, scheduling)
     is_inferred = woken != NONE
     machine, tid = np.where(is_inferred, suspected, machine), np.where(is_inferred, woken, tid)
 
@@ -127,4 +128,37 @@ def _woken_threads(hops: Hops, machines: Int64s, scheduling: Scheduling) -> Int6
         turn, tids = turns[turn[ran]], tids[ran]
         found[turn] = tids
         found[turn[found[turn] != tids]] = NONE
+    return found
+
+
+def _with_usual_program(
+    hops: Hops, machines: Int64s, woken: Int64s, tables: Tables, scheduling: Scheduling
+) -> Int64s:
+    """Add the thread of a service's usual program that ran as the reply left.
+
+    A starved server is just the one that no request wakes promptly. Its other requests show which
+    process it is, or which name its processes have.
+    """
+    turns = np.flatnonzero(machines != NONE)
+    if (woken[turns] != NONE).all() or (woken == NONE).all():
+        return woken
+    threads, holders, found = scheduling.threads, scheduling.holders, woken.copy()
+    ends, machines = hops.last.ts[turns], machines[turns]
+    served = exchanges_by_id(tables, hops.exchange[turns], ["dst", "dst_port"])
+    services, _ = distinct_rows(served.select(["dst", "dst_port"]))
+    known = scheduling.by_thread.at(key_of(machines, woken[turns]), ends)
+    for programs in (threads.process, threads.comm):
+        pairs, _ = distinct_by_hash(services, programs[known])
+        is_usual = (2 * np.bincount(pairs)[pairs] > np.bincount(services)[services]) & (
+            known != NONE
+        )
+        usual = highest(services[is_usual], programs[known[is_usual]], len(turns))[services]
+        rows = np.flatnonzero((found[turns] == NONE) & (usual != NONE))
+        for cpu in np.unique(threads.cpu[threads.cpu != NONE]).tolist():
+            tids = holders.tid[
+                scheduling.holders_by_cpu.at(key_of(machines[rows], cpu), ends[rows])
+            ]
+            ran = scheduling.by_thread.at(key_of(machines[rows], tids), ends[rows])
+            is_its = programs[ran] == usual[rows]
+            found[turns[rows[is_its]]] = tids[is_its]
     return found
