@@ -116,7 +116,10 @@ def _woken_threads(hops: Hops, machines: Int64s, scheduling: Scheduling) -> Int6
     found = np.full(len(hops), NONE)
     for machine in np.unique(machines[machines != NONE]).tolist():
         threads, turns = scheduling.threads, np.flatnonzero(machines == machine)
-        wakes = np.flatnonzero((threads.machine == machine) & (threads.waker_tid != NONE))
+        # Where wake-ups were not recorded, whatever follows a sleep stands in.
+        was_woken = marked(len(threads), scheduling.following[threads.state >= State.BLOCKED])
+        was_woken |= threads.waker_tid != NONE
+        wakes = np.flatnonzero((threads.machine == machine) & was_woken)
         wakes = wakes[np.argsort(threads.start[wakes], kind="stable")]
         starts, ends = hops.first.ts[turns], hops.last.ts[turns]
         first = np.searchsorted(threads.start[wakes], starts)

@@ -34,7 +34,7 @@ class Certainty(IntEnum):
 class Segments(Rows):
     """`observer` is the machine whose clock timed the segment.
 
-    A packet `is_unread` on its way to a socket. A server's turn has a `reader`, the thread that
+    A request `is_unread` on its way to a socket. A server's turn has a `reader`, the thread that
     took the request from its socket, where a tracepoint tells.
     """
 
@@ -95,7 +95,7 @@ def cut_into_segments(
         np.where(in_guest, last.cpu, first.cpu),
         np.where(hops.is_turn & (first.layer == Layer.SOCKET), first.tid, NONE),
         hops.is_turn,
-        ~hops.is_sending & (last.layer == Layer.SOCKET),
+        (hops.exchange != NONE) & ~hops.is_sending & (last.layer == Layer.SOCKET),
     )
     segments = Segments.joined([leaving, arriving])
     in_order = np.stack([rows, rows + len(rows)], axis=1).ravel()

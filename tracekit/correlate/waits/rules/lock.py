@@ -20,16 +20,16 @@ NEEDS = ("thread_states",)
 def claim(parts: Parts, context: Context) -> Claim:
     threads, turns, segments = context.scheduling.threads, context.turns, context.segments
     parts = parts[np.isin(threads.state[parts.thread], (State.RUNNING, State.SLEEPING))]
-    is_waiting = _waits_for_worker(parts, context) | _waits_for_lock(parts, context)
+    keys = key_of(threads.machine, threads.tid)
+    parts, held = parts.cut(turns.by_thread, keys[_holders(parts, context)])
+    is_waiting = _waits_for_worker(parts, context) & (held != NONE) | _waits_for_lock(
+        parts, context
+    )
     # A sleep in which others waited for the sleeper is the lock's time for that request too.
     awaited = _holders(parts[is_waiting & (parts.end - parts.start > PROMPT_NS)], context)
     awaited = awaited[threads.state[awaited] == State.SLEEPING]
     is_holding = np.isin(parts.waiter, awaited) & (parts.thread == parts.waiter)
     parts = parts[is_waiting | (is_holding & segments.is_turn[parts.segment])]
-
-    keys = key_of(threads.machine, threads.tid)
-    parts, held = parts.cut(turns.by_thread, keys[_holders(parts, context)])
-    parts = parts[(held != NONE) | ~segments.is_unread[parts.segment]]
 
     def holders_exchange(parts: Parts) -> Int64s:
         return turns.exchange[turns.by_thread.at(keys[_holders(parts, context)], parts.start)]
