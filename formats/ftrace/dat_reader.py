@@ -157,7 +157,8 @@ class _Reading:
         listed = re.findall(rb"^(\d{1,9}) (.*)", self._header.text(Option.COMMAND_NAMES), re.M)
         threads = Threads((int(tid), -1, -1, decode_name(name)) for tid, name in listed if int(tid))
         gaps = emit_losses(self._losses(pages), sink)
-        recording = Recording(sink, recorded, threads, gaps, self._header.uname()[1], self._symbols)
+        arch = self._header.uname()[1]
+        recording = Recording(self._capture, sink, recorded, threads, gaps, arch, self._symbols)
         session = Session(recording, self._instances, self._capture.kept_events, first_rank)
         bounds = windows(pages)
         for window in ordered_map(partial(self._decode, session, pages), bounds):

@@ -60,7 +60,7 @@ def read(capture: Capture, sink: Sink) -> None:
             raise InputError(
                 capture.source, "no line holds an event with its time and task", advice
             )
-        session = Session(first_pass.recording(), first_pass.instances, capture.kept_events)
+        session = Session(first_pass.recording(capture), first_pass.instances, capture.kept_events)
         spool.seek(0)
         for size in sizes:
             events = pa.ipc.read_record_batch(pa.py_buffer(spool.read(size)), schema)
@@ -112,7 +112,7 @@ class _FirstPass:
             self._threads[tid] = max(pid, old_pid), old_task if task == _UNKNOWN_TASK else task
         return self._named(_with_leaf_exits(events))
 
-    def recording(self) -> Recording:
+    def recording(self, capture: Capture) -> Recording:
         first, last = self._first_time, self._last_time
         starts, ends, cpus, counts = np.array(self._losses, np.int64).reshape(-1, 4).T
         starts = np.where(starts < 0, first, starts)
@@ -121,7 +121,7 @@ class _FirstPass:
         threads = Threads((tid, -1, *known) for tid, known in self._threads.items() if tid)
         recorded = {name for name, _ in self.instances.counts if name in FORMS}
         gaps = emit_losses(losses, self._sink)
-        return Recording(self._sink, recorded, threads, gaps, None, _no_symbols)
+        return Recording(capture, self._sink, recorded, threads, gaps, None, _no_symbols)
 
     def _add_losses(
         self, losses: list[tuple[int, int, int]], numbers: Int64s, times: Int64s, cpus: Array

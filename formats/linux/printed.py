@@ -85,6 +85,7 @@ FORMS: dict[str, tuple[str, ...]] = {
     "block:block_rq_complete": ("{dev:device} {rwbs:word} " + _REQUEST + r" \[{error}\]$",),
     "kvm:kvm_entry": ("vcpu {vcpu_id}(?:,? rip {rip:hex})?",),
     "kvm:kvm_exit": ("(?:vcpu {vcpu_id} )?reason {exit_reason_name:text} rip {guest_rip:hex}",),
+    "kvm:kvm_inj_virq": ("(?:Soft/INTn|IRQ) {vector:hex}", "irq {vector}"),
     "kvm:kvm_vcpu_wakeup": ("{waited:truth} time {ns:unsigned} ns(?:, polling {valid:truth})?",),
     "ftrace:function": ("{ip_name:function}(?: <-(?:- )?{parent_ip_name:function})?",),
     "ftrace:funcgraph_entry": (r"[^|]*\|{depth:indent}{func_name:function}\(",),

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
 from tracekit.columns.intervals import History
-from tracekit.columns.rows import NO_ROWS, changes, join, take
+from tracekit.columns.rows import NO_ROWS, Fields, changes, join, take
 from tracekit.columns.strings import Names
 from tracekit.formats.linux.hits import Hits
-from tracekit.model.reading import Sink
+from tracekit.model.reading import Capture, Sink
 
 IDLE_TID = 0
 # Linux can be built for at most 8,192 CPUs. A far higher number is damage.
@@ -56,6 +56,13 @@ class Threads:
                 new[1] if new[1] >= 0 else old[1],
                 new[2] if new[2] >= 0 else old[2],
             )
+
+    def known(self) -> dict[int, tuple[int, str | None]]:
+        """Return the last pid and name of each thread that has been mentioned."""
+        return {
+            tid: (pid, self.names[name] if name >= 0 else None)
+            for tid, (_, pid, name) in self._mentioned.items()
+        }
 
     def finish(self, sink: Sink) -> None:
         if self._mentioned:
@@ -121,6 +128,7 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Recording:
+    capture: Capture
     sink: Sink
     # The tracepoints whose hits come with times and fields.
     recorded: Collection[str]
@@ -131,6 +139,8 @@ class Recording:
     # Names kernel addresses, given the time at which each was logged.
     kernel_symbols: Callable[[Array, Int64s], pa.DictionaryArray]
     cgroups: Cgroups = field(default_factory=Cgroups)
+    # The states of threads that ended in this window, for the interpreters after `ThreadStates`.
+    ended_states: list[Fields] = field(default_factory=list)
 
     def functions(self, hits: Hits, name: str) -> pa.DictionaryArray:
         """Name the kernel function that a field points into. A text trace has only the name."""

@@ -53,6 +53,7 @@ class Tracepoints:
             wanted = interpreter.tracepoints
             if own := {h.tracepoint.name: h for h in window if h.tracepoint.name in wanted}:
                 interpreter.add(own)
+        self._recording.ended_states.clear()
 
     def finish(self, last_time: int) -> None:
         for interpreter in self._interpreters:

@@ -27,7 +27,6 @@ from tracekit.formats.perf.samples import CounterLayouts, CounterTotals, Samples
 from tracekit.formats.perf.stacks import Resolve, Sites, Stacks, find_sites
 from tracekit.formats.perf.tracepoints import HitDecoder
 from tracekit.formats.symbols.resolver import SymbolResolver
-from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Capture, Piece, Sink
 
 _MODE_NAMES = [mode.name.lower() for mode in Mode]
@@ -56,9 +55,7 @@ def read(capture: Capture, sink: Sink) -> None:
 
         resolver = SymbolResolver(capture, sink)
         resolve = partial(metadata.embedded_symbols.resolve, otherwise=resolver)
-        decoder = _Decoder(
-            metadata, first_pass, first_pass.events, resolve, capture.kept_events, sink
-        )
+        decoder = _Decoder(metadata, first_pass, first_pass.events, resolve, capture, sink)
         windows = first_pass.index.windows()
         share, rest = divmod(sum(file.size for file in (*opened, *parts)), len(windows) + 1)
         sink.advance(share + rest)
@@ -98,7 +95,7 @@ class _Decoder:
         first_pass: FirstPass,
         events: EventSet,
         resolve: Resolve,
-        kept: KeptEvents,
+        capture: Capture,
         sink: Sink,
     ) -> None:
         self._index, self._events, self._sink = first_pass.index, events, sink
@@ -121,8 +118,10 @@ class _Decoder:
         paths, self._cgroup_codes = first_pass.tasks.cgroups()
         self._cgroups = cgroups = Cgroups(paths)
         recorded, symbols = self._hits.recorded, self._stacks.kernel_symbols
-        recording = Recording(sink, recorded, self._threads, gaps, metadata.arch, symbols, cgroups)
-        self._tracepoints = Tracepoints("perf", recording, kept)
+        recording = Recording(
+            capture, sink, recorded, self._threads, gaps, metadata.arch, symbols, cgroups
+        )
+        self._tracepoints = Tracepoints("perf", recording, capture.kept_events)
 
     def decode(self, bounds: tuple[Bound, Bound]) -> _Decoded:
         window = self._index.load(self._events, *bounds)

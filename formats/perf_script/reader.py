@@ -53,7 +53,9 @@ def read(capture: Capture, sink: Sink) -> None:
     sink.state_clock(_stated_clock(header))
 
     threads, gaps = Threads(survey.threads), survey.emit_losses(sink)
-    recording = Recording(sink, survey.recorded(), threads, gaps, header.get("arch"), _no_symbols)
+    recording = Recording(
+        capture, sink, survey.recorded(), threads, gaps, header.get("arch"), _no_symbols
+    )
     tracepoints = Tracepoints("perf", recording, capture.kept_events)
     for window in _in_time_order(spooled, survey.first_times):
         _emit(window, parser, recording, tracepoints)

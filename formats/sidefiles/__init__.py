@@ -1,1 +1,1 @@
-"""Side files: telling them by content, and reading the saved output of `xl`."""
+"""Side files: telling them by content, and reading the saved output of `xl` and `ps`."""

@@ -3,6 +3,7 @@
 import re
 
 from tracekit.formats.binary.text import decode_text
+from tracekit.formats.sidefiles import ps
 from tracekit.model.reading import SideKind
 
 _ELF_MAGIC = b"\x7fELF"
@@ -19,6 +20,8 @@ _TEXT_SIGNS: tuple[tuple[SideKind, re.Pattern[str]], ...] = (
     ("xl-vcpu-list", re.compile(r"^\s*Name\s+ID\s+VCPU\s+CPU\s", re.MULTILINE)),
     ("xl-list", re.compile(r"^\s*Name\s+ID\s+Mem\s+VCPUs\s", re.MULTILINE)),
     ("xl-info", re.compile(r"^\s*(cpu_mhz|xen_major|xen_version)\s*:", re.MULTILINE)),
+    ("ps", ps.HEADING),
+    ("tap-owners", ps.TAP_OWNER),
 )
 
 

@@ -1,14 +1,10 @@
 """The saved output of `xl info`, `xl list` and `xl vcpu-list`. Other lines are skipped."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracekit.formats.binary.text import decode_text
+from tracekit.formats.sidefiles.texts import texts_of
 from tracekit.model.reading import Capture, SideKind
-
-# Far more than the listing of the largest host.
-MAX_BYTES = 16 << 20
 
 _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*:(.*)$", re.MULTILINE)
 _MEGAHERTZ = re.compile(r"(\d{1,6})(?:[.,](\d{1,6}))?")
@@ -64,19 +60,13 @@ def parse_names(text: str, kind: SideKind) -> dict[int, str]:
 
 def host_info(capture: Capture) -> HostInfo:
     """Read the `xl info` nearest to a capture, if there is one."""
-    return parse_info(next(_texts(capture, "xl-info"), ""))
+    return parse_info(next(texts_of(capture, "xl-info"), ""))
 
 
 def domain_names(capture: Capture) -> dict[int, str]:
     """Join all of a capture's listings. `xl list` and nearer files come first."""
     names: dict[int, str] = {}
     for kind in _LISTINGS:
-        for text in _texts(capture, kind):
+        for text in texts_of(capture, kind):
             names = parse_names(text, kind) | names
     return names
-
-
-def _texts(capture: Capture, kind: SideKind) -> Iterator[str]:
-    for side_file in capture.side_files_of(kind):
-        with side_file.unpacked().open("rb") as file:
-            yield decode_text(file.read(MAX_BYTES))

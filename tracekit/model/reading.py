@@ -17,7 +17,9 @@ from tracekit.model.rotation import Ends
 Values: TypeAlias = Array | pa.Array | str | int | float | bool | None
 Columns = Mapping[str, Values]
 
-SideKind = Literal["kallsyms", "elf", "perf-map", "xl-info", "xl-list", "xl-vcpu-list"]
+SideKind = Literal[
+    "kallsyms", "elf", "perf-map", "xl-info", "xl-list", "xl-vcpu-list", "ps", "tap-owners"
+]
 
 HEAD_BYTES = 4096
 

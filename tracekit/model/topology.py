@@ -44,6 +44,11 @@ def container_name(cgroup: str) -> str:
     return cgroup
 
 
+def is_kvm_capture(tables: Tables, source: str) -> bool:
+    """A source that shows both domains and threads is a Linux kernel's, so its host runs KVM."""
+    return any(tables.has_rows(table, source) for table in ("thread_states", "_guest_threads"))
+
+
 def vcpu_state_batches(
     tables: Tables, columns: Sequence[str], source: str | None = None
 ) -> Iterator[pa.RecordBatch]:
@@ -74,9 +79,8 @@ class Topology:
     def __init__(self, tables: Tables) -> None:
         sources, domains = tables.rows("sources"), tables.rows("_domains")
         self.sources: list[str] = [row["source"] for row in sources]
-        # A source that shows both domains and threads is a Linux kernel's, so its host runs KVM.
         kinds: dict[tuple[str, str], Literal["xen", "kvm"]] = {
-            (source, host): "kvm" if tables.has_rows("thread_states", source) else "xen"
+            (source, host): "kvm" if is_kvm_capture(tables, source) else "xen"
             for source, host in dict.fromkeys(
                 (row["source"], row["machine"]) for row in domains + tables.rows("_physical_cpus")
             )

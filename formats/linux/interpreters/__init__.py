@@ -1,6 +1,13 @@
 """The interpreters of tracepoints. Each window of hits goes through them in this order."""
 
-from tracekit.formats.linux.interpreters import block, functions, net_events, slices, thread_states
+from tracekit.formats.linux.interpreters import (
+    block,
+    functions,
+    kvm,
+    net_events,
+    slices,
+    thread_states,
+)
 from tracekit.formats.linux.recording import Interpreter
 
 INTERPRETERS: tuple[type[Interpreter], ...] = (
@@ -11,4 +18,5 @@ INTERPRETERS: tuple[type[Interpreter], ...] = (
     slices.SystemCalls,
     functions.FunctionCalls,
     block.BlockRequests,
+    kvm.Guests,
 )

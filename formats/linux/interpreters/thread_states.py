@@ -181,6 +181,7 @@ class ThreadStates(Interpreter):
     def _emit(self, rows: Fields, ends: Int64s, next_states: Array) -> None:
         if not len(ends):
             return
+        self.recording.ended_states.append(rows | {"end": ends})
         states = rows["state"]
         pids = self._threads.pids_at(rows["tid"], ends)
         self._threads.mention(rows["time"], pids, rows["tid"], rows["name"])

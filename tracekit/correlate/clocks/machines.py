@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from tracekit.errors import UsageError
 from tracekit.model import suffixes
 from tracekit.model.tables import Tables
-from tracekit.model.topology import DOM0
+from tracekit.model.topology import DOM0, is_kvm_capture
 
 _DOM0_NAMES = ("dom0", "domain-0")
 
@@ -54,7 +54,7 @@ class Machines:
         for row in tables.rows("_domains"):
             self.traces.setdefault(row["source"], {})[row["domain"]] = row["name"]
         # A KVM host's trace is its own kernel's, and the host is none of its domains.
-        self._xen = [trace for trace in self.traces if not tables.has_rows("thread_states", trace)]
+        self._xen = [trace for trace in self.traces if not is_kvm_capture(tables, trace)]
 
     def sources_of(self, machine: str) -> list[str]:
         return [source for source, name in self.of_source.items() if name == machine]

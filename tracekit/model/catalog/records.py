@@ -17,7 +17,7 @@ from tracekit.model.schema import (
 
 CONTEXT = (
     Column("cpu", INT32, "The CPU: physical in a xentrace, the kernel's own number in perf.data"),
-    Column("domain", INT32, "The Xen domain; 32767 is idle"),
+    Column("domain", INT32, "The Xen domain (32767 is idle), or a KVM guest's pid"),
     Column("vcpu", INT32, "The vCPU of that domain"),
     Column("pid", INT32, "The process"),
     Column("tid", INT32, "The thread"),
@@ -64,6 +64,7 @@ SLICES = Table(
         Column("arguments", pa.string(), "What an application recorded with it, as a JSON object"),
         _OWN_TRACK,
         Column("_stack", INT64, "Slices nest only in others that have the same value here"),
+        Column("_cost_ns", INT64, "Of a KVM exit: `dur` less sleep, polling and waits for a CPU"),
         Column("_slice", INT64, "Its number in its source, in the order of the file"),
     ),
     clipped=True,

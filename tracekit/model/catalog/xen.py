@@ -2,7 +2,7 @@
 
 from tracekit.model.schema import INSTANT, INT32, INT64, INTERVAL, ORIGIN, TEXT, Column, Table
 
-DOMAIN = Column("domain", INT32, "The Xen domain")
+DOMAIN = Column("domain", INT32, "The Xen domain, or the pid of a KVM guest's QEMU")
 VCPU = Column("vcpu", INT32, "The vCPU of that domain")
 
 VCPU_STATES = Table(
@@ -19,6 +19,7 @@ VCPU_STATES = Table(
             "What it was doing",
             {
                 "running": "on a physical CPU",
+                "polling": "halted, while KVM keeps the CPU and polls for an interrupt",
                 "runnable": "waiting for one",
                 "blocked": "waiting for an event",
                 "offline": "paused, or being moved",
@@ -41,8 +42,42 @@ VCPU_EDGE_STATES = Table(
 
 DOMAINS = Table(
     "_domains",
-    "a domain that a xentrace or its side files mention",
-    (DOMAIN, Column("name", TEXT, "Its name in `xl list`"), *ORIGIN),
+    "a domain that a xentrace or its side files mention, or a guest in a KVM host's capture",
+    (DOMAIN, Column("name", TEXT, "Its name in `xl list`, `ps` or its cgroup"), *ORIGIN),
+)
+
+GUEST_THREADS = Table(
+    "_guest_threads",
+    "a thread of a KVM host that works for one guest",
+    (
+        DOMAIN,
+        Column("tid", INT32, "The thread"),
+        Column(
+            "role",
+            TEXT,
+            "What it does",
+            {
+                "vcpu": "runs the vCPU `vcpu`",
+                "vhost": "a vhost worker",
+                "main": "QEMU's main loop",
+                "other": "any other thread of QEMU, or a timer of KVM's",
+            },
+        ),
+        VCPU,
+        *ORIGIN,
+    ),
+)
+
+GUEST_TAPS = Table(
+    "_guest_taps",
+    "a KVM guest's tap, once for each thread that carries its packets",
+    (DOMAIN, Column("interface", TEXT, "The tap"), Column("tid", INT32, "The thread"), *ORIGIN),
+)
+
+VCPU_INTERRUPTS = Table(
+    "_vcpu_interrupts",
+    "an interrupt that KVM injected into a vCPU",
+    (*INSTANT, DOMAIN, VCPU, Column("vector", INT32, "The guest's vector"), *ORIGIN),
 )
 
 PHYSICAL_CPUS = Table(
@@ -82,4 +117,13 @@ SCHEDULER_MARKS = Table(
     ),
 )
 
-TABLES = (VCPU_STATES, VCPU_EDGE_STATES, DOMAINS, PHYSICAL_CPUS, SCHEDULER_MARKS)
+TABLES = (
+    VCPU_STATES,
+    VCPU_EDGE_STATES,
+    DOMAINS,
+    GUEST_THREADS,
+    GUEST_TAPS,
+    VCPU_INTERRUPTS,
+    PHYSICAL_CPUS,
+    SCHEDULER_MARKS,
+)
