@@ -152,6 +152,9 @@ class Connection:
     def answer(self, unacknowledged=0, **times):
         self._send(1, unacknowledged, times)
 
+    def acknowledge(self, **times):
+        self._wire.see(self._flows[0].tcp(*self._next), **times)
+
     def rewind_reply(self):
         self._next[1] -= 100
 
@@ -190,12 +193,24 @@ def test_the_hops_of_a_long_exchange_follow_its_last_segments(wire):
     ]
 
 
-@pytest.mark.parametrize(("arrival", "dur"), [(None, 200 * MS + 10), (2 * MS + 10, 2 * MS + 10)])
-def test_a_resent_segment_ends_the_reply_only_if_the_first_was_dropped(wire, arrival, dur):
+@pytest.mark.parametrize(
+    ("arrival", "is_acknowledged", "dur"),
+    [
+        (None, False, 200 * MS + 10),
+        (2 * MS + 10, False, 200 * MS + 10),
+        (2 * MS + 10, True, 2 * MS + 10),
+    ],
+    ids=["lost between the points", "lost past them", "needless"],
+)
+def test_a_resent_segment_ends_the_reply_only_if_the_client_lacked_it(
+    wire, arrival, is_acknowledged, dur
+):
     connection = Connection(wire)
     connection.ask(a=0, b=10)
     connection.answer(b=MS, a=MS + 10)
     connection.answer(b=2 * MS, a=arrival)
+    if is_acknowledged:
+        connection.acknowledge(a=3 * MS, b=3 * MS + 10)
     connection.rewind_reply()
     connection.answer(b=200 * MS, a=200 * MS + 10)
     assert timed(followed(wire.write())) == [(0, dur)]

@@ -199,7 +199,7 @@ def test_segments_that_are_merged_are_one_journey(wire):
     ],
     ids=["again", "recut", "reordered", "late and again", "keepalives and acks"],
 )
-def test_only_bytes_seen_before_are_a_retransmission(wire, segments, resent):
+def test_reordering_and_keepalives_are_no_retransmissions(wire, segments, resent):
     flow = Flow()
     send(wire, [flow.tcp(seq, 1, length) for seq, length in segments])
     query = "select journey - 1 from journeys where retransmission"

@@ -151,7 +151,7 @@ def test_a_remote_servers_turn_is_not_charged_to_the_thread_that_its_reply_inter
     for kind, after in events:
         stage.add("_net_events", "far/perf", 5100 + after, kind=kind, tid=7)
     stage.exchange(("far/eth0", 100, 0, 9), ("far/eth0", 5100, 0, 7))
-    assert time_by(stage.derive(), "kind", "reason") == {("unexplained", "beyond_captures"): 5000}
+    assert time_by(stage.derive(), "kind", "reason") == {("server", "undivided"): 5000}
 
 
 @pytest.mark.parametrize(("sent", "answered", "charged"), [(1000, 10_200, 9000), (-50, 9000, 0)])

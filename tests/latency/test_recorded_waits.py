@@ -155,12 +155,10 @@ def test_a_plain_host_needs_only_perf_data_and_a_pcap():
     assert parts["thread_runnable", "udp_server", "burn"] > 5000
 
 
-def test_a_lone_pcap_explains_nothing_and_still_adds_up():
+def test_a_lone_pcap_of_udp_shows_only_the_servers_turn():
     tables = loaded("sample", only=("dom0/veth*",)).tables
     total = sum(row["dur"] for row in tables.rows("exchanges")) / 1000
-    assert time_by(tables, "kind", "reason") == {
-        ("unexplained", "not_recorded"): pytest.approx(total)
-    }
+    assert time_by(tables, "kind", "reason") == {("server", "undivided"): pytest.approx(total)}
 
 
 def test_short_rounds_give_the_same_waits(monkeypatch):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from tracekit.model.catalog import journeys
+from tracekit.model.catalog.network import CONNECTION_COLUMNS
 from tracekit.model.options import Options
 from tracekit.model.tables import Derivation, DerivedSink, Tables
 
@@ -19,7 +21,12 @@ def derivations(options: Options) -> list[Derivation]:
         return [spans]
     index = cache(_state_index)
     return [
-        Derivation(("points", "journeys", "sightings", "exchanges", "hops"), ("packets",), _follow),
+        Derivation(
+            ("connections", "_tcp_stalls"), ("packets",), _track, {"packets": CONNECTION_COLUMNS}
+        ),
+        Derivation(
+            tuple(table.name for table in journeys.TABLES), ("connections", "packets"), _follow
+        ),
         Derivation(
             ("_calls",), ("exchanges",), partial(_tie_calls, index), {"exchanges": ("parent",)}
         ),
@@ -28,6 +35,12 @@ def derivations(options: Options) -> list[Derivation]:
         Derivation(("findings", "_finding_cases"), ("journeys",), partial(_find, index)),
         spans,
     ]
+
+
+def _track(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.connections.derive import derive_connections
+
+    derive_connections(tables, sink)
 
 
 def _follow(tables: Tables, sink: DerivedSink) -> None:

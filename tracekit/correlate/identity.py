@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, is_valid, to_numpy
+from tracekit.columns.arrow import Array, Int64s, is_valid, to_numpy
 
 # A transmit tracepoint logs a length that includes the link's header; a receive one does not.
 ETHERNET_BYTES = 14
@@ -37,3 +37,9 @@ def innermost(
         return read(packets[name])
     inner = read(packets[f"inner_{name}"])
     return np.where(is_valid(packets["inner_src"]), inner, read(packets[name]))
+
+
+def endpoint(address: Array, port: Array) -> Int64s:
+    """Join an address's number and a port, which may be `NONE`, into one number."""
+    joined: Int64s = address.astype(np.int64) << 20 | port + 1
+    return joined

@@ -14,9 +14,20 @@ from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
 
 _TOTALS = ", ".join(f"sum(dur) filter (kind = '{kind}')::bigint as {kind}" for kind in KINDS)
-_OF_ANSWERED = ", ".join(f"if(dur is null, null, coalesce({k}, 0)) as {k}" for k in KINDS)
+_OF_ANSWERED = {kind: f"if(dur is null, null, coalesce({kind}, 0)) as {kind}" for kind in KINDS}
+# Scripts may read columns by position, so later ones follow `holder`.
+_FIRST_KINDS = (
+    "vcpu_runnable",
+    "vcpu_offline",
+    "thread_runnable",
+    "thread_blocked",
+    "running",
+    "unexplained",
+)
 _WITH_WAITS = f"""
-select chosen.*, {_OF_ANSWERED}, holder from chosen left join (
+select chosen.* exclude (parent, connection), {", ".join(map(_OF_ANSWERED.pop, _FIRST_KINDS))},
+       holder, parent, connection, {", ".join(_OF_ANSWERED.values())}
+from chosen left join (
     select exchange, {_TOTALS}, arg_max(_holder, (dur, ts)) as holder from waited group by all
 ) using (exchange)
 """

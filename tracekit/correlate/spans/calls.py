@@ -2,18 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import filtered, null_if_negative, to_numpy, whole_groups
-from tracekit.columns.groups import IdSet
+from tracekit.columns.arrow import whole_groups
 from tracekit.model.queries import by_partition
-from tracekit.model.schema import INT64, TEXT
 from tracekit.model.tables import Tables
 
-_WITH_EXCHANGES = "select r.*, c.exchange from requests r left join carried c using (source, frame)"
-_WITHOUT_EXCHANGES = "select *, null::bigint as exchange from _requests"
-_CARRIED = pa.schema({"source": TEXT, "frame": INT64, "exchange": INT64})
+_WITH_EXCHANGES = "from requests left join carried using (source, frame, identity)"
+_WITHOUT_EXCHANGES = "select *, null::bigint as exchange, exchange as connection from _requests"
 
 _SIGHTING = "{'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source}"
 _EACH_ALONE = f"select *, {_SIGHTING} as client, client as server from seen"
@@ -41,6 +37,7 @@ with recurring as (
     from marked window in_order as (partition by protocol, identity order by ts, source, frame)
 )
 select protocol, identity, min(exchange) as exchange,
+       arg_min(connection, exchange) as connection,
        arg_max(sighting, outward) as client, arg_max(sighting, inward) as server,
        arg_max(columns(['src', 'src_port', 'method', 'code', 'error', 'status']), outward),
        arg_max(columns(['dst', 'dst_port']), inward),
@@ -81,7 +78,8 @@ _REPORTED = "select trace_id, span_id, parent_id, service, kind, _shared from sp
 
 # Ids that no header gave come from a hash, so that the same captures always give the same ones.
 _NAMED = """
-select protocol, src, dst, src_port, dst_port, method, target, code, exchange, parent_id,
+select protocol, src, dst, src_port, dst_port, method, target, code, parent_id,
+       exchange, connection,
        application, name, error, status,
        coalesce(trace_id, digest) as trace_id, trace_id is not null as has_header,
        null::bigint as caller,
@@ -115,7 +113,7 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
     """
     if correlate:
         requests = tables.sql_batches("from _requests")
-        carried = pa.RecordBatchReader.from_batches(_CARRIED, _carried_requests(tables))
+        carried = tables.sql_batches("from _request_exchanges")
         seen = by_partition(tables, _WITH_EXCHANGES, "frame", requests=requests, carried=carried)
     else:
         seen = tables.sql_batches(_WITHOUT_EXCHANGES)
@@ -136,22 +134,3 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
             tables, _WITH_REPORTED, "trace_id", order, named=calls, reported=reported
         )
     return whole_groups(calls, "trace_id")
-
-
-def _carried_requests(tables: Tables) -> Iterator[pa.RecordBatch]:
-    """Stream the exchange of each sighting whose frame number starts a request in some capture.
-
-    Journeys are numbered from 1 in the order of their rows, and sightings come in that order too.
-    """
-    starts = IdSet(to_numpy(batch["frame"]) for batch in tables.batches("_requests", ["frame"]))
-    journeys = tables.batches("journeys", ["_exchange"])
-    first, exchanges = 1, np.zeros(0, np.int64)
-    for batch in tables.batches("sightings", ["source", "frame", "journey"]):
-        ids = to_numpy(batch["journey"])
-        while first + len(exchanges) <= ids[-1]:
-            exchanges = np.append(exchanges, to_numpy(next(journeys)["_exchange"]))
-        first, exchanges = ids[0], exchanges[ids[0] - first :]
-        rows = batch.drop_columns("journey").append_column(
-            "exchange", null_if_negative(exchanges[ids - first])
-        )
-        yield filtered(rows, starts.contains(to_numpy(batch["frame"])))

@@ -18,9 +18,12 @@ INFERRED = Problem(
 
 _WITH_EXCHANGES = """
 select * from reported left join (
-    select trace_id, span_id, min(exchange) as exchange from carried group by all
+    select trace_id, span_id, min(exchange) as exchange,
+           arg_min(connection, exchange) as connection
+    from carried group by all
 ) using (trace_id, span_id)
 """
+_CARRIERS = ("exchange", "connection")
 _ORDER = "ts, trace_id, kind, span_id, source, dur, name, attributes"
 
 
@@ -29,7 +32,7 @@ def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
     machines = {row["source"]: row["machine"] for row in tables.rows("sources")}
     # The first emit hides the files' spans from any later reader.
     has_files = tables.has_rows("spans")
-    schema = pa.schema([field for field in tables.schema("spans") if field.name != "exchange"])
+    schema = pa.schema([field for field in tables.schema("spans") if field.name not in _CARRIERS])
     reported = pa.RecordBatchReader.from_batches(schema, tables.batches("spans", schema.names))
     for batch in calls_by_trace(tables, correlate, has_files):
         calls = with_callers(batch)
@@ -37,7 +40,11 @@ def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
         for spans in rebuilt_spans(calls, machines):
             sink.emit("spans", spans)
         for side, span_id in ("client", "span_id"), ("server", "server_id"):
-            columns = {"trace_id": "trace_id", "span_id": span_id, "exchange": "exchange"}
+            columns = {
+                "trace_id": "trace_id",
+                "span_id": span_id,
+                **{name: name for name in _CARRIERS},
+            }
             matched = calls[f"{side}_reported"]
             sink.emit(
                 "_reported_exchanges", {k: calls[c].filter(matched) for k, c in columns.items()}

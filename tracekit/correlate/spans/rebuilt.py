@@ -48,7 +48,7 @@ _ATTRIBUTES: dict[str, tuple[dict[str, str], dict[str, str]]] = {
 
 def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> Iterator[dict[str, pa.Array]]:
     """Yield the columns of the clients' spans and of the servers', where no file has them."""
-    common = {column: calls[column] for column in ("name", "trace_id", "exchange")}
+    common = {column: calls[column] for column in ("name", "trace_id", "exchange", "connection")}
     common["attributes"] = _attributes(calls, False)
     is_known, has_failed = is_valid(calls["error"]), to_numpy(calls["error"], False)
     is_refused = is_in(calls["application"], "HTTP/1", "HTTP/2")

@@ -18,7 +18,6 @@ from tracekit.correlate.traffic.matching import match
 from tracekit.correlate.traffic.nat import Translations
 from tracekit.correlate.traffic.packets import PacketReader, Packets
 from tracekit.correlate.traffic.points import Points, list_captures
-from tracekit.correlate.traffic.retransmissions import Retransmissions
 from tracekit.correlate.traffic.routes import Routes
 from tracekit.correlate.traffic.sightings import Sightings, Traced, Tracer, captured_sightings
 from tracekit.correlate.traffic.windows import Stream, merged, window_ends
@@ -52,7 +51,6 @@ class JourneyBuilder:
         self.event_reader = EventReader(tables, self.points)
         self._translations = Translations(self.points)
         self._tracer = Tracer(self.points, self.event_reader.devices)
-        self._retransmissions = Retransmissions()
         self._next_id, self._latest_start = 1, -NEVER
         self._packets_left: list[Packets] = []
         self._events_left: list[Events] = []
@@ -103,7 +101,6 @@ class JourneyBuilder:
             assembled.batch.start_no_earlier_than(self._latest_start)
         cut = self._cut(packets, end)
         count = int(np.searchsorted(journeys.ts, cut))
-        self._retransmissions.mark(journeys, count)
         self._next_id += count
         self._latest_start = int(journeys.ts[:count].max(initial=self._latest_start))
         sightings = assembled.sightings[: np.searchsorted(assembled.sightings.journey, count)]

@@ -11,11 +11,12 @@ from tracekit.columns.rows import NONE
 from tracekit.correlate.traffic import hops
 from tracekit.correlate.traffic.builder import JourneyBuilder, JourneyWindow
 from tracekit.correlate.traffic.hops import Hops, exchange_hops, journey_hops
-from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome, Stops
-from tracekit.correlate.traffic.packets import PROTOCOL_NAMES, Content
+from tracekit.correlate.traffic.journeys import JourneyBatch, Journeys, Outcome, Stops
+from tracekit.correlate.traffic.packets import PROTOCOL_NAMES, TCP, Content, has_mark
 from tracekit.correlate.traffic.pairing.candidates import PairedBy
+from tracekit.correlate.traffic.pairing.messages import MessagePairer
 from tracekit.correlate.traffic.pairing.pairer import Paired, Pairer
-from tracekit.correlate.traffic.retransmissions import is_keepalive
+from tracekit.model.catalog.network import Mark
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Columns, Values
 from tracekit.model.tables import DerivedSink, Tables
@@ -35,16 +36,17 @@ AMBIGUOUS_REQUESTS = Problem(
 
 
 def derive(tables: Tables, sink: DerivedSink) -> None:
-    builder, pairer = JourneyBuilder(tables), Pairer()
+    builder = JourneyBuilder(tables)
+    pairer = Pairer(builder, MessagePairer(tables, builder.points, sink))
     writer = Writer(builder, sink)
     for window in made_ahead(builder.windows()):
-        paired = pairer.pair(window.batch, window.end, builder.is_group())
+        paired = pairer.pair(window)
         writer.write_journeys(window, paired.pool)
         writer.write_exchanges(paired)
         journeys = window.batch.journeys
         doubtful = np.count_nonzero(journeys.doubtful_origin | journeys.doubtful_fate)
         sink.report(AMBIGUOUS_PACKETS, int(doubtful))
-    if rest := pairer.finish(builder.is_group()):
+    if rest := pairer.finish():
         writer.write_exchanges(rest)
     sink.report(AMBIGUOUS_REQUESTS, pairer.doubtful_count)
     writer.write_points()
@@ -81,7 +83,7 @@ class Writer:
             "protocol": _text(journeys.content.protocol, PROTOCOL_NAMES),
             **self._endpoints(journeys.content, slice(None)),
             "outcome": _text(conclusions.outcome, _OUTCOME_NAMES),
-            "retransmission": conclusions.is_resent & ~is_keepalive(journeys.content),
+            "retransmission": has_mark(journeys.marks, Mark.RESENT),
             "_exchange": _numbers(conclusions.exchange),
             "_points": _numbers(journeys.stop_count.astype(np.int32)),
             "_first_point": self._point_names(stops.point[journeys.first_stop]),
@@ -113,13 +115,18 @@ class Writer:
         exits = journeys.first_stop + journeys.exit
         entry = journeys.first_stop[request] + journeys.entry[request]
         starts = stops.first_ts[entry]
-        answered = (last != NONE) & (journeys.conclusions.outcome[last] != Outcome.DROPPED)
+        # A stream that the client reset has an end, but no reply.
+        is_given_up = (last != NONE) & (reply == NONE)
+        answered = (last != NONE) & ~is_given_up
+        answered &= journeys.conclusions.outcome[last] != Outcome.DROPPED
         if (fell_short := journeys.conclusions.fell_short[last]).any():
             answered &= ~fell_short | (stops.point[exits[last]] == stops.point[entry])
         ends = np.maximum(stops.last_ts[exits[last]], starts)
         first_bytes = stops.first_ts[exits[reply]].clip(starts, ends)
         # If the first segment was dropped, it is not known which attempt brought the first byte.
         has_first_byte = answered & (journeys.conclusions.outcome[reply] != Outcome.DROPPED)
+        is_sized = answered & (journeys.content.protocol[last] == TCP)
+        is_sized &= ~has_mark(journeys.marks[last], Mark.RESENT)
         self._sink.emit(
             "exchanges",
             {
@@ -131,6 +138,9 @@ class Writer:
                 **self._endpoints(journeys.content, request),
                 "request_journey": journeys.id[request],
                 "reply_journey": nullable(journeys.id[reply], reply != NONE),
+                "connection": _numbers(journeys.connection[request]),
+                "_given_up_ts": nullable(journeys.ts[last], is_given_up),
+                "_reply_bytes": nullable(_reply_bytes(journeys, reply, last), is_sized),
                 "_point": self._point_names(stops.point[entry]),
                 "_server_point": self._point_names(stops.point[journeys.last_stop[request]]),
             },
@@ -142,6 +152,7 @@ class Writer:
 
     def _write_hops(self, found: Hops, stops: Stops) -> None:
         sources = stops.source[found.from_stop], stops.source[found.to_stop]
+        server_rtt = self._builder.packet_reader.connections.server_rtt[found.connection]
         machines = [self._machine_of_source[source] for source in sources]
         columns: dict[str, Values] = {
             "journey": _numbers(found.journey),
@@ -153,6 +164,9 @@ class Writer:
             "from_point": self._point_names(stops.point[found.from_stop]),
             "to_point": self._point_names(stops.point[found.to_stop]),
             "error_ns": _numbers(self._points.errors[sources]),
+            "_connection": _numbers(found.connection),
+            "_protocol": _text(found.protocol, list(PairedBy.__members__)),
+            "_path_ns": _numbers(np.where(found.kind == hops.TURN, server_rtt, NONE)),
             "_from_machine": _text(machines[0], self._machine_names),
             "_to_machine": _text(machines[1], self._machine_names),
         }
@@ -178,6 +192,12 @@ class Writer:
 
     def _point_names(self, codes: Array) -> Values:
         return _text(codes, [point.point for point in self._points.all])
+
+
+def _reply_bytes(journeys: Journeys, first: Int64s, last: Int64s) -> Int64s:
+    content = journeys.content
+    size: Int64s = (content.seq[last] - content.seq[first]).astype(np.int64) + content.length[last]
+    return size
 
 
 def _text(codes: Array, names: Sequence[str]) -> Values:

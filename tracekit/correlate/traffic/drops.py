@@ -14,10 +14,20 @@ from tracekit.columns.groups import distinct_by_hash, find, hashed, highest
 from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.rows import NONE, Rows, changes, marked, ranges
 from tracekit.correlate.traffic.journeys import Assembled, Journeys, Outcome
-from tracekit.correlate.traffic.packets import FIN, PROTOCOL_NAMES, RST, SYN, Content, Packets
+from tracekit.correlate.traffic.packets import (
+    FIN,
+    PROTOCOL_NAMES,
+    RST,
+    SYN,
+    TCP,
+    Content,
+    Packets,
+    has_mark,
+)
 from tracekit.correlate.traffic.points import Points
 from tracekit.correlate.traffic.routes import Routes
-from tracekit.correlate.traffic.tcp import Segments
+from tracekit.correlate.traffic.tcp import segments
+from tracekit.model.catalog.network import Mark
 
 # A filter that names a port or a protocol lets none of these through.
 _HOUSEKEEPING = {"ARP", "ICMPv6"}
@@ -77,6 +87,7 @@ class DropClassifier:
         suspects = suspects[~self._coverage.is_link_wide[journeys.content.dst[suspects]]]
         if len(suspects):
             self._judge_absent(suspects)
+        _clear_acknowledged(journeys)
 
     def _drop(self, rows: Int64s, last_whole_stop: Int64s, missed_point: Array) -> None:
         conclusions = self._journeys.conclusions
@@ -241,20 +252,21 @@ def _kinds(content: Content) -> Array:
     return kinds
 
 
-def clear_acknowledged(
-    journeys: Journeys, journey: Int64s, found: Segments, resent: Int64s
-) -> None:
+def _clear_acknowledged(journeys: Journeys) -> None:
     """Data that was acknowledged without being sent again did arrive: the capture missed it."""
-    outcome = journeys.conclusions.outcome
-    dropped = np.flatnonzero((journey != NONE) & (outcome[journey] == Outcome.DROPPED))
-    dropped = dropped[found.end[dropped] > found.start[dropped]]
-    if not len(dropped):
+    outcome, content = journeys.conclusions.outcome, journeys.content
+    is_tcp = (content.protocol == TCP) & ~journeys.doubtful_origin
+    is_dropped = is_tcp & (outcome == Outcome.DROPPED) & (content.length > 0)
+    if not is_dropped.any():
         return
+    found = segments(content, np.flatnonzero(is_tcp))
+    dropped = np.flatnonzero(is_dropped[found.rows])
+    resent = has_mark(journeys.marks[found.rows], Mark.RESENT)
     acked = highest(found.stream ^ 1, found.acked, int(found.stream.max()) + 2)
     again = np.searchsorted(np.sort(found.start[resent]), found.end[dropped])
     again -= np.searchsorted(np.sort(found.end[resent]), found.start[dropped], "right")
     arrived = (acked[found.stream[dropped]] >= found.end[dropped]) & (again == 0)
-    outcome[journey[dropped[arrived]]] = Outcome.UNKNOWN
+    outcome[found.rows[dropped[arrived]]] = Outcome.UNKNOWN
 
 
 def clear_answered(journeys: Journeys, requests: Int64s) -> None:

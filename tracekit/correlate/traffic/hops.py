@@ -11,7 +11,7 @@ from tracekit.correlate.traffic.journeys import JourneyBatch
 from tracekit.correlate.traffic.pairing.candidates import Candidates
 
 KIND_NAMES = ("request_rest", "request", "turn", "reply_rest", "reply")
-_REQUEST_REST, _REQUEST, _TURN, _REPLY_REST, _REPLY = range(len(KIND_NAMES))
+_REQUEST_REST, _REQUEST, TURN, _REPLY_REST, _REPLY = range(len(KIND_NAMES))
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Hops(Rows):
     journey: Int64s
     exchange: Int64s
     kind: Array
+    # Of a hop that ends as the client or the server sends: the connection in the nearest pcap.
+    connection: Int64s
+    protocol: Array
 
 
 def exchange_hops(pool: JourneyBatch, exchanges: Candidates, ids: Int64s, ends: Int64s) -> Hops:
@@ -63,7 +66,8 @@ def exchange_hops(pool: JourneyBatch, exchanges: Candidates, ids: Int64s, ends: 
     to = np.flatnonzero(~is_first)
     owner, part, between = owner[to], parts[to] & 3, opens_part[to]
     inward = part == 1
-    waiting = np.where(inward, _REQUEST_REST, _TURN + ((part == 3) & long_reply[owner]))
+    waiting = np.where(inward, _REQUEST_REST, TURN + ((part == 3) & long_reply[owner]))
+    sent = np.where(inward, opening[owner], answer[owner])
     return Hops(
         times[to - 1],
         times[to],
@@ -73,6 +77,8 @@ def exchange_hops(pool: JourneyBatch, exchanges: Candidates, ids: Int64s, ends: 
         np.where(between, NONE, journeys.id[np.where(inward, request[owner], reply[owner])]),
         ids[owner],
         np.where(between, waiting, np.where(inward, _REQUEST, _REPLY)).astype(np.int8),
+        np.where(between, journeys.connection[sent], NONE),
+        exchanges.protocol[owner],
     )
 
 
@@ -93,6 +99,8 @@ def journey_hops(pool: JourneyBatch, wanted: Mask, taken: Hops) -> Hops:
         to,
         to - 1 - journeys.first_stop[owner],
         journeys.id[owner],
+        np.full(len(to), NONE),
+        np.full(len(to), NONE, np.int8),
         np.full(len(to), NONE),
         np.full(len(to), NONE, np.int8),
     )

@@ -42,7 +42,6 @@ class Conclusions(Rows):
     # Of a drop: the last stop that saw all of it, counted from its first, and the point after.
     last_whole_stop: Array
     missed_point: Array
-    is_resent: Mask
     exchange: Int64s
 
 
@@ -57,6 +56,11 @@ class Journeys(Rows):
     exit: Array
     doubtful_origin: Mask
     doubtful_fate: Mask
+    # As the pcap of `entry` has them.
+    connection: Int64s
+    marks: Array
+    # In some pcap it belongs to a connection whose requests were parsed.
+    is_parsed: Mask
     # As at `entry`, but with the length of all its pieces there.
     content: Content
     conclusions: Conclusions
@@ -155,7 +159,8 @@ def assemble(
     first_stop = np.flatnonzero(changes(heads.journey))
     is_entry = changes(captured.journey)
     entries, exits = captured[is_entry], captured.stop[np.roll(is_entry, -1)]
-    content = packets.content[_compact(entries.packet)]
+    entry_packets = _compact(entries.packet)
+    content = packets.content[entry_packets]
     journey_of_packet = row_of[traced.sightings.journey[: len(packets)]]
     journeys = Journeys(
         stops.first_ts[first_stop],
@@ -166,6 +171,9 @@ def assemble(
         (exits - first_stop).astype(np.int32),
         marked(count, journey_of_packet[matches.doubtful_origin]),
         marked(count, journey_of_packet[matches.doubtful_fate]),
+        packets.connection[entry_packets],
+        packets.marks[entry_packets],
+        marked(count, journey_of_packet[packets.is_parsed]),
         replace(content, length=np.maximum(content.length, entries.tcp_bytes)),
         _no_conclusions(count),
     )
@@ -205,7 +213,7 @@ def _amounts(
     packets: Packets, sightings: Sightings, firsts: Int64s, points: Points
 ) -> tuple[Int64s, Int64s]:
     """An undivided point can see a segment and also its pieces, so what it saw cannot be summed."""
-    counted = ~points.is_undivided.take(packets.capture_point)
+    counted = ~points.is_undivided.take(packets.capture_point) & ~packets.is_mirrored
     is_fragment = packets.fragment_offset >= 0
     is_segment = counted & (packets.content.protocol == TCP) & ~is_fragment
 
@@ -246,6 +254,5 @@ def _no_conclusions(count: int) -> Conclusions:
         np.zeros(count, np.bool_),
         np.full(count, NONE, np.int32),
         np.full(count, NONE, np.int32),
-        np.zeros(count, np.bool_),
         np.full(count, NONE),
     )

@@ -6,9 +6,9 @@ import numpy as np
 
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, Mask
-from tracekit.columns.groups import distinct_by_hash
+from tracekit.columns.groups import distinct_by_hash, find
 from tracekit.columns.intervals import MICROSECOND, SECOND
-from tracekit.columns.rows import NO_ROWS, changes, run_numbers
+from tracekit.columns.rows import NO_ROWS, NONE, changes, run_numbers
 from tracekit.correlate.traffic.packets import Packets
 from tracekit.correlate.traffic.points import Points
 
@@ -78,8 +78,10 @@ def fragments(packets: Packets) -> tuple[Int64s, Int64s]:
 
 
 def repeats(packets: Packets, keys: Array, points: Points) -> tuple[Int64s, Int64s]:
-    """Return the packets that an undivided point saw again, and the first sighting of each."""
-    rows = np.flatnonzero(points.is_undivided.take(packets.capture_point))
+    """Return the packets that a mirror port or an undivided point showed again, and the firsts."""
+    is_undivided = points.is_undivided.take(packets.capture_point)
+    is_mirrored = find(keys, keys[packets.is_mirrored]) != NONE
+    rows = np.flatnonzero(is_undivided | is_mirrored)
     if not len(rows):
         return NO_ROWS, NO_ROWS
     groups, _ = distinct_by_hash(
@@ -88,7 +90,8 @@ def repeats(packets: Packets, keys: Array, points: Points) -> tuple[Int64s, Int6
     allowed = np.where(packets.ip_id[rows] > 0, _REPEAT_WITH_ID, _REPEAT_WITHOUT_ID)
     rows, run = _runs(rows, groups, packets.ts[rows], allowed)
     starts = changes(run)
-    return rows[~starts], rows[starts][run[~starts]]
+    again = ~starts & (is_undivided | packets.is_mirrored)[rows]
+    return rows[again], rows[starts][run[again]]
 
 
 def _runs(rows: Int64s, groups: Int64s, times: Int64s, gaps: Int64s) -> tuple[Int64s, Int64s]:

@@ -39,7 +39,7 @@ def match(packets: Packets, routes: Routes, points: Points) -> Matches:
     links.add(later_fragments, first_fragments)
     repeated = NO_ROWS
     several_points = packets.capture_point.min() != packets.capture_point.max()
-    if several_points or points.capture_points[packets.capture_point[0]].undivided:
+    if several_points or points.is_undivided[packets.capture_point[0]] or packets.is_mirrored.any():
         keys = _identities(packets, routes.flow)
         repeated, originals = repeats(packets, keys, points)
         links.add(repeated, originals)

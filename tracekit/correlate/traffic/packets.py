@@ -10,9 +10,9 @@ from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.columns.groups import IdSet, hashed
 from tracekit.columns.rows import NONE, Rows
 from tracekit.columns.strings import Names
-from tracekit.correlate.identity import innermost
+from tracekit.correlate.identity import endpoint, innermost
 from tracekit.correlate.traffic.points import Points, capture_names
-from tracekit.model.catalog.network import PROTOCOLS
+from tracekit.model.catalog.network import PROTOCOLS, Mark
 from tracekit.model.tables import Tables
 
 PROTOCOL_NAMES = list(PROTOCOLS)
@@ -25,7 +25,7 @@ _OF_EACH_LAYER = ("ip_id", "src_port", "dst_port", "tcp_seq", "tcp_ack", "tcp_fl
 _COLUMNS = [
     *("ts", "frame", "interface", "direction", "protocol", "len", "_link_len", "_ttl"),
     *("_fingerprint", "_fragment_offset", "_icmp_type", "_echo_id", "_echo_seq"),
-    *("_dns_id", "_dns_reply", "_lead"),
+    *("_dns_id", "_dns_reply", "_lead", "_segment", "connection", "_marks"),
     *(prefix + name for prefix in ("", "inner_") for name in ("src", "dst", *_OF_EACH_LAYER)),
 ]
 
@@ -62,7 +62,41 @@ class Packets(Rows):
     fragment_offset: Array
     # The length from the outermost IP header on, which is what tracepoints can be checked by.
     size: Array
+    connection: Int64s
+    marks: Array
+    # Its connection's exchanges are the requests that were parsed, if any.
+    is_parsed: Mask
     content: Content
+
+    @property
+    def is_mirrored(self) -> Mask:
+        return has_mark(self.marks, Mark.MIRRORED)
+
+
+@dataclass(frozen=True)
+class Connections(Rows):
+    """Columns of `connections`, by id. `NONE` leads to a last row, which says nothing."""
+
+    turns_from: Int64s
+    has_retransmissions: Mask
+    server_rtt: Int64s
+
+
+def read_connections(tables: Tables) -> Connections:
+    count = sum(map(len, tables.batches("connections", ["source"]))) + 2
+    found = Connections(np.zeros(count, np.int64), np.zeros(count, np.bool_), np.full(count, NONE))
+    columns = ["connection", "_turns_from", "retransmissions", "_server_rtt_ns"]
+    for batch in tables.batches("connections", columns):
+        ids, turns_from, retransmissions, server_rtt = map(to_numpy, batch.columns)
+        found.turns_from[ids], found.server_rtt[ids] = turns_from, server_rtt
+        found.has_retransmissions[ids] = retransmissions > 0
+    return found
+
+
+def has_mark(marks: Array, wanted: Mark) -> Mask:
+    """Tell which have any of the `wanted` marks."""
+    found: Mask = marks & np.uint8(wanted) != 0
+    return found
 
 
 class PacketReader:
@@ -76,6 +110,11 @@ class PacketReader:
         }
         self.addresses = Names()
         self._senders = IdSet()
+        self.connections = read_connections(tables)
+        # Tags and tunnels differ from point to point, so they part the flows of a lone point only.
+        self._by_segment = (
+            len({(each.source, each.interface) for each in points.capture_points}) == 1
+        )
 
     def judge_addresses(self, rule: Callable[[str, bool], bool]) -> Mask:
         """Ask `rule` about each address, and tell it whether that has sent a packet so far."""
@@ -87,19 +126,22 @@ class PacketReader:
         """Yield the dated IP packets of each batch of a source."""
         for batch in self._tables.batches("packets", _COLUMNS, self._points.sources[source].name):
             content = self._content(batch, self._points.sources[source].clock_group)
+            frames, connections = to_numpy(batch["frame"]), to_numpy(batch["connection"])
             packets = Packets(
                 to_numpy(batch["ts"]),
                 self._capture_column(batch, source),
-                to_numpy(batch["frame"]),
+                frames,
                 _innermost(batch, "ip_id", np.int64),
                 _column(batch, "_ttl", np.int16),
                 _column(batch, "_fragment_offset"),
                 _column(batch, "len") - _column(batch, "_link_len"),
+                connections,
+                _column(batch, "_marks", np.uint8),
+                frames < self.connections.turns_from.take(connections),
                 content,
             )
-            yield packets[
-                (content.src != NONE) & (packets.capture_point != NONE) & is_valid(batch["ts"])
-            ]
+            is_ip = (content.src != NONE) & (packets.capture_point != NONE)
+            yield packets[is_ip & is_valid(batch["ts"])]
 
     def _capture_column(self, batch: pa.RecordBatch, source: int) -> Array:
         codes, names = capture_names(batch)
@@ -127,8 +169,11 @@ class PacketReader:
             dns = is_valid(batch["_dns_id"])
             seq = np.where(dns, _column(batch, "_dns_id", np.uint32), seq)
             flags[dns] = np.where(to_numpy(batch["_dns_reply"], 0)[dns], ANSWERS, ASKS)
+        network = protocol + np.int32(clock_group * len(PROTOCOL_NAMES))
+        if self._by_segment:
+            network = network + to_numpy(batch["_segment"], 0) * len(PROTOCOL_NAMES)
         return Content(
-            _flows(clock_group, protocol, _end(src, ends[0]), _end(dst, ends[1])),
+            _flows(network, endpoint(src, ends[0]), endpoint(dst, ends[1])),
             protocol,
             src,
             dst,
@@ -142,15 +187,9 @@ class PacketReader:
         )
 
 
-def _end(address: Array, port: Array) -> Int64s:
-    end: Int64s = address.astype(np.int64) << 20 | port + 1
-    return end
-
-
-def _flows(clock_group: int, protocol: Array, sender: Int64s, receiver: Int64s) -> Array:
-    """Captures whose clocks are not tied share no flow, and so no journey."""
-    kind = protocol + np.int32(clock_group * len(PROTOCOL_NAMES))
-    flows = hashed(kind, np.minimum(sender, receiver), np.maximum(sender, receiver))
+def _flows(network: Array, sender: Int64s, receiver: Int64s) -> Array:
+    """Captures whose clocks are not tied are different networks, and so share no journey."""
+    flows = hashed(network, np.minimum(sender, receiver), np.maximum(sender, receiver))
     flows <<= 1
     flows |= sender > receiver
     return flows

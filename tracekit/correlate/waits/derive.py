@@ -48,6 +48,7 @@ INFERRED_THREADS = Problem(
 # Only the states that so many hops touch are in memory at a time.
 _BATCH_HOPS = 1 << 16
 _COPIED = ("exchange", "journey", "hop")
+_AT_ONE_POINT = ("ts", "dur", "kind", "error_ns", "_connection", "_path_ns", "_protocol", *_COPIED)
 _NO_SEGMENTS = Segments(*(NO_ROWS for _ in fields(Segments)))  # type: ignore[arg-type]
 
 
@@ -64,7 +65,7 @@ def _own_waits(index: StateIndex, sink: DerivedSink) -> Iterator[Fields]:
     rules = [rule for rule in RULES if any(map(tables.has_rows, rule.NEEDS))]
     has_states = any(map(tables.has_rows, STATE_TABLES))
     has_details = has_states or len(tables.rows("points")) > 1
-    for hops in _whole_exchanges(tables, None if has_details else ["ts", "dur", "kind", *_COPIED]):
+    for hops in _whole_exchanges(tables, None if has_details else _AT_ONE_POINT):
         starts, ends = spans_of(hops)
         if has_states:
             scheduling = Scheduling(index, Stretches(starts - 2 * PROMPT_NS, ends + PROMPT_NS))

@@ -1,10 +1,20 @@
 """Every table, declared once. `docs/tables.md` is generated from these declarations."""
 
-from tracekit.model.catalog import journeys, network, overview, records, spans, threads, waits, xen
+from tracekit.model.catalog import (
+    connections,
+    journeys,
+    network,
+    overview,
+    records,
+    spans,
+    threads,
+    waits,
+    xen,
+)
 from tracekit.model.schema import Table
 
 TABLES: dict[str, Table] = {
     table.name: table
-    for area in (overview, records, network, threads, xen, journeys, waits, spans)
+    for area in (overview, records, network, connections, threads, xen, journeys, waits, spans)
     for table in area.TABLES
 }

@@ -62,7 +62,7 @@ JOURNEYS = Table(
             },
         ),
         Column("drop_reason", TEXT, "Of a drop: the kernel's reason, if `kfree_skb` gave one"),
-        Column("retransmission", BOOL, "It is a TCP segment whose bytes were seen before"),
+        Column("retransmission", BOOL, "It is a TCP segment that was sent again"),
         Column("_exchange", INT64, "The exchange whose request or reply it carries a part of"),
         Column("_points", INT32, "How many points saw it"),
         Column("_first_point", TEXT, "The first of them"),
@@ -125,6 +125,9 @@ HOPS = Table(
             "Of a hop between machines: when the first freed its buffer, if inside the hop",
         ),
         Column("_queued_ts", INT64, "When the packet joined the queue of `to_point`'s device"),
+        Column("_connection", INT64, "Of a hop that ends as an end sends: the connection there"),
+        Column("_protocol", TEXT, "That of its exchange"),
+        Column("_path_ns", INT64, "Of a turn: the round trip from its point to the server"),
     ),
 )
 
@@ -144,16 +147,31 @@ EXCHANGES = Table(
                 "ICMP": "an ICMP or ICMPv6 echo, by its id and sequence number",
                 "DNS": "DNS over UDP, by its id",
                 "UDP": "by the start of the payload where replies repeat it, else by order",
-                "TCP": "the client's bytes, and the server's bytes that acknowledge them",
+                "TCP": "as parsed; else the client's bytes, and the server's that acknowledge them",
             },
         ),
         *ENDPOINTS,
         Column("request_journey", INT64, "The journey of the request's first segment"),
         Column("reply_journey", INT64, "That of the reply's first segment, even if it was dropped"),
         Column("parent", INT64, "The exchange that its client was serving, if only one fits"),
+        Column("connection", INT64, "Its row in `connections`, in that pcap; null for ICMP"),
+        Column("_given_up_ts", INT64, "When the client reset its stream, before any reply"),
+        Column("_reply_bytes", INT64, "The size of a TCP reply, unless its end was sent again"),
         Column("_point", TEXT, "Where `ts` was taken"),
         Column("_server_point", TEXT, "The last point that saw the request"),
     ),
 )
 
-TABLES = (POINTS, JOURNEYS, SIGHTINGS, HOPS, EXCHANGES)
+REQUEST_EXCHANGES = Table(
+    "_request_exchanges",
+    "a row of `_requests`, and the exchange that it is",
+    (
+        SOURCE,
+        Column("frame", INT64, "As in `_requests`"),
+        Column("identity", INT64, "Likewise"),
+        EXCHANGE,
+        Column("connection", INT64, "That exchange's connection"),
+    ),
+)
+
+TABLES = (POINTS, JOURNEYS, SIGHTINGS, HOPS, EXCHANGES, REQUEST_EXCHANGES)

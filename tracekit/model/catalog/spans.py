@@ -66,6 +66,7 @@ SPANS = Table(
         ),
         Column("resource", TEXT, "The attributes of the process that made it, as a JSON object"),
         Column("exchange", INT64, "The exchange that carried its request"),
+        Column("connection", INT64, "That exchange's connection"),
         Column("_scope", TEXT, "The instrumentation's `name`, `version` and `attributes`, as JSON"),
         Column("_trace_state", TEXT, "The W3C trace state"),
         Column("_shared", BOOL, "Zipkin marks it as a server's span with its client's id"),
@@ -190,6 +191,7 @@ REPORTED_EXCHANGES = Table(
         Column("trace_id", TEXT, "Its trace"),
         Column("span_id", TEXT, "Its id"),
         Column("exchange", INT64, "The exchange that carried the request"),
+        Column("connection", INT64, "That exchange's connection"),
     ),
 )
 

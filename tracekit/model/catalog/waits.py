@@ -31,6 +31,8 @@ class WaitKind:
     advice: str = ""
     # The phrase for some of its reasons.
     phrases: Mapping[str, str] = field(default_factory=dict)
+    # Whom to blame for some of its reasons. Otherwise that is the holder.
+    culprits: Mapping[str, str] = field(default_factory=dict)
     # Its `cause` on a span's critical path, and that in words. By default both are its name.
     step: tuple[str, str] | None = None
     # On that path it counts as the span's own work, or as network.
@@ -54,12 +56,84 @@ class WaitKind:
             holder=holder,
             cpu=f"a {noun}" if cpu is None else f"{noun} {cpu}",
             was="was" if past else "is",
+            were="were" if past else "are",
             waited="waited" if past else "waits",
         )
 
 
+_ENDS = {"by_client": "client", "by_server": "server"}
+
 # Rules run in this order, and the first to claim a moment has it.
 _KINDS = (
+    WaitKind(
+        "retransmission",
+        "something was lost, and had to be sent again",
+        rule="tcp",
+        cause="loss",
+        phrase="lost packets {were} being sent again",
+        brief="loss",
+        colour="red",
+        advice="Find the link that drops packets: compare the counters along the path (`ip -s "
+        "link`, `tc -s qdisc`, firewall rules), or capture at both ends.",
+        phrases={
+            "lost_near_client": "packets lost towards the client's end {were} being sent again",
+            "lost_near_server": "packets lost towards the server's end {were} being sent again",
+            "loss_inferred": "packets that seem lost, by their IP ids, {were} being sent again",
+            "recovery": "TCP {was} sending slowly after a loss",
+            "query_repeated": "the client {waited} for an answer, and asked again",
+        },
+        culprits={
+            "lost_near_client": "between the capture point and the client",
+            "lost_near_server": "between the capture point and the server",
+        },
+    ),
+    WaitKind(
+        "zero_window",
+        "the receiver had stopped reading, so TCP's window was shut",
+        rule="tcp",
+        cause="zero_window",
+        phrase="the receiver {was} not reading, so its TCP window {was} shut",
+        brief="zero window",
+        colour="purple",
+        advice="See what the [{holder}|receiver] does instead of reading its socket. A larger "
+        "buffer only postpones the stall.",
+        phrases={
+            "by_client": "the client {was} not reading, so its TCP window {was} shut",
+            "by_server": "the server {was} not reading, so its TCP window {was} shut",
+        },
+        culprits=_ENDS,
+    ),
+    WaitKind(
+        "window_limited",
+        "the sender had filled the receiver's window, which is too small for the path",
+        rule="tcp",
+        cause="window_limited",
+        phrase="the receiver's TCP window {was} full, as it is too small for the round trip",
+        brief="window full",
+        colour="lilac",
+        advice="Let the [{holder}|receiver]'s receive buffer grow: drop any SO_RCVBUF, which turns "
+        "autotuning off, or raise net.ipv4.tcp_rmem.",
+        phrases={
+            "by_client": "the client's TCP window {was} full, as it is too small for the path",
+            "by_server": "the server's TCP window {was} full, as it is too small for the path",
+        },
+        culprits=_ENDS,
+    ),
+    WaitKind(
+        "nagle",
+        "the sender held a small write back until the last was acknowledged",
+        rule="tcp",
+        cause="nagle",
+        phrase="a small write {waited} for an ACK (Nagle's algorithm)",
+        brief="Nagle",
+        colour="pink",
+        advice="Set TCP_NODELAY on the [{holder}|sender]'s socket, or write each message at once.",
+        phrases={
+            "by_client": "the client's small write {waited} for an ACK (Nagle's algorithm)",
+            "by_server": "the server's small write {waited} for an ACK (Nagle's algorithm)",
+        },
+        culprits=_ENDS,
+    ),
     WaitKind(
         "backend",
         "the server waited for another service, which spent that time on its own work",
@@ -187,6 +261,57 @@ _KINDS = (
         is_own_time=True,
     ),
     WaitKind(
+        "transfer",
+        "a long message was on its way, as fast as the path and congestion control allow",
+        rule="transfer",
+        cause="network",
+        phrase="data {was} on its way",
+        brief="transfer",
+        colour="teal",
+        advice="Send less, or reuse connections so that TCP's window is already open. Otherwise "
+        "the path needs a shorter round trip or more bandwidth.",
+        phrases={
+            "round_trip": "TCP {waited} for round trips, as its window opened",
+            "bandwidth": "data {was} flowing as fast as the path takes it",
+        },
+        is_own_time=True,
+    ),
+    WaitKind(
+        "network",
+        "a packet was on the path: between two machines, or from the last point to the server",
+        rule="wire",
+        cause="network",
+        phrase="packets {were} on the network",
+        brief="network",
+        colour="blue",
+        advice="Save round trips by reusing connections, or bring client and server closer.",
+        is_own_time=True,
+    ),
+    WaitKind(
+        "server",
+        "the server had the request, and nothing recorded says what it did",
+        rule="wire",
+        cause="server",
+        phrase="the server had the request and sent nothing",
+        brief="server",
+        colour="olive",
+        advice="Look inside the server: its logs for these requests, or a recording of its "
+        "machine's scheduling beside the packets.",
+        phrases={"undivided": "the server, or the path to it, had the request"},
+        is_own_time=True,
+    ),
+    WaitKind(
+        "client",
+        "the client paused in the middle of its request",
+        rule="wire",
+        cause="unknown",
+        phrase="the client {was} slow to send the rest of its request",
+        brief="client",
+        colour="brown",
+        advice="Look inside the client, at what feeds its request.",
+        is_own_time=True,
+    ),
+    WaitKind(
         "unexplained",
         "the captures do not say",
         rule="unexplained",
@@ -201,6 +326,8 @@ _KINDS = (
             "not_recorded": "unexplained (no scheduling was recorded)",
             "unaligned": "unexplained (the clocks are not aligned)",
             "lost": "unexplained (records were lost)",
+            "late_ack": "unexplained (even TCP's acknowledgement was late)",
+            "no_handshake": "unexplained (the connection is older than the capture)",
         },
         is_own_time=True,
     ),
@@ -221,6 +348,19 @@ REASONS = {
     "holding": "lock: its own thread slept, and others waited for that thread meanwhile",
     "backlog": "it queued behind requests that this kind of wait had held up",
     "inferred": "a call that fits several requests, or a disk or a wake-up that was not recorded",
+    "inferred": "a call that fits several requests, or a disk that no tracepoint shows",
+    "lost_near_client": "retransmission: it was lost between the capture point and the client",
+    "lost_near_server": "retransmission: it was lost between the capture point and the server",
+    "loss_inferred": "retransmission: inferred, as the sender's IP ids skip some after a timeout",
+    "recovery": "retransmission: the sender's congestion window was small after a loss",
+    "query_repeated": "retransmission: a DNS query had no answer, and was sent again",
+    "by_client": "of a window or of Nagle's algorithm: it is the client's",
+    "by_server": "of a window or of Nagle's algorithm: it is the server's",
+    "round_trip": "transfer: the sender awaited an ACK to send more",
+    "bandwidth": "transfer: segments followed each other without a pause",
+    "undivided": "server: no handshake tells the way there and back from the server's own time",
+    "late_ack": "unexplained: the path or a paused machine held an ACK up until TCP sent again",
+    "no_handshake": "unexplained: without the handshake, a full window looks like a slow path",
     "vcpu_running": "unexplained: the vCPU had a CPU, but no known thread had the packet",
     "in_transit": "unexplained: between two machines, and neither is known to have waited",
     "beyond_captures": "unexplained: nothing shows that the sender is in a recorded machine",

@@ -1,6 +1,6 @@
 """What the pairing of each protocol produces, and what it remembers about clients and services."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed
 from tracekit.columns.intervals import SECOND
-from tracekit.columns.rows import Rows
+from tracekit.columns.rows import NO_ROWS, Rows
 from tracekit.correlate.traffic.packets import Content
 
 # A request that has waited this long is taken to be unanswered. Proxies commonly give up then.
@@ -42,6 +42,8 @@ class Candidates(Rows):
     is_request: Mask
     # Later packets could still change it.
     is_open: Mask
+    # The id that it was given in an earlier window, or `NONE`.
+    id: Int64s
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Pairing:
     owners: Int64s
     # How many requests were left out because their replies cannot be told apart.
     doubtful_count: int
+    # Journeys that open candidates refer to, beside their four ends.
+    pinned: Int64s = field(default_factory=NO_ROWS.copy)
 
 
 class _Recent:

@@ -49,7 +49,9 @@ class Answers:
 def pair_by_id(pool: JourneyBatch, is_group: Mask) -> Pairing:
     """Pair ICMP echoes and DNS messages, which say whether they ask or answer."""
     content = pool.journeys.content
-    rows = np.flatnonzero((content.protocol != TCP) & (content.flags != 0))
+    rows = np.flatnonzero(
+        (content.protocol != TCP) & (content.flags != 0) & ~pool.journeys.is_parsed
+    )
     rows = rows[~is_group[content.dst[rows]]]
     is_reply = content.flags[rows] == ANSWERS
     queues, _ = distinct_by_hash(content.flow[rows] ^ is_reply, content.seq[rows])
@@ -59,7 +61,8 @@ def pair_by_id(pool: JourneyBatch, is_group: Mask) -> Pairing:
         np.int8
     )
     sure = np.ones(len(requests), np.bool_)
-    candidates = Candidates(requests, requests, replies, replies, protocol, sure, replies == NONE)
+    ids, ends = pool.journeys.conclusions.exchange[requests], (requests, requests, replies, replies)
+    candidates = Candidates(*ends, protocol, sure, replies == NONE, ids)
     return Pairing(candidates, NO_ROWS, NO_ROWS, len(found.doubtful))
 
 
@@ -135,6 +138,7 @@ class _Tokens:
 def pair_udp(pool: JourneyBatch, is_group: Mask, roles: Roles) -> Pairing:
     content = pool.journeys.content
     chosen = (content.protocol == UDP) & (content.flags == 0) & ~is_group.take(content.dst)
+    chosen &= ~pool.journeys.is_parsed
     rows, content = np.flatnonzero(chosen), content[chosen]
     conversation, firsts = distinct_by_hash(content.flow >> 1)
     openers, count = content[firsts], len(firsts)
@@ -160,9 +164,9 @@ def pair_udp(pool: JourneyBatch, is_group: Mask, roles: Roles) -> Pairing:
     last_replies = replies.copy()
     np.maximum.at(last_replies, owners, extras)
     protocol = np.full(len(replies), PairedBy.UDP, np.int8)
-    candidates = Candidates(
-        found.requests, found.requests, replies, last_replies, protocol, is_request, replies == NONE
-    )
+    ends = found.requests, found.requests, replies, last_replies
+    ids = pool.journeys.conclusions.exchange[found.requests]
+    candidates = Candidates(*ends, protocol, is_request, replies == NONE, ids)
     return Pairing(candidates, extras, owners, int(doubted[converses].sum()))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE, in_time_order, marked
+from tracekit.correlate.traffic.builder import JourneyBuilder, JourneyWindow
 from tracekit.correlate.traffic.drops import clear_answered
 from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome
 from tracekit.correlate.traffic.packets import TCP, UDP
@@ -17,6 +18,7 @@ from tracekit.correlate.traffic.pairing.candidates import (
     Roles,
 )
 from tracekit.correlate.traffic.pairing.datagrams import pair_by_id, pair_udp
+from tracekit.correlate.traffic.pairing.messages import MessagePairer
 from tracekit.correlate.traffic.pairing.turns import pair_tcp
 
 # Unfinished exchanges that are held over: a quarter of a window.
@@ -37,29 +39,37 @@ class Paired:
 class Pairer:
     """An exchange gets its id when its request is first seen, however much later it ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, builder: JourneyBuilder, messages: MessagePairer) -> None:
+        self._builder, self._messages = builder, messages
         self._roles = Roles()
         self._held: JourneyBatch | None = None
         self._next_id = 1
         self.doubtful_count = 0
 
-    def finish(self, is_group: Mask) -> Paired | None:
+    def finish(self) -> Paired | None:
         """Settle whatever is still held."""
         held = self._held
-        return self.pair(held.first(0), NEVER, is_group) if held and len(held.journeys) else None
+        return self.pair(None) if held and len(held.journeys) else None
 
-    def pair(self, new: JourneyBatch, end: int, is_group: Mask) -> Paired:
-        """`new` are all the journeys before `end` that were not given yet. They end the pool."""
-        pool = self._held.then(new) if self._held else new
+    def pair(self, window: JourneyWindow | None) -> Paired:
+        """The window's journeys end the pool. Without one, nothing more will come."""
+        pool, end, new_count = self._held, NEVER, 0
+        if window:
+            pool = pool.then(window.batch) if pool else window.batch
+            end, new_count = window.end, len(window.batch.journeys)
+        assert pool is not None
         journeys = pool.journeys
-        found = self._pair_protocols(pool, is_group)
+        has_repairs = self._builder.packet_reader.connections.has_retransmissions
+        parsed = self._messages.pair(pool, window, has_repairs)
+        found = self._with_unparsed(parsed, pool)
         self.doubtful_count += found.doubtful_count
         candidates = found.candidates
         got_through = (candidates.first_reply != NONE) & (candidates.protocol != PairedBy.TCP)
         clear_answered(journeys, candidates.first_request[got_through])
         is_held = self._choose_held(pool, candidates, end)
-        ids = self._number(pool, candidates, candidates.is_request | is_held, len(new.journeys))
+        ids = self._number(pool, candidates, candidates.is_request | is_held, new_count)
         is_held &= ids != NONE
+        self._messages.settle(ids[: len(parsed.candidates)], is_held[: len(parsed.candidates)])
         exchange = journeys.conclusions.exchange
         exchange[found.members] = ids[found.owners]
         exchange[candidates.first_request] = ids
@@ -77,9 +87,12 @@ class Pairer:
         done = done[in_time_order(ids[done])]
         return Paired(pool, candidates[done], ids[done], held)
 
-    def _pair_protocols(self, pool: JourneyBatch, is_group: Mask) -> Pairing:
-        protocols = pool.journeys.content.protocol
-        found = [pair_by_id(pool, is_group)]
+    def _with_unparsed(self, parsed: Pairing, pool: JourneyBatch) -> Pairing:
+        protocols = pool.journeys.content.protocol[~pool.journeys.is_parsed]
+        if not len(protocols):
+            return parsed
+        is_group = self._builder.is_group()
+        found = [parsed, pair_by_id(pool, is_group)]
         if (protocols == UDP).any():
             found.append(pair_udp(pool, is_group, self._roles))
         if (protocols == TCP).any():
@@ -90,6 +103,7 @@ class Pairer:
             np.concatenate([each.members for each in found]),
             np.concatenate([each.owners + at for each, at in zip(found, offsets, strict=False)]),
             sum(each.doubtful_count for each in found),
+            parsed.pinned,
         )
 
     def _choose_held(self, pool: JourneyBatch, candidates: Candidates, end: int) -> Mask:
@@ -107,7 +121,7 @@ class Pairer:
     ) -> Int64s:
         """A held request has its id already. One that has none would come out of order."""
         journeys = pool.journeys
-        ids: Int64s = journeys.conclusions.exchange[candidates.first_request]
+        ids = candidates.id.copy()
         new = np.flatnonzero(wanted & (candidates.first_request >= len(journeys) - new_count))
         requests = candidates.first_request[new]
         starts = pool.stops.first_ts[journeys.first_stop[requests] + journeys.entry[requests]]
@@ -122,5 +136,5 @@ def _key_journeys(pool: JourneyBatch, found: Pairing, is_held: Mask) -> Mask:
     members = found.members[is_held[found.owners]]
     dropped = members[pool.journeys.conclusions.outcome[members] == Outcome.DROPPED]
     ends = held.first_request, held.last_request, held.first_reply, held.last_reply
-    rows = np.concatenate([*ends, dropped])
+    rows = np.concatenate([*ends, dropped, found.pinned])
     return marked(len(pool.journeys), rows[rows != NONE])

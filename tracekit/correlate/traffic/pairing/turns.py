@@ -1,4 +1,4 @@
-"""Pairing TCP: a reply is the server's data that acknowledges the end of the client's."""
+"""Pairing TCP that was not parsed: a reply is the server's data that acknowledges the client's."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, highest, lowest
 from tracekit.columns.rows import NEVER, NONE, changes, marked, run_numbers
 from tracekit.correlate.traffic.journeys import JourneyBatch, Outcome
-from tracekit.correlate.traffic.packets import ACK, FIN, PSH, RST, SYN, TCP, Content
+from tracekit.correlate.traffic.packets import ACK, FIN, PSH, RST, SYN, TCP, Content, has_mark
 from tracekit.correlate.traffic.pairing.candidates import (
     Candidates,
     PairedBy,
@@ -17,11 +17,13 @@ from tracekit.correlate.traffic.pairing.candidates import (
     service_keys,
 )
 from tracekit.correlate.traffic.tcp import Segments, segments
+from tracekit.model.catalog.network import Mark
 
 
 def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
     journeys, content = pool.journeys, pool.journeys.content
-    matters = (content.length > 0) | (content.flags & (SYN | FIN | RST) != 0)
+    carries = (content.length > 0) & ~has_mark(journeys.marks, Mark.PROBE | Mark.ASIDE)
+    matters = (carries | (content.flags & (SYN | FIN | RST) != 0)) & ~journeys.is_parsed
     found = segments(content, np.flatnonzero((content.protocol == TCP) & matters))
     firsts = np.flatnonzero(changes(found.connection))
     openers = content[found.rows[firsts]]
@@ -30,8 +32,8 @@ def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
     is_copy = np.where(
         from_client, journeys.doubtful_origin[found.rows], journeys.doubtful_fate[found.rows]
     )
-    has_data = (found.end > found.start) & ~is_copy
-    is_fresh = has_data & ~journeys.conclusions.is_resent[found.rows]
+    has_data = carries[found.rows] & ~is_copy
+    is_fresh = has_data & ~has_mark(journeys.marks[found.rows], Mark.SEEN)
 
     requests, replies = (
         np.flatnonzero(is_fresh & from_client),
@@ -64,6 +66,7 @@ def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
         (is_latest | (first_reply == NONE))
         & ~marked(len(firsts), ended)[connection]
         & ~is_doubtful,
+        journeys.conclusions.exchange[found.rows[heads]],
     )
     return Pairing(candidates, rows, owners, int(is_doubtful.sum()))
 
@@ -110,13 +113,15 @@ def _last_segments(
 ) -> tuple[Int64s, Int64s]:
     """Choose the segments that complete each request and each reply: the last to get through.
 
-    A resent segment counts only if one was seen to be dropped; otherwise its bytes had passed.
+    A segment whose bytes had passed counts only if the receiver lacked them.
     """
     journeys = pool.journeys
     messages = 2 * owners + ~asks
     is_dropped = journeys.conclusions.outcome[rows] == Outcome.DROPPED
     suffered = marked(2 * count, messages[is_dropped])
-    counts = ~is_dropped & (suffered[messages] | ~journeys.conclusions.is_resent[rows])
+    marks = journeys.marks[rows]
+    is_needed = ~has_mark(marks, Mark.SEEN) | has_mark(marks, Mark.REPAIR)
+    counts = ~is_dropped & (suffered[messages] | is_needed)
     # Of a message that never got through, the latest attempt stands.
     last = highest(messages[counts], rows[counts], 2 * count)
     last = np.where(last == NONE, highest(messages, rows, 2 * count), last)

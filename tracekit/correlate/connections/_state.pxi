@@ -1,0 +1,95 @@
+# What is remembered of a connection. Times are ns, and positions are sequence numbers unwrapped.
+
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+cdef enum:
+    FIN = 1, SYN = 2, RST = 4, PSH = 8, ACK = 16
+
+cdef enum:
+    # The bits of `Mark`, in `model/catalog/network.py`.
+    RESENT = 1, SEEN = 2, REPAIR = 4, PROBE = 8, COPY = 16, MIRRORED = 32, REORDERED = 64
+    ASIDE = 128
+
+cdef enum:
+    # In the order of `STALLS`, in `model/catalog/connections.py`.
+    OWN_TIME = -1, ROUND_TRIP, BANDWIDTH, LOST_BEYOND, LOST_BEFORE, LOST_UNSEEN, RECOVERY
+    ZERO_WINDOW, WINDOW_LIMITED, NAGLE, LATE_ACK, NO_HANDSHAKE
+
+cdef enum:
+    UNKNOWN = -1, NO_OPTION = -2
+    # Further holes are merged into the last one, and a copy comes within a few packets.
+    MOST_HOLES = 4, RECENT = 4
+
+cdef int64_t US = 1_000, MS = 1_000_000
+
+cdef struct Packet:
+    int64_t ts, row
+    uint32_t seq, ack
+    int32_t length, window, flags, ip_id
+
+cdef struct Stall:
+    int64_t connection, start, end
+    # Of a loss: the run of retransmissions that it belongs to.
+    int64_t episode
+    int32_t kind, is_client
+
+# One end of a connection, and the bytes that it sends.
+cdef struct Side:
+    int64_t address, port
+    # The capture point that saw it first.
+    int32_t point
+    # `next` is 0 until a position is known. `bytes` counts each byte of payload once.
+    int64_t first, next, acked, bytes, missing
+    # Holes are bytes that later ones overtook, with the time at which that showed.
+    int32_t hole_count
+    int64_t hole_start[MOST_HOLES]
+    int64_t hole_end[MOST_HOLES]
+    int64_t hole_ts[MOST_HOLES]
+    # Its last few packets, by which copies are known.
+    uint32_t recent[RECENT]
+    int64_t recent_ts[RECENT]
+    int32_t recent_point[RECENT]
+    int32_t recent_count, ip_id, ip_id_step
+    int64_t syn_ts, packet_ts
+    int32_t scale, mss
+
+    # The time from the capture point to this end and back: the least seen, and the latest.
+    int64_t rtt, latest_rtt, timed_end, timed_ts
+    # The window that its peer offers: the position of its edge, and the most that it ever was.
+    int64_t edge, widest, sampled_edge, sampled_ts
+    int32_t is_at_edge, is_shut, was_shut
+    int64_t opened_ts
+
+    # Its last segment of data, its last new one, and the last ACK that let it send more.
+    int64_t data_ts, fresh_ts, ack_ts, usual_gap
+    int32_t has_more, full_length, is_ack_pure, is_pushing
+    Stall stall
+    int64_t absorbed
+
+    # The current episode of loss: it ends once `recover` is acknowledged.
+    int64_t episode, episode_start, episode_ts, recover
+    int32_t unproved_resends, is_recovering
+
+cdef struct Connection:
+    uint64_t key
+    int64_t id, first_ts, last_ts, packets, retransmissions, zero_windows, resets
+    # The first SYN, the handshake's last ACK, and the first FIN or RST.
+    int64_t opened_ts, established_ts, ended_ts
+    # The two halves of the handshake's round trip together.
+    int64_t rtt
+    int32_t protocol, is_quic, is_superseded, ended_by_client, ended_by_reset
+    Side client, server
+
+
+cdef inline int64_t position(Side *side, uint32_t number) noexcept nogil:
+    """Unwrap a sequence number of `side`'s. The first that is seen fixes the origin."""
+    if not side.next:
+        side.first = side.next = side.sampled_edge = (<int64_t>1 << 40) + number
+    return side.next + <int32_t>(number - <uint32_t>side.next)
+
+
+cdef inline int64_t segment_size(Side *me, Side *peer) noexcept nogil:
+    """Return the size of a full segment. Without a handshake, Ethernet's is assumed."""
+    if me.mss > 0 and peer.mss > 0:
+        return min(me.mss, peer.mss)
+    return 1460

@@ -1,0 +1,455 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: cdivision=True
+"""One pass over a capture's packets, with state for each connection."""
+
+import numpy as np
+
+cimport cython
+from libc.stdlib cimport llabs as abs
+from libc.string cimport memset
+
+include "_state.pxi"
+include "_stalls.pxi"
+
+cdef enum:
+    TCP = 0, UDP = 1
+    # IANA's system ports, and the start of Linux's range for clients.
+    WELL_KNOWN_PORTS = 1024, FIRST_EPHEMERAL_PORT = 32768
+    SERVER_SLOTS = 4093
+
+# How soon a mirror port or a second interface shows a packet again. Without an IP id, a longer
+# allowance would swallow packets that are merely alike.
+cdef int64_t COPY_WITH_ID = 2 * MS, COPY_WITHOUT_ID = 50 * US
+# Without a round trip to go by, a hole that is filled this soon was reordering, as in Wireshark.
+cdef int64_t QUICK_FILL = 3 * MS
+
+# What a server sends after such a pause, unasked, is no longer its reply. Idle timeouts and
+# heartbeats start at 5 s.
+cdef int64_t PUSH_PAUSE = 5_000 * MS
+
+cdef Connection an_example
+cdef Stall a_stall
+CONNECTION = np.asarray(<Connection[:1]>&an_example).dtype
+STALL = np.asarray(<Stall[:1]>&a_stall).dtype
+
+
+@cython.final
+cdef class Tracker:
+    cdef public object table
+    cdef public Py_ssize_t count
+    cdef public int64_t next_id
+    # The address and port of known servers. A collision only loses a hint.
+    cdef int64_t servers[SERVER_SLOTS]
+    # By address: how often its IP ids rose by one within a connection, and how often they leapt.
+    cdef int32_t[:, ::1] id_steps
+    cdef Stall[::1] stalls
+    cdef int64_t[:, ::1] repairs
+    cdef int64_t[::1] needless
+    cdef Py_ssize_t stall_count, repair_count, needless_count
+    cdef int64_t rows_before
+
+    def __init__(self, first_id, const int64_t[::1] servers):
+        for at in range(servers.shape[0]):
+            self.servers[<uint64_t>servers[at] % SERVER_SLOTS] = servers[at]
+        self.table, self.next_id = np.empty(0, CONNECTION), first_id
+        self.id_steps = np.zeros((1, 2), np.int32)
+
+    def track(self, rows, const int64_t[::1] groups, int64_t[::1] slots):
+        cdef const int64_t[::1] ts = rows.ts, seq = rows.seq, ack = rows.ack, ip_id = rows.ip_id
+        cdef const int64_t[::1] src = rows.src, dst = rows.dst, sack = rows.sack
+        cdef const int32_t[::1] flags = rows.flags, length = rows.length, window = rows.window
+        cdef const int32_t[::1] protocol = rows.protocol, point = rows.point
+        cdef const int32_t[::1] scale = rows.scale, mss = rows.mss
+        cdef const uint8_t[::1] is_quic = rows.is_quic
+        cdef const uint64_t[::1] key = rows.key
+        cdef Py_ssize_t row, total = len(rows)
+        self._make_room(rows, slots)
+        cdef Connection[::1] table = self.table
+        ids, marks = np.empty(total, np.int64), np.zeros(total, np.uint8)
+        cdef int64_t[::1] id_of = ids
+        cdef uint8_t[::1] mark_of = marks
+        cdef Connection *own
+        cdef Side *me
+        cdef Side *peer
+        cdef Packet packet
+        with nogil:
+            for row in range(total):
+                packet = Packet(
+                    ts[row], self.rows_before + row, seq[row], ack[row],
+                    max(length[row], 0), window[row], flags[row], ip_id[row],
+                )
+                own = &table[slots[groups[row]]] if slots[groups[row]] >= 0 else NULL
+                if own == NULL or is_reopened(own, &packet, src[row]):
+                    if own != NULL:
+                        own.is_superseded = True
+                    slots[groups[row]], own = self.count, &table[self.count]
+                    self._open(own, key[row], protocol[row], &packet, src[row], dst[row])
+                me, peer = sides(own, src[row])
+                own.packets += 1
+                own.last_ts = max(own.last_ts, packet.ts)
+                own.is_quic |= is_quic[row]
+                id_of[row] = own.id
+                mark_of[row] = copy_mark(own, me, peer, &packet, point[row])
+                if mark_of[row]:
+                    continue
+                if own.protocol == TCP:
+                    if packet.flags & SYN:
+                        me.scale, me.mss = scale[row], mss[row]
+                    mark_of[row] = self._segment(own, me, peer, &packet, sack[row])
+                else:
+                    me.bytes += packet.length
+        self.rows_before += total
+        return ids, marks
+
+    def drain(self):
+        found = (
+            np.array(self.stalls[: self.stall_count], STALL),
+            np.array(self.repairs[: self.repair_count]),
+            np.array(self.needless[: self.needless_count]),
+        )
+        self.stall_count = self.repair_count = self.needless_count = 0
+        return found
+
+    cdef _make_room(self, rows, slots):
+        """A packet opens at most one connection, and ends at most one stall."""
+        wanted = self.count + (np.asarray(slots) < 0).sum() + np.count_nonzero(rows.flags & SYN)
+        if wanted >= len(self.table):
+            grown = np.empty(wanted * 5 // 4 + 1, CONNECTION)
+            grown.view(np.uint8)[: self.table.nbytes] = self.table.view(np.uint8)
+            self.table = grown
+        self.stalls = np.empty(len(rows) + 1, STALL)
+        self.repairs = np.empty((len(rows) + 1, 2), np.int64)
+        self.needless = np.empty(len(rows) + 1, np.int64)
+        missing = (int(rows.src.max(initial=0)) >> 20) + 1 - self.id_steps.shape[0]
+        if missing > 0:
+            self.id_steps = np.pad(self.id_steps, ((0, 2 * missing), (0, 0)))
+
+    cdef void _open(
+        self, Connection *own, uint64_t key, int32_t protocol, Packet *packet, int64_t src,
+        int64_t dst,
+    ) noexcept nogil:
+        memset(own, 0, sizeof(Connection))
+        self.count += 1
+        own.key, own.protocol, own.first_ts, own.rtt = key, protocol, packet.ts, UNKNOWN
+        own.id = UNKNOWN
+        if protocol in (TCP, UDP):
+            own.id = self.next_id
+            self.next_id += 1
+        if not self._is_from_client(protocol, packet, src, dst):
+            src, dst = dst, src
+        if protocol == TCP and packet.flags & SYN:
+            self.servers[dst % SERVER_SLOTS] = dst
+        start_side(&own.client, src, own.id, True)
+        start_side(&own.server, dst, own.id, False)
+
+    cdef bint _is_from_client(
+        self, int32_t protocol, Packet *packet, int64_t src, int64_t dst
+    ) noexcept nogil:
+        """A capture can start with a reply, so without a handshake the ports decide."""
+        if protocol == TCP and packet.flags & SYN:
+            return not packet.flags & ACK
+        if self.servers[dst % SERVER_SLOTS] == dst:
+            return True
+        if self.servers[src % SERVER_SLOTS] == src:
+            return False
+        return port_class(port_of(src)) >= port_class(port_of(dst))
+
+    cdef uint8_t _segment(
+        self, Connection *own, Side *me, Side *peer, Packet *packet, int64_t sack
+    ) noexcept nogil:
+        if packet.flags & (FIN | RST) and not own.ended_ts:
+            own.ended_ts, own.ended_by_reset = packet.ts, packet.flags & RST != 0
+            own.ended_by_client = me == &own.client
+        if packet.flags & RST:
+            own.resets += 1
+            return 0
+        own.zero_windows += not packet.window and not packet.flags & (SYN | FIN)
+        if packet.flags & SYN and not own.established_ts and position(me, packet.seq) != me.first:
+            # A server that keeps no state answers each SYN with another number.
+            me.next = 0
+        shake_hands(own, me, peer, packet)
+        settle_edge(me, peer, packet.ts)
+        cdef uint8_t mark = self._place(me, peer, packet)
+        own.retransmissions += mark & RESENT
+        if packet.flags & ACK and not mark & COPY:
+            self._acknowledge(peer, me, packet, sack)
+        me.packet_ts = packet.ts
+        return mark
+
+    cdef uint8_t _place(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
+        """Put a segment among its sender's others, and say what it is."""
+        cdef bint is_first = not me.packet_ts
+        cdef int64_t start = position(me, packet.seq)
+        cdef int64_t end = start + packet.length + (packet.flags & (SYN | FIN) != 0)
+        cdef int32_t id_step = self._id_step(me, peer, packet)
+        if packet.length <= 1 and not packet.flags & (SYN | FIN):
+            # A keep-alive repeats the last byte. A probe of a shut window may send the next.
+            if start == me.next - 1 and (me.acked >= me.next or not packet.flags & PSH):
+                return PROBE
+            if packet.length and not packet.flags & PSH and (is_first or me.is_shut):
+                me.next = max(me.next, end * is_first)
+                me.acked = max(me.acked, end * is_first)
+                return PROBE
+        if start > me.next:
+            add_hole(me, start, packet.ts)
+        if start == end:
+            return 0
+        if start >= me.next:
+            if packet.length:
+                self._send(me, peer, packet, end, id_step > 0)
+            me.next, me.bytes = end, me.bytes + packet.length
+            return ASIDE if me.is_pushing and packet.length else 0
+
+        cdef int64_t since = packet.ts, filled = fill_holes(me, start, end, &since)
+        cdef int64_t novel = filled + max(end - me.next, 0) + max(me.first - start, 0)
+        me.bytes += min(novel, packet.length)
+        me.first, me.next = min(me.first, start), max(me.next, end)
+        if id_step < 0:
+            return REORDERED if novel else COPY
+        if filled and not self._has_steady_ids(me, packet):
+            if is_too_soon(me, peer, packet.ts - since):
+                return REORDERED
+        cdef uint8_t mark = RESENT if novel else RESENT | SEEN
+        me.timed_end = 0
+        if not packet.length or end <= me.acked:
+            return mark
+        self._repair(me, peer, packet, start, LOST_BEFORE if filled else LOST_BEYOND)
+        return mark | REPAIR
+
+    cdef bint _has_steady_ids(self, Side *me, Packet *packet) noexcept nogil:
+        """Linux counts each connection's IPv4 packets. Other stacks count all, or use chance."""
+        cdef int32_t *steps = &self.id_steps[me.address, 0]
+        return packet.ip_id > 0 and steps[0] >= 3 and steps[0] > 4 * steps[1]
+
+    cdef int32_t _id_step(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
+        """Return 1 if packets are missing before this one, -1 if it was overtaken, and else 0."""
+        if packet.ip_id <= 0 or packet.flags & SYN:
+            return 0
+        cdef int32_t step = <int16_t>(packet.ip_id - me.ip_id), usual = me.ip_id_step
+        cdef bint is_steady = self._has_steady_ids(me, packet)
+        if is_steady and usual and -1024 < step < 0:
+            return -1
+        if usual and packet.ts - me.packet_ts > MS:
+            self.id_steps[me.address, not 0 < step <= usual] += 1
+        # A segment that offload will cut, or has joined, takes an id for each of its pieces.
+        me.ip_id = packet.ip_id
+        me.ip_id_step = 1 + max(packet.length - 1, 0) // max(segment_size(me, peer) - 12, 1)
+        return is_steady and usual and usual < step <= usual + 64
+
+    cdef void _send(
+        self, Side *me, Side *peer, Packet *packet, int64_t end, bint has_skipped_ids
+    ) noexcept nogil:
+        cdef int64_t ts = packet.ts, since = max(me.data_ts, peer.fresh_ts)
+        cdef bint has_more = is_full(me, peer, packet)
+        cdef int32_t kind = why_silent(me, peer, ts, has_more, has_skipped_ids)
+        if kind == ZERO_WINDOW and not me.is_shut:
+            ts = min(ts, me.opened_ts + max(me.rtt, 0) * 3 // 2 + REACTION)
+        self._stall(me, since, ts, kind, 0)
+        if peer.fresh_ts > me.data_ts:
+            me.is_recovering = me.is_at_edge = me.is_pushing = False
+        elif kind == OWN_TIME and ts - since >= PUSH_PAUSE and not me.stall.is_client:
+            me.is_pushing = True
+        elif me.has_more:
+            me.usual_gap += (packet.ts - since - me.usual_gap) // 4
+        me.is_recovering |= kind == LOST_UNSEEN
+        me.data_ts = me.fresh_ts = packet.ts
+        me.has_more, me.was_shut = has_more, me.is_shut
+        if not me.timed_end:
+            me.timed_end, me.timed_ts = end, packet.ts
+
+    cdef void _repair(
+        self, Side *me, Side *peer, Packet *packet, int64_t start, int32_t kind
+    ) noexcept nogil:
+        """Take a retransmission that the receiver, as far as is known yet, is waiting for."""
+        if me.acked >= me.recover:
+            me.episode, me.episode_start, me.episode_ts = packet.row + 1, start, packet.ts
+            me.recover, me.unproved_resends = me.next, 0
+        me.unproved_resends += start == me.episode_start and kind == LOST_BEYOND
+        if me.was_shut:
+            kind = ZERO_WINDOW
+        self._stall(me, max(me.data_ts, peer.fresh_ts), packet.ts, kind, me.episode)
+        me.data_ts, me.is_recovering, me.was_shut = packet.ts, True, me.is_shut
+        self.repairs[self.repair_count, 0] = packet.row - self.rows_before
+        self.repairs[self.repair_count, 1] = me.episode
+        self.repair_count += 1
+
+    cdef void _acknowledge(
+        self, Side *sender, Side *peer, Packet *packet, int64_t sack
+    ) noexcept nogil:
+        cdef int64_t acked = position(sender, packet.ack)
+        if sender.unproved_resends and acked > sender.episode_start:
+            # The original arrived if the receiver reports the repeat as a duplicate (RFC 2883),
+            # or answers sooner than the repeat could have reached it.
+            if sack != UNKNOWN and position(sender, sack) == sender.episode_start:
+                sender.unproved_resends -= 1
+            elif 2 * (packet.ts - sender.episode_ts) < peer.rtt - MS:
+                sender.unproved_resends = 0
+            if not sender.unproved_resends:
+                sender.is_recovering = False
+                self.needless[self.needless_count] = sender.episode
+                self.needless_count += 1
+        if acked >= sender.acked:
+            note_ack(sender, peer, packet, acked)
+
+    cdef void _stall(
+        self, Side *me, int64_t start, int64_t end, int32_t kind, int64_t episode
+    ) noexcept nogil:
+        """Lengthen the side's current stall, or write it out and start another."""
+        cdef Stall *last = &me.stall
+        if not start or end <= start:
+            return
+        if last.end == start and last.kind != OWN_TIME:
+            if last.kind == kind and last.episode == episode:
+                last.end = end
+                return
+            # The burst that ends a stall counts with it, while it is a twentieth of it at most.
+            me.absorbed += end - start
+            if kind in (BANDWIDTH, OWN_TIME) and 20 * me.absorbed < end - last.start:
+                last.end = end
+                return
+        if is_worth_a_row(last):
+            self.stalls[self.stall_count] = last[0]
+            self.stall_count += 1
+        last.start, last.end, last.kind, last.episode, me.absorbed = start, end, kind, episode, 0
+
+
+def last_stalls(Connection[::1] closed):
+    found = np.empty(2 * closed.shape[0] + 1, STALL)
+    cdef Stall[::1] stalls = found
+    cdef Py_ssize_t row, count = 0
+    for row in range(closed.shape[0]):
+        stalls[count] = closed[row].client.stall
+        count += is_worth_a_row(&stalls[count])
+        stalls[count] = closed[row].server.stall
+        count += is_worth_a_row(&stalls[count])
+    return found[:count]
+
+
+cdef inline bint is_worth_a_row(Stall *stall) noexcept nogil:
+    return stall.kind != OWN_TIME and stall.end - stall.start >= SHORTEST_STALL
+
+
+cdef inline int64_t port_of(int64_t end) noexcept nogil:
+    return (end & 0xFFFFF) - 1
+
+
+cdef inline int port_class(int64_t port) noexcept nogil:
+    return (port >= WELL_KNOWN_PORTS) + (port >= FIRST_EPHEMERAL_PORT)
+
+
+cdef inline void start_side(Side *side, int64_t end, int64_t id, bint is_client) noexcept nogil:
+    side.address, side.port = end >> 20, port_of(end)
+    side.point = side.scale = side.rtt = UNKNOWN
+    side.stall.connection, side.stall.is_client = id, is_client
+
+
+cdef inline (Side *, Side *) sides(Connection *own, int64_t src) noexcept nogil:
+    """Return a packet's sender, and its receiver."""
+    if own.client.address == src >> 20 and own.client.port == port_of(src):
+        return &own.client, &own.server
+    return &own.server, &own.client
+
+
+cdef inline bint is_reopened(Connection *own, Packet *packet, int64_t src) noexcept nogil:
+    """A SYN starts a new connection on the same ports, unless it repeats this one's."""
+    if own.protocol != TCP or packet.flags & (SYN | ACK) != SYN:
+        return False
+    cdef Side *me = sides(own, src)[0]
+    if me.syn_ts:
+        return packet.seq != <uint32_t>me.first
+    # Both ends may open at once.
+    return not own.opened_ts or own.established_ts or own.ended_ts
+
+
+cdef inline void shake_hands(Connection *own, Side *me, Side *peer, Packet *packet) noexcept nogil:
+    """Time each half of the round trip from the last attempt before its answer."""
+    if own.established_ts:
+        return
+    if packet.flags & SYN:
+        if not packet.flags & ACK:
+            own.opened_ts = own.opened_ts or packet.ts
+        elif peer.syn_ts and me.rtt == UNKNOWN:
+            me.rtt = packet.ts - peer.syn_ts
+        me.syn_ts = packet.ts
+    elif packet.flags & ACK and me == &own.client and peer.syn_ts:
+        own.established_ts, me.rtt = packet.ts, packet.ts - peer.syn_ts
+        own.rtt = UNKNOWN if peer.rtt == UNKNOWN else me.rtt + peer.rtt
+
+
+cdef inline uint8_t copy_mark(
+    Connection *own, Side *me, Side *peer, Packet *packet, int32_t point
+) noexcept nogil:
+    """Tell whether the capture has shown this very packet before, and whether at this point."""
+    if me.point == UNKNOWN:
+        me.point = point
+    if own.protocol == TCP and point != me.point and is_old(me, peer, packet):
+        return COPY
+    cdef uint32_t signature = packet.seq
+    signature = (signature * 0x9E3779B1u + packet.ack) * 0x9E3779B1u + packet.length
+    signature = (signature * 0x9E3779B1u + packet.window) * 0x9E3779B1u + packet.flags
+    signature = signature * 0x9E3779B1u + packet.ip_id
+    cdef int64_t allowed = COPY_WITH_ID if packet.ip_id > 0 else COPY_WITHOUT_ID
+    cdef int at
+    # Datagrams without any id or number may be alike on purpose.
+    if packet.ip_id > 0 or packet.seq != <uint32_t>UNKNOWN:
+        for at in range(RECENT):
+            if me.recent[at] == signature and packet.ts - me.recent_ts[at] <= allowed:
+                return COPY | MIRRORED if me.recent_point[at] == point else COPY
+    at = me.recent_count = (me.recent_count + 1) % RECENT
+    me.recent[at], me.recent_ts[at], me.recent_point[at] = signature, packet.ts, point
+    return 0
+
+
+cdef inline bint is_old(Side *me, Side *peer, Packet *packet) noexcept nogil:
+    """Tell whether a segment says nothing that its sender has not been seen to say."""
+    if not me.packet_ts:
+        return False
+    cdef int64_t start = position(me, packet.seq)
+    cdef int at
+    if packet.flags & ACK and position(peer, packet.ack) > peer.acked:
+        return False
+    for at in range(me.hole_count):
+        if packet.length and me.hole_start[at] <= start < me.hole_end[at]:
+            return False
+    return start + packet.length + (packet.flags & (SYN | FIN) != 0) <= me.next
+
+
+cdef inline bint is_too_soon(Side *me, Side *peer, int64_t elapsed) noexcept nogil:
+    """A sender learns of a hole, and its repair arrives, a whole round trip after it shows."""
+    if UNKNOWN in (me.rtt, peer.rtt):
+        return elapsed < QUICK_FILL
+    return 2 * elapsed < me.rtt + peer.rtt
+
+
+cdef inline void add_hole(Side *me, int64_t end, int64_t ts) noexcept nogil:
+    cdef int at, kept = 0
+    # What was acknowledged did arrive, so only the capture missed it.
+    for at in range(me.hole_count):
+        if me.hole_end[at] > max(me.acked, me.hole_start[at]):
+            me.hole_start[kept], me.hole_end[kept] = me.hole_start[at], me.hole_end[at]
+            me.hole_ts[kept] = me.hole_ts[at]
+            kept += 1
+    if kept < MOST_HOLES:
+        me.hole_start[kept], me.hole_ts[kept] = me.next, ts
+        kept += 1
+    me.hole_count, me.hole_end[kept - 1] = kept, end
+    me.missing += end - me.next
+    me.next = end
+
+
+cdef inline int64_t fill_holes(Side *me, int64_t start, int64_t end, int64_t *since) noexcept nogil:
+    """Return how many of these bytes were missing, and set `since` to when that showed."""
+    cdef int64_t overlap, filled = 0
+    cdef int at
+    for at in range(me.hole_count):
+        overlap = min(end, me.hole_end[at]) - max(start, me.hole_start[at])
+        if overlap > 0:
+            filled, since[0] = filled + overlap, me.hole_ts[at]
+            if start <= me.hole_start[at]:
+                me.hole_start[at] = min(end, me.hole_end[at])
+            elif end >= me.hole_end[at]:
+                me.hole_end[at] = start
+    # A merged hole, or one that was filled in its middle, spans more than is missing.
+    filled = min(filled, me.missing)
+    me.missing -= filled
+    return filled

@@ -1,0 +1,52 @@
+"""Time in which TCP held data back: for a loss, for the receiver's window, or by Nagle's rule."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracekit.columns.arrow import Int64s, is_in, to_numpy
+from tracekit.columns.intervals import Timeline
+from tracekit.columns.rows import NONE
+from tracekit.correlate.scheduling import Intervals
+from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts
+
+NEEDS = ("_tcp_stalls",)
+
+# For each stall: its kind of wait, and the reason if the server is the sender, or the client.
+_Meanings = dict[str, tuple[str, str, str]]
+_HELD_BACK: _Meanings = {
+    "lost_beyond": ("retransmission", "lost_near_client", "lost_near_server"),
+    "lost_before": ("retransmission", "lost_near_server", "lost_near_client"),
+    "lost_unseen": ("retransmission", "loss_inferred", "loss_inferred"),
+    "recovery": ("retransmission", "recovery", "recovery"),
+    "zero_window": ("zero_window", "by_client", "by_server"),
+    "window_limited": ("window_limited", "by_client", "by_server"),
+    "nagle": ("nagle", "by_server", "by_client"),
+}
+
+
+@dataclass(frozen=True)
+class _Stalls(Intervals):
+    connection: Int64s
+    from_client: Int64s
+    stall: Int64s
+
+
+def claim(parts: Parts, context: Context) -> Claim:
+    return claim_stalls(parts, context, _HELD_BACK)
+
+
+def claim_stalls(parts: Parts, context: Context, meanings: _Meanings) -> Claim:
+    """Claim the time in which the end that was to send had one of some stalls."""
+    stalls = context.scheduling.read(_Stalls, "_tcp_stalls", stall=list(meanings))
+    connections = to_numpy(context.hops["_connection"])
+    asks = is_in(context.hops["kind"], "request_rest")
+    parts = parts[connections[parts.hop] != NONE] if len(stalls) > 1 else parts[:0]
+    timeline = Timeline(2 * stalls.connection + stalls.from_client, stalls.start, stalls.end)
+    parts, rows = parts.cut(timeline, (2 * connections + asks)[parts.hop])
+    parts, stalls = parts[rows != NONE], stalls[rows[rows != NONE]]
+    codes = context.scheduling.names.codes(meanings)
+    meaning = np.argmax(stalls.stall[:, None] == codes, axis=1)
+    numbers = np.array([(KIND[k], REASON[s], REASON[c]) for k, s, c in meanings.values()])
+    reasons = numbers[meaning, 1 + stalls.from_client]
+    return Claim(parts, {"kind": numbers[meaning, 0], "reason": reasons})
