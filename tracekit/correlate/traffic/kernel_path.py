@@ -12,7 +12,7 @@ from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MILLISECOND, SECOND
 from tracekit.columns.rows import NONE, Rows, changes, run_numbers
 from tracekit.columns.strings import Names
-from tracekit.correlate.identity import ETHERNET_BYTES
+from tracekit.correlate.identity import LinkHeaders
 from tracekit.correlate.traffic.points import Points
 from tracekit.model.tables import Tables
 
@@ -65,6 +65,7 @@ class EventReader:
     def read(self, source: int) -> Iterator[Events]:
         """Yield the dated events of each batch of a source."""
         name = self._points.sources[source].name
+        headers = LinkHeaders(self._tables, name)
         for batch in self._tables.batches("_net_events", _COLUMNS, name):
             kind, reason = self._kinds.encode(batch["kind"]), self.reasons.encode(batch["reason"])
             events = Events(
@@ -72,7 +73,8 @@ class EventReader:
                 np.full(len(batch), source, np.int32),
                 kind,
                 self.devices.encode(batch["device"]),
-                to_numpy(batch["len"]) - ETHERNET_BYTES * (kind <= EventKind.TRANSMITTED),
+                to_numpy(batch["len"])
+                - headers.of(batch["device"]) * (kind <= EventKind.TRANSMITTED),
                 to_numpy(batch["buffer"], 0),
                 np.where(reason < len(_NO_REASONS), NONE, reason),
                 to_numpy(batch["cpu"]),
