@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import build_profile, require_content
 from tracekit.analysis.profile.measures import choose_measures
+from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
 from tracekit.analysis.profile.paths import CallPaths
 from tracekit.columns.arrow import contiguous
 from tracekit.model.tables import Tables
@@ -17,7 +18,7 @@ _UNSAFE = r"[;\p{Cc}\p{Zl}\p{Zp}]|^[#\s]|^$"
 
 def write(tables: Tables, output: Output, options: WriteOptions) -> None:
     """The weight is what `tracekit profile` ranks by: CPU time in ns, or else a period."""
-    profile = build_profile(tables)
+    profile = build_off_cpu_profile(tables) if options.off_cpu else build_profile(tables)
     require_content(profile)
     measure = choose_measures(profile)[0]
     for entry in profile.log:

@@ -12,10 +12,11 @@ from tracekit.analysis.latency.summary import Latency, summarise_latency
 from tracekit.analysis.overview import start_of, summarise_sources
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.analysis.profile.hosts import SHOWN_PREFIX
+from tracekit.analysis.profile.off_cpu import build_off_cpu_profile, has_switch_stacks
 from tracekit.analysis.profile.tally import tally
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.converters.html import plots, thinning
-from tracekit.converters.html.flames import flame_graph
+from tracekit.converters.html.flames import FlameGraph, flame_graph
 from tracekit.converters.html.occupancy import vcpu_occupancy
 from tracekit.model.tables import Tables, selected_windows, unselected
 from tracekit.model.writing import Output, WriteOptions
@@ -38,14 +39,14 @@ def write(tables: Tables, output: Output, options: WriteOptions, where: str | No
     script = files(__package__).joinpath("templates/zoom.js").read_text()
     page = _templates().get_template("page.html.j2")
     text = page.render(
-        _contents(tables, output, where),
+        _contents(tables, output, where, options.off_cpu),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
     output.write(text.encode())
 
 
-def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, Any]:
+def _contents(tables: Tables, output: Output, where: str | None, off_cpu: bool) -> dict[str, Any]:
     # An exchange at the edge of a selection stays whole, and times count from the same start.
     whole = unselected(tables)
     origin = start_of(whole)
@@ -69,6 +70,7 @@ def _contents(tables: Tables, output: Output, where: str | None) -> dict[str, An
         "occupancy": occupancy,
         "occupancy_plot": occupancy and plots.occupancy_plot(occupancy, origin),
         "flames": flame_graph(profile),
+        "off_cpu_flames": _off_cpu_flames(tables, off_cpu),
         "losses": _losses(tables),
         # Last, as each analysis may add to them.
         "diagnostics": tables.rows("diagnostics")
@@ -86,6 +88,13 @@ def _round_trips(latency: Latency, origin: int) -> dict[str, Any] | None:
     ts, dur = thinning.points_to_draw(latency.round_trips, service)
     plot = plots.round_trip_plot((ts - origin) / 1e9, dur, service)
     return {"plot": plot, "drawn": len(ts), "slowest_kept": thinning.SLOWEST_KEPT}
+
+
+def _off_cpu_flames(tables: Tables, is_wanted: bool) -> FlameGraph | None:
+    """Unless it was asked for, the graph is drawn only if switches have call chains."""
+    if is_wanted or has_switch_stacks(tables):
+        return flame_graph(build_off_cpu_profile(tables))
+    return None
 
 
 def _losses(tables: Tables) -> list[dict[str, Any]]:

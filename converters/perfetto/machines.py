@@ -13,6 +13,7 @@ from tracekit.converters.perfetto.scheduling import Scheduler
 from tracekit.converters.protobuf.columns import Fields, Repeated
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Samples, Threads, ThreadStates
+from tracekit.model.topology import container_name
 
 
 class MachineWriter:
@@ -56,6 +57,10 @@ class MachineWriter:
         sequence = next(self._sequences)
         return {"trusted_packet_sequence_id": sequence, "machine_id": self._number or None}
 
+    def _process_name(self, comm: str | None, cgroup: str | None) -> str:
+        container = f" ({container_name(cgroup)})" if cgroup and cgroup != "/" else ""
+        return f"{self._name}: {comm or 'unknown'}{container}"
+
     def _process_tree(self, shape: Threads) -> list[memoryview]:
         """Name each process after its machine too: older UIs only number the machines."""
         rows = filtered(shape.rows, to_numpy(shape.rows["tid"]) > 0)
@@ -64,10 +69,8 @@ class MachineWriter:
         # A process takes its main thread's name, or failing that its first thread's.
         order = np.lexsort((pid != tid, pid))
         pids, firsts = np.unique(pid[order], return_index=True)
-        names = map_to_text(
-            lambda comm: f"{self._name}: {comm or 'unknown'}",
-            rows["comm"].take(nullable(order[firsts])),
-        )
+        main = rows.take(nullable(order[firsts]))
+        names = map_to_text(self._process_name, main["comm"], main["cgroup"])
         # Without a second argument, Perfetto would cut the name at its first space.
         processes = {"pid": pids, "cmdline": [names.dictionary_decode(), ""]}
         threads = {"tid": tid, "tgid": pid, "name": rows["comm"].dictionary_decode()}

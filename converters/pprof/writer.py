@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile.accounting import Profile, build_profile, require_content
 from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
+from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
 from tracekit.analysis.profile.paths import CallPaths
 from tracekit.columns.arrow import Array, contiguous, to_numpy
 from tracekit.converters.pprof.schema import ProfileMessage
@@ -45,7 +46,7 @@ class _Writer:
 
 
 def write(tables: Tables, output: Output, options: WriteOptions) -> None:
-    profile = build_profile(tables)
+    profile = build_off_cpu_profile(tables) if options.off_cpu else build_profile(tables)
     require_content(profile)
     for entry in profile.log:
         output.report(entry.problem, entry.count, **entry.details)

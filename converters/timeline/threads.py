@@ -19,7 +19,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     for source, machine in sorted(
         canvas.machine_of.items(), key=lambda item: canvas.domain_of(item[1]) or ("~", 0)
     ):
-        for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm"], source):
+        for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm", "cgroup"], source):
             yield Threads(machine, rows)
     for source, rows in canvas.by_source("thread_states", _COLUMNS):
         states = ThreadStates(canvas.machine_of[source], rows)

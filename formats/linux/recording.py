@@ -64,12 +64,13 @@ class Threads:
             for tid, (_, pid, name) in self._mentioned.items()
         }
 
-    def finish(self, sink: Sink) -> None:
+    def finish(self, sink: Sink, cgroups: "Cgroups") -> None:
         if self._mentioned:
             rows = [(tid, *last) for tid, last in sorted(self._mentioned.items())]
-            tids, _, pids, names = np.array(rows, np.int64).T
+            tids, times, pids, names = np.array(rows, np.int64).T.copy()
             ids = {"pid": null_if_negative(pids), "tid": null_if_negative(tids)}
-            sink.emit("_threads", ids | {"comm": self.names.column(names)})
+            texts = {"comm": self.names.column(names), "cgroup": cgroups.at(tids, times)}
+            sink.emit("_threads", ids | texts)
 
 
 class Cgroups:

@@ -58,7 +58,7 @@ class Tracepoints:
     def finish(self, last_time: int) -> None:
         for interpreter in self._interpreters:
             interpreter.finish(last_time)
-        self._recording.threads.finish(self._recording.sink)
+        self._recording.threads.finish(self._recording.sink, self._recording.cgroups)
 
     def _table(self, hits: Hits) -> str:
         key = hits.tracepoint.name, hits.tracepoint.code

@@ -115,10 +115,15 @@ def test_lone_recordings_compare_whatever_their_host_names(tmp_path):
         pytest.approx(14e8),
         True,
     )
-    assert (
-        "note: baseline old.data: no xentrace covers other"
-        in profile(new, "--baseline", old).stderr
+
+
+def test_a_machine_outside_the_xentrace_gets_a_note(tmp_path):
+    lay_out(tmp_path / "old", {"dom0/xentrace.bin": "dom0/xentrace.bin", "other/perf.data": b""})
+    lone_recording(tmp_path / "old/other/perf.data", "app", 100)
+    printed = profile(
+        lone_recording(tmp_path / "new.data", "app", 200), "--baseline", tmp_path / "old"
     )
+    assert "note: baseline other/perf.data: no xentrace covers other" in printed.stderr
 
 
 def test_names_are_not_printed_as_they_are(tmp_path):

@@ -211,7 +211,7 @@ def test_tracepoints_are_not_time(tmp_path):
     profile = profile_of(load_trace([file.write(tmp_path / "perf.data")], {}))
     assert column_by(profile, "cpu_ns", "mode") == {"user": 7}
     assert column_by(profile, "period", "mode") == {"user": 14}
-    assert notes_of(profile) == {"no_vcpu_states"}
+    assert not notes_of(profile)
 
 
 SPANS = st.lists(st.lists(st.integers(-20, 20), min_size=2, max_size=2).map(sorted).map(tuple))

@@ -33,6 +33,7 @@ def derivations(options: Options) -> list[Derivation]:
         Derivation(("_throttles",), ("thread_states",), partial(_find_throttles, index)),
         Derivation(("waits",), ("hops",), partial(_lay_states, index)),
         Derivation(("findings", "_finding_cases"), ("journeys",), partial(_find, index)),
+        Derivation(("_containers",), ("_threads",), _tie_containers),
         spans,
     ]
 
@@ -47,6 +48,12 @@ def _follow(tables: Tables, sink: DerivedSink) -> None:
     from tracekit.correlate.traffic.derive import derive
 
     derive(tables, sink)
+
+
+def _tie_containers(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.correlate.containers import derive_containers
+
+    derive_containers(tables, sink)
 
 
 def _state_index(tables: Tables) -> "StateIndex":

@@ -1,9 +1,10 @@
-"""Which machines are hosts and which are guests, under which hypervisor, and by what names."""
+"""Which machines are hosts and which are guests, under which hypervisor, and their containers."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import numpy as np
@@ -36,6 +37,7 @@ _CONTAINERS = {
 _ESCAPED = re.compile(r"\\x([2-7][0-9a-f])")
 
 
+@lru_cache(maxsize=1 << 12)
 def container_name(cgroup: str) -> str:
     """Name the container, or else the systemd unit, that a cgroup is in. Others keep their path."""
     for pattern, name in _CONTAINERS.items():
@@ -70,6 +72,21 @@ class Machine:
     is_named: bool = True
 
 
+@dataclass(frozen=True)
+class Container:
+    """`name` is as `container_name` gives it, and `process` is the name of its main process."""
+
+    machine: str
+    name: str
+    process: str | None
+
+    @property
+    def label(self) -> str:
+        """An id says nothing to a reader, so the process comes first."""
+        is_id = re.fullmatch(r"\w+:[0-9a-f/]+", self.name)
+        return f"{self.process} ({self.name})" if is_id and self.process else self.name
+
+
 class Topology:
     """The rows of `machines`, and then the guests that recorded nothing, numbered from 0.
 
@@ -78,6 +95,7 @@ class Topology:
 
     def __init__(self, tables: Tables) -> None:
         sources, domains = tables.rows("sources"), tables.rows("_domains")
+        self._tables = tables
         self.sources: list[str] = [row["source"] for row in sources]
         kinds: dict[tuple[str, str], Literal["xen", "kvm"]] = {
             (source, host): "kvm" if is_kvm_capture(tables, source) else "xen"
@@ -146,6 +164,22 @@ class Topology:
         """Return the number of the guest at the other end of a machine's interface, or `NONE`."""
         backend, host = XEN_BACKEND.fullmatch(interface or ""), self.machine(machine).host
         return self._guests.get((host, int(backend[1])), NONE) if backend else NONE
+
+    @cached_property
+    def containers(self) -> dict[tuple[str, str], Container]:
+        """Map a machine and a `container_name` to that container. The root cgroup is one too."""
+        threads = [row for row in self._tables.rows("_threads") if row["cgroup"] and row["tid"]]
+        found: dict[tuple[str, str], Container] = {}
+        # A container's first process is what it was started to run.
+        for row in sorted(threads, key=lambda row: (row["tid"] != row["pid"], row["tid"])):
+            key = row["machine"], container_name(row["cgroup"])
+            found.setdefault(key, Container(*key, row["comm"]))
+        return found
+
+    def container_label(self, machine: str, cgroup: str) -> str:
+        """Name a cgroup for people, as in `gunicorn (docker:3d8d659f4d4d)` or `nginx.service`."""
+        name = container_name(cgroup)
+        return self.containers.get((machine, name), Container(machine, name, None)).label
 
     def unique_name(self, host: str, domain: int, prefix: str = "d") -> str:
         """Name a domain so that none on another host has the same name, as `h1/d2` does."""

@@ -20,6 +20,8 @@ class Output(Protocol):
 @dataclass(frozen=True)
 class WriteOptions:
     all_events: bool = False
+    # A profile weighs its stacks by the time that threads slept or queued.
+    off_cpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -85,11 +85,11 @@ class Profile:
         return sum(machine.cpu_ns or 0 for machine in self.machines)
 
 
-def build_profile(tables: Tables, prefix: str = SAVED_PREFIX) -> Profile:
+def build_profile(tables: Tables, prefix: str = SAVED_PREFIX, by_tid: bool = False) -> Profile:
     """Weigh every sample. A domain that has no name is called `prefix` and its id."""
     log, domains = DiagnosticLog(), traced_domains(tables, prefix)
     events, run_times = plan_attribution(tables, sampled_events(tables), domains, log)
-    sites = find_sites(tables, events, run_times, set(domains))
+    sites = find_sites(tables, events, run_times, set(domains), by_tid)
     rows = _with_rounding_returned(sites.rows, domains)
     keys = ["machine", "event", "is_idle"]
     totals = tally(rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)

@@ -54,10 +54,7 @@ def sampled_events(tables: Tables) -> list[SampledEvent]:
     cpus = defaultdict(set)
     for source, event, cpu in tally(tables.batches("samples", keys), keys):
         cpus[source, event].add(cpu)
-    spans, windows = {}, selected_windows(tables)
-    for row in tables.rows("sources"):
-        own = [] if row["_first_ts"] is None else [(row["_first_ts"], row["_last_ts"])]
-        spans[row["source"]] = own if windows is None else intersection(own, windows)
+    spans = recorded_spans(tables)
     return [
         SampledEvent(
             **row,
@@ -68,6 +65,16 @@ def sampled_events(tables: Tables) -> list[SampledEvent]:
         for row in declared
         if (row["source"], row["event"]) in cpus
     ]
+
+
+def recorded_spans(tables: Tables) -> dict[str, Sequence[Window]]:
+    """Return the selected time in which each source was recording."""
+    spans: dict[str, Sequence[Window]] = {}
+    windows = selected_windows(tables)
+    for row in tables.rows("sources"):
+        own = [] if row["_first_ts"] is None else [(row["_first_ts"], row["_last_ts"])]
+        spans[row["source"]] = own if windows is None else intersection(own, windows)
+    return spans
 
 
 def plan_attribution(
@@ -83,7 +90,7 @@ def plan_attribution(
     aligned, run_times = {}, []
     for machine, timing in _time_events_by_machine(events, log).items():
         if (domain := domains.get(machine)) is None:
-            timing = _without_states(machine, timing, log)
+            timing = _without_states(machine, timing, bool(domains), log)
         else:
             timing = _with_worth(timing, tick_ns[min(domain.host.sources)])
             if _is_aligned(timing, domain, errors):
@@ -119,11 +126,12 @@ def _time_events_by_machine(
 
 
 def _without_states(
-    machine: str, timing: Sequence[SampledEvent], log: DiagnosticLog
+    machine: str, timing: Sequence[SampledEvent], others_have_states: bool, log: DiagnosticLog
 ) -> list[SampledEvent]:
     clocks = [replace(each, ns_per_period=1.0) for each in timing if each.kind == "clock"]
     problem = problems.NO_STATES if clocks else problems.ONLY_CYCLES
-    log.report(problem, source=timing[0].source, machine=machine)
+    if others_have_states or not clocks:
+        log.report(problem, source=timing[0].source, machine=machine)
     return clocks
 
 

@@ -21,17 +21,20 @@ from tracekit.columns.groups import distinct_rows
 from tracekit.errors import UsageError
 
 _AMOUNTS = ("samples", "period", "cpu_ns")
+_WITH_CONTEXT = {"symbol": FUNCTION, "tid": ("machine", "tid", "thread")}
 _RATIOS = pa.schema([("numerator", pa.string()), ("denominator", pa.string())])
 
 
 def parse_keys(texts: Sequence[str]) -> list[str]:
-    """Split lists such as `machine,symbol`. A symbol is only itself together with its module."""
+    """Split lists such as `machine,symbol`. A symbol brings its module, and a tid its thread."""
     keys: list[str] = []
     for key in (key.strip() for text in texts for key in text.split(",")):
-        if key not in KEYS:
-            advice = "".join(f"did you mean {close}? " for close in get_close_matches(key, KEYS, 1))
-            raise UsageError(f"--by has no key {key!r}; {advice}choose from {', '.join(KEYS)}")
-        keys += FUNCTION if key == "symbol" else [key]
+        if key not in (known := (*KEYS, "tid")):
+            advice = "".join(
+                f"did you mean {close}? " for close in get_close_matches(key, known, 1)
+            )
+            raise UsageError(f"--by has no key {key!r}; {advice}choose from {', '.join(known)}")
+        keys += _WITH_CONTEXT.get(key, [key])
     return list(dict.fromkeys(keys))
 
 

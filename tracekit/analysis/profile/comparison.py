@@ -36,19 +36,17 @@ def compare(run: Run, baseline: Run, keys: Sequence[str], measure: Measure) -> p
     Real changes come first, the largest growth leading. Samples are taken to arrive at random. The
     variance is the larger of two estimates: from each run's own samples, and from those of both if
     nothing changed, which holds when one run has too few to tell.
+
+    The same five follow with the prefix `total_`, for amounts that are not divided: a run that does
+    fixed work in less time changes the rate of every function, and the total of only some.
     """
     listed, column = ", ".join(keys), measure.column
     summed = f"select {listed}, sum({column}) as amount, sum({column}_variance) as variance"
-    now, then = f"{run.exposure!r}::double", f"{baseline.exposure!r}::double"
+    rates, totals = _change("", run.exposure, baseline.exposure), _change("total_", 1, 1)
     changes = run.profile.tables.sql(
         f"""
         select {", ".join(f"coalesce(a.{key}, b.{key}) as {key}" for key in keys)},
-            coalesce(b.amount, 0) / {then} as "before", coalesce(a.amount, 0) / {now} as "after",
-            "after" - "before" as change,
-            sqrt(greatest(
-                coalesce(a.variance, 0) / pow({now}, 2) + coalesce(b.variance, 0) / pow({then}, 2),
-                (coalesce(a.variance, 0) + coalesce(b.variance, 0)) / ({now} * {then})
-            )) as deviation
+            {rates}, {totals}
         from ({summed} from run group by all) a
             full join ({summed} from baseline group by all) b on {same("a", "b", keys)}
         """,
@@ -56,14 +54,29 @@ def compare(run: Run, baseline: Run, keys: Sequence[str], measure: Measure) -> p
         baseline=_named_alike(measure.sites(baseline.profile), baseline.profile, run.profile),
     )
     deviations = NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / max(len(changes), 1))
+    judged = (
+        f"""{p}before, {p}after, {p}change, {p}deviation * {deviations} as {p}noise,
+        abs({p}change) > {p}noise as {p}significant"""
+        for p in ("", "total_")
+    )
     return run.profile.tables.sql(
-        f"""
-        select * exclude (deviation), deviation * {deviations} as noise,
-            abs(change) > noise as significant
-        from changes order by significant desc, change desc, {listed}
-        """,
+        f"""select {listed}, {", ".join(judged)}
+        from changes order by significant desc, change desc, {listed}""",
         changes=changes,
     )
+
+
+def _change(prefix: str, exposure: float, baseline_exposure: float) -> str:
+    """Spell the SQL columns that compare the sums `a` with those of the baseline, `b`."""
+    now, then = f"{exposure!r}::double", f"{baseline_exposure!r}::double"
+    return f"""
+        coalesce(b.amount, 0) / {then} as "{prefix}before",
+        coalesce(a.amount, 0) / {now} as "{prefix}after",
+        "{prefix}after" - "{prefix}before" as {prefix}change,
+        sqrt(greatest(
+            coalesce(a.variance, 0) / pow({now}, 2) + coalesce(b.variance, 0) / pow({then}, 2),
+            (coalesce(a.variance, 0) + coalesce(b.variance, 0)) / ({now} * {then})
+        )) as {prefix}deviation"""
 
 
 def _named_alike(sites: pa.Table, baseline: Profile, profile: Profile) -> pa.Table:

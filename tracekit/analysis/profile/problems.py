@@ -15,7 +15,7 @@ NO_STATES = Problem(
 ONLY_CYCLES = Problem(
     "profile_only_cycles",
     "info",
-    "{machine} has neither a xentrace nor cpu-clock samples, so its work is in cycles, not time",
+    "{machine} has no cpu-clock samples, so its work is in cycles, not time",
 )
 NO_TIME_EVENT = Problem(
     "profile_no_time_event",
@@ -44,4 +44,21 @@ NOT_DRAWN = Problem(
     "profile_machine_not_drawn",
     "warning",
     "{machine} is left out, as it has no {measure}; write it alone, with --only",
+)
+NO_SWITCH_STACKS = Problem(
+    "profile_no_switch_stacks",
+    "info",
+    "it has no call stacks of where threads left the CPU; to get them, record "
+    "`-e sched:sched_switch/call-graph=fp/`",
+)
+LOST_STATES = Problem(
+    "profile_lost_states",
+    "info",
+    "{lost} of its threads' time is in states that it does not show, and is left out; "
+    "record with `-a` or `--switch-events` to see every switch",
+)
+NO_CGROUPS = Problem(
+    "profile_no_cgroups",
+    "warning",
+    "no recording tells which container a thread is in; record with `perf record --all-cgroups`",
 )

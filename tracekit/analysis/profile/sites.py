@@ -22,17 +22,21 @@ from tracekit.columns.arrow import (
     to_numpy,
 )
 from tracekit.columns.spool import SpooledRows
+from tracekit.columns.strings import map_to_text
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import BOOL, FLOAT, INT32, INT64, TEXT
 from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology
 
-KEYS = ("machine", "mode", "layer", "process", "thread", "module", "symbol")
+KEYS = ("machine", "container", "mode", "layer", "process", "thread", "module", "symbol")
 
 # A site is the samples of one event that agree in every key and in their stack. The variances are
-# those of `period` and `cpu_ns`, if samples arrive at random.
+# those of `period` and `cpu_ns`, if samples arrive at random. `tid` multiplies the sites, and so is
+# null unless it was asked for.
 SITES = pa.schema(
     [
         *((name, TEXT) for name in (*KEYS, "event", "label")),
+        ("tid", INT32),
         ("function", INT32),
         ("stack", INT64),
         ("is_idle", BOOL),
@@ -56,10 +60,9 @@ def same(left: str, right: str, columns: Sequence[str]) -> str:
     return " and ".join(f"{left}.{name} is not distinct from {right}.{name}" for name in columns)
 
 
+PROCESSES = "select source, pid, max(comm) as name from _threads where tid = pid group by all"
 _SITES = f"""
-with processes as (
-    select source, pid, max(comm) as name from _threads where tid = pid group by all
-), layered as (
+with processes as ({PROCESSES}), layered as (
     select grouped.*, recorded.* exclude (source, event),
         case when is_main_thread then comm else coalesce(processes.name, comm) end as process,
         coalesce(leaf.layer, callers.layer) as innermost,
@@ -90,8 +93,8 @@ with processes as (
     select claims.machine, claims.cpu, coalesce(ran_ns, 0) / greatest(claimed_ns, 1) as scale
     from claims left join run_times on {same("claims", "run_times", ("machine", "cpu"))}
 )
-select layered.machine, mode, site_layer as layer, process, comm as thread, function, event,
-    label, stack, is_idle, samples, period,
+select layered.machine, cgroup, mode, site_layer as layer, process, comm as thread, tid, function,
+    event, label, stack, is_idle, samples, period,
     try_cast(floor(claimed_ns * case
         when is_idle then 0 when not has_run_time then 1 when is_exhaustive then scale
         else least(scale, 1) end) as bigint) as cpu_ns,
@@ -99,7 +102,8 @@ select layered.machine, mode, site_layer as layer, process, comm as thread, func
     period_variance * pow(cpu_ns / greatest(timely_period, 1), 2) as cpu_ns_variance
 from layered join scales on {same("layered", "scales", ("machine", "cpu"))}
 -- Groups leave DuckDB in any order, which must not reach a flame graph's file.
-order by layered.machine, stack, function, process, thread, event, mode, samples, period
+order by layered.machine, stack, function, process, thread, tid, cgroup, event, mode,
+    samples, period
 """
 
 
@@ -112,35 +116,48 @@ class Sites:
 
 
 def find_sites(
-    tables: Tables, events: Sequence[SampledEvent], run_times: Sequence[RunTime], divided: set[str]
+    tables: Tables,
+    events: Sequence[SampledEvent],
+    run_times: Sequence[RunTime],
+    divided: set[str],
+    by_tid: bool,
 ) -> Sites:
     """Return the sites. Those of a machine in `divided` share no more than its `run_times`."""
     numbering = Functions()
     stacks = read_stacks(tables, numbering)
     if not events:
         return Sites(SITES.empty_table(), layers.with_layers(numbering.table()), stacks)
-    grouped = _group_samples(tables, events, numbering, stacks.canonical())
+    grouped = _group_samples(tables, events, numbering, stacks.canonical(), by_tid)
     functions = layers.with_layers(numbering.table())
     described = [vars(each) | {"has_run_time": each.machine in divided} for each in events]
-    rows = _compact(
-        tables.sql_batches(
-            _SITES,
-            grouped=grouped,
-            recorded=pa.Table.from_pylist(described, _EVENTS),
-            functions=functions.append_column("function", pa.arange(0, len(functions))),
-            callers=_layers_of_stacks(stacks, functions),
-            modes=pa.table({"mode": list(layers.BY_MODE), "layer": list(layers.BY_MODE.values())}),
-            run_times=pa.Table.from_pylist(
-                [asdict(run_time) for run_time in run_times], _RUN_TIMES
-            ),
-        )
-    ).combine_chunks()
+    rows = tables.sql_batches(
+        _SITES,
+        grouped=grouped,
+        recorded=pa.Table.from_pylist(described, _EVENTS),
+        functions=functions.append_column("function", pa.arange(0, len(functions))),
+        callers=layers_of_stacks(stacks, functions),
+        modes=pa.table({"mode": list(layers.BY_MODE), "layer": list(layers.BY_MODE.values())}),
+        run_times=pa.Table.from_pylist([asdict(run_time) for run_time in run_times], _RUN_TIMES),
+    )
+    return as_sites(tables, rows, functions, stacks)
+
+
+def as_sites(
+    tables: Tables, batches: pa.RecordBatchReader, functions: pa.Table, stacks: CallStacks
+) -> Sites:
+    """Name the `function` and `cgroup` of rows that have all other columns of `SITES`."""
+    rows, topology = _compact(batches).combine_chunks(), Topology(tables)
+    containers = map_to_text(
+        lambda machine, cgroup: cgroup and topology.container_label(machine, cgroup),
+        *(contiguous(rows[name]) for name in ("machine", "cgroup")),
+    )
+    rows = rows.append_column("container", containers.dictionary_decode())
     for name in FUNCTION:
         rows = rows.append_column(name, as_text(contiguous(functions[name])).take(rows["function"]))
     return Sites(rows.select(SITES.names).cast(SITES), functions, stacks)
 
 
-def _layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
+def layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
     """Return each stack's innermost layer, and the layer that owns its hypercalls, if any."""
     layer = as_text(contiguous(functions["layer"]))
     in_kernel = is_valid(layer) & ~is_in(layer, layers.APPLICATION)
@@ -156,7 +173,7 @@ def _layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
     )
 
 
-_COPIED = ("source", "event", "pid", "comm", "mode", "cpu")
+_COPIED = ("source", "event", "pid", "comm", "cgroup", "mode", "cpu", "tid")
 # The stack alone would not do: its leaf need not be the sampled function.
 _DERIVED = {"function": INT32, "stack": INT64, "is_main_thread": BOOL}
 _KEYS = (*_COPIED, *_DERIVED)
@@ -168,7 +185,11 @@ _GROUPS = plain_schema(
 
 
 def _group_samples(
-    tables: Tables, events: Sequence[SampledEvent], functions: Functions, canonical: Int64s
+    tables: Tables,
+    events: Sequence[SampledEvent],
+    functions: Functions,
+    canonical: Int64s,
+    by_tid: bool,
 ) -> pa.Table:
     """Merge the samples that a profile cannot tell apart, with `canonical[stack]` for each stack.
 
@@ -178,7 +199,7 @@ def _group_samples(
         f"try_cast(sum({name}) as {'bigint' if kind == INT64 else 'double'}) as {name}"
         for name, kind in _SUMS.items()
     )
-    batches = _grouped_batches(tables, events, functions, canonical)
+    batches = _grouped_batches(tables, events, functions, canonical, by_tid)
     query = f"select {', '.join(_KEYS)}, {sums} from parts group by all"
     return _compact(tables.sql_batches(query, parts=SpooledRows(_GROUPS, batches)))
 
@@ -190,16 +211,22 @@ def _compact(rows: pa.RecordBatchReader) -> pa.Table:
 
 
 def _grouped_batches(
-    tables: Tables, events: Sequence[SampledEvent], functions: Functions, canonical: Int64s
+    tables: Tables,
+    events: Sequence[SampledEvent],
+    functions: Functions,
+    canonical: Int64s,
+    by_tid: bool,
 ) -> Iterator[pa.RecordBatch]:
     for source in dict.fromkeys(each.source for each in events):
         # The events of a source that tell time all have the same `window`.
         timed = next((e for e in events if e.source == source and e.window), None)
-        columns = [*_COPIED, *FUNCTION, "stack", "tid", "period", *(["ts"] if timed else [])]
+        columns = [*_COPIED, *FUNCTION, "stack", "period", *(["ts"] if timed else [])]
         for batch in tables.batches("samples", columns, source):
             # Without the table `stacks`, every id is out of range and so gets the empty stack.
             stacks = canonical[to_numpy(batch["stack"]).clip(max=len(canonical) - 1)]
             numbered = {"function": functions.number(batch), "stack": stacks}
+            if not by_tid:
+                numbered["tid"] = pa.nulls(len(batch), INT32)
             rows = pa.table(_with_sums(batch, timed) | numbered)
             grouped = rows.group_by(_KEYS, use_threads=False)
             summed = grouped.aggregate([(name, "sum") for name in _SUMS])

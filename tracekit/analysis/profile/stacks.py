@@ -80,6 +80,14 @@ class CallStacks:
             found[frames.part][frames.owners[rows]] = frames.functions[rows]
         return found
 
+    def without_leading(self, unwanted: Array) -> "CallStacks":
+        """Cut from each stack's leaf the functions that are `unwanted`, up to the first other."""
+        cut = self.lengths.copy()
+        for frames in self.frames_of(np.arange(len(cut))):
+            kept = ~unwanted[frames.functions]
+            np.minimum.at(cut[frames.part], frames.owners[kept], frames.depths[kept])
+        return CallStacks(self.starts + cut, self.lengths - cut, self.functions)
+
     def canonical(self) -> Int64s:
         """Return for each stack the first that has the same functions, whatever their offsets."""
         hashes = np.zeros(len(self.starts), np.uint64)

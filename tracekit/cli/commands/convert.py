@@ -48,14 +48,18 @@ def command(
 
 
 def write_trace(
-    flags: TraceFlags, inputs: list[str], destination: "Destination", all_events: bool = False
+    flags: TraceFlags,
+    inputs: list[str],
+    destination: "Destination",
+    all_events: bool = False,
+    off_cpu: bool = False,
 ) -> None:
     from tracekit.model.writing import WriteOptions
     from tracekit.pipeline.export import STDOUT, export
     from tracekit.pipeline.registry import events_written
 
     with progress_bar() as progress:
-        options = WriteOptions(all_events=all_events)
+        options = WriteOptions(all_events=all_events, off_cpu=off_cpu)
         trace = flags.load(inputs, progress, events_written(destination.converter, options))
         export(trace, destination, options, flags.reviewer(trace, progress), progress)
     if destination.path != STDOUT:

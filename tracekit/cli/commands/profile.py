@@ -3,10 +3,12 @@
 import sys
 from dataclasses import replace
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from tracekit.cli.commands.convert import write_trace
 from tracekit.cli.flags import FormatFlag, Inputs, RowFormat, TraceFlags, with_trace_flags
 from tracekit.cli.progress import progress_bar
 from tracekit.cli.terminal import print_note
@@ -20,6 +22,18 @@ if TYPE_CHECKING:
 
 NAME = "profile"
 EXAMPLE = "tracekit profile incident/ --by machine,layer --per exchange"
+
+_PROFILE_FORMATS = ("folded", "pprof", "html")
+# What some flags do, and the flags that they therefore cannot go with.
+_EXCLUSIVE = {
+    "--output": (
+        "writes all stacks",
+        "--by --event --total --callers --per --baseline --show --top --format",
+    ),
+    "--show": ("prints a fixed table", "--by --event --total --off-cpu --callers --baseline"),
+    "--callers": ("prints a tree", "--by --total --baseline"),
+    "--baseline": ("compares what was sampled in each function", "--total"),
+}
 
 
 class Unit(StrEnum):
@@ -43,7 +57,7 @@ def command(
         list[str] | None,
         Option(
             metavar="KEY,...",
-            help="machine, mode, layer, process, thread, module or symbol. "
+            help="machine, container, mode, layer, process, thread, tid, module or symbol. "
             "[default: machine,symbol]",
         ),
     ] = None,
@@ -54,6 +68,12 @@ def command(
     total: Annotated[
         bool, Option("--total", help="Rank by the cost of a function with all that it calls.")
     ] = False,
+    off_cpu: Annotated[
+        bool, Option("--off-cpu", help="Show where threads slept and queued, not CPU time.")
+    ] = False,
+    callers: Annotated[
+        str | None, Option(metavar="FUNCTION", help="Show who called this function, or glob.")
+    ] = None,
     per: Annotated[Unit | None, Option(help="Divide costs by the work that was done.")] = None,
     baseline: Annotated[
         str | None, Option(metavar="OTHER", help="Rank what changed since this other run.")
@@ -64,27 +84,41 @@ def command(
         Option(metavar="N", min=1, help="Print N rows. [default: 15; all as CSV or JSON]"),
     ] = None,
     row_format: FormatFlag = RowFormat.TABLE,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="OUT",
+            help="Write all stacks instead: .folded, .pb.gz for pprof, or .html for a report.",
+        ),
+    ] = None,
 ) -> None:
     """Show where CPU time and hardware events went, across all machines."""
-    from tracekit.analysis.profile.accounting import build_profile
     from tracekit.analysis.profile.breakdown import parse_keys
-    from tracekit.analysis.profile.hosts import SAVED_PREFIX, SHOWN_PREFIX
-    from tracekit.cli.screens.profile_answers import Question, answer
+    from tracekit.cli.screens.profile_answers import Question, answer, profile_for
 
-    if show and (by or event or total or baseline):
-        raise UsageError(
-            "--show prints a fixed table; leave out --by, --event, --total, --baseline"
-        )
-    if total and baseline:
-        raise UsageError("--baseline compares what was sampled in each function; leave out --total")
-    question = Question(parse_keys(by or ()), event or (), total, per, show, top)
+    given: dict[str, object] = {
+        "--by": by,
+        "--event": event,
+        "--total": total,
+        "--off-cpu": off_cpu,
+    }
+    given |= {"--callers": callers, "--per": per, "--baseline": baseline, "--show": show}
+    given |= {"--top": top, "--format": row_format is not RowFormat.TABLE, "--output": output}
+    for flag, (purpose, others) in _EXCLUSIVE.items():
+        if given[flag] and (refused := [other for other in others.split() if given[other]]):
+            raise UsageError(f"{flag} {purpose}; leave out {', '.join(refused)}")
+    if output:
+        _write(flags, inputs, output, off_cpu)
+        return
+    question = Question(parse_keys(by or ()), event or (), total, per, show, top, off_cpu, callers)
     with progress_bar() as progress:
         trace = flags.load(inputs, progress, KeptEvents.NONE)
         other = None if baseline is None else _load_baseline(baseline, flags, progress)
         progress.begin("Profiling")
-        prefix = SHOWN_PREFIX if row_format is RowFormat.TABLE else SAVED_PREFIX
-        profile = build_profile(trace.tables, prefix)
-        before = build_profile(other.tables, prefix) if other else None
+        profile = profile_for(question, trace.tables, row_format)
+        before = profile_for(question, other.tables, row_format) if other else None
         print_answer = answer(question, profile, before, row_format)
     notes = [*profile.log, *_of_baseline(list(before.log) if before else [])]
     flags.warn([*trace.log, *_of_baseline(list(other.log) if other else []), *notes])
@@ -93,6 +127,18 @@ def command(
     for note in notes:
         if note.problem.severity == "info":
             print_note(f"note: {note}")
+
+
+def _write(flags: TraceFlags, inputs: list[str], output: Path, off_cpu: bool) -> None:
+    from tracekit.pipeline.export import choose_destination, refuse_to_replace
+
+    refuse_to_replace(output, map(Path, inputs))
+    destination = choose_destination(output)
+    if not destination.converter or destination.converter.format not in _PROFILE_FORMATS:
+        raise UsageError(
+            "a profile's file ends in .folded, .pb.gz or .html; for others, use convert"
+        )
+    write_trace(flags, inputs, destination, off_cpu=off_cpu)
 
 
 def _load_baseline(path: str, flags: TraceFlags, progress: Progress) -> "LoadedTrace":

@@ -22,6 +22,7 @@ def print_info(tables: Tables, sources: Sequence[SourceSummary], counts: dict[st
     _print_sources(sources)
     _print_clocks(sources)
     _print_machines(tables.rows("machines"))
+    _print_containers(tables.rows("_containers"))
     print_section("Tables", ("table", "rows"), [(n, format_count(counts[n])) for n in counts])
     _print_diagnostics(tables.rows("diagnostics"))
 
@@ -65,6 +66,11 @@ def _print_machines(machines: Sequence[dict[str, Any]]) -> None:
     if any(machine["domain"] is not None for machine in machines):
         header = ("machine", "host", "domain", "method")
         print_section("Machines", header, [[row[name] for name in header] for row in machines])
+
+
+def _print_containers(containers: Sequence[dict[str, Any]]) -> None:
+    header = ("machine", "container", "addresses", "devices")
+    print_section("Containers", header, [[row[name] for name in header] for row in containers])
 
 
 def _print_diagnostics(diagnostics: Sequence[dict[str, Any]]) -> None:

@@ -14,7 +14,9 @@ from tracekit.analysis.profile.accounting import UNATTRIBUTED, Profile
 from tracekit.analysis.profile.breakdown import Entry, Ranking
 from tracekit.analysis.profile.hosts import Host
 from tracekit.analysis.profile.measures import Measure
+from tracekit.analysis.profile.off_cpu import OFF_CPU
 from tracekit.cli.terminal import print_table, styled
+from tracekit.model.frames import fitted
 from tracekit.text import (
     Figure,
     format_count,
@@ -27,6 +29,7 @@ from tracekit.text import (
 # The table of layers has a column for at most this many machines, to fit 100 characters.
 _LAYER_MACHINES = 6
 _BAR_CELLS = 12
+_TOTALS = ("total_before", "total_after")
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,10 @@ def ranked(ranking: Ranking, work: Work | None, top: int) -> Section:
         for key, entry in shown
     ]
     header = [first.name, "self" if has_total else "share", "total", per_unit_heading(work)]
-    header += ["samples", *(measure.name for measure in others)]
+    header += [
+        "waits" if first.name == OFF_CPU else "samples",
+        *(measure.name for measure in others),
+    ]
     header += [*(ratio.name for ratio in ranking.ratios), *ranking.keys]
     footnotes = []
     if len(ranking.entries) > top:
@@ -219,50 +225,63 @@ def _amounts(ranking: Ranking, by_measure: Mapping[str, int]) -> str:
     return ", ".join(f"{amount(by_measure[m.name], m.is_time)} {m.name}" for m in listed)
 
 
-def _names(keys: Mapping[str, str | None]) -> list[str | None]:
+def _names(keys: Mapping[str, Any]) -> list[object]:
     """Beside a symbol, a module needs no folder, and `UNATTRIBUTED` is said once."""
-    names = {key: name or "[unknown]" for key, name in keys.items()}
+    names = {key: "[unknown]" if name in (None, "") else name for key, name in keys.items()}
     if "symbol" in keys:
-        names["symbol"] = keys["symbol"] or "[unresolved]"
+        names["symbol"] = fitted(keys["symbol"] or "[unresolved]")
         names["module"] = PurePosixPath(names["module"]).name
     last = [key for key in keys if key != "machine"][-1:]
     return [None if n == UNATTRIBUTED and [key] != last else n for key, n in names.items()]
 
 
 def _listed(keys: Sequence[str]) -> str:
-    *others, last = [key for key in keys if key != "module" or "symbol" not in keys]
+    implied = {"module": "symbol", "thread": "tid"}
+    *others, last = [key for key in keys if implied.get(key) not in keys]
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def changes(
-    rows: pa.Table, keys: Sequence[str], measure: Measure, unit: str | None, top: int
+    rows: pa.Table,
+    keys: Sequence[str],
+    measure: Measure,
+    unit: str | None,
+    top: int,
+    has_totals: bool,
 ) -> list[Section]:
     """Lay out a comparison: what grew, what shrank, and the largest changes that may be chance."""
+    before, after, total_before, total_after = (
+        pc.sum(rows[name]).as_py() or 0 for name in ("before", "after", *_TOTALS)
+    )
+    shown = ["change", "noise", "before", "after", *(_TOTALS if has_totals else ())]
 
     def section(title: str, kept: pc.Expression, limit: int) -> Section:
         own = rows.filter(kept)
         own = own.take(pc.array_sort_indices(pc.abs(own["change"]), "descending"))
-        cells = [_change(row, keys, measure) for row in own.slice(0, limit).to_pylist()]
+        cells = [_change(row, shown, keys, measure) for row in own.slice(0, limit).to_pylist()]
         rest = [f"{len(own) - limit:,} more: --top N"] if len(own) > limit else []
-        return Section(title, ["change", "noise", "before", "after", *keys], cells, rest)
+        return Section(title, [*(name.replace("_", " ") for name in shown), *keys], cells, rest)
 
+    def pair(*values: float) -> str:
+        return "{} before, {} after".format(*(amount(each, measure.is_time) for each in values))
+
+    summary = f"{measure.name} per {unit or 'second'}: {pair(before, after)}"
+    summary += f"; in total: {pair(total_before, total_after)}" if has_totals else ""
     is_real, change = pc.field("significant"), pc.field("change")
-    grew = section("Grew", is_real & (change > 0), top)
-    before, after = (
-        amount(pc.sum(rows[n]).as_py() or 0, measure.is_time) for n in ("before", "after")
-    )
-    summary = f"{measure.name} per {unit or 'second'}: {before} before, {after} after"
+    same_total = is_real & ~pc.field("total_significant") & pc.scalar(has_totals)
+    diluted = section("The same in total, in a run of another length", same_total, top)
     return [
-        replace(grew, title=f"Grew ({summary})"),
-        section("Shrank", is_real & (change < 0), top),
+        section(f"Grew ({summary})", is_real & ~same_total & (change > 0), top),
+        section("Shrank", is_real & ~same_total & (change < 0), top),
+        *([diluted] if diluted.rows else []),
         section("Within sampling noise", ~is_real, max(top // 3, 1)),
     ]
 
 
-def _change(row: Mapping[str, Any], keys: Sequence[str], measure: Measure) -> list[object]:
-    change, noise, before, after = (
-        amount(abs(row[name]), measure.is_time) for name in ("change", "noise", "before", "after")
-    )
+def _change(
+    row: Mapping[str, Any], shown: Sequence[str], keys: Sequence[str], measure: Measure
+) -> list[object]:
+    change, noise, *amounts = (amount(abs(row[name]), measure.is_time) for name in shown)
     sign = "-" if row["change"] < 0 else "+"
     names = _names({key: row[key] for key in keys})
-    return [Figure(sign + change), Figure(f"±{noise}"), before, after, *names]
+    return [Figure(sign + change), Figure(f"±{noise}"), *amounts, *names]

@@ -1,27 +1,39 @@
 """Working out what `tracekit profile` is asked for, before any of it is printed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
+from math import isclose
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.profile import hypervisor
-from tracekit.analysis.profile.accounting import MACHINE_TIMES, Profile, require_content
+from tracekit.analysis.profile.accounting import (
+    MACHINE_TIMES,
+    Profile,
+    build_profile,
+    require_content,
+)
 from tracekit.analysis.profile.breakdown import breakdown, rank
+from tracekit.analysis.profile.callers import callers
 from tracekit.analysis.profile.comparison import as_run, compare
-from tracekit.analysis.profile.hosts import SHOWN_PREFIX
+from tracekit.analysis.profile.hosts import SAVED_PREFIX, SHOWN_PREFIX
 from tracekit.analysis.profile.measures import choose_measures, count_units, matching_events
+from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
+from tracekit.analysis.profile.problems import NO_CGROUPS
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
+from tracekit.cli.screens import profile_stacks as stacks_screen
 from tracekit.cli.screens import profile_xen as xen_screen
 from tracekit.cli.screens.profile import Section, Work, print_sections
 from tracekit.cli.screens.rows import print_rows
 from tracekit.columns.arrow import is_in
+from tracekit.model.tables import Tables, selected_windows
+from tracekit.model.topology import Topology
 
 _DEFAULT_KEYS = ("machine", "module", "symbol")
-_SCREEN_ROWS = 15
+_SCREEN_ROWS, _ROWS_OF_EACH_STATE, _CALLER_ROWS = 15, 8, 40
 _XEN_PARTS = {
     "vcpus": (hypervisor.vcpu_summary, xen_screen.vcpus),
     "exits": (hypervisor.exit_summary, xen_screen.exits),
@@ -31,7 +43,7 @@ _XEN_PARTS = {
 
 @dataclass(frozen=True)
 class Question:
-    """The flags `--by`, `--event`, `--total`, `--per`, `--show` and `--top`."""
+    """What the command's flags ask for. `part` is `--show`, and `callee` is `--callers`."""
 
     keys: Sequence[str]
     events: Sequence[str]
@@ -39,6 +51,24 @@ class Question:
     unit: str | None
     part: str | None
     top: int | None
+    off_cpu: bool
+    callee: str | None
+
+
+def profile_for(question: Question, tables: Tables, row_format: RowFormat) -> Profile:
+    by_tid = "tid" in question.keys
+    if question.off_cpu:
+        profile = build_off_cpu_profile(tables, by_tid)
+        # Its events are all one measure, so choosing a measure would not choose among them.
+        states = [each.event for each in matching_events(profile, question.events or ["*"])]
+        sites = profile.sites.filter(is_in(profile.sites["event"], *states))
+        profile = replace(profile, sites=sites)
+    else:
+        prefix = SHOWN_PREFIX if row_format is RowFormat.TABLE else SAVED_PREFIX
+        profile = build_profile(tables, prefix, by_tid)
+    if "container" in question.keys and not Topology(tables).containers:
+        profile.log.report(NO_CGROUPS)
+    return profile
 
 
 def answer(
@@ -52,6 +82,16 @@ def answer(
     if baseline is not None:
         return _comparison(question, profile, baseline, row_format)
     work = Work(question.unit, count_units(profile, question.unit)) if question.unit else None
+    if question.callee:
+        measure = choose_measures(profile, question.events)[0]
+        tree = callers(profile, measure, question.callee)
+        if row_format is not RowFormat.TABLE:
+            rows = tree.rename_columns({"amount": measure.column}).slice(0, question.top)
+            return partial(
+                print_rows, _with_costs_per_unit(rows, work) if work else rows, row_format
+            )
+        section = stacks_screen.callers(tree, measure, work)
+        return partial(print_sections, [section.cut(question.top or _CALLER_ROWS, "--top N")])
     if row_format is RowFormat.TABLE:
         return partial(print_sections, _sections(question, profile, work))
     rows = _rows(question, profile)
@@ -68,8 +108,10 @@ def _sections(question: Question, profile: Profile, work: Work | None) -> list[S
         return [screen.machines(profile, work).cut(question.top, "--top N")]
     if question.part:
         return [_xen_section(question.part, profile, work, question.top)]
+    if question.off_cpu and not (question.keys or question.by_total):
+        return stacks_screen.off_cpu(profile, work, question.top or _ROWS_OF_EACH_STATE)
     top, is_overview = question.top or _SCREEN_ROWS, _is_overview(question)
-    sections = [screen.machines(profile, work)] if not question.events else []
+    sections = [] if question.events or question.off_cpu else [screen.machines(profile, work)]
     if profile.events or not is_overview:
         measures = choose_measures(profile, question.events)
         if is_overview:
@@ -121,4 +163,10 @@ def _comparison(
     if row_format is not RowFormat.TABLE:
         return partial(print_rows, changes.slice(0, question.top), row_format)
     top = question.top or _SCREEN_ROWS
-    return partial(print_sections, screen.changes(changes, keys, measure, question.unit, top))
+    # Whole runs may have done the same work. If they are as long, totals add nothing to rates.
+    are_whole = all(selected_windows(each.tables) is None for each in (profile, baseline))
+    has_totals = are_whole and not (
+        question.unit or isclose(run.exposure, before.exposure, rel_tol=0.05)
+    )
+    sections = screen.changes(changes, keys, measure, question.unit, top, has_totals)
+    return partial(print_sections, sections)

@@ -130,7 +130,18 @@ THREAD_STATES = Table(
 THREADS = Table(
     "_threads",
     "a thread that any other row names, under its last name",
-    (PID, TID, COMM, *ORIGIN),
+    (PID, TID, COMM, *ORIGIN, CGROUP),
+)
+
+CONTAINERS = Table(
+    "_containers",
+    "a container, or a systemd unit outside any, that has a thread in `_threads`",
+    (
+        Column("machine", TEXT, "Its host"),
+        Column("container", TEXT, "Its name, as `profile --by container` gives it"),
+        Column("addresses", TEXT, "Where the packets that it read were sent, parted by spaces"),
+        Column("devices", TEXT, "The host's ends of the veth devices that they came through"),
+    ),
 )
 
 NET_EVENTS = Table(
@@ -173,4 +184,13 @@ BLOCK_REQUESTS = Table(
     (*INTERVAL, Column("device", TEXT, "Its major and minor number, such as `254:16`"), *ORIGIN),
 )
 
-TABLES = (BLOCK_REQUESTS, SAMPLES, STACKS, SAMPLED_EVENTS, THREAD_STATES, THREADS, NET_EVENTS)
+TABLES = (
+    BLOCK_REQUESTS,
+    SAMPLES,
+    STACKS,
+    SAMPLED_EVENTS,
+    THREAD_STATES,
+    THREADS,
+    CONTAINERS,
+    NET_EVENTS,
+)
