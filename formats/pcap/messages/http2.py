@@ -24,7 +24,9 @@ from tracekit.formats.pcap.messages.conversation import (
 from tracekit.formats.pcap.messages.segments import Starts
 
 if TYPE_CHECKING:
-    from tracekit.formats.pcap.messages.header_blocks import Fields, HeaderBlocks
+    from tracekit.formats.pcap.messages._hpack import HeaderBlocks
+
+Fields = dict[bytes, bytes]
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _FRAME = layouts.unpacker(layouts.HTTP2_FRAME_FIELDS)
@@ -160,7 +162,7 @@ class Http2(Parser):
                 self._on_headers(side, stream, flags, fields, piece)
         return True
 
-    def _begin(self, stream: int, fields: "Fields", piece: Piece) -> None:
+    def _begin(self, stream: int, fields: Fields, piece: Piece) -> None:
         conversation, records = self.conversation, self._sides[CLIENT]
         method, path, name = _names(fields.get(b":method", b""), fields.get(b":path", b""))
         route, first = conversation.routes[CLIENT], records.start or piece
@@ -185,9 +187,7 @@ class Http2(Parser):
         request.application = self.conversation.application = "gRPC"
         request.name = (request.target or "").removeprefix("/") or "gRPC"
 
-    def _on_headers(
-        self, side: int, stream: int, flags: int, fields: "Fields", piece: Piece
-    ) -> None:
+    def _on_headers(self, side: int, stream: int, flags: int, fields: Fields, piece: Piece) -> None:
         request = self._open[stream]
         if side == SERVER:
             if _NUMBER.fullmatch(code := fields.get(b":status", b"")):
@@ -252,7 +252,7 @@ class Http2(Parser):
 
 
 def _decoder() -> "HeaderBlocks":
-    from tracekit.formats.pcap.messages.header_blocks import HeaderBlocks
+    from tracekit.formats.pcap.messages._hpack import HeaderBlocks
 
     return HeaderBlocks()
 

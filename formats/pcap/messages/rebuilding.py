@@ -7,6 +7,7 @@ from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.messages import dns, http1, http2, mysql, postgresql, redis, tls
 from tracekit.formats.pcap.messages._http1 import Http1
 from tracekit.formats.pcap.messages._tcp import Connections, Piece
+from tracekit.formats.pcap.messages._tls import Tls
 from tracekit.formats.pcap.messages.conversation import Conversation, Opening, Protocol
 from tracekit.formats.pcap.messages.rows import Route, RouteFields, Rows
 from tracekit.formats.pcap.messages.segments import Starts, by_connection
@@ -15,7 +16,8 @@ from tracekit.model.reading import Sink
 # The first that accepts a segment gets its connection. DNS accepts anything on its port.
 PROTOCOLS = (
     Protocol(http1.may_open, http1.sender, Http1, can_follow=True),
-    *(tls.PROTOCOL, http2.PROTOCOL, redis.PROTOCOL, postgresql.PROTOCOL, mysql.PROTOCOL),
+    Protocol(tls.may_open, tls.sender, Tls, can_follow=True),
+    *(http2.PROTOCOL, redis.PROTOCOL, postgresql.PROTOCOL, mysql.PROTOCOL),
     dns.PROTOCOL,
 )
 
@@ -32,11 +34,11 @@ class Rebuilder:
         self._sink = sink
         self.rows = Rows()
         self._connections = Connections(self)
-        self._queries = dns.Datagrams(self.rows)
+        self._queries = dns.new_queries(self.rows)
 
     def add(self, decoded: Decoded) -> None:
         # Lookups come first, since they name the servers.
-        self._queries.add(decoded)
+        dns.add_datagrams(self._queries, decoded)
         detectors = [*(protocol.may_open for protocol in PROTOCOLS), _may_be_proxied]
         if segments := by_connection(decoded, self._connections.busy_ports, detectors):
             self._connections.add(decoded.frames.data, *segments)

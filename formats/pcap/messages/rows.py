@@ -11,7 +11,6 @@ import pyarrow as pa
 from tracekit.columns.arrow import as_text, labels, null_if_negative, nullable
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages._request import Request, tabulate
-from tracekit.formats.pcap.messages._tcp import Piece
 from tracekit.model.catalog.spans import CONVERSATIONS, DNS_ANSWERS, REQUESTS
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Sink, Values
@@ -26,6 +25,7 @@ _CONVERSATION_COLUMNS = (
     *("raw_hello", "raw_secured", "until_frame", "lost_frame"),
 )
 _fields_of_conversation = attrgetter(*_CONVERSATION_COLUMNS)
+_UNKNOWN_OF_FLOW = (None,) * (len(_CONVERSATION_COLUMNS) - 3)
 _PROTOCOLS = {"HTTP/1": "HTTP", "gRPC": "HTTP/2"}
 # An address's earlier names matter only to the connections in the chunk that renamed it.
 _NAMES_KEPT = 8
@@ -54,11 +54,13 @@ class Rows:
     def add_conversation(self, route: Route, conversation: object) -> None:
         self._conversations.append(route + _fields_of_conversation(conversation))
 
-    def add_datagram_flow(self, route: RouteFields, application: str, first: Piece) -> None:
-        known = (*route, first.first_time, first.frame, application)
-        self._conversations.append(known + (None,) * (len(_CONVERSATION_COLUMNS) - 3))
+    def add_datagram_flow(self, route: RouteFields, application: str, *first: int) -> None:
+        """Add a conversation of which only the first packet's time and frame are known."""
+        self._conversations.append((*route, *first, application, *_UNKNOWN_OF_FLOW))
 
-    def add_answer(self, route: Route, name: str, address: str, asked: int, answered: int) -> None:
+    def add_answer(
+        self, route: RouteFields, name: str, address: str, asked: int, answered: int
+    ) -> None:
         client, resolver, _, _, segment = route
         self._answers.append((asked, answered, client, resolver, segment, name, address))
         names = self._names.setdefault((segment, client, address), [])

@@ -1,0 +1,9 @@
+from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages.conversation import Parser
+
+class Tls(Parser):
+    """Hands each record to the handshake while that lasts, and then to the turns."""
+
+    def unwanted(self, side: int) -> int: ...
+    def take(self, side: int, piece: Piece) -> None: ...
+    def close(self, ended: bool) -> int: ...
