@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import construct as c
 import numpy as np
-import pyarrow as pa
 
 from tracekit.columns._groups import order_by
-from tracekit.columns.arrow import Array, Int64s, Mask, contiguous, nullable
+from tracekit.columns.arrow import Array, Int64s, Mask, contiguous
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.formats.binary.records import Records
 from tracekit.formats.pcap.decoding import Decoded
@@ -120,10 +119,10 @@ def in_time_order(decoded: Decoded, rows: Int64s) -> Int64s:
 
 def routes(decoded: Decoded, rows: Int64s, ports: tuple[Array, Array]) -> Iterable[RouteFields]:
     # All address columns of a chunk share one dictionary.
-    names: pa.Array = contiguous(decoded.columns["src"]).dictionary
-    src, dst = (names.take(nullable(decoded.innermost(end)[rows])) for end in ("src", "dst"))
+    names = contiguous(decoded.columns["src"]).dictionary.to_numpy(zero_copy_only=False)
+    src, dst = (names[decoded.innermost(end)[rows]].tolist() for end in ("src", "dst"))
     numbers = (column[rows].tolist() for column in (*ports, decoded.numbers("_segment")))
-    return zip(src.to_pylist(), dst.to_pylist(), *numbers, strict=True)
+    return zip(src, dst, *numbers, strict=True)
 
 
 def _chosen(
