@@ -163,7 +163,9 @@ class SpanRows:
             raise ValueError("it has no trace id or no span id")
         start, end = span.start, span.end
         if span.attributes.get(UNFINISHED_ATTRIBUTE) is True:
-            del span.attributes[UNFINISHED_ATTRIBUTE]
+            span.attributes = {
+                k: v for k, v in span.attributes.items() if k != UNFINISHED_ATTRIBUTE
+            }
             end = None
         if not (0 <= (start or 0) <= _LATEST_NS and 0 <= (end or 0) <= _LATEST_NS):
             raise ValueError("its time is outside the years 1970 to 2262")
