@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from tracekit.errors import UsageError
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Converter, Output, WriteOptions
 
@@ -21,6 +22,15 @@ def html_report(where: str | None) -> Converter:
     return _converter("html", (".html",), "html.page:write", where=where)
 
 
+def _without_payloads(tables: Tables, output: Output, options: WriteOptions) -> None:
+    raise UsageError(
+        "a store holds no payloads, so its packets cannot be written as pcapng; "
+        "convert its captures instead, with the same flags"
+    )
+
+
+# Given captures, `pipeline/export_packets.py` writes it. Tables alone are not enough.
+PCAPNG = Converter("pcapng", (".pcapng",), _without_payloads)
 PERFETTO = _converter("perfetto", (".pftrace", ".perfetto-trace"), "perfetto.writer:write")
 CHROME = _converter("chrome", (".json",), "chrome.writer:write")
 CONVERTERS = (
@@ -31,4 +41,5 @@ CONVERTERS = (
     _converter("folded", (".folded",), "folded:write"),
     _converter("pprof", (".pb",), "pprof.writer:write"),
     html_report(None),
+    PCAPNG,
 )

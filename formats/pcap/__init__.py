@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tracekit.formats.pcap.magic import is_pcap, is_pcapng
+from tracekit.formats.pcap.magic import is_ours, is_pcap, is_pcapng
 from tracekit.model.reading import Capture, Reader, Sink
 from tracekit.model.rotation import Ends
 
@@ -21,5 +21,5 @@ def _ends(path: Path) -> Ends | None:
 
 READERS: tuple[Reader, ...] = (
     Reader("pcap", is_pcap, _read, ends=_ends),
-    Reader("pcapng", is_pcapng, _read, ends=_ends),
+    Reader("pcapng", is_pcapng, _read, ends=_ends, is_ours=is_ours),
 )

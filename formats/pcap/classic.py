@@ -35,6 +35,7 @@ def read_frames(file: ByteFile, name: str, sink: Sink) -> Iterator[Frames]:
         starts = chunk.starts + size_of(layout)
         yield Frames(
             data=chunk.data,
+            offset=chunk.offset,
             starts=starts,
             cap_len=chunk.ends - starts,
             wire_len=records["len"].astype(np.int64),

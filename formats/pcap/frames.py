@@ -37,6 +37,8 @@ class Frames:
     """Consecutive packets. Packet `i` is `cap_len[i]` bytes of `data` from `starts[i]` on."""
 
     data: Array
+    # Where `data` lies in the file.
+    offset: int
     starts: Int64s
     cap_len: Int64s
     wire_len: Int64s

@@ -30,7 +30,7 @@ SECTION_BLOCK = c.Struct(
     "byte_order" / c.Int32ul,
     "major" / c.Int16ul,
     "minor" / c.Int16ul,
-    c.Padding(8),
+    "length" / c.Int64sl,
 )
 
 INTERFACE_BLOCK = c.Struct(

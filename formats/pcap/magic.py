@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 SECTION_MAGIC = b"\x0a\x0d\x0d\x0a"
 BYTE_ORDER_MAGIC = 0x1A2B3C4D
+APPLICATION = "tracekit"
+# Where the value of a section block's first option starts.
+_FIRST_OPTION_AT = 28
 
 
 class PcapVariant(NamedTuple):
@@ -32,3 +35,8 @@ def is_pcapng(head: bytes) -> bool:
     """Text can start with the section magic, so the byte-order magic must follow if it fits."""
     marks = BYTE_ORDER_MAGIC.to_bytes(4, "little"), BYTE_ORDER_MAGIC.to_bytes(4, "big")
     return head.startswith(SECTION_MAGIC) and any(mark.startswith(head[8:12]) for mark in marks)
+
+
+def is_ours(head: bytes) -> bool:
+    """Our pcapng files name their application in their first option."""
+    return head.startswith(f"{APPLICATION} ".encode(), _FIRST_OPTION_AT)

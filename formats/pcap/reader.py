@@ -10,7 +10,7 @@ from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.records import MalformedError
 from tracekit.formats.pcap import classic
 from tracekit.formats.pcap.decoding import Decoded, decode
-from tracekit.formats.pcap.frames import within
+from tracekit.formats.pcap.frames import Frames, within
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.messages.rebuilding import Rebuilder
 from tracekit.formats.pcap.networks import Networks
@@ -46,14 +46,19 @@ def read(capture: Capture, sink: Sink) -> None:
     requests.finish()
 
 
+def read_frames(
+    file: ByteFile, piece: Piece, name: str, ledgers: dict[str, DropLedger]
+) -> Iterator[Frames]:
+    """Yield the packets of a file of either format. `name` is for an interface without one."""
+    if is_pcap(file.read(0, HEAD_BYTES)):
+        return classic.read_frames(file, name, piece.sink)
+    return sections.read_frames(file, Interfaces(name, piece.sink, ledgers), piece.sink)
+
+
 def _decoded(piece: Piece, name: str, ledgers: dict[str, DropLedger]) -> Iterator[Decoded]:
     with ByteFile(piece.path) as file:
-        if is_pcap(file.read(0, HEAD_BYTES)):
-            frames = classic.read_frames(file, name, piece.sink)
-        else:
-            frames = sections.read_frames(file, Interfaces(name, piece.sink, ledgers), piece.sink)
         try:
-            yield from ordered_map(decode, frames)
+            yield from ordered_map(decode, read_frames(file, piece, name, ledgers))
         except MalformedError as error:
             advice = "copy or record the file again"
             raise InputError(piece.source, error.cause, advice, error.offset) from error

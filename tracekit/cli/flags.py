@@ -60,6 +60,12 @@ def _trace_flags(
     slowest: Annotated[
         int | None, Option(metavar="N", help="Keep the time around the N slowest exchanges.")
     ] = None,
+    exchange: Annotated[
+        int | None, Option(metavar="ID", help="Keep this exchange's traffic, and its time.")
+    ] = None,
+    connection: Annotated[
+        int | None, Option(metavar="ID", help="Keep this connection's traffic, and its time.")
+    ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Keep only these sources or tables.")
     ] = None,
@@ -140,8 +146,10 @@ def with_store_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _with_flags(command: Callable[..., None], left_out: Collection[str]) -> Callable[..., None]:
     every = inspect.signature(_trace_flags).parameters
-    common = {name: parameter for name, parameter in every.items() if name not in left_out}
     _, *own = inspect.signature(command).parameters.values()
+    # A command may give a flag its own meaning, as `latency` does to `--exchange`.
+    left_out = {*left_out, *(parameter.name for parameter in own)}
+    common = {name: parameter for name, parameter in every.items() if name not in left_out}
     parameters = [*own, *common.values()]
 
     @wraps(command)

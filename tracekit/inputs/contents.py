@@ -51,13 +51,18 @@ class Contents:
 
 
 class Walker:
-    """Looks into inputs, and reports what it cannot use. `failures` are the unreadable files."""
+    """Looks into inputs, and reports what it cannot use.
+
+    `failures` are the unreadable files, and `pipes` says where each pipe was saved.
+    """
 
     def __init__(self, readers: Sequence[Reader], workspace: Workspace) -> None:
+        self.readers = readers
         self._finder = Finder(readers, workspace)
         self._workspace = workspace
         self._ignored = 0
         self.failures: list[InputError] = []
+        self.pipes: dict[str | os.PathLike[str], Path] = {}
 
     def contents_of(self, given: str | os.PathLike[str]) -> Contents:
         """Look into a file, folder, archive or pipe. A file that is of no use is an error here."""
@@ -80,7 +85,7 @@ class Walker:
         return self._filled(Contents(location.parent, None), [found])
 
     def what_is_read(self) -> str:
-        formats = ", ".join(dict.fromkeys(reader.format for reader in self._finder.readers))
+        formats = ", ".join(dict.fromkeys(reader.format for reader in self.readers))
         return f"tracekit reads these formats: {formats}"
 
     def why_empty(self, contents: Contents) -> str:
@@ -94,7 +99,8 @@ class Walker:
         if given == STDIN:
             if sys.stdin is None or sys.stdin.isatty():
                 raise UsageError("`-` reads a capture from standard input, but nothing is piped in")
-            return saved_stream(sys.stdin.buffer, "stdin", self._workspace), "stdin"
+            self.pipes[given] = saved_stream(sys.stdin.buffer, "stdin", self._workspace)
+            return self.pipes[given], "stdin"
         path, name = Path(given), display_name(given)
         try:
             os.stat(given)  # noqa: PTH116, as Path takes "" for the current folder.
@@ -103,7 +109,8 @@ class Walker:
             if path.is_char_device():
                 raise InputError(name, "it is a device, not a capture", self.what_is_read())
             with path.open("rb") as pipe:
-                return saved_stream(pipe, path.name, self._workspace), name
+                self.pipes[given] = saved_stream(pipe, path.name, self._workspace)
+                return self.pipes[given], name
         except OSError as error:
             raise unreadable(name, error) from error
 

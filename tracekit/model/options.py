@@ -26,6 +26,8 @@ class Options:
     start: Moment | None = None
     end: Moment | None = None
     slowest: int | None = None
+    exchange: int | None = None
+    connection: int | None = None
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
 

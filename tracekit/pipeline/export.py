@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tracekit.converters import html_report
+from tracekit.converters import PCAPNG, html_report
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.writing import Converter, WriteOptions
@@ -112,7 +112,12 @@ def export(
         return
     with _opened(destination.path) as file:
         output = _FileOutput(file, destination.is_gzipped, log, progress)
-        destination.converter.write(trace.tables, output, options)
+        if destination.converter is PCAPNG and trace.originals:
+            from tracekit.pipeline.export_packets import write_packets
+
+            write_packets(trace.tables, trace.originals, output)
+        else:
+            destination.converter.write(trace.tables, output, options)
         output.finish()
         review(log)
 

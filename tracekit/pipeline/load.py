@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from tracekit.columns.spool import Spool
 from tracekit.correlate.clocks.solve import solve_clocks
 from tracekit.correlate.derivations import derivations
 from tracekit.errors import InputError, UsageError
+from tracekit.formats import pcap
 from tracekit.formats.binary.text import decode_text
 from tracekit.inputs.contents import STDIN, Contents, Walker
 from tracekit.inputs.files import InputFile, display_name
 from tracekit.inputs.naming import name_captures
+from tracekit.inputs.reopening import Originals
 from tracekit.inputs.streams import for_streams, join_pieces
 from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
@@ -50,6 +52,8 @@ class LoadedTrace:
     options: dict[str, Any]
     # Every file and folder that was read, which no output may replace.
     input_paths: Sequence[Path]
+    # The way back to its captures. A store has none.
+    originals: Originals | None = None
 
     @property
     def unselected(self) -> Tables:
@@ -134,7 +138,9 @@ def _load_captures(
     derived = DerivedTables(as_streams(files), derivations(options), log, decoded.spool)
     tables = as_files(derived, files)
     paths = [*map(Path, inputs), *(path for found in contents for path in found.paths)]
-    return _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)
+    trace = _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)
+    with_packets = [capture for capture in shown if capture.found.reader in pcap.READERS]
+    return replace(trace, originals=Originals(inputs, contents, with_packets, walker))
 
 
 def _require_captures(inputs: Sequence[Input], found: Sequence[Contents], walker: Walker) -> None:

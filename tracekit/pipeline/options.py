@@ -29,6 +29,7 @@ _NS_PER_UNIT = {
 _TERM = re.compile(r"(\d+\.?\d*|\.\d+)\s*([^\d\s.]+)\s*")
 _SECOND_FRACTION = re.compile(r"[.,](\d+)")
 _LONGEST_NS = 1 << 62
+_LARGEST_ID = (1 << 32) - 1
 
 
 def parse_duration(value: object) -> int:
@@ -149,6 +150,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "start": _moment,
     "end": _moment,
     "slowest": _whole_number(1, 1_000_000),
+    "exchange": _whole_number(0, _LARGEST_ID),
+    "connection": _whole_number(0, _LARGEST_ID),
     "only": _strings,
     "skip": _strings,
 }

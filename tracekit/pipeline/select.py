@@ -1,21 +1,23 @@
-"""What `--only`, `--skip`, `--start`, `--end` and `--slowest` keep."""
+"""What `--only`, `--skip`, `--start`, `--end`, `--slowest` and the ids of traffic keep."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from tracekit.columns.intervals import ALL_TIME, Window, union
+from tracekit.columns.intervals import ALL_TIME, Window, intersection, union
 from tracekit.errors import TracekitError, UsageError
 from tracekit.inputs.naming import matches_source
 from tracekit.model.catalog import TABLES, overview
 from tracekit.model.options import Moment, Options
 from tracekit.model.schema import is_event_table, is_public
 from tracekit.model.tables import Tables
-from tracekit.store.memory.selected import Selection
+from tracekit.pipeline import select_traffic
+from tracekit.store.memory.layer import Layer
+from tracekit.store.memory.selected import SelectedTables, Selection, Traffic
 
 _OVERVIEW_TABLES = frozenset(table.name for table in overview.TABLES)
 
-# Beside each of the slowest exchanges, this much more of the trace is kept.
-_SLOWEST_MARGIN_NS = 5_000_000
+# Beside an exchange or a connection, this much more of the trace is kept.
+_MARGIN_NS = 5_000_000
 
 _EARLIEST, _LATEST = ALL_TIME
 
@@ -39,7 +41,7 @@ def hidden_sources(sources: Sequence[str], options: Options) -> frozenset[str]:
     return frozenset(sources) - kept
 
 
-def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Selection:
+def select(tables: Layer, all_sources: Sequence[str], options: Options) -> Selection:
     """`all_sources` also lists those that were left undecoded because they are hidden."""
     names = [name for name in (*TABLES, *tables.event_tables()) if is_public(name)]
     for glob in (*options.only, *options.skip):
@@ -56,17 +58,36 @@ def select(tables: Tables, all_sources: Sequence[str], options: Options) -> Sele
         hidden.add("_finding_cases")
     streams = {row["source"]: row["stream"] for row in tables.rows("sources")}
     unwanted = hidden_sources(all_sources, options) & streams.keys()
+    traffic, windows = _traffic_and_windows(tables, options)
     return Selection(
         frozenset(unwanted),
         frozenset(hidden - _OVERVIEW_TABLES),
-        _windows(tables, options),
+        windows,
         frozenset(unwanted & {streams[source] for source in streams.keys() - unwanted}),
+        traffic,
     )
 
 
 def _tables_matching(globs: Sequence[str], names: Sequence[str]) -> set[str]:
     matched = {name for name in names for glob in globs if fnmatchcase(name, glob)}
     return matched | set(filter(is_event_table, names)) if "events" in matched else matched
+
+
+def _traffic_and_windows(
+    tables: Layer, options: Options
+) -> tuple[Traffic | None, list[Window] | None]:
+    if options.exchange is not None and options.connection is not None:
+        raise UsageError("--exchange names one exchange, so leave out --connection")
+    if options.exchange is not None:
+        traffic, (start, end) = select_traffic.of_exchange(tables, options.exchange)
+    elif options.connection is not None:
+        traffic, (start, end) = select_traffic.of_connection(tables, options.connection)
+    else:
+        return None, _windows(tables, options)
+    others = _windows(SelectedTables(tables, Selection(traffic=traffic)), options) or [ALL_TIME]
+    if not (windows := intersection([(start - _MARGIN_NS, end + _MARGIN_NS)], others)):
+        raise UsageError("--start and --end leave nothing of that exchange or connection")
+    return traffic, windows
 
 
 def _windows(tables: Tables, options: Options) -> list[Window] | None:
@@ -103,8 +124,8 @@ def _slowest(tables: Tables, count: int, within: Window) -> list[Window]:
         raise TracekitError("--slowest needs requests with their replies, and this trace has none")
     return union(
         (
-            max(row["ts"] - _SLOWEST_MARGIN_NS, within[0]),
-            min(row["ts"] + row["dur"] + _SLOWEST_MARGIN_NS, within[1]),
+            max(row["ts"] - _MARGIN_NS, within[0]),
+            min(row["ts"] + row["dur"] + _MARGIN_NS, within[1]),
         )
         for row in slowest
     )

@@ -152,6 +152,7 @@ class _Sections:
         timed = fits & ~simple
         return Frames(
             data=packets.data,
+            offset=packets.offset,
             starts=fields.starts,
             cap_len=fields.cap_len,
             wire_len=fields.wire_len,

@@ -27,20 +27,21 @@ def command(
             "-o",
             metavar="OUT",
             help="Ends in .pftrace, .json or .folded (each also .gz), in .pb.gz for pprof, in "
-            ".otlp or .otlp.json for spans, in .html for a report, or in .tracekit for a store.",
+            ".otlp or .otlp.json for spans, in .pcapng for packets, in .html for a report, or in "
+            ".tracekit for a store.",
         ),
     ],
     to: Annotated[
         str | None,
         Option(
             metavar="FORMAT",
-            help="perfetto, chrome, folded, pprof, otlp, otlp-json, html or store, "
+            help="perfetto, chrome, folded, pprof, otlp, otlp-json, pcapng, html or store, "
             "whatever the suffix.",
         ),
     ] = None,
     all_events: AllEventsFlag = False,
 ) -> None:
-    """Write captures as a Perfetto trace, a Chrome trace, a profile or a store."""
+    """Write captures as a Perfetto trace, a Chrome trace, a profile, packets or a store."""
     from tracekit.pipeline.export import choose_destination, refuse_to_replace
 
     refuse_to_replace(output, map(Path, inputs))

@@ -1,18 +1,57 @@
-"""A part of a trace: some sources, some tables, some stretches of time."""
+"""A part of a trace: some sources, some tables, some stretches of time, some traffic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import is_in, is_valid, narrowed, nullable, to_numpy
+from tracekit.columns.arrow import Mask, filtered, is_in, is_valid, narrowed, nullable, to_numpy
+from tracekit.columns.groups import IdSet, rows_by_group
 from tracekit.columns.intervals import Window
 from tracekit.columns.rows import ranges
 from tracekit.model.catalog import TABLES
 from tracekit.model.rotation import TABLES_BY_PIECE
 from tracekit.model.tables import BATCH_ROWS, Excerpt
 from tracekit.store.memory.layer import Layer
+
+# The columns that say whose traffic a row is. Of two ids, the first that is not null decides.
+_TRAFFIC_KEYS = {
+    "packets": ("source", "frame"),
+    **dict.fromkeys(("connections", "_tcp_stalls"), ("connection",)),
+    **dict.fromkeys(("exchanges", "spans", "_calls"), ("exchange",)),
+    **dict.fromkeys(("journeys", "sightings"), ("journey",)),
+    **dict.fromkeys(("hops", "waits", "_finding_cases"), ("exchange", "journey")),
+}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The ids to keep in the tables of packets, and in those derived from them."""
+
+    connections: IdSet
+    exchanges: IdSet
+    journeys: IdSet
+    frames: Mapping[str, IdSet]
+
+    def holds(self, table: str, rows: pa.RecordBatch) -> Mask:
+        if table == "packets":
+            return among_frames(rows, self.frames)
+        ids = {"connection": self.connections, "exchange": self.exchanges, "journey": self.journeys}
+        # An application's own spans have no id of either kind, and go by time alone.
+        held = np.full(len(rows), table == "spans")
+        for key in reversed(_TRAFFIC_KEYS[table]):
+            held = np.where(is_valid(rows[key]), ids[key].contains(to_numpy(rows[key])), held)
+        return held
+
+
+def among_frames(rows: pa.RecordBatch, frames: Mapping[str, IdSet]) -> Mask:
+    """Tell which rows have a `frame` among those of their `source`."""
+    found, numbers = np.zeros(len(rows), np.bool_), to_numpy(rows["frame"])
+    for (source,), own in rows_by_group(rows, ["source"]):
+        if source in frames:
+            found[own] = frames[source].contains(numbers[own])
+    return found
 
 
 @dataclass(frozen=True)
@@ -24,6 +63,7 @@ class Selection:
     windows: Sequence[Window] | None = None
     # Hidden first pieces whose name stays, as that of a stream with other pieces that are kept.
     kept_streams: frozenset[str] = frozenset()
+    traffic: Traffic | None = None
 
 
 class SelectedTables(Layer, Excerpt):
@@ -47,6 +87,8 @@ class SelectedTables(Layer, Excerpt):
             deciding += ["source"]
         if self.windows is not None:
             deciding += ["ts", "dur", "_first_ts", "_last_ts"]
+        if self._selection.traffic:
+            deciding += _TRAFFIC_KEYS.get(name, ())
         wanted = narrowed(whole, schema.names + [c for c in deciding if c in whole.names])
         return (
             kept.slice(start, BATCH_ROWS).select(schema.names)
@@ -61,6 +103,8 @@ class SelectedTables(Layer, Excerpt):
             hidden -= self._selection.kept_streams
         if hidden and "source" in batch.schema.names:
             batch = batch.filter(~is_in(batch["source"], *hidden))
+        if (traffic := self._selection.traffic) and name in _TRAFFIC_KEYS:
+            batch = filtered(batch, traffic.holds(name, batch))
         if windows is None:
             return batch
         if name == "sources":
