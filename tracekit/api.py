@@ -13,8 +13,10 @@ import pyarrow as pa
 from tracekit.analysis.overview import SourceSummary, summarise_sources
 from tracekit.columns.arrow import plain_schema
 from tracekit.errors import UsageError
+from tracekit.model.catalog import TABLES
 from tracekit.model.diagnostics import Diagnostic, warnings_among
 from tracekit.model.schema import is_public
+from tracekit.model.tables import Parameters
 from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.export import choose_destination, export
 from tracekit.pipeline.load import Input, LoadedTrace, load_trace
@@ -62,6 +64,12 @@ class Trace:
         self._logged_count = 0
         self._log_new_warnings()
 
+    def tables(self) -> list[str]:
+        """List the tables that have rows. Finding that out derives them all."""
+        with self._deriving():
+            names = filter(is_public, (*TABLES, *self._tables.event_tables()))
+            return list(filter(self._tables.has_rows, names))
+
     def table(self, name: str) -> pa.Table:
         """Return a whole table, such as `packets` or `xen.sched_switch`."""
         return pa.Table.from_batches(self.batches(name), self._public_schema(name))
@@ -73,11 +81,39 @@ class Trace:
             batches = self._tables.batches(name, schema.names)
         return (batch.cast(schema) for batch in batches)
 
-    def sql(self, query: str) -> pa.Table:
-        """Run DuckDB SQL over the tables."""
+    def sql(self, query: str, parameters: Parameters | None = None) -> pa.Table:
+        """Run DuckDB SQL over the tables. A list fills in each `?`, and a dict each `$name`."""
         with self._deriving():
-            rows = self._loaded.query(query)
+            rows = self._loaded.query(query, parameters)
         return _with_plain_integers(rows.read_all())
+
+    def latency(self, where: str | None = None) -> pa.Table:
+        """Return a row for each exchange, with its ns in each kind of wait.
+
+        `where` is an SQL condition on `exchanges`. The conclusions are in the table `verdicts`.
+        """
+        from tracekit.analysis.latency.exchanges import exchange_rows
+
+        with self._deriving():
+            return exchange_rows(self._tables, self._loaded.unselected, where).read_all()
+
+    def profile(
+        self,
+        by: str | Sequence[str] = (),
+        *,
+        event: str | Sequence[str] = (),
+        total: bool = False,
+    ) -> pa.Table:
+        """Return where CPU time and events went, the costliest first. Keywords are as the flags."""
+        from tracekit.analysis.profile.accounting import build_profile, require_content
+        from tracekit.analysis.profile.breakdown import parse_keys, profile_rows
+
+        keys = parse_keys(_listed(by))
+        with self._deriving():
+            profile = build_profile(self._tables, by_tid="tid" in keys)
+            require_content(profile)
+            _log_warnings(profile.log)
+            return profile_rows(profile, keys, _listed(event), total)
 
     def write(
         self, path: str | os.PathLike[str], *, to: str | None = None, all_events: bool = False
@@ -113,6 +149,10 @@ class Trace:
     def _public_schema(self, name: str) -> pa.Schema:
         schema = self._tables.schema(name)
         return plain_schema(pa.schema([field for field in schema if is_public(field.name)]))
+
+
+def _listed(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
 
 
 def _with_plain_integers(table: pa.Table) -> pa.Table:

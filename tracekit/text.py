@@ -1,6 +1,7 @@
 """How names, numbers, times and percentages are spelt, in sentences and in tables."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 # Control characters, line separators, marks that reverse text, and lone surrogates.
@@ -49,6 +50,11 @@ def format_quantity(value: float) -> Figure:
     return format_count(round(value)) if abs(value) >= 100 else Figure(f"{value:.3g}")
 
 
+def format_bytes(count: int) -> Figure:
+    """Spell a size in the decimal unit that suits it: 512 B, 4.10 kB or 27.1 MB."""
+    return _in_units(count, (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)), "B")
+
+
 def format_percent(part: float, whole: float) -> str:
     """Spell a share for a sentence. Only nothing reads 0%, and only the whole reads 100%."""
     share = 100 * part / whole if whole else 0
@@ -64,12 +70,16 @@ def format_share(part: float | None, whole: float = 1) -> Figure | None:
 
 def format_duration(ns: float) -> Figure:
     """Spell a duration in the unit that suits it: 31 ns, 290 µs or 27.1 ms."""
-    for unit, size in (("s", 1e9), ("ms", 1e6), ("\N{MICRO SIGN}s", 1e3)):
-        if abs(ns) >= size:
-            scaled = ns / size
+    return _in_units(ns, (("s", 1e9), ("ms", 1e6), ("\N{MICRO SIGN}s", 1e3)), "ns")
+
+
+def _in_units(value: float, units: Sequence[tuple[str, float]], smallest: str) -> Figure:
+    for unit, size in units:
+        if abs(value) >= size:
+            scaled = value / size
             decimals = 2 if abs(scaled) < 10 else 1 if abs(scaled) < 100 else 0
             return Figure(f"{scaled:.{decimals}f} {unit}")
-    return Figure(f"{ns:.0f} ns")
+    return Figure(f"{value:.0f} {smallest}")
 
 
 def format_latency(ns: float) -> str:

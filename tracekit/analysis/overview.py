@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tracekit.columns.arrow import plain_schema
 from tracekit.model.catalog import TABLES, overview
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
@@ -88,6 +89,23 @@ def count_rows(tables: Tables) -> dict[str, int]:
     events = {name: _count(tables, name) for name in tables.event_tables()}
     counts["events"] = sum(events.values())
     return {name: count for name, count in (counts | events).items() if count}
+
+
+def describe_columns(tables: Tables, name: str) -> list[dict[str, str | None]]:
+    """The fields of a raw record are the kernel's or Xen's, so they have no `meaning` of ours."""
+    declared = {column.name: column for column in TABLES.get(name, TABLES["events"]).columns}
+    return [
+        {
+            "table": name,
+            "column": field.name,
+            "type": str(field.type),
+            "meaning": column.meaning if column else None,
+            "values": ", ".join(column.values if column else ()) or None,
+        }
+        for field in plain_schema(tables.schema(name))
+        if is_public(field.name)
+        for column in [declared.get(field.name)]
+    ]
 
 
 def _count(tables: Tables, name: str) -> int:

@@ -14,6 +14,9 @@ from tracekit.model.reading import Columns
 # No batch is longer, so that work on one stays small.
 BATCH_ROWS = 1 << 17
 
+# The values of a query's `?`, in order, or of its `$name`.
+Parameters = Sequence[object] | Mapping[str, object]
+
 
 class Tables(ABC):
     """Every declared table can be read, if only empty. Text columns are `TEXT`."""

@@ -24,7 +24,7 @@ from tracekit.inputs.workspace import Workspace
 from tracekit.model.clocks import ClockPiece, place
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.options import DECODING_OPTIONS, KeptEvents, Options
-from tracekit.model.tables import Tables, unselected
+from tracekit.model.tables import Parameters, Tables, unselected
 from tracekit.pipeline.decode import Decoded, decode
 from tracekit.pipeline.options import check_options, combine, flag, read_config
 from tracekit.pipeline.progress import Progress
@@ -59,11 +59,11 @@ class LoadedTrace:
     def unselected(self) -> Tables:
         return unselected(self.tables)
 
-    def query(self, sql: str) -> pa.RecordBatchReader:
+    def query(self, sql: str, parameters: Parameters | None = None) -> pa.RecordBatchReader:
         """Run a user's SQL, which may take the machine's memory."""
         from tracekit.store.sql.running import run_query
 
-        return run_query(self.tables, sql, {}, budgeted=False)
+        return run_query(self.tables, sql, {}, budgeted=False, parameters=parameters)
 
 
 def load_trace(

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.events import Ratio, ratios_among
 from tracekit.analysis.profile.layers import IDLE
-from tracekit.analysis.profile.measures import CPU_TIME, Measure
+from tracekit.analysis.profile.measures import CPU_TIME, Measure, matching_events
 from tracekit.analysis.profile.sites import KEYS, same
 from tracekit.analysis.profile.stacks import FUNCTION
 from tracekit.analysis.profile.tally import Key
@@ -20,6 +20,7 @@ from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.groups import distinct_rows
 from tracekit.errors import UsageError
 
+DEFAULT_KEYS = ("machine", "module", "symbol")
 _AMOUNTS = ("samples", "period", "cpu_ns")
 _WITH_CONTEXT = {"symbol": FUNCTION, "tid": ("machine", "tid", "thread")}
 _RATIOS = pa.schema([("numerator", pa.string()), ("denominator", pa.string())])
@@ -36,6 +37,20 @@ def parse_keys(texts: Sequence[str]) -> list[str]:
             raise UsageError(f"--by has no key {key!r}; {advice}choose from {', '.join(known)}")
         keys += _WITH_CONTEXT.get(key, [key])
     return list(dict.fromkeys(keys))
+
+
+def profile_rows(
+    profile: Profile, keys: Sequence[str], events: Sequence[str], by_total: bool
+) -> pa.Table:
+    """Return the `breakdown` that users get. `events` are globs, and none means all."""
+    sites = profile.sites
+    if events:
+        chosen = [each.event for each in matching_events(profile, events)]
+        sites = sites.filter(is_in(sites["event"], *chosen))
+    rows = breakdown(profile, sites, keys or DEFAULT_KEYS).drop_columns("label")
+    if by_total:
+        return rows.sort_by([("total_cpu_ns", "descending"), ("total_period", "descending")])
+    return rows
 
 
 def breakdown(profile: Profile, sites: pa.Table, keys: Sequence[str]) -> pa.Table:

@@ -96,7 +96,7 @@ def command(
         where = execution(jobs, scheduler, timeout)
         rows, read = _ask_archive(flags, query, archive, (resolve_query(each), where))
     if output is None:
-        print_rows(rows, row_format)
+        print_rows(rows, row_format, in_units=sql in READY_QUERIES)
     else:
         _save(rows, output, file_format, [*read, *filter(None, map(sql_file, (sql, each or "")))])
 

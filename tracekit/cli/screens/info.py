@@ -1,12 +1,14 @@
 """The screen of `tracekit info`."""
 
+import re
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tracekit.analysis.overview import SourceSummary
+from tracekit.analysis.overview import SourceSummary, describe_columns
 from tracekit.cli.terminal import print_section, styled
+from tracekit.model.catalog import TABLES
 from tracekit.model.tables import Tables
 from tracekit.text import (
     Figure,
@@ -17,14 +19,38 @@ from tracekit.text import (
     printable,
 )
 
+_FIRST_CLAUSE = re.compile("[.;:,] ")
+
 
 def print_info(tables: Tables, sources: Sequence[SourceSummary], counts: dict[str, int]) -> None:
     _print_sources(sources)
     _print_clocks(sources)
     _print_machines(tables.rows("machines"))
     _print_containers(tables.rows("_containers"))
-    print_section("Tables", ("table", "rows"), [(n, format_count(counts[n])) for n in counts])
+    _print_tables(counts)
     _print_diagnostics(tables.rows("diagnostics"))
+
+
+def print_columns(tables: Tables, names: Iterable[str]) -> None:
+    for name in names:
+        rows = [
+            (row["column"], row["type"], ": ".join(filter(None, (row["meaning"], row["values"]))))
+            for row in describe_columns(tables, name)
+        ]
+        title = f"{name}: a row is {TABLES[name].row}" if name in TABLES else printable(name)
+        print_section(title, ("column", "type", "meaning"), rows)
+
+
+def _print_tables(counts: dict[str, int]) -> None:
+    rows = [
+        (
+            name,
+            format_count(count),
+            _FIRST_CLAUSE.split(TABLES[name].row)[0] if name in TABLES else None,
+        )
+        for name, count in counts.items()
+    ]
+    print_section("Tables", ("table", "rows", "a row is (--columns says more)"), rows)
 
 
 def _print_sources(sources: Sequence[SourceSummary]) -> None:

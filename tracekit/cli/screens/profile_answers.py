@@ -15,7 +15,7 @@ from tracekit.analysis.profile.accounting import (
     build_profile,
     require_content,
 )
-from tracekit.analysis.profile.breakdown import breakdown, rank
+from tracekit.analysis.profile.breakdown import DEFAULT_KEYS, profile_rows, rank
 from tracekit.analysis.profile.callers import callers
 from tracekit.analysis.profile.comparison import as_run, compare
 from tracekit.analysis.profile.hosts import SAVED_PREFIX, SHOWN_PREFIX
@@ -32,7 +32,6 @@ from tracekit.columns.arrow import is_in
 from tracekit.model.tables import Tables, selected_windows
 from tracekit.model.topology import Topology
 
-_DEFAULT_KEYS = ("machine", "module", "symbol")
 _SCREEN_ROWS, _ROWS_OF_EACH_STATE, _CALLER_ROWS = 15, 8, 40
 _XEN_PARTS = {
     "vcpus": (hypervisor.vcpu_summary, xen_screen.vcpus),
@@ -117,7 +116,7 @@ def _sections(question: Question, profile: Profile, work: Work | None) -> list[S
         if is_overview:
             layers = rank(profile, ["layer", "machine"], measures[:1])
             sections.append(screen.layers(layers, work))
-        keys = question.keys or _DEFAULT_KEYS[len(profile.machines) == 1 :]
+        keys = question.keys or DEFAULT_KEYS[len(profile.machines) == 1 :]
         sections.append(screen.ranked(rank(profile, keys, measures, question.by_total), work, top))
     if is_overview and profile.has_xentrace:
         sections += [_xen_section(part, profile, work, top) for part in _XEN_PARTS]
@@ -135,14 +134,7 @@ def _rows(question: Question, profile: Profile) -> pa.Table:
         return pa.Table.from_pylist(list(map(asdict, profile.machines)), MACHINE_TIMES)
     if question.part:
         return _XEN_PARTS[question.part][0](profile.tables)
-    sites = profile.sites
-    if question.events:
-        events = [each.event for each in matching_events(profile, question.events)]
-        sites = sites.filter(is_in(sites["event"], *events))
-    rows = breakdown(profile, sites, question.keys or _DEFAULT_KEYS).drop_columns("label")
-    if question.by_total:
-        return rows.sort_by([("total_cpu_ns", "descending"), ("total_period", "descending")])
-    return rows
+    return profile_rows(profile, question.keys, question.events, question.by_total)
 
 
 def _with_costs_per_unit(rows: pa.Table, work: Work) -> pa.Table:
@@ -156,7 +148,7 @@ def _with_costs_per_unit(rows: pa.Table, work: Work) -> pa.Table:
 def _comparison(
     question: Question, profile: Profile, baseline: Profile, row_format: RowFormat
 ) -> Callable[[], None]:
-    measure, keys = choose_measures(profile, question.events)[0], question.keys or _DEFAULT_KEYS
+    measure, keys = choose_measures(profile, question.events)[0], question.keys or DEFAULT_KEYS
     run = as_run(profile, measure, question.unit, "this run")
     before = as_run(baseline, measure, question.unit, "the baseline")
     changes = compare(run, before, keys, measure)

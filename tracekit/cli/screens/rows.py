@@ -1,22 +1,36 @@
 """Printing rows in the format that `--format` names."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import pyarrow as pa
 
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.terminal import print_table
-from tracekit.text import printable
+from tracekit.text import format_bytes, format_duration, format_share, format_time, printable
 
 # A longer result is laid out in pages, each with its own header, so that it can stream.
 _PAGE_ROWS = 10_000
 
+Speller = Callable[[Any], str | None]
+# By the last word of a column's name.
+_SPELLERS: dict[str, Speller] = {
+    "ns": format_duration,
+    "dur": format_duration,
+    "ts": format_time,
+    "bytes": format_bytes,
+    "share": format_share,
+}
 
-def print_rows(rows: pa.RecordBatchReader | pa.Table, row_format: RowFormat) -> None:
+
+def print_rows(
+    rows: pa.RecordBatchReader | pa.Table, row_format: RowFormat, in_units: bool = False
+) -> None:
+    """`in_units` is for a table whose columns are named as ours are, and so tell their unit."""
     batches = rows.to_batches() if isinstance(rows, pa.Table) else rows
     if row_format is RowFormat.TABLE:
-        _print_pages(rows.schema.names, batches)
+        _print_pages(rows.schema.names, batches, in_units)
         return
     from tracekit.pipeline.export_rows import csv_chunks, json_chunks
 
@@ -33,10 +47,12 @@ def _write(chunk: bytes) -> None:
         sys.stdout.buffer.write(chunk)
 
 
-def _print_pages(header: list[str], batches: Iterable[pa.RecordBatch]) -> None:
+def _print_pages(header: list[str], batches: Iterable[pa.RecordBatch], in_units: bool) -> None:
+    spellers = [_speller(name) if in_units else None for name in header]
+    header = [name.removesuffix("_ns") if in_units else name for name in header]
     page: list[tuple[object, ...]] = []
     for batch in batches:
-        for row in zip(*map(_cells, batch.columns), strict=True):
+        for row in zip(*map(_cells, batch.columns, spellers), strict=True):
             if len(page) == _PAGE_ROWS:
                 print_table(header, page)
                 page = []
@@ -44,8 +60,14 @@ def _print_pages(header: list[str], batches: Iterable[pa.RecordBatch]) -> None:
     print_table(header, page)
 
 
-def _cells(column: pa.Array) -> list[object]:
+def _speller(column: str) -> Speller | None:
+    return _SPELLERS.get(column.rpartition("_")[2])
+
+
+def _cells(column: pa.Array, spell: Speller | None) -> list[object]:
     """Python's dates and times hold neither nanoseconds nor infinity, so DuckDB spells those."""
+    if spell:
+        return [None if value is None else spell(value) for value in column.to_pylist()]
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError):

@@ -14,7 +14,7 @@ from tracekit.columns.arrow import narrowed
 from tracekit.errors import TracekitError
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import is_event_table, unknown_table
-from tracekit.model.tables import BATCH_ROWS, Tables
+from tracekit.model.tables import BATCH_ROWS, Parameters, Tables
 from tracekit.store.sql.database import connect, interruptibly, query_failed, quoted
 from tracekit.store.sql.query_needs import QueryNeeds, needs_of
 
@@ -62,6 +62,7 @@ def run_query(
     relations: Mapping[str, pa.Table],
     binder: Binder | None = None,
     budgeted: bool = True,
+    parameters: Parameters | None = None,
 ) -> pa.RecordBatchReader:
     """Start a query. Without a `binder`, DuckDB streams the tables' batches.
 
@@ -75,7 +76,7 @@ def run_query(
         connection.register(name, _Scannable(tables, name, schema, faults))
 
     connection = connect(budgeted)
-    execute = partial(_execute, connection, query, tables, binder or stream)
+    execute = partial(_execute, connection, query, parameters, tables, binder or stream)
     known = [name for name in (*TABLES, *tables.event_tables()) if name not in relations]
     try:
         for name, relation in relations.items():
@@ -91,7 +92,7 @@ def run_query(
     except _FAILURES as error:
         connection.close()
         if budgeted and _OUT_OF_MEMORY in str(error):
-            return run_query(tables, query, relations, binder, budgeted=False)
+            return run_query(tables, query, relations, binder, False, parameters)
         if missing := _MISSING_TABLE.search(str(error)):
             raise unknown_table(missing[1], known) from error
         raise faults[0] if faults else query_failed(error) from error
@@ -102,6 +103,7 @@ def run_query(
 def _execute(
     connection: duckdb.DuckDBPyConnection,
     query: str,
+    parameters: Parameters | None,
     tables: Tables,
     bind: Binder,
     known: list[str],
@@ -119,7 +121,7 @@ def _execute(
         for name in event_tables:
             view = ".".join(map(quoted, name.split(".", 1)))
             connection.execute(f"create view {view} as from temp.{quoted(name)}")
-        return interruptibly(connection, partial(_start, connection, query))
+        return interruptibly(connection, partial(_start, connection, query, parameters))
 
 
 @contextmanager
@@ -135,8 +137,10 @@ def _own_catalog(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
             other.execute(f"detach {name}")
 
 
-def _start(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
-    relation: duckdb.DuckDBPyRelation | None = connection.sql(query)
+def _start(
+    connection: duckdb.DuckDBPyConnection, query: str, parameters: Parameters | None
+) -> pa.RecordBatchReader:
+    relation: duckdb.DuckDBPyRelation | None = connection.sql(query, params=parameters)
     if relation is None:
         raise TracekitError("the SQL gives no rows; end it with a query, such as a SELECT")
     return relation.to_arrow_reader(_RESULT_ROWS)
