@@ -17,8 +17,8 @@ in later releases; those that start with `_` are not.
   machine's Unix time when any source has a wall clock, else the reference source's own clock.
 - Unknown is null, never 0.
 - Rows have no promised order, apart from `events`.
-- A time window (`--start`, `--end`, `--slowest`, `--exchange`) cuts states, slices and losses at its
-  edges, and keeps other rows whole if they overlap it.
+- A time window (`--start`, `--end`, `--slowest`, `--exchange`) cuts states, slices and losses at
+  its edges, and keeps other rows whole if they overlap it.
 - In an [archive](archives.md), every table also has the column `trace`.
 
 Each kind of raw record has a table of its own, named `xen.<event>` or `perf.<system>__<event>`:
