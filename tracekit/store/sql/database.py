@@ -28,7 +28,9 @@ def connect(budgeted: bool = True) -> duckdb.DuckDBPyConnection:
     memory = working_bytes()
     if not budgeted:
         memory = max(memory, int(own_limits().memory * _MACHINE_SHARE))
-    return _database(os.getpid(), memory, threads_within(memory)).cursor()
+    connection = _database(os.getpid(), memory, threads_within(memory)).cursor()
+    # DuckDB takes a stream for a few rows, and would then run an ASOF join as a nested loop.
+    return connection.execute("set asof_loop_join_threshold = 0")
 
 
 def interruptibly(connection: duckdb.DuckDBPyConnection, work: Callable[[], _T]) -> _T:
