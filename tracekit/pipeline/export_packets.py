@@ -13,7 +13,7 @@ from tracekit.columns.spool import SpooledRows
 from tracekit.columns.strings import map_to_ids
 from tracekit.converters.comments import PacketComments, file_comments
 from tracekit.errors import TracekitError
-from tracekit.formats.pcap.ng.writer import Interface, file_header, located, packet_blocks
+from tracekit.formats.pcap.writer import Interface, file_header, located, packet_blocks
 from tracekit.inputs.reopening import Originals
 from tracekit.model.diagnostics import Problem
 from tracekit.model.schema import INT32, INT64, TEXT

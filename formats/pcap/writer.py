@@ -179,7 +179,8 @@ def _cut(data: Array, bounds: Int64s) -> pa.Array:
 def _captured(paths: Sequence[Path], packets: pa.RecordBatch) -> pa.Array:
     """Read each packet's bytes. Neighbours in a file are read together."""
     offsets, sizes = to_numpy(packets["offset"]), to_numpy(packets["cap_len"])
-    found, places = [], np.empty(len(packets), np.int64)
+    found: list[pa.Array] = []
+    places = np.empty(len(packets), np.int64)
     for number, rows in rows_by_key(to_numpy(packets["file"])):
         rows = rows[np.argsort(offsets[rows], kind="stable")]
         starts, ends = offsets[rows], offsets[rows] + sizes[rows]
