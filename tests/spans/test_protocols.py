@@ -164,6 +164,28 @@ def test_commands_behind_a_cut_take_no_others_reply(tmp_path):
     ]
 
 
+def test_track_is_lost_only_from_a_turn_that_is_answered_and_unreadable(tmp_path):
+    tap = Tap()
+    for last in postgres(b"Q", b"vacuum\0"), b"unreadable", b"":
+        connection = tap.connect()
+        connection.ask(execution(b"", b"select " + b"1" * 200) + postgres(b"S"))
+        connection.answer(READY)
+        connection.ask(last or b"farewell")
+        connection.answer(READY if last else b"")
+    trace = tap.load(tmp_path, 128, no_correlate=True)
+    assert [row["lost_frame"] for row in rows_of(trace, "_conversations")] == [None, 11, None]
+    names = [row["name"] for row in rows_of(trace, "_requests")]
+    assert names == ["SELECT", "VACUUM", "SELECT", "SELECT"]
+
+
+def test_grpc_is_told_by_its_messages_where_the_content_type_is_older(tmp_path):
+    tap, encoder = Tap(), Encoder()
+    encoder.encode(asking("/a.B/Old", "POST", content_type="application/grpc"))
+    request = headers(encoder, 9, asking("/a.B/New", "POST", content_type="application/grpc"))
+    tap.connect(handshake=False).ask(request + frame(m.DATA, 1, 9, b"\0" + m.sized(b"hush", 4)))
+    assert read(tap, tmp_path, "application", "name") == [("gRPC", "a.B/New")]
+
+
 def test_redis_may_be_told_not_to_reply(tmp_path):
     tap = Tap()
     connection = tap.connect()

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import problems
+from tracekit.formats.pcap.messages._records import Framing
 from tracekit.formats.pcap.messages._request import Request
 from tracekit.formats.pcap.messages._tcp import Piece
 from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Conversation, Parser
@@ -59,6 +60,8 @@ class Database(Parser):
         # The server's latest piece that could not be read, until the client asks again.
         self._unread: Piece | None = None
         self._last_side = CLIENT
+        # The first frame of a turn since which no request could be read.
+        self._unread_turn = 0
         # What the client had received when it last sent bytes that could not be read.
         self._lost_ack: int | None = None
 
@@ -68,6 +71,8 @@ class Database(Parser):
     def take(self, side: int, piece: Piece) -> None:
         if not self.conversation.is_recognised:
             self.conversation.recognise(self.application, piece)
+        if self._unread_turn and side == SERVER:
+            self.conversation.lost_frame = self._unread_turn
         self.sides[side].take(piece)
         self._last_side = side
 
@@ -107,7 +112,7 @@ class Database(Parser):
             self.resume()
         elif not self.waiting:
             self.sides[SERVER].start = None
-        self.conversation.lost_frame = None
+        self.conversation.lost_frame, self._unread_turn = None, 0
         self.waiting.append(request)
         if len(self.waiting) > limits.MAX_PIPELINED:
             self.conversation.rows.problems[problems.FORGOTTEN] += len(self.waiting)
@@ -159,8 +164,8 @@ class Database(Parser):
 
     def on_lost_request(self, piece: Piece) -> None:
         self._is_unsure, self._lost_ack = True, piece.ack if piece.frame else None
-        if self._last_side == SERVER and not self.waiting and piece.frame:
-            self.conversation.lost_frame = self.conversation.lost_frame or piece.frame
+        if self._last_side == SERVER and not self.waiting:
+            self._unread_turn = self._unread_turn or piece.frame
 
     def on_lost_reply(self, piece: Piece) -> None:
         self._is_unsure, self._unread = True, piece
@@ -182,6 +187,11 @@ class Database(Parser):
 def never(piece: Piece) -> bool:
     """No reply can be told by its first bytes, so only a new request resumes the replies."""
     return False
+
+
+def fills(piece: Piece, framing: Framing) -> bool:
+    """Tell whether a piece is just one record, which its length is unlikely to say by chance."""
+    return any(at == 0 and size == piece.length for at, size, _ in framing.headers(piece.data))
 
 
 def keyword(statement: bytes, start: int = 0) -> str | None:

@@ -81,6 +81,8 @@ class Http2(Parser):
         self._blocks: dict[int, tuple[bytes, bytes]] = {}
         self._open: dict[int, Request] = {}
         self._last_stream = 0
+        # The latest request's content type is not known.
+        self._lacks_type = False
         # The stream of the server's latest frame, and the last packet that could not be read.
         self._replying = self._unread_frame = 0
         # The last unreadable piece after a stream's latest frame, where it probably ended.
@@ -129,7 +131,8 @@ class Http2(Parser):
 
     def _on_data(self, side: int, request: Request, frame: bytes, flags: int) -> None:
         """If the content type was not seen, a message that fills its frame shows gRPC."""
-        if request.target is None and len(frame) >= _FRAME.size + _MESSAGE.size:
+        is_possible = self._lacks_type and request.application != "gRPC"
+        if is_possible and len(frame) >= _FRAME.size + _MESSAGE.size:
             compressed, length = _MESSAGE.unpack_from(frame, _FRAME.size)
             if compressed <= 1 and length == self._sides[side].size - _FRAME.size - _MESSAGE.size:
                 self._make_grpc(request)
@@ -172,6 +175,7 @@ class Http2(Parser):
         request.host = http1.host_name(authority) or conversation.host
         request.trace_id, request.span_id, request.parent_id = read_ids(fields)
         content = fields.get(b"content-type")
+        self._lacks_type = not content
         if _is_grpc(content) if content else conversation.application == "gRPC" and method != "GET":
             self._make_grpc(request)
         if path is None:

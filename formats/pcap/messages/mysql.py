@@ -16,7 +16,14 @@ from tracekit.formats.pcap.messages.conversation import (
     Opening,
     Protocol,
 )
-from tracekit.formats.pcap.messages.databases import Database, is_sql, keyword, never, remember
+from tracekit.formats.pcap.messages.databases import (
+    Database,
+    fills,
+    is_sql,
+    keyword,
+    never,
+    remember,
+)
 from tracekit.formats.pcap.messages.segments import Starts
 
 # A packet's content starts after its length and its number, which is 0 in a command.
@@ -72,7 +79,7 @@ class MySql(Database):
     application = "MySQL"
 
     def __init__(self, conversation: Conversation) -> None:
-        self._requests = Records(_REQUESTS, self._on_request, self.on_lost_request, _is_command)
+        self._requests = Records(_REQUESTS, self._on_request, self.on_lost_request, _resumes)
         self._replies = Records(_REPLIES, self._on_reply, self.on_lost_reply, never)
         super().__init__(conversation, self._requests, self._replies)
         self._statements: dict[bytes, str | None] = {}
@@ -215,6 +222,10 @@ def _is_command(piece: Piece) -> bool:
             is_text = kind in (_QUERY, _PREPARE) and is_sql(packet + b"\0", _sql_start(packet))
             return not packet[_NUMBER] and bool(is_text or _EXECUTION.match(packet, _CONTENT))
     return False
+
+
+def _resumes(piece: Piece) -> bool:
+    return _is_command(piece) or fills(piece, _REQUESTS)
 
 
 def _may_open(starts: Starts) -> Mask:

@@ -15,7 +15,14 @@ from tracekit.formats.pcap.messages.conversation import (
     Opening,
     Protocol,
 )
-from tracekit.formats.pcap.messages.databases import Database, is_sql, keyword, never, remember
+from tracekit.formats.pcap.messages.databases import (
+    Database,
+    fills,
+    is_sql,
+    keyword,
+    never,
+    remember,
+)
 from tracekit.formats.pcap.messages.segments import Starts
 
 _STARTUP = layouts.unpacker(layouts.POSTGRESQL_STARTUP)
@@ -68,7 +75,7 @@ class PostgreSql(Database):
     application = "PostgreSQL"
 
     def __init__(self, conversation: Conversation) -> None:
-        self._requests = Records(_REQUESTS, self._on_request, self.on_lost_request, _is_request)
+        self._requests = Records(_REQUESTS, self._on_request, self.on_lost_request, _resumes)
         replies = Records(_REPLIES, self._on_reply, self.on_lost_reply, never)
         super().__init__(conversation, self._requests, replies)
         self._statements: dict[bytes, str | None] = {}
@@ -236,9 +243,9 @@ def _is_request(piece: Piece) -> bool:
     if len(data) <= _HEADER or data[0] not in b"QPBC" or data[1]:
         return False
     kinds = bytearray()
-    for at, size, kind in _REQUESTS.headers(data):
+    for at, _, kind in _REQUESTS.headers(data):
         if kind == _QUERY:
-            return is_sql(data, at + _HEADER) and at + size >= piece.length
+            return is_sql(data, at + _HEADER)
         if kind == _PARSE:
             return is_sql(data, data.find(0, at + _HEADER) + 1)
         kinds.append(kind)
@@ -247,6 +254,10 @@ def _is_request(piece: Piece) -> bool:
         if kind not in b"BCD":
             break
     return False
+
+
+def _resumes(piece: Piece) -> bool:
+    return _is_request(piece) or fills(piece, _REQUESTS)
 
 
 def _may_open(starts: Starts) -> Mask:

@@ -21,8 +21,10 @@ from tracekit.formats.pcap.protocols.transport import TLS_LENGTHS, TLS_TYPES
 _HANDSHAKE, _DATA, _HEARTBEAT = 22, 23, 24
 _SERVER_NAME, _ALPN, _SUPPORTED_VERSIONS = 0, 16, 43
 _VERSIONS = {0x300: "SSL 3.0", 0x301: "1.0", 0x302: "1.1", 0x303: "1.2", 0x304: "1.3"}
-# Where a ServerHello without a session id has its cipher suite.
+# Where a hello without a session id has the server's cipher suite, or the client's list.
 _CIPHER_SUITE = slice(35, 37)
+# IANA lists about 350 suites. A cut hello must not make dpkt look up 32,000.
+_LONGEST_CIPHER_LIST = 1024
 _LONGEST_RECORD = size_of(layouts.TLS_RECORD) + TLS_LENGTHS[-1]
 RECORDS = Framing(
     layouts.TLS_RECORD,
@@ -57,6 +59,8 @@ def _parse(name: str, body: bytes) -> tuple[Any, dict[int, bytes]]:
 @lru_cache(maxsize=256)
 def offered(body: bytes) -> tuple[str | None, str | None]:
     """Return the server's name and the protocols in a ClientHello."""
+    if int.from_bytes(body[_CIPHER_SUITE]) > _LONGEST_CIPHER_LIST:
+        return None, None
     _, extensions = _parse("TLSClientHello", body)
     # The name follows the list's length, its own type and its own length.
     name = extensions.get(_SERVER_NAME, b"")[5:].lower().rstrip(b".")
