@@ -86,6 +86,7 @@ FORMS: dict[str, tuple[str, ...]] = {
     "kvm:kvm_entry": ("vcpu {vcpu_id}(?:,? rip {rip:hex})?",),
     "kvm:kvm_exit": ("(?:vcpu {vcpu_id} )?reason {exit_reason_name:text} rip {guest_rip:hex}",),
     "kvm:kvm_inj_virq": ("(?:Soft/INTn|IRQ) {vector:hex}", "irq {vector}"),
+    "kvm:kvm_apic_accept_irq": ("apicid {apicid:hex} vec {vec}",),
     "kvm:kvm_vcpu_wakeup": ("{waited:truth} time {ns:unsigned} ns(?:, polling {valid:truth})?",),
     "ftrace:function": ("{ip_name:function}(?: <-(?:- )?{parent_ip_name:function})?",),
     "ftrace:funcgraph_entry": (r"[^|]*\|{depth:indent}{func_name:function}\(",),

@@ -170,6 +170,7 @@ def test_under_kvm_a_cpus_holder_is_a_host_thread_or_the_guest_that_it_belongs_t
     stage.add(
         "thread_states", "far/perf", 0, 2000, pid=9, tid=9, comm="make", cpu=1, state="running"
     )
+    stage.add("_guest_threads", "far/perf", 0, domain=800, tid=801, role="vcpu", vcpu=0)
     stage.add("thread_states", "far/perf", 2000, 5000, pid=800, tid=801, cpu=1, state="running")
     stage.exchange(("web/socket", 0, 0), ("web/socket", 5000, 0))
     assert runnable(stage, "_holder", "holder_machine", "holder_domain", "holder_tid") == {

@@ -30,7 +30,9 @@ def derivations(options: Options) -> list[Derivation]:
         Derivation(
             ("_calls",), ("exchanges",), partial(_tie_calls, index), {"exchanges": ("parent",)}
         ),
-        Derivation(("_throttles",), ("thread_states",), partial(_find_throttles, index)),
+        Derivation(
+            ("_throttles",), ("thread_states", "vcpu_states"), partial(_find_throttles, index)
+        ),
         Derivation(("waits",), ("hops",), partial(_lay_states, index)),
         Derivation(("findings", "_finding_cases"), ("journeys",), partial(_find, index)),
         Derivation(("_containers",), ("_threads",), _tie_containers),
@@ -71,9 +73,11 @@ def _tie_calls(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: De
 def _find_throttles(
     index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink
 ) -> None:
+    from tracekit.correlate.caps import derive_caps
     from tracekit.correlate.throttling import derive_throttles
 
     derive_throttles(index(tables), sink)
+    derive_caps(index(tables), sink)
 
 
 def _lay_states(index: Callable[[Tables], "StateIndex"], tables: Tables, sink: DerivedSink) -> None:

@@ -17,6 +17,7 @@ from tracekit.columns.intervals import (
     FOREVER,
     MICROSECOND,
     MILLISECOND,
+    History,
     Stretches,
     Timeline,
     key_of,
@@ -250,7 +251,12 @@ class Scheduling:
 
     @cached_property
     def threads(self) -> ThreadRows:
-        return self.read(ThreadRows, "thread_states")
+        """All of a KVM guest's threads count as its QEMU's, even where the kernel owns them."""
+        rows = self.read(ThreadRows, "thread_states")
+        if not self._topology.guest_threads:
+            return rows
+        guests, _ = self._topology.guests_of_threads(rows.machine, rows.tid)
+        return replace(rows, pid=np.where(guests == NONE, rows.pid, self._topology.domain[guests]))
 
     def marks(self, *kinds: str) -> Marks:
         return self.read(Marks, "_scheduler_marks", kind=kinds)
@@ -267,6 +273,18 @@ class Scheduling:
     @cached_property
     def by_thread(self) -> Timeline:
         return self.threads.timeline(key_of(self.threads.machine, self.threads.tid))
+
+    @cached_property
+    def runs_by_thread(self) -> Timeline:
+        rows = self.threads
+        return rows.timeline(key_of(rows.machine, rows.tid), rows.state == State.RUNNING)
+
+    @cached_property
+    def migrations(self) -> ThreadRows:
+        """The time up to each move of a thread, in which it was on the `cpu` that it then left."""
+        moves = self.read(ThreadRows, "_migrations")
+        keys = key_of(moves.machine, moves.tid)
+        return replace(moves, start=History(keys, moves.end, moves.end).at(keys, moves.end - 1))
 
     @cached_property
     def following(self) -> Int64s:
@@ -290,8 +308,7 @@ class Scheduling:
         topology, vcpus, threads = self._topology, self.vcpus, self.threads
         vcpus = vcpus[(vcpus.state == State.RUNNING) & ~topology.is_on_kvm[vcpus.machine]]
         threads = threads[threads.state == State.RUNNING]
-        kvm_hosts = np.where(topology.is_on_kvm[threads.machine], threads.machine, NONE)
-        guests = topology.guest_numbers(kvm_hosts, threads.pid)
+        guests, numbers = topology.guests_of_threads(threads.machine, threads.tid)
         of_vcpus = Holders(
             *(vcpus.start, vcpus.end, vcpus.source, vcpus.machine),
             *(self.physical_cpu(vcpus.machine, vcpus.cpu), vcpus.state),
@@ -301,7 +318,7 @@ class Scheduling:
             *(threads.start, threads.end, threads.source),
             np.where(guests == NONE, threads.machine, guests),
             *(key_of(threads.machine, threads.cpu), threads.state),
-            *(topology.domain[guests], np.full(len(threads), NONE), threads.tid),
+            *(topology.domain[guests], numbers, threads.tid),
             np.where(guests == NONE, threads.comm, guests),
         )
         return _with_none(Holders, [of_vcpus, of_threads])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.columns.arrow import Int64s, Mask, is_in, to_numpy
+from tracekit.columns.arrow import Int64s, Mask, is_in, null_if_negative, to_numpy
 from tracekit.columns.groups import distinct_by_hash, rows_by_key
 from tracekit.columns.intervals import MILLISECOND, Stretches, key_of
 from tracekit.columns.rows import NO_ROWS, NONE, Rows
@@ -55,7 +55,7 @@ class _Waits(Rows):
 def derive_throttles(index: StateIndex, sink: DerivedSink) -> None:
     if not (parts := list(_long_waits(index))):
         return
-    every = _Waits.joined(parts)
+    every, topology = _Waits.joined(parts), index.topology
     for _, rows in rows_by_key(distinct_by_hash(every.source, every.group)[0]):
         waits = every[rows]
         is_throttled, period, quota = _judge(waits, index)
@@ -63,10 +63,14 @@ def derive_throttles(index: StateIndex, sink: DerivedSink) -> None:
             waits, source = waits[is_throttled], int(waits.source[0])
             cgroup, comm = int(waits.cgroup[0]), int(waits.comm[0])
             name = index.names[comm] if cgroup == NONE else container_name(index.names[cgroup])
+            machine = topology.machine_of_source[source]
+            guests, vcpus = topology.guests_of_threads(np.full(len(waits), machine), waits.tid)
+            if guests[0] != NONE and (guests == guests[0]).all():
+                name = topology.names[guests[0]]
+            ids = {"tid": waits.tid, "domain": topology.domain[guests], "vcpu": vcpus}
             columns = {"ts": waits.start, "dur": waits.end - waits.start}
-            columns |= {"tid": waits.tid.astype(np.int32)}
-            machine = index.topology.names[index.topology.machine_of_source[source]]
-            origin = {"source": index.topology.sources[source], "machine": machine}
+            columns |= {key: null_if_negative(each.astype(np.int32)) for key, each in ids.items()}
+            origin = {"source": topology.sources[source], "machine": topology.names[machine]}
             limit = {"name": name, "period_ns": period, "quota_ns": quota}
             sink.emit("_throttles", {**columns, **limit, **origin})
 

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.groups import find
+from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NONE
 from tracekit.model.tables import Tables
 
@@ -87,6 +89,15 @@ class Container:
         return f"{self.process} ({self.name})" if is_id and self.process else self.name
 
 
+@dataclass(frozen=True)
+class GuestThread:
+    """A thread of a KVM host. `guest` is a number in the `Topology`."""
+
+    guest: int
+    role: str
+    vcpu: int | None
+
+
 class Topology:
     """The rows of `machines`, and then the guests that recorded nothing, numbered from 0.
 
@@ -120,6 +131,20 @@ class Topology:
             host, domain, name = row["machine"], row["domain"], row["name"]
             if self._guests.setdefault((host, domain), len(self.machines)) == len(self.machines):
                 self.machines.append(Machine(name or f"d{domain}", host, domain, bool(name)))
+
+        # Under KVM: by host and tap, its guest; by guest, the threads that carry its packets.
+        self._taps: dict[tuple[str, str | None], int] = {}
+        self.workers: dict[int, list[int]] = {}
+        for row in tables.rows("_guest_taps"):
+            guest = self._guests[row["machine"], row["domain"]]
+            self._taps[row["machine"], row["interface"]] = guest
+            self.workers.setdefault(guest, []).append(row["tid"])
+        self.guest_threads = {
+            (row["machine"], row["tid"]): GuestThread(
+                self._guests[row["machine"], row["domain"]], row["role"], row["vcpu"]
+            )
+            for row in tables.rows("_guest_threads")
+        }
 
         self.names = [machine.name for machine in self.machines]
         self.host = _by_number([self.number(machine.host) for machine in self.machines])
@@ -163,7 +188,24 @@ class Topology:
     def guest_behind(self, machine: str, interface: str | None) -> int:
         """Return the number of the guest at the other end of a machine's interface, or `NONE`."""
         backend, host = XEN_BACKEND.fullmatch(interface or ""), self.machine(machine).host
-        return self._guests.get((host, int(backend[1])), NONE) if backend else NONE
+        if backend:
+            return self._guests.get((host, int(backend[1])), NONE)
+        return self._taps.get((machine, interface), NONE)
+
+    def guests_of_threads(self, machines: Array, tids: Array) -> tuple[Int64s, Int64s]:
+        """Return the KVM guest that each thread works for and the vCPU that it runs, or `NONE`."""
+        keys = [self.number(host) << 32 | tid for host, tid in self.guest_threads]
+        rows = find(key_of(machines, tids), np.array(keys, np.int64))
+        guests = _by_number([thread.guest for thread in self.guest_threads.values()])
+        vcpus = _by_number([thread.vcpu for thread in self.guest_threads.values()])
+        return guests[rows], vcpus[rows]
+
+    def threads_of_vcpus(self, guests: Array, vcpus: Array) -> Int64s:
+        """Return the key of the host's thread that runs each vCPU of a KVM guest, or `NONE`."""
+        known = {key: t for key, t in self.guest_threads.items() if t.vcpu is not None}
+        keys = np.array([t.guest << 32 | (t.vcpu or 0) for t in known.values()], np.int64)
+        threads = _by_number([self.number(host) << 32 | tid for host, tid in known])
+        return threads[find(key_of(guests, vcpus), keys)]
 
     @cached_property
     def containers(self) -> dict[tuple[str, str], Container]:

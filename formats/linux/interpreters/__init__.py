@@ -4,6 +4,7 @@ from tracekit.formats.linux.interpreters import (
     block,
     functions,
     kvm,
+    migrations,
     net_events,
     slices,
     thread_states,
@@ -13,6 +14,7 @@ from tracekit.formats.linux.recording import Interpreter
 INTERPRETERS: tuple[type[Interpreter], ...] = (
     net_events.NetEvents,
     thread_states.ThreadStates,
+    migrations.Migrations,
     slices.Interrupts,
     slices.Softirqs,
     slices.SystemCalls,

@@ -19,6 +19,7 @@ from tracekit.correlate.waits.owners import find_owners
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts, join_waits
 from tracekit.correlate.waits.rules import RULES
 from tracekit.correlate.waits.segments import Segments, cut_into_segments, with_vcpus
+from tracekit.correlate.waits.workers import through_workers
 from tracekit.model.catalog.waits import WAITS
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Columns, Values
@@ -102,6 +103,7 @@ def _segments(
     hops = read_hops(rows, index.tables, index.topology)
     owners = find_owners(hops, index.tables, scheduling)
     segments = cut_into_segments(hops, owners, index.topology, scheduling)
+    segments = through_workers(segments, hops, index.topology, scheduling)
     segments, is_inferred = with_vcpus(segments, scheduling)
     sink.report(INFERRED_THREADS, int(owners.is_inferred.sum()))
     sink.report(INFERRED_VCPUS, len(np.unique(segments.hop[is_inferred])))

@@ -90,18 +90,23 @@ def _program_sends(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduli
 def _guest_answers(hops: Hops, asked: Mask, tables: Tables, scheduling: Scheduling) -> Mask:
     """Tell whether the guest behind a backend is the server, rather than the client.
 
-    A guest has just run whenever it sends, so compare how often it had before replies and before
-    requests.
+    A guest has just run whenever it sends, and under KVM so has its worker. So compare how often
+    they had before replies and before requests.
     """
     if not len(rows := np.flatnonzero(asked)):
         return np.zeros(len(hops), np.bool_)
     turns, vcpus = hops[rows], scheduling.vcpus
     runs = vcpus.timeline(vcpus.machine, vcpus.state == State.RUNNING)
+    holders = scheduling.holders
+    workers = holders.timeline(holders.machine, (holders.vcpu == NONE) & (holders.domain != NONE))
     before_request, before_reply = (
-        runs.covered(turns.last.guest, times - DECISION_NS, times) > 0
+        sum(
+            each.covered(turns.last.guest, times - DECISION_NS, times) > 0
+            for each in (runs, workers)
+        )
         for times in (turns.first.ts, turns.last.ts)
     )
-    return _by_majority(hops, rows, before_reply.astype(np.int64) - before_request, tables)
+    return _by_majority(hops, rows, np.subtract(before_reply, before_request), tables)
 
 
 def _by_majority(hops: Hops, rows: Int64s, votes: Int64s, tables: Tables) -> Mask:

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Int64s, Mask, to_numpy
-from tracekit.columns.intervals import Timeline
+from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Fields, Rows, changes, join
-from tracekit.correlate.scheduling import Scheduling, StateIndex
+from tracekit.correlate.scheduling import Intervals, Scheduling, State, StateIndex
 from tracekit.correlate.waits.segments import Segments
 from tracekit.correlate.waits.turns import Turns
 from tracekit.model.catalog.waits import KINDS, REASONS
@@ -54,6 +54,14 @@ class Parts(Rows):
         parts = self if len(pieces.whole) == len(self) else self[pieces.whole]
         return replace(parts, start=pieces.start, end=pieces.end), pieces.row
 
+    def cut_with(
+        self, values: Int64s, timeline: Timeline, keys: Int64s
+    ) -> tuple["Parts", Int64s, Int64s]:
+        """Do as `cut` does, and carry along a value for each part."""
+        pieces = timeline.cut(keys, self.start, self.end)
+        parts = replace(self[pieces.whole], start=pieces.start, end=pieces.end)
+        return parts, pieces.row, values[pieces.whole]
+
     def without(self, claimed: "Parts") -> "Parts":
         """Return what is left. `claimed` was cut and chosen from these parts, and is in order."""
         rest, wholes = self, claimed.whole
@@ -95,6 +103,20 @@ class Context:
     def clock_error(self, parts: Parts, sources: Int64s) -> Int64s:
         """Bound the error between each part's packets and a source. `NONE` is no bound."""
         return self.index.errors[self.segments.observer[parts.segment], sources]
+
+    def with_queues(
+        self, parts: Parts, threads: Int64s, states: Int64s, rows: Intervals
+    ) -> tuple[Parts, Int64s]:
+        """Cut parts wherever their thread moved as it waited. Also return the CPU it waited for.
+
+        For each part, `threads` has that thread's key and `states` its wait in `rows`.
+        """
+        moves = self.scheduling.migrations
+        by_thread = moves.timeline(key_of(moves.machine, moves.tid))
+        parts, moved, states = parts.cut_with(states, by_thread, threads)
+        waits, moves = rows[states], moves[moved]
+        cpus = np.where((moved != NONE) & (moves.end <= waits.end), moves.cpu, waits.cpu)
+        return parts, np.where(waits.state == State.RUNNABLE, cpus, NONE)
 
     def thread_labels(self, parts: Parts) -> Labels:
         """Say which thread had each part."""

@@ -127,6 +127,12 @@ THREAD_STATES = Table(
     clipped=True,
 )
 
+MIGRATIONS = Table(
+    "_migrations",
+    "a thread's move to another CPU",
+    (*INSTANT, TID, Column("cpu", INT32, "The CPU that it left"), *ORIGIN),
+)
+
 THREADS = Table(
     "_threads",
     "a thread that any other row names, under its last name",
@@ -190,6 +196,7 @@ TABLES = (
     STACKS,
     SAMPLED_EVENTS,
     THREAD_STATES,
+    MIGRATIONS,
     THREADS,
     CONTAINERS,
     NET_EVENTS,

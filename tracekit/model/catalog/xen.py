@@ -80,6 +80,12 @@ VCPU_INTERRUPTS = Table(
     (*INSTANT, DOMAIN, VCPU, Column("vector", INT32, "The guest's vector"), *ORIGIN),
 )
 
+VCPU_SIGNALS = Table(
+    "_vcpu_signals",
+    "an interrupt that a host thread raised for a vCPU of its guest",
+    (*INSTANT, Column("tid", INT32, "The thread"), Column("target", INT32, "The vCPU"), *ORIGIN),
+)
+
 PHYSICAL_CPUS = Table(
     "_physical_cpus",
     "the time from a physical CPU's first record to its last",
@@ -124,6 +130,7 @@ TABLES = (
     GUEST_THREADS,
     GUEST_TAPS,
     VCPU_INTERRUPTS,
+    VCPU_SIGNALS,
     PHYSICAL_CPUS,
     SCHEDULER_MARKS,
 )

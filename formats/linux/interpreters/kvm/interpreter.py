@@ -26,7 +26,8 @@ from tracekit.formats.sidefiles import ps
 
 _EXIT, _ENTRY, _WAKEUP = "kvm:kvm_exit", "kvm:kvm_entry", "kvm:kvm_vcpu_wakeup"
 _EDGES = {_EXIT: Edge.EXIT, _ENTRY: Edge.ENTRY, _WAKEUP: Edge.WAKEUP}
-_INJECTION, _RECEIVE = "kvm:kvm_inj_virq", "net:netif_receive_skb"
+_INJECTION, _SIGNAL = "kvm:kvm_inj_virq", "kvm:kvm_apic_accept_irq"
+_RECEIVE = "net:netif_receive_skb"
 # The value of `isa` on Intel, whose reasons keep flags above these bits.
 _VMX, _BASIC_REASON = 1, 0xFFFF
 _SYMBOLIC = re.compile(r"__print_symbolic\w*(?=\(\W*REC->exit_reason\b)")
@@ -52,7 +53,7 @@ class _ByThread:
 class Guests(Interpreter):
     """Fills the tables of `model/catalog/xen.py`, and `slices` with exits."""
 
-    tracepoints = (*_EDGES, _INJECTION, _RECEIVE, *ThreadStates.tracepoints)
+    tracepoints = (*_EDGES, _INJECTION, _SIGNAL, _RECEIVE, *ThreadStates.tracepoints)
 
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
@@ -70,6 +71,11 @@ class Guests(Interpreter):
         if hits := window.get(_INJECTION):
             vectors = hits.integers("vector" if "vector" in hits.fields else "irq")
             self._interrupts.add(hits.rows | {"vector": vectors.astype(np.int16)})
+        if hits := window.get(_SIGNAL):
+            signals = {"raw_ts": hits.rows["time"], "tid": hits.rows["tid"]}
+            signals["target"] = hits.integers("apicid")
+            from_host = ~np.isin(signals["tid"], list(self._census.vcpus))
+            self.recording.sink.emit("_vcpu_signals", take(signals, from_host))
         self._add_states()
         if self._census.vcpus and _RECEIVE in window:
             self._count_receipts(window[_RECEIVE], window.get(SWITCH))

@@ -18,10 +18,10 @@ NEEDS = ("thread_states",)
 def claim(parts: Parts, context: Context) -> Claim:
     scheduling, threads = context.scheduling, context.scheduling.threads
     parts = parts[~np.isin(_states(parts, context), (NONE, State.LOST))]
-    cpus = np.where(threads.state == State.RUNNABLE, threads.cpu, NONE)
-    parts, holders = parts.cut(
-        scheduling.holders_by_cpu, key_of(threads.machine, cpus)[parts.thread]
-    )
+    keys = key_of(threads.machine, threads.tid)[parts.thread]
+    parts, cpus = context.with_queues(parts, keys, parts.thread, threads)
+    keys = key_of(threads.machine[parts.thread], cpus)
+    parts, holders, cpus = parts.cut_with(cpus, scheduling.holders_by_cpu, keys)
     state = _states(parts, context)
     runs, queues = state == State.RUNNING, state == State.RUNNABLE
     labels: Labels = {
@@ -38,7 +38,7 @@ def claim(parts: Parts, context: Context) -> Claim:
             (sleeps_on_something_else(parts, context), REASON["sleeping"]),
         ),
         "vcpu": np.where(runs | queues, scheduling.vcpus.vcpu[parts.vcpu], NONE),
-        "cpu": cpus[parts.thread],
+        "cpu": cpus,
     }
     return Claim(parts, labels | context.thread_labels(parts) | context.holder_labels(holders))
 
