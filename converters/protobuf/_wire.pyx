@@ -6,7 +6,6 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memmove
 
 import numpy as np
-import pyarrow as pa
 
 cpdef enum Action:
     NOTHING, VARINT32, VARINT64, FIXED32, FIXED64, SIZED, VERBATIM, OPEN, CLOSE
@@ -15,6 +14,8 @@ cdef enum:
     PREFIX_BYTES = 16
     VARINT_BYTES = 10
     MAX_DEPTH = 32
+    # Room for the worst case is several times too much, so it is made for this many rows at a time.
+    BLOCK_ROWS = 2048
 
 MAX_PREFIX = PREFIX_BYTES
 
@@ -100,10 +101,8 @@ cdef const uint8_t *address(array, Py_ssize_t least_bytes) except? NULL:
     return &view[0]
 
 
-cdef int64_t prepare(Step *step, source, Py_ssize_t rows) except -1:
-    """Fill in `step`, and return the most bytes that it can write."""
+cdef prepare(Step *step, source, Py_ssize_t rows):
     cdef bytes prefix = source.prefix
-    cdef int64_t most = rows * (len(prefix) + VARINT_BYTES)
     cdef Py_ssize_t row
     if len(prefix) > PREFIX_BYTES or not 0 <= source.length_at < max(len(prefix), 1):
         raise ValueError("a step's prefix is malformed")
@@ -113,6 +112,7 @@ cdef int64_t prepare(Step *step, source, Py_ssize_t rows) except -1:
     step.length_at = source.length_at
     step.skip = 0
     step.present = NULL
+    step.bounds = NULL
     if source.present is not None:
         step.present = address(source.present, rows)
     if step.action in (VARINT32, FIXED32):
@@ -125,8 +125,26 @@ cdef int64_t prepare(Step *step, source, Py_ssize_t rows) except -1:
             if not 0 <= step.bounds[row] <= step.bounds[row + 1]:
                 raise ValueError("bounds must ascend")
         step.values = address(source.values, step.bounds[rows])
-        most += step.bounds[rows] - step.bounds[0]
+
+
+cdef int64_t most_bytes(
+    const Step *steps, Py_ssize_t count, Py_ssize_t first, Py_ssize_t end
+) noexcept nogil:
+    cdef int64_t most = PREFIX_BYTES
+    cdef Py_ssize_t index
+    for index in range(count):
+        most += (end - first) * (steps[index].prefix_size + VARINT_BYTES)
+        if steps[index].bounds != NULL:
+            most += steps[index].bounds[end] - steps[index].bounds[first]
     return most
+
+
+cdef enlarged(uint8_t[::1] output, int64_t used, int64_t needed, double share_done):
+    """Make room for `needed` more bytes, and for a little more than the rows so far foretell."""
+    cdef int64_t foretold = <int64_t>(1.125 * used / share_done) if used else 0
+    larger = np.empty(foretold + needed, np.uint8)
+    larger[:used] = output[:used]
+    return larger
 
 
 cdef pair_up(Step *steps, Py_ssize_t count):
@@ -147,29 +165,34 @@ cdef pair_up(Step *steps, Py_ssize_t count):
 def run(list program, Py_ssize_t rows, int64_t[::1] bounds=None):
     if rows < 0 or bounds is not None and bounds.shape[0] != rows + 1:
         raise ValueError("bounds need one more entry than there are rows")
-    cdef Py_ssize_t row, count = len(program)
-    cdef int64_t most = PREFIX_BYTES
+    cdef Py_ssize_t row, first = 0, end, count = len(program)
+    cdef int64_t used = 0, needed
     cdef int64_t *starts = NULL if bounds is None else &bounds[0]
+    cdef uint8_t[::1] output = np.empty(0, np.uint8)
     cdef uint8_t *bodies[MAX_DEPTH]
-    cdef uint8_t *first
     cdef uint8_t *out
     cdef Step *steps = <Step *>PyMem_Malloc(count * sizeof(Step))
     if steps == NULL:
         raise MemoryError
     try:
         for row in range(count):
-            most += prepare(steps + row, program[row], rows)
+            prepare(steps + row, program[row], rows)
         pair_up(steps, count)
-        # Arrow's pool reuses its pages, where a fresh allocation would fault on each.
-        buffer = pa.allocate_buffer(most)
-        first = out = <uint8_t *><size_t>buffer.address
         with nogil:
-            for row in range(rows):
-                if starts != NULL:
-                    starts[row] = out - first
-                out = put_row(steps, steps + count, row, out, bodies)
+            while first < rows:
+                end = min(first + BLOCK_ROWS, rows)
+                needed = most_bytes(steps, count, first, end)
+                if used + needed > output.shape[0]:
+                    with gil:
+                        output = enlarged(output, used, needed, first / <double>rows)
+                out = &output[used]
+                for row in range(first, end):
+                    if starts != NULL:
+                        starts[row] = out - &output[0]
+                    out = put_row(steps, steps + count, row, out, bodies)
+                first, used = end, out - &output[0]
             if starts != NULL:
-                starts[rows] = out - first
-        return np.frombuffer(buffer, np.uint8, out - first)
+                starts[rows] = used
+        return output.base[:used]
     finally:
         PyMem_Free(steps)

@@ -55,7 +55,7 @@ class Merger:
         cpus: Array,
         headers: Array,
         kinds: Array,
-        starts: Array,
+        starts: Int64s,
         payloads: Array,
         row: int,
     ) -> int:

@@ -263,7 +263,7 @@ cdef class Merger:
 
     def merge(
         self, int64_t[::1] times, int16_t[::1] cpus, uint32_t[::1] headers, int32_t[::1] kinds,
-        int32_t[::1] starts, uint8_t[::1] payloads, Py_ssize_t row,
+        int64_t[::1] starts, uint8_t[::1] payloads, Py_ssize_t row,
     ):
         cdef const Framing *f = &self.f
         cdef Py_ssize_t rows = min(

@@ -1,7 +1,7 @@
 """From a chunk of records to the named fields of each event in it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,24 +32,34 @@ class Event:
     # The event's id, if it has only one in the whole file.
     only_code: int | None
     rows: Int64s
-    times: Int64s
-    cpus: Array
-    # Where each payload starts in the chunk.
-    offsets: Int64s
     fields: Mapping[str, Array] = field(default_factory=dict)
     valid: dict[str, Mask] = field(default_factory=dict)
+    _columns: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
+    def times(self) -> Int64s:
+        return self._own("times")
+
+    @property
+    def cpus(self) -> Array:
+        return self._own("cpus")
+
+    @property
+    def offsets(self) -> Int64s:
+        """Where each payload starts in the chunk."""
+        return self._own("starts")
+
+    @property
     def codes(self) -> Array:
-        codes: Array = self.chunk.headers.take(self.rows) & FRAMING["event_mask"]
+        codes: Array = self._own("headers") & FRAMING["event_mask"]
         return codes
 
     @property
     def word_counts(self) -> Array:
-        counts: Array = self.chunk.headers.take(self.rows) >> FRAMING["words_shift"]
+        counts: Array = self._own("headers") >> FRAMING["words_shift"]
         return counts.astype(np.uint8) & FRAMING["words_mask"]
 
     def word(self, index: Array | int) -> Array:
@@ -69,6 +79,12 @@ class Event:
         if name in self.valid:
             ids[~self.valid[name]] = -1
         return ids
+
+    def _own(self, name: str) -> Array:
+        """Take these rows of a column of the chunk, once. Most commands need few of them."""
+        if name not in self._columns:
+            self._columns[name] = getattr(self.chunk, name).take(self.rows)
+        return self._columns[name]
 
 
 @dataclass(frozen=True)
@@ -100,21 +116,22 @@ class Decoder:
         )
 
     def decode(self, chunk: Chunk) -> list[Event]:
-        groups = group_rows(chunk.kinds, self._plan_of_kind, chunk.times, chunk.cpus, chunk.starts)
         events = []
-        for index, columns in groups.items():
+        for index, rows in group_rows(chunk.kinds, self._plan_of_kind).items():
             plan = self._plans[index]
-            events.append(Event(plan.name, chunk, plan.only_code, *columns))
+            events.append(Event(plan.name, chunk, plan.only_code, rows))
             self._read_fields(events[-1], plan)
         return events
 
     def _read_fields(self, event: Event, plan: _Plan) -> None:
         chunk, rows = event.chunk, event.rows
         if len(plan.forms) == 1:
-            places, offsets = fields_of(plan.forms[0].layout), event.offsets
+            places = fields_of(plan.forms[0].layout)
+            # Not the event itself, which would then hold its chunk until a garbage collection.
+            bare = replace(event)
 
             def read(name: str) -> Array:
-                values = gather_field(chunk.payloads, offsets, places[name])
+                values = gather_field(chunk.payloads, bare.offsets, places[name])
                 return values.astype(plan.types[name], copy=False)
 
             event.fields = OnDemand(places, read)

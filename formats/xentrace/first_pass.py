@@ -6,7 +6,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, Mask, labels, null_if_negative
 from tracekit.columns.parallel import made_ahead
-from tracekit.formats.binary.chunks import CHUNK_BYTES, ByteFile
+from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.layout import fields_of, offset_of, size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.xentrace import problems
@@ -15,6 +15,8 @@ from tracekit.formats.xentrace.layouts import framing
 from tracekit.formats.xentrace.layouts.host import LOST
 from tracekit.model.reading import Sink
 
+# The scan costs one call for each piece, so pieces can be small enough to stay in the cache.
+CHUNK_BYTES = 2 << 20
 # A few milliseconds. A lone timestamp that is out of order by less is left as it is.
 STRAY_CYCLES = 1 << 24
 

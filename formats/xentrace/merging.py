@@ -28,7 +28,7 @@ class Chunk:
     cpus: Array
     headers: Array
     kinds: Array
-    starts: Array
+    starts: Int64s
     payloads: Array
 
     def __len__(self) -> int:
@@ -96,9 +96,9 @@ def merged_chunks(file: ByteFile, found: FirstPass) -> Iterator[Chunk]:
 def _next_chunk(merger: Merger, streams: list[_Stream], first: int) -> Chunk:
     columns: list[Array] = [np.empty(CHUNK_RECORDS, kind) for kind in ("i8", "i2", "u4", "i4")]
     times, cpus, headers, kinds = columns
-    starts = np.zeros(CHUNK_RECORDS + 1, np.int32)
+    starts = np.empty(CHUNK_RECORDS + 1, np.int64)
     payloads = np.empty(CHUNK_RECORDS * PAYLOAD_ROOM, np.uint8)
-    rows = 0
+    rows = starts[0] = 0
     while True:
         rows = merger.merge(times, cpus, headers, kinds, starts, payloads, rows)
         if rows == CHUNK_RECORDS or merger.finished:

@@ -65,7 +65,7 @@ class _Decoded:
     """All that can be made of a chunk without knowing what came before it."""
 
     chunk: Chunk
-    events: list[tuple[Event, dict[str, Values]]]
+    events: list[tuple[Event, dict[str, Values] | None]]
     neutral: list[tuple[str, Columns]]
     steps: Steps
 
@@ -93,9 +93,12 @@ class _Reading:
 
     def decode(self, chunk: Chunk) -> _Decoded:
         events = self._decoder.decode(chunk)
+        for event in events:
+            if (subject := _subject(event) + "domain") in event.fields:
+                self._mentioned.put(event.ids(subject), True)
         return _Decoded(
             chunk,
-            [(event, self._columns(event)) for event in events],
+            [(event, self._columns(event) if self._is_kept(event) else None) for event in events],
             list(neutral_rows(events)),
             steps_of(chunk, events),
         )
@@ -104,8 +107,6 @@ class _Reading:
         chunk = decoded.chunk
         owners = self._tracking.follow(chunk, decoded.steps)
         for event, columns in decoded.events:
-            if event.name in self._from_guests and self._is_kept(event):
-                columns |= self._owner_columns(event, owners.take(event.rows))
             if event.name in _HYPERCALLS and self._found.has_times:
                 self._emit_hypercalls(event, owners.take(event.rows))
             if event.name == "sched_switch_out":
@@ -114,7 +115,13 @@ class _Reading:
                 self._scheduler_of_cpu.put(event.cpus, _DECISIONS[event.name])
             elif event.name == "unknown":
                 self._sink.report(problems.UNKNOWN_RECORDS, len(event), event=int(event.codes[0]))
-            self._sink.emit(f"xen.{event.name}", columns)
+            if columns is not None:
+                if event.name in self._from_guests:
+                    columns |= self._owner_columns(event, owners.take(event.rows))
+                self._sink.emit(f"xen.{event.name}", columns)
+        if not self._kept.includes(drawn=True):
+            # The sink keeps no such rows, but learns from them what times the capture covers.
+            self._sink.emit("xen.unkept", {"raw_ts": _times(chunk.times), "_drawn": True})
         for table, rows in decoded.neutral:
             self._sink.emit(table, rows)
         timeless = problems.NO_TIME_YET if self._found.has_times else problems.NO_TIMES
@@ -143,21 +150,15 @@ class _Reading:
         return self._kept.includes(event.name in _DRAWN)
 
     def _columns(self, event: Event) -> dict[str, Values]:
-        columns: dict[str, Values] = {
-            # Records without a time are merged ahead of all others.
-            "raw_ts": null_if_negative(event.times) if event.times[0] < 0 else event.times,
-            "_drawn": event.name in _DRAWN,
-        }
-        prefix = "next_" if event.name == "sched_switch" else ""
-        if prefix + "domain" in event.fields:
-            self._mentioned.put(domains := event.ids(prefix + "domain"), True)
-            columns["domain"] = null_if_negative(domains)
-        if not self._is_kept(event):
-            return columns
-        if prefix + "vcpu" in event.fields:
-            columns["vcpu"] = null_if_negative(event.ids(prefix + "vcpu"))
+        prefix = _subject(event)
         return {
-            **columns,
+            "raw_ts": _times(event.times),
+            "_drawn": event.name in _DRAWN,
+            **{
+                name: null_if_negative(event.ids(prefix + name))
+                for name in ("domain", "vcpu")
+                if prefix + name in event.fields
+            },
             "name": event.name,
             "code": event.only_code or event.codes,
             "cpu": event.cpus,
@@ -190,3 +191,13 @@ class _Reading:
         byte_count = min(byte_count, self._found.size - self._bytes_reported)
         self._bytes_reported += byte_count
         self._sink.advance(byte_count)
+
+
+def _subject(event: Event) -> str:
+    """Return the prefix of the fields that name the domain and the vCPU that an event is about."""
+    return "next_" if event.name == "sched_switch" else ""
+
+
+def _times(times: Array) -> Values:
+    """Records without a time are merged ahead of all others."""
+    return null_if_negative(times) if times[0] < 0 else times

@@ -4,8 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from tracekit.columns.arrow import to_numpy
+from tracekit.columns.groups import distinct_values
 from tracekit.columns.parallel import ordered_map
 
 Key = tuple[Any, ...]
@@ -14,15 +17,20 @@ Key = tuple[Any, ...]
 def tally(batches: Iterable[pa.RecordBatch], keys: Sequence[str]) -> dict[Key, Counter[str]]:
     """Return each key's `count`, and the sum of every other column. Keys must be few."""
 
-    def summed(batch: pa.RecordBatch) -> pa.Table:
-        names = [name for name in batch.schema.names if name not in keys]
-        grouped = pa.table(batch).group_by(keys, use_threads=False)
-        sums = grouped.aggregate([([], "count_all"), *((name, "sum") for name in names)])
-        return sums.rename_columns({"count_all": "count"} | {f"{n}_sum": n for n in names})
+    def summed(batch: pa.RecordBatch) -> tuple[list[Key], dict[str, list[int]]]:
+        groups, found = distinct_values(batch, keys)
+        sums = {"count": np.bincount(groups, minlength=len(found)).tolist()}
+        for name in batch.schema.names:
+            if name not in keys:
+                values = to_numpy(batch[name], 0)
+                total = np.zeros(len(found), np.result_type(values, np.int64))
+                np.add.at(total, groups, values)
+                sums[name] = total.tolist()
+        return found, sums
 
     totals: dict[Key, Counter[str]] = defaultdict(Counter)
-    for part in ordered_map(summed, batches):
-        for row in part.to_pylist():
-            key = tuple(row.pop(name) for name in keys)
-            totals[key].update({name: value or 0 for name, value in row.items()})
+    for found, sums in ordered_map(summed, batches):
+        for name, values in sums.items():
+            for key, value in zip(found, values, strict=True):
+                totals[key][name] += value
     return dict(totals)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from tracekit.columns.spool import Spilled, Spool
+from tracekit.columns.spool import Kept, Spool
 from tracekit.model.catalog import TABLES
 from tracekit.model.reading import Columns
 from tracekit.model.schema import is_event_table
@@ -21,7 +21,7 @@ class Part:
     """At most `BATCH_ROWS` rows. A column in neither mapping is null."""
 
     rows: int
-    arrays: dict[str, pa.Array | Spilled]
+    arrays: dict[str, Kept]
     constants: dict[str, Constant]
     clock: str | None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from tracekit.columns.arrow import is_in, narrowed, with_columns
-from tracekit.columns.spool import Spilled, Spool
+from tracekit.columns.spool import Kept, Spool
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.reading import Columns
 from tracekit.model.tables import Derivation
@@ -31,7 +31,7 @@ class DerivedTables(Layer):
         self._spool = spool
         self._buffers: dict[str, TableBuffer] = {}
         # By table and column, and then by source: the values for each batch.
-        self._filled: dict[tuple[str, str], dict[str | None, list[pa.Array | Spilled]]] = {}
+        self._filled: dict[tuple[str, str], dict[str | None, list[Kept]]] = {}
 
     def event_tables(self) -> list[str]:
         return self._base.event_tables()

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tracekit.columns.arrow import Array, Int64s, null_if_negative, nullable, to_numpy
 from tracekit.columns.groups import distinct, distinct_by_hash, rows_by_key
 from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, join, take
-from tracekit.columns.spool import Spilled, Spool
+from tracekit.columns.spool import Kept, Spool
 from tracekit.columns.strings import Names, name_values
 from tracekit.formats.linux.event_formats import value_names
 from tracekit.formats.linux.hits import Hits
@@ -38,7 +38,7 @@ class _ByThread:
 
     def __init__(self, *names: str) -> None:
         self._names, self._spool = names, Spool()
-        self._parts: dict[int, list[list[pa.Array | Spilled]]] = defaultdict(list)
+        self._parts: dict[int, list[list[Kept]]] = defaultdict(list)
 
     def add(self, rows: Fields) -> None:
         for tid, own in rows_by_key(rows["tid"]):

@@ -1,0 +1,83 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+"""Frame-of-reference packing: each block of integers as a base, and the distances from it."""
+
+import numpy as np
+
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+ctypedef fused word:
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+
+cdef enum:
+    BLOCK = 256
+    # Each value is moved as this many bytes, of which the next value overwrites the high ones.
+    MOVE = 8
+    # A block starts with its width in bytes and its base.
+    HEAD = 1 + MOVE
+
+
+cdef inline int width_of(const word *values, Py_ssize_t count) noexcept nogil:
+    """Return how many bytes hold every signed distance from the first value."""
+    cdef word distance, changes = 0
+    cdef Py_ssize_t row
+    cdef int width = 0
+    for row in range(count):
+        distance = values[row] - values[0]
+        # Above the highest place where neighbouring bits differ, all bits repeat the sign.
+        changes |= distance ^ <word>(distance << 1)
+    while width < <int>sizeof(word) and changes >> 8 * width:
+        width += 1
+    return width
+
+
+def pack(const word[::1] values):
+    cdef Py_ssize_t block, row, count, rows = values.shape[0]
+    room = np.empty(rows * sizeof(word) + (rows // BLOCK + 1) * HEAD + MOVE, np.uint8)
+    cdef uint8_t[::1] packed = room
+    cdef uint8_t *out = &packed[0]
+    cdef const word *own
+    cdef uint64_t base, distance
+    cdef int width
+    with nogil:
+        for block in range((rows + BLOCK - 1) // BLOCK):
+            own, count = &values[block * BLOCK], min(<Py_ssize_t>BLOCK, rows - block * BLOCK)
+            width = width_of(own, count)
+            base = own[0] - (<uint64_t>1 << 8 * width - 1 if width else 0)
+            out[0] = width
+            memcpy(out + 1, &base, MOVE)
+            out += HEAD
+            for row in range(count if width else 0):
+                distance = own[row] - base
+                memcpy(out, &distance, MOVE)
+                out += width
+    return room[: out - &packed[0] + MOVE].copy()
+
+
+def unpack(const uint8_t[::1] packed, word[::1] values):
+    cdef Py_ssize_t block, row, count, rows = values.shape[0]
+    cdef const uint8_t *at = &packed[0]
+    cdef const uint8_t *end = at + packed.shape[0] - MOVE
+    cdef word *own
+    cdef uint64_t base, distance, mask
+    cdef int width
+    with nogil:
+        for block in range((rows + BLOCK - 1) // BLOCK):
+            own, count = &values[block * BLOCK], min(<Py_ssize_t>BLOCK, rows - block * BLOCK)
+            if end - at < HEAD or at[0] > MOVE or end - at < HEAD + count * at[0]:
+                raise ValueError("the packed values are cut short")
+            width = at[0]
+            memcpy(&base, at + 1, MOVE)
+            at += HEAD
+            if not width:
+                for row in range(count):
+                    own[row] = <word>base
+                continue
+            mask = ~<uint64_t>0 >> 8 * (MOVE - width)
+            for row in range(count):
+                memcpy(&distance, at, MOVE)
+                own[row] = <word>(base + (distance & mask))
+                at += width
