@@ -208,7 +208,9 @@ def _emit(
         else:
             hits.append(Hits(Tracepoint(name), context, {}))
     tracepoints.tabulate(hits)
-    tracepoints.interpret([*hits, _switches(rows, window["text"], parser)])
+    if SWITCH_RECORDS in recording.recorded:
+        hits.append(_switches(rows, window["text"], parser))
+    tracepoints.interpret(hits)
 
 
 def _switches(rows: Fields, texts: pa.Array, parser: Parser) -> Hits:
