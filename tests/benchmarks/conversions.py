@@ -37,6 +37,9 @@ JOBS = (
     Job("pcap → report", PCAP, "report INPUT -o out.html", TCPDUMP),
     Job("perf.data → Perfetto", PERF, TO_PERFETTO, PERF_SCRIPT, 1 / 5),
     Job("perf.data → profile", PERF, "profile INPUT", "perf report --stdio -fi INPUT", 1 / 5),
+    # No packaged tool imports these two, so gzip gives the scale.
+    Job("Chrome JSON → Perfetto", "app.json", TO_PERFETTO, "gzip -c INPUT"),
+    Job("Perfetto → Perfetto", "app.pftrace", TO_PERFETTO, "gzip --stdout INPUT"),
     Job("trace.dat → Perfetto", TRACE_DAT, TO_PERFETTO, TRACE_CMD, 1 / 3),
     Job("trace.dat → store", TRACE_DAT, "convert INPUT -o out.tracekit", TRACE_CMD, 1 / 3),
     Job("xentrace → Perfetto", XENTRACE, TO_PERFETTO, XENALYZE),

@@ -11,10 +11,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support.application_traces import enlarge_json, enlarge_protobuf
 from tests.support.environment import SHARED, unpacked
 from tests.support.ftrace_files import enlarge
 
 TRACEKIT = str(Path(sys.executable).with_name("tracekit"))
+APPLICATION_TRACES = {"app.json": enlarge_json, "app.pftrace": enlarge_protobuf}
 ORIGINALS = SHARED / "captures/contended-credit2/captures/dom0"
 
 
@@ -61,6 +63,8 @@ def measure(commands, folder, runs):
 def made_input(name, megabytes, folder):
     """Generate `mixed.pcap`, a busy server's traffic, or repeat a real capture, to this size."""
     path = Path(folder, f"{megabytes}-{name}")
+    if name in APPLICATION_TRACES and not path.exists():
+        APPLICATION_TRACES[name](path, megabytes)
     if name == "trace.dat" and not path.exists():
         enlarge(unpacked("ftrace") / "v6.dat", path, megabytes)
     if not path.exists():

@@ -25,8 +25,6 @@ SHARED_FAMILIES = {
     "perf-script": ["labs/linux/formats/perf-script.txt"],
     "xentrace": ["captures/extras/xentrace-*/xentrace.bin"],
     "spans": ["corpus/spans/*.json", "corpus/spans/*.jsonl"],
-    "chrome": ["labs/wire/apps/*.json", "labs/wire/apps/merged/server.json"],
-    "perfetto": ["labs/wire/apps/*.pftrace"],
 }
 
 
@@ -50,6 +48,9 @@ def originals():
     protocols = sorted(unpacked("protocols").rglob("*.pcap"))
     families["protocols"] = [path.read_bytes() for path in protocols]
     families["spans"].append((unpacked("protocols") / "cases/collector-zstd.json").read_bytes())
+    for family, pattern in (("chrome", "*.json"), ("perfetto", "*.pftrace")):
+        paths = sorted(unpacked("applications").glob(pattern))
+        families[family] = [path.read_bytes() for path in paths if ".expected" not in path.name]
     families["perf"].append((unpacked("deferred-chains") / "deferred.perf.data").read_bytes())
     return [family for family in families.values() if family]
 
