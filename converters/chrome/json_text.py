@@ -58,12 +58,6 @@ def values(column: pa.Array) -> pa.Array:
     return only(is_valid(column), text)
 
 
-def objects(column: pa.Array) -> pa.Array:
-    """Pass JSON on, with the backslash that ends a string respelt as `dumps` does it."""
-    respelt = pc.replace_substring_regex(column, r'([^\\](?:\\\\)*)\\\\"', r'\1\\u005c"')
-    return respelt.cast(_TEXT)
-
-
 def members(columns: dict[str, pa.Array]) -> pa.Array:
     """Write the inside of an object, leaving out each row's nulls."""
     parts = [

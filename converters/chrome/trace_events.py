@@ -29,7 +29,7 @@ def slice_events(slices: Slices, tracks: Tracks, origin: int) -> pa.Array:
     ]
     parts += [',"name":', json_text.strings(slices.name), ',"ph":', phase, place]
     if slices.json_arguments is not None:
-        parts.append(joined(',"args":', json_text.objects(slices.json_arguments)).fill_null(""))
+        parts.append(joined(',"args":', slices.json_arguments.cast(place.type)).fill_null(""))
     if given := {
         k: column for k, column in slices.arguments.items() if column.null_count < len(column)
     }:

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tracekit.columns.arrow import Array, Int64s, as_text, filtered, nullable, to_numpy
+from tracekit.columns.arrow import TEXT, Array, Int64s, Mask, as_text, filtered, nullable, to_numpy
+from tracekit.columns.groups import hashed
 from tracekit.columns.rows import spread
-from tracekit.columns.strings import map_to_ids
+from tracekit.columns.spool import SpooledRows
+from tracekit.columns.strings import Names, map_to_ids
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.network import finite_counters
 from tracekit.converters.timeline.shapes import ENDLESS, Counters, Shape, Slices
@@ -22,39 +25,77 @@ BACKWARD_FLOWS = Problem(
     "{count} flows lead to a slice that starts no later than their origin, and are not drawn",
 )
 
-_COLUMNS = ("ts", "dur", "category", "name", "arguments", "_track", "_stack", "_slice")
-_IN_ORDER = "from drawn order by ts, dur desc nulls first, _slice"
+_COLUMNS = ("dur", "category", "name", "arguments", "_track", "_stack", "_slice")
+# All traces are sorted together, as two may hold the same thread.
+_IN_ORDER = "from drawn order by ts, dur desc nulls first, id"
+_DRAWN = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("ts", "dur", "stack", "id")),
+        ("track", pa.int32()),
+        *((name, TEXT) for name in ("category", "name")),
+        ("arguments", pa.string()),
+    ]
+)
+# Perfetto loses all of a slice's arguments if a string ends in the short escape of a backslash.
+_FINAL_BACKSLASH = r'([^\\](?:\\\\)*)\\\\"'
+# A slice's id is its `_slice`, with the number of its trace above these bits.
+_SLICE_BITS = 40
 # Between the ids of hops' arrows and those of spans'.
 _FIRST_ARROW = 1 << 51
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
-    tables, tracks, first_arrow = canvas.tables, ProcessTracks(canvas), _FIRST_ARROW
+    if not canvas.applications:
+        return
+    tracks, (leaving, reaching) = ProcessTracks(canvas), _arrows(canvas)
+    drawn = SpooledRows(_DRAWN, _drawn_slices(canvas, tracks))
+    for batch in canvas.tables.sql_batches(_IN_ORDER, drawn=drawn):
+        for chosen in _by_machine(canvas, to_numpy(batch["track"])):
+            yield _slices(filtered(batch, chosen), leaving, reaching)
     for source in canvas.applications:
-        flows = tables.table("_flows", ["origin", "target", "is_forward"], source)
-        forward = flows.filter(flows["is_forward"])
-        canvas.report(BACKWARD_FLOWS, len(flows) - len(forward))
-        ends = [_Arrows(to_numpy(forward[name]), first_arrow) for name in ("origin", "target")]
-        first_arrow += len(forward)
-
-        schema = pa.schema([tables.schema("slices").field(name) for name in _COLUMNS])
-        drawn = pa.RecordBatchReader.from_batches(
-            schema, canvas.batches("slices", _COLUMNS[1:], source)
-        )
-        for batch in tables.sql_batches(_IN_ORDER, drawn=drawn):
-            for track, rows in tracks.by_machine(source, batch, is_counter=False):
-                yield _slices(track, rows, *ends)
         for batch in canvas.batches("counters", ["_track", "value"], source):
-            for track, rows in tracks.by_machine(source, finite_counters(canvas, batch), True):
-                yield Counters(track, to_numpy(rows["ts"]), to_numpy(rows["value"]))
+            rows = finite_counters(canvas, batch)
+            ids = tracks.of(source, rows, is_counter=True)
+            for chosen in _by_machine(canvas, ids):
+                yield Counters(ids[chosen], *(to_numpy(rows[n])[chosen] for n in ("ts", "value")))
+
+
+def _drawn_slices(canvas: Canvas, tracks: "ProcessTracks") -> Iterator[pa.RecordBatch]:
+    for number, source in enumerate(canvas.applications):
+        for rows in canvas.batches("slices", _COLUMNS, source):
+            stacks = hashed(to_numpy(rows["_stack"]), np.full(len(rows), number)).view(np.int64)
+            columns = {name: rows[name] for name in rows.schema.names} | {
+                "stack": nullable(stacks),
+                "id": nullable(to_numpy(rows["_slice"]) + (number << _SLICE_BITS)),
+                "track": nullable(tracks.of(source, rows, is_counter=False)),
+            }
+            yield pa.record_batch([columns[name] for name in _DRAWN.names], schema=_DRAWN)
+
+
+def _by_machine(canvas: Canvas, tracks: Array) -> Iterator[Mask]:
+    """Divide rows by the `machine` of their tracks, as one shape cannot span two."""
+    names = Names()
+    machines = map_to_ids(lambda track: names.code(canvas.tracks[track].machine), nullable(tracks))
+    return (machines == machine for machine in np.unique(machines))
+
+
+def _arrows(canvas: Canvas) -> tuple["_Arrows", "_Arrows"]:
+    parts = []
+    for number, source in enumerate(canvas.applications):
+        flows = canvas.tables.table("_flows", ["origin", "target", "is_forward"], source)
+        *ends, is_forward = map(to_numpy, flows.columns)
+        canvas.report(BACKWARD_FLOWS, int((~is_forward).sum()))
+        parts.append(np.array(ends)[:, is_forward] + (number << _SLICE_BITS))
+    origins, targets = np.hstack(parts)
+    return _Arrows(origins), _Arrows(targets)
 
 
 class _Arrows:
     """The arrows that leave slices, or those that reach them."""
 
-    def __init__(self, slices: Int64s, first_id: int) -> None:
+    def __init__(self, slices: Int64s) -> None:
         order = np.argsort(slices, kind="stable")
-        self._slices, self._ids = slices[order], first_id + order
+        self._slices, self._ids = slices[order], _FIRST_ARROW + order
 
     def of(self, slices: Int64s) -> pa.ListArray | None:
         starts = np.searchsorted(self._slices, slices)
@@ -65,18 +106,20 @@ class _Arrows:
         return pa.ListArray.from_arrays(bounds, self._ids[spread(starts, counts)])
 
 
-def _slices(track: Array, rows: pa.RecordBatch, leaving: _Arrows, reaching: _Arrows) -> Slices:
-    dur, ids = to_numpy(rows["dur"], ENDLESS), to_numpy(rows["_slice"])
+def _slices(rows: pa.RecordBatch, leaving: _Arrows, reaching: _Arrows) -> Slices:
+    dur, ids = to_numpy(rows["dur"], ENDLESS), to_numpy(rows["id"])
     return Slices(
         as_text(rows["category"]),
-        track,
+        to_numpy(rows["track"]),
         to_numpy(rows["ts"]),
         np.where(dur == 0, -1, dur),
         as_text(rows["name"]),
         arrow_out=leaving.of(ids),
         arrow_in=reaching.of(ids),
-        stack=to_numpy(rows["_stack"]),
-        json_arguments=rows["arguments"],
+        stack=to_numpy(rows["stack"]),
+        json_arguments=pc.replace_substring_regex(
+            rows["arguments"], _FINAL_BACKSLASH, r'\1\\u005c"'
+        ),
     )
 
 
@@ -105,16 +148,8 @@ class ProcessTracks:
         """A program that numbers its own threads may use an id that is another's to the kernel."""
         return (row["tid"] or 0) > 0 and self._pids[row["machine"], row["tid"]] == {row["pid"]}
 
-    def by_machine(
-        self, source: str, rows: pa.RecordBatch, is_counter: bool
-    ) -> Iterator[tuple[Array, pa.RecordBatch]]:
-        """Yield rows with their tracks. Those of the kernel's processes go apart from the rest."""
-        tracks = self._canvas.tracks
-        ids = map_to_ids(lambda n: self._track(self._rows[source, n], is_counter), rows["_track"])
-        is_known = map_to_ids(lambda id_: tracks[id_].machine is not None, nullable(ids)) != 0
-        for chosen in (is_known, ~is_known):
-            if chosen.any():
-                yield ids[chosen], filtered(rows, chosen)
+    def of(self, source: str, rows: pa.RecordBatch, is_counter: bool) -> Array:
+        return map_to_ids(lambda n: self._track(self._rows[source, n], is_counter), rows["_track"])
 
     def _track(self, row: dict[str, Any], is_counter: bool) -> int:
         tracks, machine, tid = self._canvas.tracks, row["machine"], row["tid"]

@@ -50,14 +50,40 @@ cdef inline bint digits(Scan *s) noexcept nogil:
     return s.at > first
 
 
-cdef bint is_escape(const uint8_t *at, const uint8_t *end) noexcept nogil:
-    cdef int place
-    if end - at < 2 or at[1] != b"u":
-        return end - at >= 2 and at[1] in b'"\\/bfnrt'
+cdef int code_unit(const uint8_t *at, const uint8_t *end) noexcept nogil:
+    """Return the value of an escape such as `\\u00e9`, or -1."""
+    cdef int place, unit = 0
+    if end - at < 6 or at[0] != b"\\" or at[1] != b"u":
+        return -1
     for place in range(2, 6):
-        if at + place >= end or at[place] not in b"0123456789abcdefABCDEF":
-            return False
-    return True
+        if at[place] not in b"0123456789abcdefABCDEF":
+            return -1
+        unit = unit << 4 | (at[place] & 15) + 9 * (at[place] >> 6)
+    return unit
+
+
+cdef void escape(Scan *s) noexcept nogil:
+    """Copy an escape. One beyond ASCII becomes UTF-8, as Perfetto would show it spelt out."""
+    cdef int low, tail, point = code_unit(s.at, s.end)
+    if point < 0x80:
+        put(s, b"\\")
+        # Tracers that print their own JSON leave the backslashes of Windows paths bare.
+        s.at += point >= 0 or s.end - s.at > 1 and s.at[1] in b'"\\/bfnrt'
+        put(s, s.at[0])
+        s.at += 1
+        return
+    s.at += 6
+    if 0xD800 <= point < 0xE000:
+        low = code_unit(s.at, s.end)
+        if point < 0xDC00 <= low < 0xE000:
+            point, s.at = 0x10000 + (point - 0xD800 << 10) + low - 0xDC00, s.at + 6
+        else:
+            point = 0xFFFD
+    tail = 1 + (point >= 0x800) + (point >= 0x10000)
+    put(s, 0xFF80 >> tail | point >> 6 * tail)
+    while tail:
+        tail -= 1
+        put(s, 0x80 | point >> 6 * tail & 0x3F)
 
 
 cdef bint string(Scan *s) noexcept nogil:
@@ -66,11 +92,10 @@ cdef bint string(Scan *s) noexcept nogil:
         return False
     while s.at < s.end:
         byte = s.at[0]
-        put(s, byte if byte >= 32 else 32)
         if byte == b"\\":
-            # Tracers that print their own JSON leave the backslashes of Windows paths bare.
-            s.at += is_escape(s.at, s.end)
-            put(s, s.at[0])
+            escape(s)
+            continue
+        put(s, byte if byte >= 32 else 32)
         s.at += 1
         if byte == b'"':
             return True

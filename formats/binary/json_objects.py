@@ -61,8 +61,7 @@ def as_plain_text(column: pa.DictionaryArray) -> pa.DictionaryArray:
     texts = column.dictionary
     is_string = pc.starts_with(texts, '"')
     is_escaped = pc.and_(is_string, pc.match_substring(texts, "\\"))
-    # JSON can spell half of a surrogate pair, which UTF-8 cannot.
-    escaped = [json.loads(t).encode(errors="replace") for t in texts.filter(is_escaped).to_pylist()]
+    escaped = list(map(json.loads, texts.filter(is_escaped).to_pylist()))
     plain = pc.if_else(is_string, pc.utf8_slice_codeunits(texts, 1, -1), texts)
     plain = pc.replace_with_mask(plain, is_escaped, pa.array(escaped, pa.string()))
     return pa.DictionaryArray.from_arrays(column.indices, plain, safe=False)

@@ -12,6 +12,7 @@ import tracekit
 from tests.fuzz.mutating import exercise, mutated
 from tests.support.environment import unpacked
 from tests.support.internals import patch
+from tests.support.perfetto import open_trace
 
 INSTANT = "TYPE_INSTANT"
 
@@ -134,6 +135,36 @@ def test_slices_that_partly_overlap_keep_their_lengths(load, tmp_path):
         (3000, len(starts), 2),
         (500_000_000, 1, 1),
     ]
+
+
+def test_two_traces_of_one_thread_keep_their_lengths(tmp_path):
+    for name, starts in (("a", (0, 20)), ("b", (5,))):
+        events = [event("X", name, 10**15 + start, dur=10 + start) for start in starts]
+        (tmp_path / f"{name}.json").write_text(json.dumps(events))
+    trace = tracekit.load(tmp_path)
+    trace.write(tmp_path / "out.pftrace")
+    assert rows(tracekit.load(tmp_path / "out.pftrace")) == rows(trace)
+
+
+@pytest.mark.parametrize("suffix", ["json", "pftrace"])
+def test_a_final_backslash_costs_no_other_argument(load, tmp_path, suffix):
+    arguments = {"a": "C:\\", "b": "\\\\", "k0": 'a\\"b', "k1": "é€😀"}
+    load([event("X", "a", 1, dur=1, args=arguments)]).write(tmp_path / f"out.{suffix}")
+    with open_trace(tmp_path / f"out.{suffix}") as imported:
+        query = "select string_value from args where key glob '*args.k?' order by key"
+        assert imported.tuples(query) == [(arguments["k0"],), (arguments["k1"],)]
+    [(text,)] = rows(tracekit.load(tmp_path / f"out.{suffix}"), "select arguments from slices")
+    assert json.loads(text) == (arguments if suffix == "json" else {"args": arguments})
+
+
+def test_half_a_surrogate_pair_is_replaced(load):
+    trace = load([event("i", "a\ud83d", 1, args={"k": "\ude00\x01"})])
+    assert rows(trace, "select name, arguments ->> 'k' from slices") == [("a\ufffd", "\ufffd\x01")]
+
+
+def test_a_trace_of_counters_alone_is_drawn(load, tmp_path):
+    load([event("C", "heap", 1, args={"used": 2})]).write(tmp_path / "out.pftrace")
+    assert rows(tracekit.load(tmp_path / "out.pftrace"), "select value from counters") == [(2,)]
 
 
 def test_interned_names_last_until_their_state_is_cleared_or_lost(load):

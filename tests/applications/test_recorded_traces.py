@@ -220,6 +220,13 @@ def test_chrome_output_puts_a_threads_samples_in_its_process(merged, tmp_path):
     assert len({pid for _, pid in groups}) == 1
 
 
+def test_a_chrome_trace_of_the_first_release_is_ours_too(merged):
+    tracekit.load(merged / "server.pcap").write(merged / "out.json")
+    text = (merged / "out.json").read_text()
+    (merged / "out.json").write_text("{" + text[text.index('"traceEvents"') :])
+    assert ("out.json",) not in rows(tracekit.load(merged), "select source from sources")
+
+
 def test_a_rerun_skips_our_outputs_and_says_so(merged):
     names = ["out.pftrace", "out.json", "out.json.gz", "out.otlp", "out.otlp.json"]
     run_tracekit("convert", merged, "-o", merged / names[0])

@@ -17,6 +17,7 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import draw
 from tracekit.errors import TracekitError, writing_temporary_files
 from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.model.reading import HEAD_BYTES
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 from tracekit.pipeline.export import Destination, export
@@ -53,8 +54,12 @@ class View:
 
 def is_converted(path: Path) -> bool:
     """Tell a Perfetto or Chrome trace, gzipped or not, from a capture."""
-    name = path.name.lower().removesuffix(".gz")
-    return any(name.endswith(c.suffixes) and opening.match(_head(path)) for c, opening in _OPENINGS)
+    name, head = path.name.lower().removesuffix(".gz"), _head(path)
+    found = next((r.format for r in readers() if r.recognises(head[:HEAD_BYTES])), None)
+    return any(
+        found == c.format or (name.endswith(c.suffixes) and opening.match(head))
+        for c, opening in _OPENINGS
+    )
 
 
 def is_ours(path: Path) -> bool:
