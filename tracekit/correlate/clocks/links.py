@@ -1,6 +1,6 @@
 """The one form that all evidence takes: pairs of events, on two clocks, whose order is known."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracekit.columns.arrow import Array, Mask
-from tracekit.columns.rows import changes
 
 # Times here are ns since a clock's first record, at its stated rate, so floats hold them exactly.
 Floats = NDArray[np.float64]
@@ -159,10 +158,3 @@ def _upper_hull(x: Floats, y: Floats) -> Array:
             vertices.add(top)
             edges += [(start, top, rows[x[rows] < x[top]]), (top, end, rows[x[rows] > x[top]])]
     return np.array(sorted(vertices, key=x.__getitem__))
-
-
-def by_key(keys: Array) -> Iterator[tuple[int, Array]]:
-    """Yield each distinct integer, from the smallest, with its rows."""
-    order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(changes(keys[order]))
-    return zip(keys[order[firsts]].tolist(), np.split(order, firsts[1:]), strict=False)

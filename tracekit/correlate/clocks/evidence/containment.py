@@ -4,7 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from tracekit.correlate.clocks.evidence.schedules import Schedule, read_events, read_schedules
+from tracekit.correlate.clocks.evidence.schedules import (
+    Schedule,
+    read_events,
+    read_interrupts,
+    read_schedules,
+)
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.search import candidates
 from tracekit.correlate.clocks.search.candidates import Acceptance, SearchResult
@@ -17,8 +22,8 @@ from tracekit.model.diagnostics import Problem
 DOMAIN_AMBIGUOUS = Problem(
     "domain_ambiguous",
     "warning",
-    "the events of {name} could be those of Xen domain {domains}; say which with "
-    "--domain {machine}=ID, or put the output of `xl list` beside the xentrace",
+    "the events of {name} could be those of domain {domains}; say which with "
+    "--domain {machine}=ID, or save the output of `xl list` (KVM: `ps`) beside the host's trace",
 )
 
 # Xen steers the time that it gives guests on each physical CPU, so that it strays from the TSC: by
@@ -55,7 +60,12 @@ def tie_to_vcpus(state: SyncState) -> None:
         events, key=lambda c: (not machines.claims(state.machine_of(c)), -len(events[c]))
     )
     waiting = [clock for clock in order if not _place(state, clock, events[clock], schedules, True)]
+    # A guest that has its CPU to itself leaves it too briefly to search by. Its samples still come
+    # just after injected interrupts, and from there its exits can narrow the fit.
+    interrupts = [schedule for trace in traces for schedule in read_interrupts(state, trace)]
     for clock in waiting:
+        if interrupts and len(sampled := read_events(state, clock, only_interrupts=True)):
+            _place(state, clock, sampled, interrupts, may_search=True)
         _place(state, clock, events[clock], schedules, may_search=False)
     for clock, trace in product(waiting, traces):
         if not state.estimate(clock, trace):
@@ -169,5 +179,5 @@ def _doubt_offset(state: SyncState, clock: Clock, schedule: Schedule, result: Se
     state.ambiguities[clock.name, schedule.trace.name] = (
         f"the events of {clock.source} fit the schedule of domain {schedule.domain.number} in "
         f"several places, {apart / 1e6:.3g} ms apart; --offset settles it, as would a longer "
-        "recording, or packets captured both there and in dom0"
+        "recording, or packets captured both there and on its host"
     )

@@ -1,21 +1,27 @@
 """What containment compares: a capture's events, and when each vCPU did not run."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 
 from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
-from tracekit.columns.groups import rows_by_group
-from tracekit.correlate.clocks.links import Floats, Link, by_key
+from tracekit.columns.groups import distinct_rows, rows_by_group, rows_by_key
+from tracekit.correlate.clocks.links import Floats, Link
 from tracekit.correlate.clocks.machines import Domain
 from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, depths
 from tracekit.correlate.clocks.search.grid import Fit, judge
 from tracekit.correlate.clocks.state import Clock, SyncState
+from tracekit.model.topology import is_kvm_capture
 
-_STOPPED = ("runnable", "blocked", "offline")
+_VCPU = ["domain", "vcpu"]
+_STOPPED = ("runnable", "blocked", "offline", "polling")
+# In the KVM recordings, a guest's timer sample comes 8 µs or more after its injection, and 99% of
+# them within 23 µs. Chosen: a window of four times that.
+_HANDLER_NS = 100e3
 # Chosen. Events this close together are a burst, whose inside says no more than its edges.
 _BURST_NS = 20e3
 # Budget: 8 MB of events for a capture.
@@ -25,6 +31,9 @@ _NEAR_MISS_NS = 250e3
 # Chosen. A straying clock is followed in blocks of events, each shifted as a whole. None of them
 # is left farther from when its vCPU ran than a share of the slack, if that can be helped.
 _EVENTS_PER_BLOCK, _MOST_BLOCKS, _FARTHEST_SHARE = 64, 16, 0.6
+
+# Rows with a domain and a vCPU, and their starts and ends.
+_Intervals = Iterator[tuple[pa.RecordBatch, Floats]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Schedule:
         """
         first, last = fit.events.times[[0, -1]]
         events = events[(events.times < first) | (events.times > last)]
-        fits = [judge(events[rows], self.gaps, fit.region) for _, rows in by_key(events.keys)]
+        fits = [judge(events[rows], self.gaps, fit.region) for _, rows in rows_by_key(events.keys)]
         best = sorted(fits, key=lambda fit: fit.miss_ratio)[:1]
         return [self.link(clock, fit, True) for fit in best if fit.miss_ratio < 1 / 2]
 
@@ -98,14 +107,17 @@ def _strays(times: Floats, room: Floats, slack: float) -> tuple[Floats, Floats, 
     return middles, np.pad(shifts, 1, "edge"), np.pad(reach, 1, "edge"), float(outside.max())
 
 
-def read_events(state: SyncState, clock: Clock) -> Events:
+def read_events(state: SyncState, clock: Clock, only_interrupts: bool = False) -> Events:
     """Read the times of a capture's samples or packets, keyed by CPU where that is known."""
-    batches = state.tables.batches("samples", ["raw_ts", "cpu"], clock.source)
+    batches = state.tables.batches("samples", ["raw_ts", "cpu", "period"], clock.source)
+    if only_interrupts:
+        # A timer or a counter interrupts for each sample. A tracepoint has a period of 1.
+        batches = (filtered(batch, to_numpy(batch["period"]) > 1) for batch in batches)
     timed = (filtered(batch, is_valid(batch["raw_ts"])) for batch in batches)
-    samples = ((clock.elapsed(batch["raw_ts"]), to_numpy(batch["cpu"])) for batch in timed)
+    found = ((clock.elapsed(batch["raw_ts"]), to_numpy(batch["cpu"])) for batch in timed)
     packets = ((times, np.full(len(times), ANY_KEY)) for _, times in state.packets(clock, []))
-    edges = []
-    for times, cpus in chain(samples, packets):
+    edges = [np.empty((2, 0))]
+    for times, cpus in found if only_interrupts else chain(found, packets):
         order = np.lexsort((times, cpus))
         is_edge = np.abs(np.diff(times[order], prepend=-np.inf, append=np.inf)) > _BURST_NS
         edges.append(np.array([times, cpus])[:, order[is_edge[:-1] | is_edge[1:]]])
@@ -113,13 +125,42 @@ def read_events(state: SyncState, clock: Clock) -> Events:
 
 
 def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:
-    """Read each domain's schedule. In no state, or in a lost one, a vCPU may have run."""
-    stopped: dict[int, dict[int, list[Floats]]] = defaultdict(lambda: defaultdict(list))
-    columns = ["raw_ts", "_raw_end", "domain", "vcpu", "state"]
-    for batch in state.tables.batches("vcpu_states", columns, trace.source):
-        batch = filtered(batch, is_in(batch["state"], *_STOPPED) & is_valid(batch["_raw_end"]))
-        times = np.array([trace.elapsed(batch[name]) for name in columns[:2]])
-        for (domain, vcpu), rows in rows_by_group(batch, ["domain", "vcpu"]):
-            stopped[domain][vcpu].append(times[:, rows])
-    for domain, parts in sorted(stopped.items()):
+    """Read when each domain could log. In no state, or in a lost one, a vCPU may have run."""
+    stopped = _intervals(state, trace, "vcpu_states", "state", _STOPPED)
+    if is_kvm_capture(state.tables, trace.source):
+        # Xen's time strays by more than an exit lasts.
+        stopped = chain(stopped, _intervals(state, trace, "slices", "category", ("vmexit",)))
+    return _schedules(trace, stopped)
+
+
+def read_interrupts(state: SyncState, trace: Clock) -> Iterator[Schedule]:
+    """Read when each guest could be handling an interrupt: just after KVM injected one."""
+
+    def lulls() -> _Intervals:
+        for batch in state.tables.batches("_vcpu_interrupts", ["raw_ts", *_VCPU], trace.source):
+            times, (vcpus, _) = trace.elapsed(batch["raw_ts"]), distinct_rows(batch.select(_VCPU))
+            is_lull = (np.diff(times) > _HANDLER_NS) & (np.diff(vcpus) == 0)
+            yield (
+                filtered(batch[1:], is_lull),
+                np.array([times[:-1] + _HANDLER_NS, times[1:]])[:, is_lull],
+            )
+
+    return _schedules(trace, lulls())
+
+
+def _intervals(
+    state: SyncState, trace: Clock, table: str, column: str, kinds: Sequence[str]
+) -> _Intervals:
+    ends = ["raw_ts", "_raw_end"]
+    for batch in state.tables.batches(table, [*ends, *_VCPU, column], trace.source):
+        batch = filtered(batch, is_in(batch[column], *kinds) & is_valid(batch["_raw_end"]))
+        yield batch, np.array([trace.elapsed(batch[name]) for name in ends])
+
+
+def _schedules(trace: Clock, intervals: _Intervals) -> Iterator[Schedule]:
+    found: dict[int, dict[int, list[Floats]]] = defaultdict(lambda: defaultdict(list))
+    for batch, times in intervals:
+        for (domain, vcpu), rows in rows_by_group(batch, _VCPU):
+            found[domain][vcpu].append(times[:, rows])
+    for domain, parts in sorted(found.items()):
         yield Schedule(trace, Domain(trace.source, domain, "containment"), Gaps.joining(parts))

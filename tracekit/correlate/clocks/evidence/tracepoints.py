@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracekit.columns.arrow import Array, codes_and_names, is_in, to_numpy
-from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link, by_key
+from tracekit.columns.groups import rows_by_key
+from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link
 from tracekit.correlate.clocks.search.candidates import Acceptance, confirm, search
 from tracekit.correlate.clocks.search.gaps import ANY_KEY, Events, Gaps, complement, depths
 from tracekit.correlate.clocks.search.grid import Fit, follow
@@ -160,7 +161,7 @@ def _matched_range(fit: Fit, gaps: Gaps) -> tuple[float, float]:
 def _gaps(traced: Events, window: float) -> Gaps:
     """Return all the time that is not just before a tracepoint, for each length."""
     first, last = float(traced.times[0] - window), float(traced.times[-1] + window)
-    by_length = {key: traced.times[rows] for key, rows in by_key(traced.keys)}
+    by_length = {key: traced.times[rows] for key, rows in rows_by_key(traced.keys)}
     by_length[ANY_KEY] = traced.times
     gaps = {key: complement(some - window, some, first, last) for key, some in by_length.items()}
     return Gaps(gaps, first, last)
@@ -175,7 +176,7 @@ def _envelope(interface: _Interface, device: _Device, fit: Fit, window: float) -
     low, middle, high = np.quantile(lags[~is_sent] if not is_sent.all() else 0, [0.01, 0.5, 0.99])
     signs = np.where(is_sent | (middle - low <= 2 * (high - middle) + ROUNDING_NS), 1, -1)
     links, delay = [], 0.0
-    for sign, rows in by_key(signs):
+    for sign, rows in rows_by_key(signs):
         if len(rows) < _RUN // 2:
             continue
         delays = sign * lags[rows]

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array
-from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, TRUST, Floats, Link, by_key
+from tracekit.columns.groups import rows_by_key
+from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, TRUST, Floats, Link
 
 # The program works in microseconds, which suits the solver's tolerances.
 UNIT_NS = 1000.0
@@ -153,13 +154,13 @@ class Program:
 
     def _add_link(self, model: Model, link: Link) -> Iterator[LinkSegment]:
         on_a = self.knots_of[link.a].segments(link.a_ns)
-        for segment, rows in by_key(self.knots_of[link.b].segments(link.b_ns)):
+        for segment, rows in rows_by_key(self.knots_of[link.b].segments(link.b_ns)):
             margin = model.column(0.0, -np.inf, np.inf)
             violation = model.column(_VIOLATION_COST * TRUST[link.method], 0, np.inf)
             rewards = _MARGINS if link[rows].is_two_sided else ()
             stretches = [(model.column(-worth, 0, length), -1.0) for worth, length in rewards]
             model.rows.append((0, 0, [(margin, 1.0), (violation, 1.0), *stretches]))
-            alike = (rows[some] for _, some in by_key(on_a[rows]))
+            alike = (rows[some] for _, some in rows_by_key(on_a[rows]))
             hulls = [link.hull if len(some) == len(link) else link[some].hull for some in alike]
             for hull in hulls:
                 model.add_constraints(hull, margin)
