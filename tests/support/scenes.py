@@ -17,6 +17,7 @@ from tracekit.pipeline.load import load_trace
 from tracekit.store.memory.layer import Layer, literal_batches
 
 BULK_TABLES = ("packets", "samples", "_net_events", "vcpu_states")
+KVM_TABLES = (*BULK_TABLES, "slices", "thread_states", "_vcpu_interrupts")
 RAW_COLUMNS = ("raw_ts", "_raw_end")
 SERVER = "192.0.2.10"
 
@@ -122,7 +123,13 @@ def recordings(name):
             row,
             clocks[source],
             [domain for domain in tables.rows("_domains") if domain["source"] == source],
-            {t: tables.table(t, source=source) for t in BULK_TABLES if tables.has_rows(t, source)},
+            {
+                t: tables.table(t, source=source)
+                for t in (
+                    KVM_TABLES if tables.has_rows("_vcpu_interrupts", source) else BULK_TABLES
+                )
+                if tables.has_rows(t, source)
+            },
         )
         for row in tables.rows("sources")
     }

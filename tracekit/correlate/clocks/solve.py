@@ -73,6 +73,7 @@ def _by_authority(state: SyncState, links: Sequence[Link], options: Options) -> 
     groups = {name: group_of[leader] for name, (leader, _) in timebases.items()}
     sizes = Counter(groups.values())
     moved = [c.name for c in state.clocks.values() if {c.name, c.source} & options.offset.keys()]
+    set_back = {timebases[clock.name][0] for clock in state.clocks.values() if clock.set_back}
     hosts = state.machines.hosts()
 
     def rank(clock: Clock) -> tuple[int, ...]:
@@ -80,6 +81,7 @@ def _by_authority(state: SyncState, links: Sequence[Link], options: Options) -> 
             options.reference not in (clock.name, clock.source),
             clock.wall_start is None,
             clock.name in moved,
+            timebases[clock.name][0] in set_back,
             state.machine_of(clock) not in hosts,
             groups[clock.name] in map(groups.get, moved),
             -sizes[groups[clock.name]],

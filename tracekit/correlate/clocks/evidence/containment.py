@@ -80,7 +80,7 @@ def _place(
     allowed = [s for s in schedules if state.machines.may_be(clock.source, s.domain)]
     for slack, shares in [*product(_LIMITS_BY_SLACK, [_WHOLE]), *product([0.0], _STRETCHES)]:
         stretch = events[slice(*(round(share * len(events)) for share in shares))]
-        loosened = [schedule.with_slack(slack) for schedule in allowed]
+        loosened = [s.with_slack(slack) for s in allowed if s.may_stray or not slack]
         tried = ((s, _try(state, clock, s.keyed(stretch), s, may_search)) for s in loosened)
         results = {schedule: result for schedule, result in tried if result.fit}
         credible = {

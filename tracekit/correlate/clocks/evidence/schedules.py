@@ -43,6 +43,8 @@ class Schedule:
     trace: Clock
     domain: Domain
     gaps: Gaps
+    # Xen's time strays: its gaps may need slack, and its exits are too short to use.
+    may_stray: bool
     slack: float = 0.0
 
     def with_slack(self, slack: float) -> "Schedule":
@@ -52,7 +54,7 @@ class Schedule:
         """Key events by vCPU. One on a CPU that matches no vCPU may have been on any."""
         return Events(events.times, np.where(self.gaps.knows(events.keys), events.keys, ANY_KEY))
 
-    def link(self, clock: Clock, fit: Fit, may_stray: bool = False) -> Link:
+    def link(self, clock: Clock, fit: Fit, keeps_misses: bool = False) -> Link:
         """Hold each event of a fit between the gaps round it."""
         gaps, slack, times = self.gaps, self.slack, fit.events.times
         after, room = gaps.locate(placed := fit.line(times), fit.events.keys)
@@ -60,7 +62,7 @@ class Schedule:
         # An event may really belong on the other side of a gap that is shorter than the doubt.
         beside = np.array([after - 1, after]).clip(1, len(gaps))
         is_firm = gaps.ends[beside] - gaps.starts[beside] + slack > fit.region.offset_range
-        is_firm &= gaps.covers(placed + room) & (may_stray | (missed_by <= slack / 2))
+        is_firm &= gaps.covers(placed + room) & (keeps_misses | (missed_by <= slack / 2))
         names = "containment", self.trace.name, clock.name
         if slack:
             outward = np.array([[-slack], [slack]])
@@ -127,10 +129,9 @@ def read_events(state: SyncState, clock: Clock, only_interrupts: bool = False) -
 def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:
     """Read when each domain could log. In no state, or in a lost one, a vCPU may have run."""
     stopped = _intervals(state, trace, "vcpu_states", "state", _STOPPED)
-    if is_kvm_capture(state.tables, trace.source):
-        # Xen's time strays by more than an exit lasts.
+    if is_kvm := is_kvm_capture(state.tables, trace.source):
         stopped = chain(stopped, _intervals(state, trace, "slices", "category", ("vmexit",)))
-    return _schedules(trace, stopped)
+    return _schedules(trace, stopped, may_stray=not is_kvm)
 
 
 def read_interrupts(state: SyncState, trace: Clock) -> Iterator[Schedule]:
@@ -145,7 +146,7 @@ def read_interrupts(state: SyncState, trace: Clock) -> Iterator[Schedule]:
                 np.array([times[:-1] + _HANDLER_NS, times[1:]])[:, is_lull],
             )
 
-    return _schedules(trace, lulls())
+    return _schedules(trace, lulls(), may_stray=False)
 
 
 def _intervals(
@@ -157,10 +158,12 @@ def _intervals(
         yield batch, np.array([trace.elapsed(batch[name]) for name in ends])
 
 
-def _schedules(trace: Clock, intervals: _Intervals) -> Iterator[Schedule]:
+def _schedules(trace: Clock, intervals: _Intervals, may_stray: bool) -> Iterator[Schedule]:
     found: dict[int, dict[int, list[Floats]]] = defaultdict(lambda: defaultdict(list))
     for batch, times in intervals:
         for (domain, vcpu), rows in rows_by_group(batch, _VCPU):
             found[domain][vcpu].append(times[:, rows])
     for domain, parts in sorted(found.items()):
-        yield Schedule(trace, Domain(trace.source, domain, "containment"), Gaps.joining(parts))
+        yield Schedule(
+            trace, Domain(trace.source, domain, "containment"), Gaps.joining(parts), may_stray
+        )

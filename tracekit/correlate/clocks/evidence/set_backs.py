@@ -9,12 +9,14 @@ from tracekit.correlate.clocks.state import Clock, SetBack, SyncState
 
 # In the tcp-http recording, a packet reaches its capture up to 9.9 ms after it was stamped.
 _DISORDER_NS = 10**7
+# Chosen: far more than the pause between two packets, so that it cannot pass for wander.
+_CLEAR_STEP_NS = 10**9
 
 
 def undo_set_backs(state: SyncState, suspects: Iterable[Clock]) -> bool:
     """Count on past a suspect's set-back, in all captures of its timebase. Tell if there was one.
 
-    What is left of the step is shorter than the pause between two packets, and is solved as any.
+    That turns it into a step forward, whose size the solver measures like any other's.
     """
     timebases, captures = state.timebases(), state.clocks_with("packets")
     for leader in {timebases[clock.name][0] for clock in suspects}:
@@ -23,7 +25,11 @@ def undo_set_backs(state: SyncState, suspects: Iterable[Clock]) -> bool:
         if not drops:
             continue
         last = max(int(times[clock][1, :row].max()) for clock, row in drops.items())
-        ns = 1 + last - min(int(times[clock][1, row:].min()) for clock, row in drops.items())
+        ns = (
+            _CLEAR_STEP_NS
+            + last
+            - min(int(times[clock][1, row:].min()) for clock, row in drops.items())
+        )
         for clock, (frames, raw) in times.items():
             # A quiet capture shows no drop, but its times beyond the last are surely after it.
             if clock in drops or (raw.max() > last and clock.source not in state.machines.loose):

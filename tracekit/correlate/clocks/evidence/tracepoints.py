@@ -237,7 +237,9 @@ def _read_devices(state: SyncState, clock: Clock) -> Iterator[_Device]:
     for name, parts in sorted(found.items()):
         times, lengths, kind = np.concatenate(parts, axis=1)
         # Where a device queues what it receives, the stack sees it much later.
-        rows = np.flatnonzero((kind == 0) | (kind == (1 if (kind == 1).any() else 2)))
+        is_received = kind == (1 if (kind == 1).any() else 2)
+        # The loopback receives all that it sends, and a capture keeps only the received copy.
+        rows = np.flatnonzero(is_received | (kind == 0) & (name != "lo" or not is_received.any()))
         rows = rows[np.argsort(times[rows], kind="stable")]
         yield _Device(
             clock, name, Events(times[rows], lengths[rows].astype(np.int64)), kind[rows] == 0
