@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
@@ -132,6 +133,40 @@ def test_packets_that_are_stamped_after_their_tracepoints():
     true = raw + int(reading["realtime_ns"]) - int(reading["monotonic_ns"])
     errors = np.abs(after.place(perf.source, raw) - true)
     assert errors.max() - TRUTH_NS <= after.error_at(perf.source, raw).max() < 15_000
+
+
+def test_the_loopback_traces_each_packet_twice_and_captures_it_once():
+    eth0, perf = (recordings("sample")[source] for source in (ETH0, "web/perf.data"))
+    events = perf.tables["_net_events"]
+    events = events.filter(is_in(events["kind"], "receive"))
+    count, columns = len(events), events.to_pydict()
+    looped = {name: 2 * values for name, values in columns.items()} | {
+        "kind": ["receive"] * count + ["transmit"] * count,
+        "device": ["lo"] * 2 * count,
+        "raw_ts": columns["raw_ts"] + [time - 2_000 for time in columns["raw_ts"]],
+        "len": columns["len"] + [length + 14 for length in columns["len"]],
+    }
+    tracer = replace(perf, tables={"_net_events": pa.table(looped, events.schema)})
+    received = eth0.where(lambda packets: is_in(packets["dst"], SERVER)).as_interface("lo")
+    after = Solved([received, tracer])
+    assert after.pieces(perf.source)[0].method == "twins"
+    assert moved_by(Solved([eth0, perf]), after, perf)[0].max() < 10_000
+
+
+def test_a_host_that_is_set_back_is_not_the_reference():
+    vif, eth0 = recordings("sample")[VIF], recordings("sample")[ETH0]
+    result = Solved([vif.retimed(lambda raw: raw - 10**9 * (raw > np.median(raw))), eth0])
+    assert result.status(ETH0) == "reference"
+    assert list(result.warnings()) == [(VIF, "clock_stepped")]
+
+
+def test_perf_is_not_set_back_with_the_wall_clock_that_it_states():
+    vif, eth0, perf = (recordings("sample")[source] for source in (VIF, ETH0, "web/perf.data"))
+    stepped = eth0.retimed(lambda raw: raw - 10**9 * (raw > np.median(raw)))
+    after = Solved([vif, stepped, perf.without("_net_events")])
+    moved, errors = moved_by(Solved.whole("sample"), after, perf)
+    assert (moved <= errors).all()
+    assert moved.max() < 200_000
 
 
 def test_a_near_rival_between_the_same_gaps_is_the_same_fit():

@@ -25,8 +25,9 @@ def tie_to_wall_clocks(state: SyncState) -> None:
         line = Line(0.0, (clock.wall_start or 0) - (wall.wall_start or 0))
         error = (wall.stated.wall_error_ns or 0) + (clock.stated.wall_error_ns or 0)
         if wall.stated.kind in _SLEWED_WITH_WALL and clock.stated.kind in _SLEWED_WITH_WALL:
+            # Only the wall clock is set back. Half the time until then keeps clear of its step.
             until = wall.set_back.last - (clock.wall_start or 0) if wall.set_back else np.inf
-            _tie(state, wall, clock, line, error, np.clip(until, 0, clock.duration))
+            _tie(state, wall, clock, line, error, np.clip(until / 2, 0, clock.duration))
         else:
             _tie(state, wall, clock, line, error + _UNSLEWED_ERROR_NS, 0.0)
 
