@@ -66,24 +66,31 @@ class Canvas:
         """Tell whether a source's CPUs are the physical ones of a Xen host."""
         return self.topology.hypervisor_of_source.get(source) == "xen"
 
+    def runs_kvm(self, machine: str) -> bool:
+        return self.topology.hypervisor_of_host.get(machine) == "kvm"
+
     def domain_of(self, machine: str) -> tuple[str, int] | None:
         """Return a machine's host and its id there, if it is known to be a domain."""
         known = self.topology.machine(machine)
         return None if known.host is None or known.domain is None else (known.host, known.domain)
 
     def host_group(self, host: str) -> int:
-        return self.tracks.get(TOP, f"Xen host {host}", Section.MACHINES)
+        kind = "KVM" if self.runs_kvm(host) else "Xen"
+        return self.tracks.get(TOP, f"{kind} host {host}", Section.MACHINES)
 
     def domain_group(self, host: str, domain: int) -> int:
         guest = self.topology.guest(host, domain)
         title = f"{guest.name} (domain {domain})" if guest.is_named else f"Domain {domain}"
+        if self.runs_kvm(host):
+            title = f"{guest.name} (QEMU {domain})"
         return self.tracks.get(self.host_group(host), title, Section.MACHINES, domain)
 
     def machine_group(self, machine: str) -> int:
         """Return the group of the machine's domain, if it is known to be one, or else its own."""
         if domain := self.domain_of(machine):
             return self.domain_group(*domain)
-        return self.tracks.get(TOP, f"Machine {machine}", Section.MACHINES)
+        parent = self.host_group(machine) if self.runs_kvm(machine) else TOP
+        return self.tracks.get(parent, f"Machine {machine}", Section.MACHINES)
 
     def source_group(self, source: str) -> int:
         machine = self.machine_of[source]

@@ -16,6 +16,7 @@ PLACES_PER_VCPU = 8
 _COLUMNS = ("dur", "domain", "vcpu", "cpu", "state")
 _COLOURS = {
     "running": Colour.GREEN,
+    "polling": Colour.LILAC,
     "runnable": Colour.AMBER,
     "blocked": Colour.MIST,
     "offline": Colour.LILAC,

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import numpy as np
@@ -14,7 +14,8 @@ from tracekit.analysis.profile.attribution import (
     sampled_events,
     sampled_spans,
 )
-from tracekit.analysis.profile.hosts import SAVED_PREFIX, Domain, Host, traced_domains
+from tracekit.analysis.profile.guests import GuestThreads, with_host_samples
+from tracekit.analysis.profile.hosts import SAVED_PREFIX, THREADS, Domain, Host, traced_domains
 from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
 from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
@@ -38,7 +39,7 @@ class MachineTime:
 
     machine: str
     dur: int
-    # Where `cpu_ns` is from: `vcpu_states` or `samples`.
+    # Where `cpu_ns` is from: `vcpu_states`, `thread_states` or `samples`.
     method: str | None = None
     host: str | None = None
     domain: int | None = None
@@ -51,8 +52,8 @@ class MachineTime:
 
 
 MACHINE_TIMES = pa.schema(
-    (field.name, pa.string() if field.name in ("machine", "method", "host") else pa.int64())
-    for field in fields(MachineTime)
+    (each.name, pa.string() if each.name in ("machine", "method", "host") else pa.int64())
+    for each in fields(MachineTime)
 )
 
 
@@ -68,6 +69,8 @@ class Profile:
     functions: pa.Table
     stacks: CallStacks
     log: DiagnosticLog
+    # The part of each KVM guest's time that its vhost workers and QEMU's other threads took.
+    helpers_ns: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def build_ids(self) -> dict[Key, str]:
@@ -77,7 +80,7 @@ class Profile:
         return {(machine, module): build_id for machine, module, build_id in found}
 
     @property
-    def has_xentrace(self) -> bool:
+    def has_hypervisor(self) -> bool:
         return self.tables.has_rows("_physical_cpus")
 
     @property
@@ -89,7 +92,9 @@ def build_profile(tables: Tables, prefix: str = SAVED_PREFIX, by_tid: bool = Fal
     """Weigh every sample. A domain that has no name is called `prefix` and its id."""
     log, domains = DiagnosticLog(), traced_domains(tables, prefix)
     events, run_times = plan_attribution(tables, sampled_events(tables), domains, log)
-    sites = find_sites(tables, events, run_times, set(domains), by_tid)
+    guests = GuestThreads(tables, prefix)
+    events, run_times = with_host_samples(tables, guests, domains, events, run_times)
+    sites = find_sites(tables, events, run_times, set(domains), guests, by_tid)
     rows = _with_rounding_returned(sites.rows, domains)
     keys = ["machine", "event", "is_idle"]
     totals = tally(rows.select([*keys, "samples", "period", "cpu_ns"]).to_batches(), keys)
@@ -97,8 +102,17 @@ def build_profile(tables: Tables, prefix: str = SAVED_PREFIX, by_tid: bool = Fal
     rest = [_unattributed_site(each, events, totals) for each in machines if each.unattributed_ns]
     rows = pa.concat_tables([rows, pa.Table.from_pylist(rest, SITES)])
     hosts = {domain.host.name: domain.host for domain in domains.values()}
+    helpers = {name: each.ns_by_state[THREADS] for name, each in domains.items() if each.domain}
     return Profile(
-        tables, list(hosts.values()), machines, events, rows, sites.functions, sites.stacks, log
+        tables,
+        list(hosts.values()),
+        machines,
+        events,
+        rows,
+        sites.functions,
+        sites.stacks,
+        log,
+        helpers,
     )
 
 
@@ -117,7 +131,7 @@ def _with_rounding_returned(sites: pa.Table, domains: Mapping[str, Domain]) -> p
     for code, name in enumerate(names):
         rows = np.flatnonzero((codes == code) & (times > 0))
         if name in domains and len(rows):
-            rest = domains[name].ns_by_state["running"] - times[rows].sum()
+            rest = domains[name].cpu_ns - times[rows].sum()
             largest = rows[times[rows] == times[rows].max()]
             times[largest[stacks[largest].argmin()]] += rest * (rest <= len(rows))
     column = nullable(times, is_valid(sites["cpu_ns"]))
@@ -142,7 +156,10 @@ def _machine_times(
 
 
 def _from_states(name: str, domain: Domain, attributed_ns: int) -> MachineTime:
-    times = domain.ns_by_state
+    times, own = domain.ns_by_state, {"cpu_ns": domain.cpu_ns}
+    own["unattributed_ns"] = domain.cpu_ns - attributed_ns
+    if domain.domain is None:
+        return MachineTime(name, domain.host.dur, "thread_states", name, None, None, **own)
     return MachineTime(
         name,
         domain.host.dur,
@@ -150,8 +167,7 @@ def _from_states(name: str, domain: Domain, attributed_ns: int) -> MachineTime:
         domain.host.name,
         domain.domain,
         len(domain.vcpus),
-        cpu_ns=times["running"],
-        unattributed_ns=times["running"] - attributed_ns,
+        **own,
         steal_ns=times["runnable"],
         idle_ns=times["blocked"],
         lost_ns=times["lost"],

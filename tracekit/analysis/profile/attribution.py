@@ -35,6 +35,8 @@ class SampledEvent:
     is_exhaustive: bool = False
     # Its samples can be charged to one vCPU each.
     has_cpus: bool = False
+    # Those of its samples that interrupt a guest are no part of the machine's time.
+    omits_guests: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,17 @@ def plan_attribution(
     planned = {(each.source, each.event): each for each in events}
     clocks = tables.rows("clocks")
     errors, tick_ns = RelativeErrors(clocks), {row["source"]: row["ns_per_tick"] for row in clocks}
+    hosts = {domain.host.name for domain in domains.values()}
     aligned, run_times = {}, []
     for machine, timing in _time_events_by_machine(events, log).items():
         if (domain := domains.get(machine)) is None:
-            timing = _without_states(machine, timing, bool(domains), log)
+            others_have_states = bool(domains) and machine not in hosts
+            timing = _without_states(machine, timing, others_have_states, log)
+        elif domain.domain is None:
+            timing = [
+                replace(e, ns_per_period=1.0, is_exhaustive=True, has_cpus=False) for e in timing
+            ]
+            run_times.append(RunTime(machine, None, domain.cpu_ns))
         else:
             timing = _with_worth(timing, tick_ns[min(domain.host.sources)])
             if _is_aligned(timing, domain, errors):
@@ -145,6 +154,7 @@ def _with_worth(timing: Sequence[SampledEvent], ns_per_cycle: float) -> list[Sam
             ns_per_period=1.0 if each.kind == "clock" else ns_per_cycle,
             is_exhaustive=is_exhaustive,
             has_cpus=has_cpus,
+            omits_guests=True,
         )
         for each in timing
     ]

@@ -19,6 +19,9 @@ VCPU = ("machine", "domain", "vcpu")
 # A domain that has no name is `d2` on screens, as in `latency`. Files and rows keep `dom2`.
 SHOWN_PREFIX, SAVED_PREFIX = "d", "dom"
 
+# In `ns_by_state`: the time that a KVM host ran threads other than vCPUs for a machine.
+THREADS = "threads"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -34,10 +37,16 @@ class Host:
 
 @dataclass(frozen=True)
 class Domain:
+    """A machine whose time is measured. A KVM host's own threads make one with no `domain`."""
+
     host: Host
-    domain: int
+    domain: int | None
     vcpus: set[int] = field(default_factory=set)
     ns_by_state: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def cpu_ns(self) -> int:
+        return sum(self.ns_by_state[state] for state in ("running", "polling", THREADS))
 
 
 def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
@@ -52,7 +61,30 @@ def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
             domain = domains.setdefault(name, Domain(hosts[host], number))
             domain.vcpus.add(vcpu)
             domain.ns_by_state[state] += total["dur"]
+    for name, host in hosts.items():
+        if topology.hypervisor_of_host[name] == "kvm":
+            _add_threads(tables, topology, host, domains)
     return domains
+
+
+def _add_threads(
+    tables: Tables, topology: Topology, host: Host, domains: dict[str, Domain]
+) -> None:
+    """vhost and QEMU work for their guest. The rest is the host's, unless a clock sampled that.
+
+    Samples also see the interrupts that the idle task serves, which no thread's state does.
+    """
+    guests = {each.domain: each for each in domains.values() if each.host is host}
+    clocks = {row["machine"] for row in tables.rows("_sampled_events") if row["kind"] == "clock"}
+    if guests and host.name not in clocks:
+        guests[None] = domains[host.name] = Domain(host, None)
+    for source in host.sources:
+        batches = tables.batches("thread_states", ["tid", "state", "dur"], source)
+        for (tid, state), total in tally(batches, ["tid", "state"]).items():
+            thread = topology.guest_threads.get((host.name, tid))
+            owner = guests.get(topology.machines[thread.guest].domain if thread else None)
+            if owner and state == "running" and not (thread and thread.role == "vcpu"):
+                owner.ns_by_state[THREADS] += total["dur"]
 
 
 def _hosts(tables: Tables) -> dict[str, Host]:
@@ -72,11 +104,11 @@ def _hosts(tables: Tables) -> dict[str, Host]:
 
 
 def running_within(
-    tables: Tables, spans: Mapping[tuple[str, int], Sequence[Window]]
-) -> dict[tuple[str, int], Counter[int]]:
+    tables: Tables, spans: Mapping[tuple[str, int | None], Sequence[Window]]
+) -> dict[tuple[str, int | None], Counter[int]]:
     """Given some times for each host and domain, return how long each vCPU ran in them."""
     coverages = {domain: Coverage.of(own) for domain, own in spans.items()}
-    ran: dict[tuple[str, int], Counter[int]] = {domain: Counter() for domain in spans}
+    ran: dict[tuple[str, int | None], Counter[int]] = {domain: Counter() for domain in spans}
     for batch in batches_in_state(tables, "running") if spans else ():
         starts, durations = to_numpy(batch["ts"]), to_numpy(batch["dur"], 0)
         for (host, domain, vcpu), rows in rows_by_group(batch, VCPU):

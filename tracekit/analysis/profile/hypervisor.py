@@ -41,14 +41,15 @@ def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
         own[f"{state}_ns"] += total["dur"]
         if state == "runnable":
             own["wakes"] += total["count"] * (before in _ASLEEP)
-            own["preemptions"] += total["count"] * (before == "running")
+            own["preemptions"] += total["count"] * (before in ("running", "polling"))
     latencies = _wake_latencies(tables)
     counted = [*(f"{state}_ns" for state in _STATES), "preemptions", "wakes"]
+    polling = ["polling_ns"] * any(own["polling_ns"] for own in vcpus.values())
     rows = {
-        vcpu: {name: own[name] for name in counted} | latencies.get(vcpu, {})
+        vcpu: {name: own[name] for name in counted + polling} | latencies.get(vcpu, {})
         for vcpu, own in vcpus.items()
     }
-    return _as_table(tables, prefix, rows, [], [*counted, *_PERCENTILES, "wake_max_ns"])
+    return _as_table(tables, prefix, rows, [], [*counted, *_PERCENTILES, "wake_max_ns", *polling])
 
 
 def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
@@ -88,7 +89,7 @@ def hypercall_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
 
 
 def exit_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
-    """One row for each vCPU and reason, of the exits that the trace holds the end of.
+    """One row for each vCPU and reason. On Xen, an exit counts only if the trace holds its end.
 
     `elapsed_ns` lasts until the guest is entered or only lacks a CPU, as in xenalyze. `cpu_ns` is
     the cost: the time up to the entry in which the vCPU held a CPU.
@@ -104,15 +105,16 @@ def exit_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
 def _timed_exits(tables: Tables) -> Iterator[pa.RecordBatch]:
     """Each round of exits reads the states again, and keeps only those that touch it."""
     exits = _slices(tables, "vmexit", [*VCPU, "name", "ts", "dur"])
-    ended = (batch.filter(is_valid(batch["dur"])) for batch in exits)
-    while batches := list(islice(ended, working_bytes() // _BYTES_PER_EXIT // BATCH_ROWS + 1)):
+    kvm = [host for host, kind in Topology(tables).hypervisor_of_host.items() if kind == "kvm"]
+    counted = (rows.filter(is_valid(rows["dur"]) | is_in(rows["machine"], *kvm)) for rows in exits)
+    while batches := list(islice(counted, working_bytes() // _BYTES_PER_EXIT // BATCH_ROWS + 1)):
         schedules = _schedules(tables, batches)
         for batch in batches:
             yield _timed(batch, schedules)
 
 
 def _timed(exits: pa.RecordBatch, schedules: Mapping[Key, _Schedule]) -> pa.RecordBatch:
-    starts, elapsed = to_numpy(exits["ts"]), to_numpy(exits["dur"]).copy()
+    starts, elapsed = to_numpy(exits["ts"]), to_numpy(exits["dur"], 0).copy()
     costs, has_states = np.zeros_like(elapsed), np.zeros_like(elapsed)
     for vcpu, rows in rows_by_group(exits, VCPU):
         if vcpu in schedules:

@@ -6,6 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 IDLE, APPLICATION, HYPERCALLS = "idle", "application", "hypercalls"
+# The program that runs a KVM guest.
+MONITOR = "QEMU"
 
 # The layers of samples that no rule matches, by mode.
 BY_MODE = {

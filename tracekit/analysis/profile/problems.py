@@ -9,8 +9,8 @@ NOTABLE_OVERLAP = 0.8
 NO_STATES = Problem(
     "profile_no_vcpu_states",
     "info",
-    "no xentrace covers {machine}, so its CPU time is the sum of its samples' periods; in a "
-    "virtual machine, that can include stolen time",
+    "no hypervisor's trace covers {machine}, so its CPU time is the sum of its samples' periods; "
+    "in a virtual machine, that can include stolen time",
 )
 ONLY_CYCLES = Problem(
     "profile_only_cycles",
@@ -25,13 +25,13 @@ NO_TIME_EVENT = Problem(
 UNALIGNED = Problem(
     "profile_unaligned",
     "warning",
-    "it is not aligned closely enough with the xentrace: the CPU time of {machine} is measured, "
-    "but the samples that divide it may be from other moments",
+    "it is not aligned closely enough with its host's trace: the CPU time of {machine} is "
+    "measured, but the samples that divide it may be from other moments",
 )
 PARTLY_SAMPLED = Problem(
     "profile_partly_sampled",
     "info",
-    "its {sampled:.3g} s share only {shared:.3g} s with the xentrace's {traced:.3g} s; the rest "
+    "its {sampled:.3g} s share only {shared:.3g} s with its host's {traced:.3g} s; the rest "
     "of {machine}'s CPU time is unattributed, and its other samples get none",
 )
 UNITS_UNALIGNED = Problem(

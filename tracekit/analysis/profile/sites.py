@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile import layers
 from tracekit.analysis.profile.attribution import RunTime, SampledEvent
+from tracekit.analysis.profile.guests import GuestThreads
 from tracekit.analysis.profile.stacks import FUNCTION, CallStacks, Functions, read_stacks
 from tracekit.columns.arrow import (
     Int64s,
@@ -16,11 +17,13 @@ from tracekit.columns.arrow import (
     contiguous,
     is_in,
     is_valid,
+    labels,
     null_if_negative,
     nullable,
     plain_schema,
     to_numpy,
 )
+from tracekit.columns.rows import NONE
 from tracekit.columns.spool import SpooledRows
 from tracekit.columns.strings import map_to_text
 from tracekit.model.catalog import TABLES
@@ -49,7 +52,7 @@ _EVENTS = pa.schema(
     [
         *((name, pa.string()) for name in ("source", "machine", "event", "kind", "label")),
         ("ns_per_period", FLOAT),
-        *((name, BOOL) for name in ("is_exhaustive", "has_run_time")),
+        *((name, BOOL) for name in ("is_exhaustive", "has_run_time", "omits_guests")),
     ]
 )
 _RUN_TIMES = pa.schema([("machine", pa.string()), ("cpu", INT32), ("ran_ns", INT64)])
@@ -63,10 +66,11 @@ def same(left: str, right: str, columns: Sequence[str]) -> str:
 PROCESSES = "select source, pid, max(comm) as name from _threads where tid = pid group by all"
 _SITES = f"""
 with processes as ({PROCESSES}), layered as (
-    select grouped.*, recorded.* exclude (source, event),
+    select grouped.*, recorded.* exclude (source, event, machine),
         case when is_main_thread then comm else coalesce(processes.name, comm) end as process,
         coalesce(leaf.layer, callers.layer) as innermost,
         case
+            when is_for_guest and grouped.mode = 'user' then '{layers.MONITOR}'
             when modes.layer = '{layers.APPLICATION}' then modes.layer
             when grouped.pid = 0 and coalesce(grouped.mode, 'kernel') = 'kernel'
                 and not coalesce(leaf.interrupts_idle or callers.interrupts_idle, false)
@@ -78,10 +82,9 @@ with processes as ({PROCESSES}), layered as (
             else coalesce(innermost, modes.layer)
         end as site_layer,
         coalesce(site_layer = '{layers.IDLE}' and kind != 'tracepoint', false) as is_idle,
-        -- What a domain samples of other domains is no part of its own time.
-        case when has_run_time and grouped.mode like 'guest%' then 0 else timely_period
+        case when omits_guests and grouped.mode like 'guest%' then 0 else timely_period
             end * ns_per_period as claimed_ns
-    from grouped join recorded using (source, event)
+    from grouped join recorded using (source, event, machine)
         join functions leaf using (function)
         left join callers using (stack)
         left join modes on modes.mode = grouped.mode
@@ -120,6 +123,7 @@ def find_sites(
     events: Sequence[SampledEvent],
     run_times: Sequence[RunTime],
     divided: set[str],
+    guests: GuestThreads,
     by_tid: bool,
 ) -> Sites:
     """Return the sites. Those of a machine in `divided` share no more than its `run_times`."""
@@ -127,7 +131,7 @@ def find_sites(
     stacks = read_stacks(tables, numbering)
     if not events:
         return Sites(SITES.empty_table(), layers.with_layers(numbering.table()), stacks)
-    grouped = _group_samples(tables, events, numbering, stacks.canonical(), by_tid)
+    grouped = _group_samples(tables, events, numbering, stacks.canonical(), guests, by_tid)
     functions = layers.with_layers(numbering.table())
     described = [vars(each) | {"has_run_time": each.machine in divided} for each in events]
     rows = tables.sql_batches(
@@ -176,6 +180,8 @@ def layers_of_stacks(stacks: CallStacks, functions: pa.Table) -> pa.Table:
 _COPIED = ("source", "event", "pid", "comm", "cgroup", "mode", "cpu", "tid")
 # The stack alone would not do: its leaf need not be the sampled function.
 _DERIVED = {"function": INT32, "stack": INT64, "is_main_thread": BOOL}
+# A sample that a KVM host took in a guest's thread has that guest as its `machine`.
+_DERIVED |= {"machine": TEXT, "is_for_guest": BOOL}
 _KEYS = (*_COPIED, *_DERIVED)
 # `timely_period` is that of the samples within their event's `window`.
 _SUMS = {"samples": INT64, "period": INT64, "period_variance": FLOAT, "timely_period": FLOAT}
@@ -189,6 +195,7 @@ def _group_samples(
     events: Sequence[SampledEvent],
     functions: Functions,
     canonical: Int64s,
+    guests: GuestThreads,
     by_tid: bool,
 ) -> pa.Table:
     """Merge the samples that a profile cannot tell apart, with `canonical[stack]` for each stack.
@@ -199,7 +206,7 @@ def _group_samples(
         f"try_cast(sum({name}) as {'bigint' if kind == INT64 else 'double'}) as {name}"
         for name, kind in _SUMS.items()
     )
-    batches = _grouped_batches(tables, events, functions, canonical, by_tid)
+    batches = _grouped_batches(tables, events, functions, canonical, guests, by_tid)
     query = f"select {', '.join(_KEYS)}, {sums} from parts group by all"
     return _compact(tables.sql_batches(query, parts=SpooledRows(_GROUPS, batches)))
 
@@ -215,9 +222,11 @@ def _grouped_batches(
     events: Sequence[SampledEvent],
     functions: Functions,
     canonical: Int64s,
+    guests: GuestThreads,
     by_tid: bool,
 ) -> Iterator[pa.RecordBatch]:
-    for source in dict.fromkeys(each.source for each in events):
+    for source, machine in {each.source: each.machine for each in reversed(events)}.items():
+        machines = [*guests.of_source[source].values(), machine]
         # The events of a source that tell time all have the same `window`.
         timed = next((e for e in events if e.source == source and e.window), None)
         columns = [*_COPIED, *FUNCTION, "stack", "period", *(["ts"] if timed else [])]
@@ -225,6 +234,9 @@ def _grouped_batches(
             # Without the table `stacks`, every id is out of range and so gets the empty stack.
             stacks = canonical[to_numpy(batch["stack"]).clip(max=len(canonical) - 1)]
             numbered = {"function": functions.number(batch), "stack": stacks}
+            threads = guests.rows(source, to_numpy(batch["tid"]))
+            numbered["machine"] = labels(threads % len(machines), machines)
+            numbered["is_for_guest"] = threads != NONE
             if not by_tid:
                 numbered["tid"] = pa.nulls(len(batch), INT32)
             rows = pa.table(_with_sums(batch, timed) | numbered)

@@ -109,6 +109,7 @@ def machines(profile: Profile, work: Work | None) -> Section:
             format_share(each.cpu_ns, profile.cpu_ns),
             bar(each.cpu_ns, profile.cpu_ns),
             per_unit(each.cpu_ns, work),
+            duration(profile.helpers_ns.get(each.machine) or None),
             duration(each.unattributed_ns if profile.events else None),
             *map(duration, (each.steal_ns, each.idle_ns, each.lost_ns or None)),
         ]
@@ -119,11 +120,12 @@ def machines(profile: Profile, work: Work | None) -> Section:
     sampled = {each.machine for each in profile.events}
     if unsampled := [each.machine for each in profile.machines if each.machine not in sampled]:
         footnotes.append(f"No perf.data divides the time of {', '.join(unsampled)}")
-    return Section(title, [*header, "unattributed", "steal", "idle", "lost"], rows, footnotes)
+    header += ["QEMU, vhost", "unattributed", "steal", "idle", "lost"]
+    return Section(title, header, rows, footnotes)
 
 
 def _host_line(profile: Profile, host: Host) -> str:
-    own = [each for each in profile.machines if each.host == host.name]
+    own = [each for each in profile.machines if host.name in (each.host, each.machine)]
     busy, capacity = sum(each.cpu_ns or 0 for each in own), host.cpus * host.dur
     rest = "idle or lost" if any(each.lost_ns for each in own) else "idle"
     share = format_share(busy, capacity) or "never"

@@ -24,8 +24,8 @@ from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
 from tracekit.analysis.profile.problems import NO_CGROUPS
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
+from tracekit.cli.screens import profile_hypervisor as hypervisor_screen
 from tracekit.cli.screens import profile_stacks as stacks_screen
-from tracekit.cli.screens import profile_xen as xen_screen
 from tracekit.cli.screens.profile import Section, Work, print_sections
 from tracekit.cli.screens.rows import print_rows
 from tracekit.columns.arrow import is_in
@@ -33,10 +33,10 @@ from tracekit.model.tables import Tables, selected_windows
 from tracekit.model.topology import Topology
 
 _SCREEN_ROWS, _ROWS_OF_EACH_STATE, _CALLER_ROWS = 15, 8, 40
-_XEN_PARTS = {
-    "vcpus": (hypervisor.vcpu_summary, xen_screen.vcpus),
-    "exits": (hypervisor.exit_summary, xen_screen.exits),
-    "hypercalls": (hypervisor.hypercall_summary, xen_screen.hypercalls),
+_HYPERVISOR_PARTS = {
+    "vcpus": (hypervisor.vcpu_summary, hypervisor_screen.vcpus),
+    "exits": (hypervisor.exit_summary, hypervisor_screen.exits),
+    "hypercalls": (hypervisor.hypercall_summary, hypervisor_screen.hypercalls),
 }
 
 
@@ -76,7 +76,7 @@ def answer(
     """Return the function that prints the answer."""
     # A xentrace without scheduler records can still hold exits and hypercalls.
     is_screen = _is_overview(question) and row_format is RowFormat.TABLE and baseline is None
-    if not (profile.has_xentrace and (is_screen or question.part in _XEN_PARTS)):
+    if not (profile.has_hypervisor and (is_screen or question.part in _HYPERVISOR_PARTS)):
         require_content(profile)
     if baseline is not None:
         return _comparison(question, profile, baseline, row_format)
@@ -106,7 +106,7 @@ def _sections(question: Question, profile: Profile, work: Work | None) -> list[S
     if question.part == "machines":
         return [screen.machines(profile, work).cut(question.top, "--top N")]
     if question.part:
-        return [_xen_section(question.part, profile, work, question.top)]
+        return [_hypervisor_section(question.part, profile, work, question.top)]
     if question.off_cpu and not (question.keys or question.by_total):
         return stacks_screen.off_cpu(profile, work, question.top or _ROWS_OF_EACH_STATE)
     top, is_overview = question.top or _SCREEN_ROWS, _is_overview(question)
@@ -118,13 +118,13 @@ def _sections(question: Question, profile: Profile, work: Work | None) -> list[S
             sections.append(screen.layers(layers, work))
         keys = question.keys or DEFAULT_KEYS[len(profile.machines) == 1 :]
         sections.append(screen.ranked(rank(profile, keys, measures, question.by_total), work, top))
-    if is_overview and profile.has_xentrace:
-        sections += [_xen_section(part, profile, work, top) for part in _XEN_PARTS]
+    if is_overview and profile.has_hypervisor:
+        sections += [_hypervisor_section(part, profile, work, top) for part in _HYPERVISOR_PARTS]
     return [section for section in sections if section.rows] or sections[:1]
 
 
-def _xen_section(part: str, profile: Profile, work: Work | None, top: int | None) -> Section:
-    summarise, lay_out = _XEN_PARTS[part]
+def _hypervisor_section(part: str, profile: Profile, work: Work | None, top: int | None) -> Section:
+    summarise, lay_out = _HYPERVISOR_PARTS[part]
     rows = summarise(profile.tables, SHOWN_PREFIX).to_pylist()
     return lay_out(rows, work).cut(top, f"--show {part}")
 
@@ -133,7 +133,7 @@ def _rows(question: Question, profile: Profile) -> pa.Table:
     if question.part == "machines":
         return pa.Table.from_pylist(list(map(asdict, profile.machines)), MACHINE_TIMES)
     if question.part:
-        return _XEN_PARTS[question.part][0](profile.tables)
+        return _HYPERVISOR_PARTS[question.part][0](profile.tables)
     return profile_rows(profile, question.keys, question.events, question.by_total)
 
 

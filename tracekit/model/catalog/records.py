@@ -64,7 +64,6 @@ SLICES = Table(
         Column("arguments", pa.string(), "What an application recorded with it, as a JSON object"),
         _OWN_TRACK,
         Column("_stack", INT64, "Slices nest only in others that have the same value here"),
-        Column("_cost_ns", INT64, "Of a KVM exit: `dur` less sleep, polling and waits for a CPU"),
         Column("_slice", INT64, "Its number in its source, in the order of the file"),
     ),
     clipped=True,

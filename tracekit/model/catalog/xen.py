@@ -88,7 +88,7 @@ VCPU_SIGNALS = Table(
 
 PHYSICAL_CPUS = Table(
     "_physical_cpus",
-    "the time from a physical CPU's first record to its last",
+    "the time from a physical CPU's first record to its last; under KVM, the whole recording",
     (
         *INTERVAL,
         Column("cpu", INT32, "The physical CPU"),

@@ -13,12 +13,12 @@ from itertools import pairwise
 from tracekit.formats.sidefiles.ps import Processes
 
 # What QEMU with `debug-threads=on`, Firecracker, crosvm and kvmtool call a vCPU's thread.
-VCPU_NAME = re.compile(r"(?:CPU (?=\d+/KVM$)|fc_vcpu |crosvm_vcpu|kvm-vcpu-)(\d{1,5})")
+_VCPU_NAME = re.compile(r"(?:CPU (?=\d+/KVM$)|fc_vcpu |crosvm_vcpu|kvm-vcpu-)(\d{1,5})")
 # Named after their owner. Before Linux 6.4 a vhost worker is a kernel thread, with its own pid.
 _VHOST_NAME = re.compile(r"vhost-(\d{1,7})$")
 _OWNED_NAME = re.compile(r"(?:vhost-|kvm-pit/)(\d{1,7})$")
 # The threads that may be a guest's. Proxmox calls QEMU `kvm`.
-CANDIDATE_NAME = re.compile(rf"qemu|kvm$|firecracker|{_OWNED_NAME.pattern}|{VCPU_NAME.pattern}")
+CANDIDATE_NAME = re.compile(rf"qemu|kvm$|firecracker|{_OWNED_NAME.pattern}|{_VCPU_NAME.pattern}")
 
 # A guest's cgroup under libvirt with systemd, libvirt without, and any other manager of machines.
 _CGROUP_NAMES = (
@@ -59,6 +59,11 @@ class Census:
     # By thread and device: the packets that it received, and those with which it began a run.
     receipts: Counter[tuple[int, str]] = field(default_factory=Counter)
     first_receipts: Counter[tuple[int, str]] = field(default_factory=Counter)
+
+    def see_name(self, tid: int, name: str) -> None:
+        self.names[tid] = name
+        if (found := _VCPU_NAME.match(name)) and self.vcpus.get(tid, -1) < 0:
+            self.vcpus[tid] = int(found[1])
 
     def guests(self, listed: Processes) -> list[Guest]:
         owners = listed.pid_of_thread | self.pids

@@ -12,16 +12,16 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, null_if_negative, nullable, to_numpy
 from tracekit.columns.groups import distinct, distinct_by_hash, rows_by_key
-from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, join, take
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Fields, changes, join, take
 from tracekit.columns.spool import Kept, Spool
 from tracekit.columns.strings import Names, name_values
 from tracekit.formats.linux.event_formats import value_names
 from tracekit.formats.linux.hits import Hits
 from tracekit.formats.linux.interpreters.kvm import vcpus
-from tracekit.formats.linux.interpreters.kvm.guests import CANDIDATE_NAME, VCPU_NAME, Census, Guest
+from tracekit.formats.linux.interpreters.kvm.guests import CANDIDATE_NAME, Census, Guest
 from tracekit.formats.linux.interpreters.kvm.vcpus import Edge
-from tracekit.formats.linux.interpreters.thread_states import SWITCH, ThreadStates
-from tracekit.formats.linux.recording import Interpreter, Recording
+from tracekit.formats.linux.interpreters.thread_states import SWITCH, SWITCH_RECORDS, ThreadStates
+from tracekit.formats.linux.recording import MAX_CPUS, Interpreter, Recording
 from tracekit.formats.sidefiles import ps
 
 _EXIT, _ENTRY, _WAKEUP = "kvm:kvm_exit", "kvm:kvm_entry", "kvm:kvm_vcpu_wakeup"
@@ -59,6 +59,9 @@ class Guests(Interpreter):
         super().__init__(recording)
         if _EXIT in recording.recorded and _ENTRY in recording.recorded:
             self.drawn = (_EXIT, _ENTRY)
+        self._has_switches = SWITCH in recording.recorded or SWITCH_RECORDS in recording.recorded
+        self._cpus: set[int] = set()
+        self._first_time = NEVER
         self._census, self._reasons = Census(), Names()
         self._states = _ByThread("time", "end", "state", "cpu")
         self._edges = _ByThread("time", "edge", "reason", "cpu")
@@ -77,19 +80,27 @@ class Guests(Interpreter):
             from_host = ~np.isin(signals["tid"], list(self._census.vcpus))
             self.recording.sink.emit("_vcpu_signals", take(signals, from_host))
         self._add_states()
-        if self._census.vcpus and _RECEIVE in window:
+        if not self._census.vcpus:
+            return
+        for hits in filter(len, window.values()):
+            self._first_time = min(self._first_time, int(hits.rows["time"][0]))
+            self._cpus.update(hits.rows["cpu"][distinct(hits.rows["cpu"])[1]].tolist())
+        if _RECEIVE in window:
             self._count_receipts(window[_RECEIVE], window.get(SWITCH))
 
     def finish(self, last_time: int) -> None:
         self._add_states()
-        if not self._census.vcpus:
-            return
         census, recording = self._census, self.recording
         for tid, (pid, name) in recording.threads.known().items():
             if pid > 0:
                 census.pids[tid] = pid
-            if name:
-                census.names.setdefault(tid, name)
+            if name and tid not in census.names:
+                census.see_name(tid, name)
+        if not census.vcpus:
+            return
+        if cpus := sorted(cpu for cpu in self._cpus if 0 <= cpu < MAX_CPUS):
+            span = {"raw_ts": max(self._first_time, 0), "_raw_end": last_time}
+            recording.sink.emit("_physical_cpus", {"cpu": np.array(cpus), **span})
         tids = np.array(list(census.vcpus))
         if cgroups := recording.cgroups.at(tids, np.full(len(tids), last_time)):
             paths = zip(census.vcpus, cgroups.to_pylist(), strict=True)
@@ -121,9 +132,7 @@ class Guests(Interpreter):
         for rows in self.recording.ended_states:
             named = take(rows, is_candidate[rows["name"]])
             for tid, name in _counts(named["tid"], named["name"]):
-                census.names[tid] = names[name]
-                if (found := VCPU_NAME.match(names[name])) and census.vcpus.get(tid, NONE) == NONE:
-                    census.vcpus[tid] = int(found[1])
+                census.see_name(tid, names[name])
             known = list(census.vcpus)
             self._states.add(take(rows, np.isin(rows["tid"], known) & (rows["time"] >= 0)))
             woken = take(rows, (rows["waker_context"] <= 0) & (rows["waker_tid"] != rows["tid"]))
@@ -162,7 +171,10 @@ class Guests(Interpreter):
     def _emit_vcpu(self, tid: int, pid: int, number: int) -> None:
         sink, whose = self.recording.sink, {"domain": pid, "vcpu": number}
         edges, interrupts = self._edges.pop(tid), self._interrupts.pop(tid)
-        states = vcpus.vcpu_states(self._states.pop(tid), *vcpus.halts(edges, self._reasons))
+        threads = self._states.pop(tid)
+        if self._has_switches:
+            threads = vcpus.with_first_run(threads, edges)
+        states = vcpus.vcpu_states(threads, *vcpus.halts(edges, self._reasons))
         if len(states["time"]):
             sink.emit("vcpu_states", {**vcpus.state_columns(states), **whose})
         if (edges["edge"] == Edge.EXIT).any():

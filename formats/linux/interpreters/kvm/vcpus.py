@@ -4,9 +4,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative
+from tracekit.columns.arrow import Int64s, labels, null_if_negative
 from tracekit.columns.intervals import Coverage, Timeline
-from tracekit.columns.rows import NONE, Fields, take
+from tracekit.columns.rows import NONE, Fields, join, take
 from tracekit.columns.strings import Names
 from tracekit.formats.linux.interpreters.thread_states import State
 from tracekit.model.reading import Columns
@@ -33,6 +33,17 @@ def halts(edges: Fields, reasons: Names) -> tuple[Int64s, Int64s]:
     end = Edge.WAKEUP if (edges["edge"] == Edge.WAKEUP).any() else Edge.ENTRY
     rows = rows[edges["edge"][rows + 1] == end]
     return edges["time"][rows], edges["time"][rows + 1]
+
+
+def with_first_run(threads: Fields, edges: Fields) -> Fields:
+    """A thread has no state until it first switches, which on a CPU of its own may be never."""
+    if not len(times := edges["time"]):
+        return threads
+    end = threads["time"].min() if len(threads["time"]) else times[-1]
+    if end <= times[0]:
+        return threads
+    run = {"time": times[0], "end": end, "state": State.RUNNING, "cpu": edges["cpu"][0]}
+    return join([{name: np.array([value]) for name, value in run.items()}, threads])
 
 
 def vcpu_states(threads: Fields, halt_starts: Int64s, halt_ends: Int64s) -> Fields:
@@ -66,24 +77,17 @@ def state_columns(states: Fields) -> Columns:
 
 
 def exit_columns(edges: Fields, states: Fields, reasons: Names) -> Columns:
-    """An exit lasts to the next entry. Its cost leaves out sleep, polling and waits for a CPU."""
+    """An exit lasts to the next entry. Its end is unknown if records were lost meanwhile."""
     edges = take(edges, edges["edge"] != Edge.WAKEUP)
     rows = np.flatnonzero(edges["edge"] == Edge.EXIT)
     starts = edges["time"][rows]
     ends = np.append(np.where(edges["edge"] == Edge.ENTRY, edges["time"], NONE), NONE)[rows + 1]
-
-    def time_in(chosen: Array) -> Int64s:
-        coverage = Coverage(states["time"][chosen], states["end"][chosen])
-        return coverage.within(starts, np.maximum(ends, starts))
-
-    ends[time_in(states["state"] == _LOST) > 0] = NONE
-    costs = ends - starts - time_in(states["state"] != _RUNNING)
-    is_known = (ends != NONE) & (len(states["time"]) > 0)
+    lost = take(states, states["state"] == _LOST)
+    ends[Coverage(lost["time"], lost["end"]).within(starts, np.maximum(ends, starts)) > 0] = NONE
     return {
         "raw_ts": starts,
         "_raw_end": null_if_negative(ends),
         "category": "vmexit",
         "name": reasons.column(edges["reason"][rows]),
         "cpu": null_if_negative(edges["cpu"][rows]),
-        "_cost_ns": null_if_negative(np.where(is_known, costs, NONE)),
     }

@@ -46,6 +46,8 @@ def claim(parts: Parts, context: Context) -> Claim:
     vcpu, queues, holders = vcpus[parts.vcpu], queues[runs], holders[runs]
     throttle, is_queued = throttled.at(keys[parts.vcpu], parts.start), vcpu.state == State.RUNNABLE
     is_idle = (holders == NONE) & scheduling.was_traced(contested(), parts.start, parts.end)
+    # A KVM host's recording may leave out the thread that held the CPU.
+    is_idle &= ~topology.is_on_kvm[vcpu.machine]
     kind = first_true(
         KIND["vcpu_offline"],
         (throttle != NONE, KIND["throttled"]),

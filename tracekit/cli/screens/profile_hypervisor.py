@@ -1,4 +1,4 @@
-"""The tables of `tracekit profile` that come from a xentrace alone."""
+"""The tables of `tracekit profile` that come from a hypervisor's trace alone."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ _WAKES = ("p50", "p90", "p99", "max")
 
 def vcpus(rows: Rows, work: Work | None) -> Section:
     header = ["machine", "vCPU", "running", per_unit_heading(work), "runnable", "blocked"]
-    header += ["offline", "lost", "preempted", "woken", "wake p50", *_WAKES[1:]]
+    header += ["polling", "offline", "lost", "preempted", "woken", "wake p50", *_WAKES[1:]]
     cells = [
         [
             row["machine"],
@@ -22,7 +22,7 @@ def vcpus(rows: Rows, work: Work | None) -> Section:
             duration(row["running_ns"]),
             per_unit(row["running_ns"], work),
             *(duration(row[f"{state}_ns"]) for state in ("runnable", "blocked")),
-            *(duration(row[f"{state}_ns"] or None) for state in ("offline", "lost")),
+            *(duration(row.get(f"{state}_ns") or None) for state in ("polling", "offline", "lost")),
             *(format_count(row[name]) for name in ("preemptions", "wakes")),
             *(duration(row[f"wake_{name}_ns"]) for name in _WAKES),
         ]
