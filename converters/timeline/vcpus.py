@@ -1,7 +1,8 @@
-"""Each vCPU's states, and which vCPU ran on each physical CPU."""
+"""Each vCPU's states, and which vCPU or host thread ran on each physical CPU."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -14,6 +15,8 @@ from tracekit.converters.timeline.tracks import Section
 # Room for the tracks that go under each vCPU's states.
 PLACES_PER_VCPU = 8
 _COLUMNS = ("dur", "domain", "vcpu", "cpu", "state")
+_THREAD_COLUMNS = ("dur", "tid", "comm", "cpu", "state")
+_ROLES = {"vhost": "vhost", "main": "QEMU", "other": "QEMU"}
 _COLOURS = {
     "running": Colour.GREEN,
     "polling": Colour.LILAC,
@@ -34,14 +37,22 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         yield from _shapes(canvas, source, rows)
     for source, rows in edges:
         yield from _edge_shapes(canvas, source, filtered(rows, _reach_the_end(rows)))
+    for source, hypervisor in canvas.topology.hypervisor_of_source.items():
+        if hypervisor == "kvm" and canvas.tables.has_rows("vcpu_states", source):
+            for rows in canvas.batches("thread_states", _THREAD_COLUMNS, source):
+                if len(running := _running(rows)):
+                    yield _thread_runs(canvas, source, running)
 
 
 def _shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[Slices]:
     if len(rows):
         yield _states(canvas, canvas.machine_of[source], rows)
-    running = filtered(rows, is_in(rows["state"], "running") & is_valid(rows["cpu"]))
-    if len(running):
+    if canvas.is_hypervisor(source) and len(running := _running(rows)):
         yield _runs(canvas, source, running)
+
+
+def _running(rows: pa.RecordBatch) -> pa.RecordBatch:
+    return filtered(rows, is_in(rows["state"], "running") & is_valid(rows["cpu"]))
 
 
 def _edge_shapes(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Iterator[Slices]:
@@ -84,15 +95,41 @@ def _runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
     def name(domain: int, vcpu: int) -> str:
         return f"{canvas.topology.guest(host, domain).name} v{vcpu}"
 
-    def colour(domain: int) -> int:
-        """Count the host's domains from 0, however sparse their ids are."""
-        return sum((guest.domain or 0) < domain for guest in canvas.topology.guests(host))
-
     return Slices(
         "vcpu_run",
         map_to_ids(lambda cpu: _cpu_track(canvas, source, cpu), rows["cpu"]),
         to_numpy(rows["ts"]),
         to_numpy(rows["dur"]),
         map_to_text(name, rows["domain"], rows["vcpu"]),
-        colour=map_to_ids(colour, rows["domain"]) % NEUTRAL_COLOURS,
+        colour=map_to_ids(partial(_colour, canvas, host), rows["domain"]),
     )
+
+
+def _thread_runs(canvas: Canvas, source: str, rows: pa.RecordBatch) -> Slices:
+    """Every KVM guest's vCPU 0 is called `CPU 0/KVM`, so name its threads after the guest."""
+    host, topology = canvas.machine_of[source], canvas.topology
+
+    def name(tid: int, comm: str | None) -> str:
+        if (thread := topology.guest_threads.get((host, tid))) is None:
+            return comm or "unknown"
+        return f"{topology.names[thread.guest]} {_ROLES.get(thread.role, f'v{thread.vcpu}')}"
+
+    def colour(tid: int) -> int:
+        thread = topology.guest_threads.get((host, tid))
+        return _colour(canvas, host, topology.domain[thread.guest]) if thread else Colour.MIST
+
+    return Slices(
+        "host_run",
+        map_to_ids(lambda cpu: _cpu_track(canvas, source, cpu), rows["cpu"]),
+        to_numpy(rows["ts"]),
+        to_numpy(rows["dur"]),
+        map_to_text(name, rows["tid"], rows["comm"]),
+        {"tid": rows["tid"]},
+        colour=map_to_ids(colour, rows["tid"]),
+    )
+
+
+def _colour(canvas: Canvas, host: str, domain: int) -> int:
+    """Count the host's domains from 0, however sparse their ids are."""
+    earlier = sum((guest.domain or 0) < domain for guest in canvas.topology.guests(host))
+    return earlier % NEUTRAL_COLOURS

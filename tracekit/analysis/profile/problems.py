@@ -9,8 +9,8 @@ NOTABLE_OVERLAP = 0.8
 NO_STATES = Problem(
     "profile_no_vcpu_states",
     "info",
-    "no hypervisor's trace covers {machine}, so its CPU time is the sum of its samples' periods; "
-    "in a virtual machine, that can include stolen time",
+    "no xentrace covers {machine}, nor a KVM host's capture, so its CPU time is the sum of its "
+    "samples' periods; in a virtual machine, that can include stolen time",
 )
 ONLY_CYCLES = Problem(
     "profile_only_cycles",
