@@ -217,9 +217,9 @@ def test_constructed_slices_of_many_neighbours_add_up(answered, fires):
     stage.request_to_web(-10, answered)
     assert stage.findings().keys() == ({"slice_wait"} if fires else set())
     if fires:
-        _, _, share, why = summarise_latency(stage.derive()).diagnosis
-        assert "web's vCPU waited for pCPU 1, held by hog and 7 others" in share
-        assert why.endswith("waited out the 10 ms slices of hog and 7 others.")
+        (verdict,) = summarise_latency(stage.derive()).verdicts
+        assert "web's vCPU waited for pCPU 1, held by hog and 7 others" in verdict.headline
+        assert verdict.details.endswith("waited out the 10 ms slices of hog and 7 others.")
 
 
 @pytest.mark.parametrize(("busy_until", "fires"), [(2000, True), (6000, False)])

@@ -15,8 +15,8 @@ from tests.support.environment import SAMPLES, shared
 from tests.support.pcaps import Flow, Wire, numbered
 from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.distribution import Distribution, Percentiles, histogram
-from tracekit.analysis.latency.sentences import gap_sentence
 from tracekit.analysis.latency.summary import summarise_latency
+from tracekit.analysis.latency.wording import to_settle
 from tracekit.cli.app import app
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.catalog.waits import KINDS
@@ -38,9 +38,11 @@ def prose(screen):
 def test_the_sample_gets_its_cause_first_on_one_screen(store):
     result = run_tracekit("latency", SAMPLES)
     lines = result.stdout.splitlines()
-    assert lines[0] == "201 UDP exchanges 192.0.2.2 → web:9000 in 1.98 s, all answered"
-    assert lines[2].startswith("33 (16%) took over 5 ms. For 99% of that time web's vCPU waited")
-    assert lines[3].startswith("Why: web was preempted, not asleep")
+    assert lines[0] == (
+        "33 of 201 UDP requests to web:9000 were slow: web's vCPU waited for pCPU 1, held by hog."
+    )
+    assert "web was preempted, not asleep" in prose(" ".join(lines[1:4]))
+    assert "201 UDP requests, 192.0.2.2 → web:9000 (192.0.2.10), in 1.98 s" in lines
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 100
     assert result.stderr == ""
@@ -49,19 +51,20 @@ def test_the_sample_gets_its_cause_first_on_one_screen(store):
 
 def test_the_diagnosis_of_the_contended_set():
     summary = summarise_latency(loaded("contended-credit").tables)
-    assert summary.diagnosis == [
-        "505 UDP exchanges 192.0.2.2 → web:9000 in 5.00 s, all answered",
-        "Round trip at veth-client: p50 0.29  p90 27.1  p99 30.2  max 31.4 ms",
-        "84 (17%) took over 5 ms. For 99% of that time web's vCPU waited for pCPU 1, held by hog.",
-        "Why: web was preempted, not asleep, so packets brought no wake-up and waited out hog's "
-        "30 ms slice.",
-    ]
+    (verdict,) = summary.verdicts
+    assert verdict.headline == (
+        "84 of 505 UDP requests to web:9000 were slow: web's vCPU waited for pCPU 1, held by hog."
+    )
+    assert verdict.details.startswith("They took over 5 ms and up to 31.4 ms, against the usual")
+    assert verdict.details.endswith("brought no wake-up and waited out hog's 30 ms slice.")
+    assert (verdict.cause, verdict.culprit) == ("cpu_contention", "hog")
+    assert verdict.share > 0.99
     times = np.concatenate([batch["dur"].to_numpy() for batch in summary.round_trips])
     assert sum(step.total for step in summary.steps) == times.sum()
     assert sum(step.slow_mean for step in summary.steps) == pytest.approx(
         times[times > 5 * MS].mean()
     )
-    assert sum(cause.total for cause in summary.causes) == times[times > 5 * MS].sum()
+    assert sum(cause.total for cause in verdict.waits) == times[times > 5 * MS].sum()
     assert max(summary.steps, key=lambda step: step.total).name == "vif1.0 → web/eth0"
     assert [each.dur for each in summary.slowest] == sorted(times, reverse=True)[:3]
     assert all(sum(part.total for part in each.parts) == each.dur for each in summary.slowest)
@@ -69,7 +72,7 @@ def test_the_diagnosis_of_the_contended_set():
 
 def test_the_quiet_set_blames_nobody():
     summary = summarise_latency(loaded("quiet").tables)
-    assert not re.search("hog|Why", " ".join(summary.diagnosis))
+    assert [(each.cause, each.advice) for each in summary.verdicts] == [("healthy", None)]
     assert summary.findings == []
     main = summary.slowest[0].parts[0]
     assert (main.kind, main.reason) == ("unexplained", "vcpu_running")
@@ -115,7 +118,7 @@ def test_rows_add_up_in_both_formats(store):
 
 def test_where_narrows_the_diagnosis_and_its_findings(store):
     screen = latency(store, "--where", "dur < 5e6 -- the quick ones")
-    assert screen.startswith("168 UDP exchanges")
+    assert screen.startswith("Nothing is worth acting on in the 168 UDP requests")
     assert "hog" not in screen
     assert latency(store, "--where", "dst_port = 1").startswith("No exchange meets the condition")
     with pytest.raises(TracekitError, match="dst_port"):
@@ -125,9 +128,7 @@ def test_where_narrows_the_diagnosis_and_its_findings(store):
 def test_the_story_of_one_exchange(store):
     slowest = max(json.loads(latency(store, "--format", "json")), key=lambda row: row["dur"])
     story = latency(store, "--exchange", slowest["exchange"])
-    assert re.search(
-        r"\d\d\.\d{3} .*web's vCPU waited for pCPU 1, held by hog \(preempted\)", story
-    )
+    assert re.search(r"\d\d\.\d\d .*web's vCPU waited for pCPU 1, held by hog \(preempted\)", story)
     assert re.search(r"The request is frame \d+ in dom0/veth-client", story)
     waits = json.loads(latency(store, "--exchange", slowest["exchange"], "--format", "json"))
     assert sum(row["dur"] for row in waits) == slowest["dur"]
@@ -145,13 +146,14 @@ def test_slowest_keeps_whole_exchanges_and_lists_that_many(store):
     assert len(rows) < 20
     screen = latency(store, "--slowest", 5)
     assert screen.count("web behind hog") == 5
-    assert "Why: web was preempted" in screen
+    assert "web was preempted" in prose(screen)
 
 
 def test_one_capture_point_says_what_to_record_next():
     screen = prose(latency(SAMPLES / "dom0/veth-client.pcap.zst"))
-    assert "33 (16%) took over 5 ms. To see who held the CPU, record" in screen
-    assert "With one capture point" in screen
+    assert screen.startswith("33 of 201 UDP requests to 192.0.2.10:9000 were slow: the server, or")
+    assert "a recording of its machine's scheduling" in screen
+    assert "veth-client:" not in screen
 
 
 def test_no_traffic():
@@ -168,9 +170,9 @@ def test_without_correlation_there_is_nothing_to_explain(flags):
 def test_other_services_are_listed_with_the_way_to_choose_one():
     pcap = shared("captures/tcp-http/captures/dom0/veth-client.pcap")
     screen = latency(pcap)
-    assert screen.startswith("183 TCP exchanges")
+    assert re.match(r"\d+ of 183 HTTP requests", screen)
     condition = re.search(r'--where "(.*)"', screen)[1]
-    assert latency(pcap, "--where", condition).startswith("15 ICMP exchanges")
+    assert "15 pings to" in latency(pcap, "--where", condition).splitlines()[0]
 
 
 def constructed(folder, answers):
@@ -188,8 +190,8 @@ def constructed(folder, answers):
 
 def test_unanswered_requests_are_counted_and_explained(tmp_path):
     screen = latency(constructed(tmp_path, answers=True))
-    assert screen.splitlines()[0].endswith("2 unanswered")
-    assert "Unanswered: Packets were dropped between near and far." in screen
+    assert prose(screen).startswith("2 of 20 UDP requests to")
+    assert "never answered, as packets were dropped between near and far." in prose(screen)
     assert "not answered. The request was dropped after near" in latency(tmp_path, "--exchange", 6)
 
 
@@ -200,7 +202,7 @@ def test_traffic_in_one_direction_still_gets_its_steps(tmp_path):
 
 
 def test_larger_buffers_are_advised_only_after_a_loss():
-    causes, stage = [Cause("unexplained", "web", None, None, "lost", (), MS)], Stage()
-    assert "perf record -a" in gap_sentence(causes, stage.derive())
+    wait, stage = Cause("unexplained", "web", None, None, "lost", (), MS), Stage()
+    assert "perf record -a" in to_settle(wait, stage.derive())
     stage.add("losses", XENTRACE, 1000, 8000, cpu=1)
-    assert "larger buffers" in gap_sentence(causes, stage.derive())
+    assert "larger buffers" in to_settle(wait, stage.derive())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.analysis.latency import VERDICTS
 from tracekit.columns.spool import Spool
 from tracekit.correlate.clocks.solve import solve_clocks
 from tracekit.correlate.derivations import derivations
@@ -106,7 +107,9 @@ def _load_store(store: Path, checked: dict[str, Any]) -> LoadedTrace:
         log.report(problem, row["count"], row["source"], message=row["message"])
     options = combine(checked)
     sources = [row["source"] for row in stored.rows("sources")]
-    tables = DerivedTables(stored, (), log, Spool())
+    # A store of format 1.0 has no verdicts, but most of what they are made from.
+    missing = [] if stored.has_rows("verdicts") else [VERDICTS]
+    tables = DerivedTables(stored, missing, log, Spool())
     recorded = stored.manifest.options | _set_fields(options)
     return _selected(tables, select(tables, sources, options), log, recorded, [store])
 
@@ -135,7 +138,9 @@ def _load_captures(
     decoded = decode(streams, options, kept_events, log, progress)
     progress.begin("Aligning clocks")
     files = _placed(decoded, for_streams(options, streams), log)
-    derived = DerivedTables(as_streams(files), derivations(options), log, decoded.spool)
+    derived = DerivedTables(
+        as_streams(files), [*derivations(options), VERDICTS], log, decoded.spool
+    )
     tables = as_files(derived, files)
     paths = [*map(Path, inputs), *(path for found in contents for path in found.paths)]
     trace = _selected(tables, select(tables, sources, options), log, _set_fields(options), paths)

@@ -1,5 +1,15 @@
-"""Where exchanges spent their time, and why.
+"""Why requests were slow: a verdict for each service, and the story of one exchange.
 
-`summary.summarise_latency` gives the whole answer, `story.tell_exchange` that of one exchange, and
-`breakdown.exchange_rows` a row for each. All return plain data; text in it comes from captures.
+`summary.explain` runs the steps: `evidence` gathers, `verdicts` judges and `wording` tells.
 """
+
+from tracekit.model.tables import Derivation, DerivedSink, Tables
+
+
+def _derive(tables: Tables, sink: DerivedSink) -> None:
+    from tracekit.analysis.latency.summary import derive_verdicts
+
+    derive_verdicts(tables, sink)
+
+
+VERDICTS = Derivation(("verdicts",), ("exchanges", "connections"), _derive)

@@ -13,8 +13,8 @@ from tracekit.columns.groups import distinct_values
 from tracekit.model.catalog.waits import KINDS
 from tracekit.text import and_others
 
-_LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
-WAIT_COLUMNS = (*_LABELS, "dur")
+WAIT_LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
+WAIT_COLUMNS = (*WAIT_LABELS, "dur")
 _Identity = tuple[str, str | None, str | None, str | None]
 
 _NEARLY_ALL = 0.9
@@ -31,18 +31,34 @@ class Cause:
     reason: str | None
     cpus: tuple[int, ...]
     total: int
+    # How many more holders there were.
+    others: int = 0
+
+    @property
+    def cause(self) -> str:
+        """Its `cause` in `verdicts`."""
+        return KINDS[self.kind].cause
 
     @property
     def is_contention(self) -> bool:
-        return KINDS[self.kind].cause == "cpu_contention" and self.holder is not None
+        return self.cause == "cpu_contention" and self.holder is not None
+
+    @property
+    def culprit(self) -> str | None:
+        return KINDS[self.kind].culprits.get(self.reason or "", self.holder)
+
+    @property
+    def who(self) -> str:
+        if KINDS[self.kind].is_of_vcpu:
+            return f"{self.machine}'s vCPU"
+        return f"{self.thread or 'a thread'} in {self.machine}"
 
     @property
     def clause(self) -> str:
         """Such as "web's vCPU waited for pCPU 1, held by hog"."""
         kind, cpu = KINDS[self.kind], self.cpus[0] if len(self.cpus) == 1 else None
-        thread = f"{self.thread or 'a thread'} in {self.machine}"
-        who = f"{self.machine}'s vCPU" if kind.is_of_vcpu else thread
-        return kind.fill(kind.phrases.get(self.reason or "", kind.phrase), who, self.holder, cpu)
+        holders = self.holder and and_others(self.holder, self.others)
+        return kind.fill(kind.phrases.get(self.reason or "", kind.phrase), self.who, holders, cpu)
 
     @property
     def label(self) -> str:
@@ -51,28 +67,49 @@ class Cause:
         return kind.fill(kind.brief, f"{self.thread or self.machine}", self.holder)
 
 
+class CauseTotals:
+    """Adds up waits, given their `WAIT_LABELS`."""
+
+    def __init__(self) -> None:
+        self._totals: Counter[tuple[Any, ...]] = Counter()
+
+    def __add__(self, other: "CauseTotals") -> "CauseTotals":
+        both = CauseTotals()
+        both._totals = self._totals + other._totals
+        return both
+
+    def add(self, labels: Sequence[Any], total: int) -> None:
+        self._totals[tuple(labels)] += total
+
+    def largest_first(self) -> list[Cause]:
+        reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
+        cpus: dict[_Identity, set[int]] = defaultdict(set)
+        for (*who, reason, cpu), total in self._totals.items():
+            reasons[_identity(*who)][reason] += total
+            cpus[_identity(*who)] |= {cpu} - {None}
+        causes = [
+            Cause(*key, times.most_common(1)[0][0], tuple(sorted(cpus[key])), times.total())
+            for key, times in reasons.items()
+        ]
+        return sorted(causes, key=lambda cause: -cause.total)
+
+
 def cause_of(wait: Mapping[str, Any]) -> Cause:
     """Describe one row of `waits`."""
-    kind, machine, thread, holder, reason, cpu = (wait[name] for name in _LABELS)
+    kind, machine, thread, holder, reason, cpu = (wait[name] for name in WAIT_LABELS)
     cpus = () if cpu is None else (cpu,)
     return Cause(*_identity(kind, machine, thread, holder), reason, cpus, wait["dur"])
 
 
 def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
     """Add up rows of `waits`, and put the largest total first."""
-    reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
-    cpus: dict[_Identity, set[int]] = defaultdict(set)
+    found = CauseTotals()
     for batch in waits:
-        groups, values = distinct_values(batch, _LABELS)
+        groups, values = distinct_values(batch, WAIT_LABELS)
         totals = np.bincount(groups, to_numpy(batch["dur"])).tolist()
-        for (*who, reason, cpu), total in zip(values, totals, strict=True):
-            reasons[_identity(*who)][reason] += int(total)
-            cpus[_identity(*who)] |= {cpu} - {None}
-    causes = [
-        Cause(*key, times.most_common(1)[0][0], tuple(sorted(cpus[key])), times.total())
-        for key, times in reasons.items()
-    ]
-    return sorted(causes, key=lambda cause: -cause.total)
+        for labels, total in zip(values, totals, strict=True):
+            found.add(labels, int(total))
+    return found.largest_first()
 
 
 def with_holders_joined(causes: Sequence[Cause]) -> list[Cause]:
@@ -90,7 +127,7 @@ def _joined(causes: Sequence[Cause]) -> Cause:
     if main.holder is None or main.total >= _NEARLY_ALL * total:
         return main
     cpus = tuple(sorted({cpu for cause in causes for cpu in cause.cpus}))
-    return replace(main, holder=and_others(main.holder, len(causes) - 1), cpus=cpus, total=total)
+    return replace(main, others=len(causes) - 1, cpus=cpus, total=total)
 
 
 def _identity(kind: str, machine: str | None, thread: str | None, holder: str | None) -> _Identity:

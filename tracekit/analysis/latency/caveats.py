@@ -1,22 +1,38 @@
-"""What limits the trust in a diagnosis: clock errors, lost records, a narrow view."""
+"""What limits the trust in a diagnosis: what was left out, clock errors, lost records."""
 
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from tracekit.analysis.latency.steps import Step
-from tracekit.columns.arrow import to_numpy
+from tracekit.columns.arrow import filtered, is_in, to_numpy
+from tracekit.columns.groups import IdSet
 from tracekit.model.tables import Tables
 from tracekit.text import counted, format_latency
 
 
 def caveats(tables: Tables, steps: Sequence[Step]) -> list[str]:
-    return [*_view(tables), *_clocks(tables, steps), _losses(tables)]
+    return [*left_out(tables), *_clocks(tables, steps), _losses(tables)]
 
 
-def _view(tables: Tables) -> list[str]:
-    if len(tables.rows("points")) != 1:
-        return []
-    return ["With one capture point, the network and the server cannot be told apart."]
+def left_out(tables: Tables) -> list[str]:
+    """Count the traffic that is in no exchange, and say why."""
+    used = IdSet(to_numpy(batch[0]) for batch in tables.batches("exchanges", ["connection"]))
+    counts: Counter[str] = Counter()
+    columns = ["connection", "protocol", "application", "client_bytes", "server_bytes"]
+    is_lone = len({row["point"] for row in tables.rows("points") if row["_captured"]}) <= 1
+    for batch in tables.batches("connections", columns) if is_lone else ():
+        rows = filtered(batch, ~used.contains(to_numpy(batch[0])))
+        ways = np.sign(to_numpy(rows["client_bytes"])) + np.sign(to_numpy(rows["server_bytes"]))
+        is_quic = is_in(rows["application"], "QUIC")
+        counts["QUIC, whose requests are encrypted"] += int(is_quic.sum())
+        counts["data one way only"] += int((~is_quic & (ways == 1)).sum())
+        counts["data that is no request and reply"] += int((~is_quic & (ways == 2)).sum())
+    notes = [f"{counted(count, 'connection')} with {what}" for what, count in (+counts).items()]
+    if unpaired := sum(row["requests"] for row in tables.rows("_unpaired")):
+        notes.append(f"{counted(unpaired, 'request')} whose replies cannot be told apart")
+    return [f"Left out: {'; '.join(notes)}."] if notes else []
 
 
 def _clocks(tables: Tables, steps: Sequence[Step]) -> list[str]:

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 
 import numpy as np
 
 from tracekit.columns.arrow import Int64s
 
 _MOST_BINS = 9
-# A tail is worth explaining by itself if it holds this much of all the time.
-_WEIGHTY_TAIL = 0.05
+_MOST_OF_TAIL = 2 / 3
 # Screens show three digits. Four leave at most 9,000 values for each power of ten.
 _MOST_EXACT, _DIGITS = 1 << 16, 4
 
@@ -77,13 +76,18 @@ class Bin:
 def slow_threshold(times: Distribution) -> int:
     """Choose a round time above which an exchange is slow.
 
-    That is ten times the usual round trip, or twice if that would leave next to nothing. The
-    usual one is the median, unless so many are slow that the median is too.
+    It lies between twice the usual time and ten times that, as high as it can while the exchanges
+    above it keep most of the tail's time. The usual time is the median, unless so many are slow
+    that the median is too.
     """
     spread = times.percentiles()
     usual = min(spread.p50, spread.p10 * 3 // 2)
-    far, near = _round_up(10 * usual), _round_up(2 * usual)
-    return far if times.total_above(far) > _WEIGHTY_TAIL * times.total else near
+    near, far = _round_up(2 * usual), _round_up(10 * usual)
+    rounds = takewhile(lambda time: time <= far, _round_times((1, 2, 5)))
+    least = max(_MOST_OF_TAIL * times.total_above(near), 1)
+    return max(
+        (time for time in rounds if times.total_above(time) >= least and time > near), default=near
+    )
 
 
 def histogram(times: Distribution) -> list[Bin]:

@@ -1,14 +1,19 @@
 """The findings that bear on some exchanges."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tracekit.analysis.latency.causes import Cause
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import rows_of
 from tracekit.model.tables import Tables
+
+# A finding explains some waits if it accounts for this much of them.
+_NOTABLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,3 +42,15 @@ def delay_by_finding(tables: Tables, exchanges: IdSet) -> Counter[int]:
         totals = np.bincount(rows, to_numpy(cases["dur"], 0)).astype(np.int64)
         delays.update(dict(zip(findings.tolist(), totals.tolist(), strict=True)))
     return delays
+
+
+def explaining_finding(
+    findings: Iterable[Finding], delays: Mapping[int, int], waits: Sequence[Cause]
+) -> Finding | None:
+    """Return the finding that explains most delay. `idle_cpu` is skipped: it is a remedy."""
+    bar = max(_NOTABLE_SHARE * sum(each.total for each in waits), 1)
+    likely = [f for f in findings if f.code != "idle_cpu" and delays.get(f.id, 0) >= bar]
+    # Waiting out a slice is the symptom of any finding about priority that explains as much.
+    return max(
+        likely, key=lambda f: delays[f.id] * (0.5 if f.code == "slice_wait" else 1), default=None
+    )

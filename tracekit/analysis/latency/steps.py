@@ -64,7 +64,7 @@ class StepNames:
             and (is_seen_arriving or not point["interface"])
         ):
             return f"inside {point['machine']}"
-        return f"server's turn at {origin}"
+        return "server's turn" + f" at {origin}" * (len(self._points) > 1)
 
 
 def exchange_steps(tables: Tables, service: Service, answered: IdSet, slow: IdSet) -> list[Step]:

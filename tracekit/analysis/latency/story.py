@@ -1,22 +1,37 @@
 """One exchange, from its request to its reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency import sentences
-from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, cause_of, total_causes
-from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
+from tracekit.analysis.latency.causes import (
+    WAIT_COLUMNS,
+    Cause,
+    cause_of,
+    total_causes,
+    with_holders_joined,
+)
+from tracekit.analysis.latency.findings import (
+    Finding,
+    all_findings,
+    delay_by_finding,
+    explaining_finding,
+)
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
+from tracekit.analysis.latency.wording import to_settle
 from tracekit.columns.arrow import plain_schema, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.errors import UsageError
 from tracekit.model.queries import rows_of
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
-from tracekit.text import format_endpoint, format_latency
+from tracekit.text import format_endpoint, format_latency, format_percent
+
+# A cause after the first is named only with this share of the time.
+_NOTABLE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,7 @@ class Story:
 
 
 def tell_exchange(tables: Tables, exchange: int) -> Story:
-    facts = _find(tables, exchange)
+    facts = find_exchange(tables, exchange)
     ids = np.array([exchange])
     hops = {row["hop"]: row for row in _rows(tables, "hops", exchange).to_pylist()}
     waits, names = _rows(tables, "waits", exchange), StepNames(tables)
@@ -55,11 +70,12 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     causes = total_causes(waits.select(WAIT_COLUMNS).to_batches())
     delays = delay_by_finding(tables, IdSet([ids]))
     findings = [finding for finding in all_findings(tables) if finding.id in delays]
-    why = sentences.why_sentence(findings, delays, causes)
+    why = explaining_finding(findings, delays, causes)
+    is_unexplained = causes and causes[0].kind == "unexplained"
     lines = [
         _headline(facts),
         _outcome(tables, facts, causes),
-        why or sentences.gap_sentence(causes, tables),
+        f"Why: {why.cause}" if why else to_settle(causes[0], tables) if is_unexplained else None,
     ]
     rows = waits.select(list(filter(is_public, waits.column_names)))
     for end in ("from_point", "to_point"):
@@ -69,13 +85,13 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
         facts["ts"],
         list(filter(None, lines)),
         moments,
-        _frames(tables, facts),
+        [*frames_of(tables, facts), wireshark_filter(facts)],
         findings,
         rows.cast(plain_schema(rows.schema)),
     )
 
 
-def _find(tables: Tables, exchange: int) -> dict[str, Any]:
+def find_exchange(tables: Tables, exchange: int) -> dict[str, Any]:
     last = 0
     for batch in tables.batches("exchanges"):
         ids = to_numpy(batch["exchange"])
@@ -111,7 +127,7 @@ def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
         opening = f"It took {format_latency(facts['dur'])} at {facts['_point']}"
         if facts["first_byte_dur"] not in (None, facts["dur"]):
             opening += f", {format_latency(facts['first_byte_dur'])} to the first byte"
-        return " ".join([f"{opening}.", *sentences.shares(causes, "that time")])
+        return " ".join([f"{opening}.", *_shares(causes)])
     message = "reply" if facts["reply_journey"] else "request"
     for journey in _of_journeys(tables, "journeys", facts[f"{message}_journey"]):
         fate = "dropped after" if journey["outcome"] == "dropped" else "last seen at"
@@ -119,7 +135,7 @@ def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
     return "It was not answered."
 
 
-def _frames(tables: Tables, facts: dict[str, Any]) -> list[str]:
+def frames_of(tables: Tables, facts: dict[str, Any]) -> list[str]:
     lines = []
     for message in ("request", "reply"):
         firsts: dict[str, int] = {}
@@ -130,3 +146,32 @@ def _frames(tables: Tables, facts: dict[str, Any]) -> list[str]:
             listed = ", ".join(f"{frame} in {source}" for source, frame in firsts.items())
             lines.append(f"The {message} is frame {listed}.")
     return lines
+
+
+def _shares(causes: Sequence[Cause]) -> list[str]:
+    """Say what the largest causes were. If nothing at all is explained, say nothing."""
+    whole = sum(cause.total for cause in causes)
+    sentences: list[str] = []
+    if all(cause.kind == "unexplained" for cause in causes):
+        return sentences
+    for cause in with_holders_joined(causes):
+        if sentences and cause.total < _NOTABLE_SHARE * whole:
+            break
+        share = format_percent(cause.total, whole) + ("" if sentences else " of that time")
+        is_known = cause.kind != "unexplained"
+        sentences.append(
+            f"For {share} {cause.clause}." if is_known else f"{share} is {cause.clause}."
+        )
+    return sentences
+
+
+def wireshark_filter(row: dict[str, Any]) -> str:
+    """Spell the display filter for the connection of a row of `exchanges` or `connections`."""
+    family = "ipv6" if ":" in row["dst"] else "ip"
+    terms = [f"{family}.addr=={row[end]}" for end in ("src", "dst")]
+    if row["protocol"] == "ICMP":
+        terms.append("icmpv6" if family == "ipv6" else "icmp")
+    else:
+        transport = "tcp" if row["protocol"] == "TCP" else "udp"
+        terms += [f"{transport}.port=={row[f'{end}_port']}" for end in ("src", "dst")]
+    return f"Wireshark: `{' && '.join(terms)}`"

@@ -1,27 +1,47 @@
 """The whole answer to "why was it slow?", for the screen and for the report."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency import sentences
 from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, total_causes
-from tracekit.analysis.latency.caveats import caveats
+from tracekit.analysis.latency.caveats import caveats, left_out
+from tracekit.analysis.latency.culprits import Culprits, Endpoint
 from tracekit.analysis.latency.distribution import Bin, histogram
-from tracekit.analysis.latency.exchanges import ids_of, read_exchanges
+from tracekit.analysis.latency.evidence import Traffic, gather
+from tracekit.analysis.latency.exchanges import ids_of
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
-from tracekit.analysis.latency.services import COLUMNS, Service, exchanges_of, find_services
+from tracekit.analysis.latency.services import MOST_SERVICES, Service, exchanges_of
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
-from tracekit.columns.arrow import filtered, is_valid, to_numpy
-from tracekit.columns.groups import IdSet
+from tracekit.analysis.latency.story import find_exchange, frames_of, wireshark_filter
+from tracekit.analysis.latency.verdicts import Verdict, judge
+from tracekit.analysis.latency.wording import word
+from tracekit.columns.arrow import filtered, to_numpy
+from tracekit.columns.groups import IdSet, find
+from tracekit.columns.rows import NEVER, NONE
 from tracekit.columns.spool import SpooledRows
+from tracekit.model.diagnostics import Problem
 from tracekit.model.queries import rows_of
-from tracekit.model.tables import Tables
+from tracekit.model.tables import DerivedSink, Tables
 
-# Steady round trips below this are no reason to record more.
-_QUICK_NS = 1_000_000
+MANY_SERVICES = Problem(
+    "services_left_out",
+    "info",
+    f"{{count}} services have no verdict, as only the {MOST_SERVICES:,} busiest are judged",
+)
+
+_VERDICT_FIELDS = (
+    "slow",
+    "unanswered",
+    "cause",
+    "culprit",
+    "delay_ns",
+    "share",
+    "exchange",
+    "advice",
+)
 _TIMES = pa.schema(dict.fromkeys(("exchange", "ts", "dur"), pa.int64()))
 
 
@@ -37,78 +57,138 @@ class SlowExchange:
 
 @dataclass(frozen=True)
 class Latency:
-    """Unless it says otherwise, a field is about the first of `services`."""
+    """Unless it says otherwise, a field is about the first of `verdicts`."""
 
-    # A few sentences, which are enough by themselves.
-    diagnosis: list[str]
+    # By rank. Of very many services, only the busiest are judged.
+    verdicts: list[Verdict]
+    service_count: int
+    # Without any verdict, this says why.
+    no_verdict: str | None
     # Of all services. Drops, and those that delayed the first one's slow exchanges, come first.
     findings: list[Finding]
     caveats: list[str]
     # Without any answered exchange, these are the steps of packets that go one way.
     steps: list[Step]
-    # The one with most slow exchanges comes first. Of very many, only the busiest are listed.
-    services: list[Service] = field(default_factory=list)
-    service_count: int = 0
+    # Where to find the worst case in Wireshark.
+    worst_case: list[str] = field(default_factory=list)
     # `exchange`, `ts` and `dur` of the answered exchanges.
     round_trips: SpooledRows | None = None
     histogram: list[Bin] = field(default_factory=list)
-    # Of the slow exchanges, or of all if none is slow; largest first.
-    causes: list[Cause] = field(default_factory=list)
     slowest: list[SlowExchange] = field(default_factory=list)
+    endpoints: list[Endpoint] = field(default_factory=list)
+
+    @property
+    def services(self) -> list[Service]:
+        return [verdict.evidence.service for verdict in self.verdicts]
+
+
+def explain(
+    tables: Tables, whole: Tables, where: str | None
+) -> tuple[list[Verdict], Traffic, Culprits]:
+    """Judge the services of the exchanges in `tables` that meet the SQL condition `where`.
+
+    If `tables` is a selection, `whole` is the trace from before it, so that an exchange at the
+    edge of a time window keeps all of its parts.
+    """
+    traffic = gather(tables, whole, where)
+    verdicts, culprits = judge(traffic.evidence), Culprits(whole, traffic.exchanges)
+    findings = {finding.id: finding for finding in all_findings(whole)}
+    for verdict in verdicts:
+        word(verdict, findings, culprits)
+    # A connection that was slow to open has its first exchange as the worst case.
+    worst = [verdict.worst for verdict in verdicts]
+    wanted = np.array([c if e is None and c is not None else NONE for e, c in worst], np.int64)
+    firsts = np.full(len(wanted), NEVER)
+    for batch in traffic.exchanges if (wanted != NONE).any() else ():
+        rows = find(to_numpy(batch["connection"], NEVER), wanted)
+        np.minimum.at(firsts, rows[rows != NONE], to_numpy(batch["exchange"])[rows != NONE])
+    for verdict, (exchange, connection), first in zip(
+        verdicts, worst, firsts.tolist(), strict=True
+    ):
+        verdict.exchange, verdict.connection = exchange if first == NEVER else first, connection
+    return verdicts, traffic, culprits
+
+
+def derive_verdicts(tables: Tables, sink: DerivedSink) -> None:
+    verdicts, traffic, _ = explain(tables, tables, None)
+    sink.report(MANY_SERVICES, max(traffic.service_count - MOST_SERVICES, 0))
+    rows = [
+        {
+            "rank": rank,
+            "protocol": service.protocol,
+            "dst": service.dst,
+            "dst_port": service.dst_port,
+            "exchanges": service.count,
+            **{name: getattr(verdict, name) for name in _VERDICT_FIELDS},
+            "message": f"{verdict.headline} {verdict.details}".strip(),
+            "_connection": verdict.connection,
+        }
+        for rank, verdict in enumerate(verdicts, start=1)
+        for service in [verdict.evidence.service]
+    ]
+    table = pa.RecordBatch.from_pylist(rows, tables.schema("verdicts"))
+    sink.emit("verdicts", dict(zip(table.schema.names, table.columns, strict=True)))
 
 
 def summarise_latency(
     tables: Tables, whole: Tables | None = None, where: str | None = None, slowest: int = 3
 ) -> Latency:
-    """Explain the exchanges in `tables` that meet the SQL condition `where`.
-
-    If `tables` is a selection, give the trace from before it as `whole`, so that an exchange at
-    the edge of a time window keeps all of its parts.
-    """
+    """Add to what `explain` says the figures that support its first verdict."""
     whole = whole or tables
-    exchanges = read_exchanges(tables, COLUMNS, where)
-    services, service_count = find_services(exchanges, whole)
-    findings = _findings(tables, whole, None if where is None else ids_of(exchanges))
-    if not services or services[0].round_trip is None:
+    verdicts, traffic, culprits = explain(tables, whole, where)
+    findings = _findings(tables, whole, None if where is None else ids_of(traffic.exchanges))
+    count = max(len(verdicts), traffic.service_count * (traffic.service_count > MOST_SERVICES))
+    worst_case = _worst_case(whole, verdicts[0], traffic) if verdicts and verdicts[0].lost else []
+    if not verdicts or not (service := verdicts[0].evidence.service).answered:
         steps = one_way_steps(tables) if where is None else []
-        diagnosis = [sentences.traffic_sentence(service) for service in services[:1]]
-        diagnosis += _losses(whole, exchanges, findings)
-        diagnosis = diagnosis or [sentences.no_exchange_sentence(tables, whole, where is not None)]
-        notes = caveats(whole, steps) if services or steps else []
-        return Latency(diagnosis, findings, notes, steps, services, service_count)
+        why = None if verdicts else _why_no_verdict(tables, whole, where is not None)
+        notes = caveats(whole, steps) if verdicts or steps else left_out(whole)
+        return Latency(verdicts, count, why, findings, notes, steps, worst_case)
 
-    service = services[0]
-    assert service.round_trip is not None
-    own = exchanges_of(service, exchanges)
+    own = exchanges_of(service, traffic.exchanges)
     round_trips = SpooledRows(_TIMES, (batch.select(_TIMES.names).drop_null() for batch in own))
-    answered = ids_of(round_trips)
     slow = ids_of(filtered(rows, to_numpy(rows["dur"]) > service.slow_ns) for rows in round_trips)
-    steps = exchange_steps(whole, service, answered, slow)
-    explained = slow if service.slow else answered
-    causes = total_causes(rows_of(explained, whole, "waits", WAIT_COLUMNS))
-    delays = delay_by_finding(whole, explained)
+    steps = exchange_steps(whole, service, ids_of(round_trips), slow)
+    delays = {number for group in verdicts[0].groups for number in group.findings}
     findings.sort(key=lambda finding: finding.code != "drops" and finding.id not in delays)
-    why = sentences.why_sentence(findings, delays, causes)
-    is_worth_more = service.slow or service.round_trip.p50 >= _QUICK_NS
-    lines = [
-        sentences.traffic_sentence(service),
-        sentences.round_trip_sentence(service.point, service.round_trip),
-        sentences.tail_sentence(service, causes),
-        why or sentences.where_sentence(steps),
-        *_losses(whole, exchanges_of(service, exchanges), findings),
-        sentences.gap_sentence(causes, whole) if is_worth_more and not why else None,
-    ]
     return Latency(
-        list(filter(None, lines)),
+        verdicts,
+        count,
+        None,
         findings,
         caveats(whole, steps),
         steps,
-        services,
-        service_count,
+        worst_case,
         round_trips,
         histogram(service.times),
-        causes,
         _slowest(whole, round_trips, slowest),
+        culprits.endpoints(service),
+    )
+
+
+def _worst_case(tables: Tables, verdict: Verdict, traffic: Traffic) -> list[str]:
+    if verdict.exchange is not None:
+        facts = find_exchange(tables, verdict.exchange)
+        named = f"The worst case is `--exchange {verdict.exchange}`."
+        return [" ".join([named, *frames_of(tables, facts)[:1]]), wireshark_filter(facts)]
+    for batch in traffic.connections:
+        for row in filtered(batch, to_numpy(batch[0]) == verdict.connection).to_pylist():
+            return [f"The worst case is `--connection {row['connection']}`.", wireshark_filter(row)]
+    return []
+
+
+def _why_no_verdict(tables: Tables, whole: Tables, is_filtered: bool) -> str:
+    if is_filtered and tables.has_rows("exchanges"):
+        return "No exchange meets the condition. `--format csv` without it shows their columns."
+    if whole.has_rows("exchanges"):
+        return "No exchange is left in the selected part of the trace."
+    if whole.has_rows("journeys"):
+        return "These packets hold no request with a reply, so there is no latency to explain."
+    if whole.has_rows("packets"):
+        return "No packet could be followed: none is IP with a time, or --no-correlate is set."
+    return (
+        "There are no packets here, so there is no latency to explain. Add a capture of the "
+        "traffic: `tcpdump -i IFACE --time-stamp-precision=nano -w IFACE.pcap`."
     )
 
 
@@ -126,15 +206,6 @@ def _findings(tables: Tables, whole: Tables, exchanges: IdSet | None) -> list[Fi
         for finding in findings
         if finding.id in kept
     ]
-
-
-def _losses(
-    tables: Tables, exchanges: Iterable[pa.RecordBatch], findings: Sequence[Finding]
-) -> list[str]:
-    """Name the largest drop that left some of these exchanges unanswered."""
-    unanswered = ids_of(filtered(batch, ~is_valid(batch["dur"])) for batch in exchanges)
-    touched = delay_by_finding(tables, unanswered)
-    return [f"Unanswered: {f.cause}" for f in findings if f.code == "drops" and f.id in touched][:1]
 
 
 def slowest_of(round_trips: SpooledRows, count: int) -> pa.Table:

@@ -3,11 +3,9 @@
 import pyarrow as pa
 
 from tracekit.columns.spool import SpooledRows
+from tracekit.model.catalog.spans import PATH_ID
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
-
-# A part of a path that is a number, a UUID or a long run of hex digits.
-_ID = r"/([0-9]+|[0-9a-fA-F-]{16,})(/|$)"
 
 _TIMED = """
 select trace_id, span_id, parent_id, kind, service, name, status, exchange, dur,
@@ -15,7 +13,6 @@ select trace_id, span_id, parent_id, kind, service, name, status, exchange, dur,
 from spans where ts is not null
 """
 
-# Ids that follow each other share a slash, hence two replacements.
 _SERVED = f"""
 with clients as (
     -- Retries that share an id cannot be told apart, and their servers are timed by themselves.
@@ -30,8 +27,8 @@ with clients as (
     where r.parent_id is null and coalesce(r.kind, '') not in ('server', 'consumer')
 )
 select e.service, e.trace_id, e.status, e.exchange, e.dur as own, greatest(c.dur, e.dur) as dur,
-       regexp_replace(regexp_replace(e.name, '{_ID}', '/{{id}}\\2', 'g'),
-                      '{_ID}', '/{{id}}\\2', 'g') as endpoint
+       regexp_replace(regexp_replace(e.name, '{PATH_ID}', '/{{id}}\\2', 'g'),
+                      '{PATH_ID}', '/{{id}}\\2', 'g') as endpoint
 from entries e left join clients c on c.trace_id = e.trace_id and c.span_id = e.caller_id
 """
 

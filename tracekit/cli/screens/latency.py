@@ -6,11 +6,14 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from tracekit.analysis.latency.distribution import Bin
+from tracekit.analysis.latency.culprits import Endpoint
+from tracekit.analysis.latency.distribution import Bin, Percentiles
 from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.steps import Step
 from tracekit.analysis.latency.story import Story
 from tracekit.analysis.latency.summary import Latency, SlowExchange
+from tracekit.analysis.latency.verdicts import Verdict
+from tracekit.analysis.latency.wording import traffic_sentence
 from tracekit.cli.terminal import print_table, styled
 from tracekit.text import (
     Figure,
@@ -20,10 +23,12 @@ from tracekit.text import (
     format_percent,
     format_time,
     printable,
+    shortened,
 )
 
 _WIDEST = 100
 _BAR_CELLS = 40
+_MOST_ENDPOINTS, _LONGEST_NAME = 4, 44
 _MOST_STEPS, _MOST_FINDINGS, _MOST_SERVICES, _MOST_PARTS = 10, 3, 4, 3
 # Smaller parts of a slow exchange are not named.
 _SMALLEST_PART = 0.02
@@ -33,15 +38,41 @@ _COMMAND, _GLUE = re.compile(r'`[^`]*`|--where "[^"]*"'), "\0"
 
 def print_latency(latency: Latency, origin: int) -> None:
     """`origin` is the start of the trace, from which `--start` counts."""
-    _print_diagnosis(latency.diagnosis, emphasis_from=2)
+    told = [latency.no_verdict or ""]
+    if latency.verdicts:
+        told = [_print_verdict(latency.verdicts[0]), *latency.worst_case]
+        for line in latency.worst_case:
+            _print_wrapped(line)
+        if (service := latency.services[0]).round_trip:
+            print()
+            _print_wrapped(traffic_sentence(service))
+            _print_wrapped(_round_trip_sentence(service.point, service.round_trip))
+    else:
+        _print_wrapped(told[0])
     _print_steps(latency.steps)
     _print_histogram(latency.histogram)
     _print_slowest(latency.slowest, origin)
+    _print_endpoints(latency.endpoints)
     _print_other_services(latency)
-    _print_findings(latency.findings, latency.diagnosis)
+    _print_findings(latency.findings, told)
     if latency.caveats:
         print()
         _print_wrapped(" ".join(latency.caveats), style="dim")
+
+
+def _print_verdict(verdict: Verdict) -> str:
+    """Return all that was said."""
+    _print_wrapped(verdict.headline, style="bold")
+    if verdict.details:
+        _print_wrapped(verdict.details)
+    if verdict.advice:
+        _print_wrapped(f"Try: {verdict.advice}")
+    return f"{verdict.details} {verdict.advice}"
+
+
+def _round_trip_sentence(point: str | None, spread: Percentiles) -> str:
+    figures = (f"{n} {format_ms(getattr(spread, n))}" for n in ("p50", "p90", "p99", "max"))
+    return f"Time to reply{f' at {point}' if point else ''}: {'  '.join(figures)} ms"
 
 
 def print_story(story: Story, origin: int) -> None:
@@ -100,7 +131,9 @@ def _print_histogram(bins: Sequence[Bin]) -> None:
                 format_count(each.count),
                 "█" * round(_BAR_CELLS * each.count / most) or "▏" * bool(each.count),
             )
-            for each in bins
+            for each, before in zip(bins, (bins[0], *bins), strict=False)
+            # One empty row shows a gap as well as many.
+            if each.count or before.count
         ]
         _print_rows(("up to (ms)", "count", ""), rows)
 
@@ -120,29 +153,49 @@ def _parts(exchange: SlowExchange) -> str:
     return ", ".join(f"{format_ms(part.total)} {part.label}" for part in large[:_MOST_PARTS])
 
 
+def _print_endpoints(endpoints: Sequence[Endpoint]) -> None:
+    """One endpoint without errors says nothing new."""
+    if len(endpoints) > 1 or any(each.errors for each in endpoints):
+        rows = [
+            (
+                shortened(each.name, _LONGEST_NAME),
+                *map(format_count, (each.count, each.slow, each.errors)),
+                *(_ms(ns) for ns in (each.total / each.count, each.longest)),
+            )
+            for each in endpoints[:_MOST_ENDPOINTS]
+        ]
+        _print_rows(("endpoint (ms)", "requests", "slow", "errors", "mean", "max"), rows)
+        if len(endpoints) > _MOST_ENDPOINTS:
+            _print_wrapped(f"--endpoints lists all {len(endpoints):,}.", style="dim")
+
+
 def _print_other_services(latency: Latency) -> None:
-    others = latency.services[1 : 1 + _MOST_SERVICES]
+    others = latency.verdicts[1 : 1 + _MOST_SERVICES]
     rows = [
         (
-            f"{service.protocol} {service.name}",
-            format_count(service.count),
-            format_count(service.count - service.answered),
-            *((_ms(spread.p50), _ms(spread.p99), _ms(spread.max)) if spread else (None,) * 3),
+            shortened(f"{service.spoken} {service.name}", _LONGEST_NAME),
+            verdict.cause,
+            *map(format_count, (service.count, verdict.unanswered)),
+            *((_ms(spread.p50), _ms(spread.max)) if spread else (None, None)),
         )
-        for service in others
+        for verdict in others
+        for service in [verdict.evidence.service]
         for spread in [service.round_trip]
     ]
-    _print_rows(("other services (ms)", "count", "unanswered", "p50", "p99", "max"), rows)
+    _print_rows(("other services (ms)", "verdict", "requests", "unanswered", "p50", "max"), rows)
     if others:
         hidden = latency.service_count - 1 - len(others)
         more = f"And {hidden:,} more. " if hidden else ""
-        _print_wrapped(f'{more}Choose one with --where "{others[0].where}"', style="dim")
+        _print_wrapped(f'{more}Choose one with --where "{latency.services[1].where}"', style="dim")
 
 
 def _print_findings(
     findings: Sequence[Finding], diagnosis: Sequence[str], of_trace: bool = True
 ) -> None:
-    """A cause that the diagnosis gave is not said again, nor are totals in one exchange's story."""
+    """What the verdict has said is not said again, nor are totals in one exchange's story."""
+    findings = [
+        each for each in findings if not any(each.advice in sentence for sentence in diagnosis)
+    ]
     if findings:
         print()
     for finding in findings[:_MOST_FINDINGS]:
@@ -175,7 +228,9 @@ def _print_wrapped(text: str, indent: str = "", style: str = "none") -> None:
 
 
 def _ms(ns: float) -> Figure:
-    return Figure(f"{ns / 1e6:,.3f}")
+    """Percentiles of many times have four digits, so no more are shown."""
+    ms = ns / 1e6
+    return Figure(f"{ms:,.{sum(abs(ms) < limit for limit in (999.95, 99.995, 9.9995))}f}")
 
 
 def _since(ts: int, origin: int) -> Figure:

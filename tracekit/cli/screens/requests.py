@@ -26,6 +26,7 @@ from tracekit.text import (
 )
 
 _MOST_ROWS, _ROWS_IN_BRIEF = 10, 3
+_SPAN_FORMATS = ("otlp", "jaeger", "zipkin")
 _LONGEST_NAME = 48
 _SHARES = {"server_share": "in server", "vcpu_share": "vCPU wait", "thread_share": "thread wait"}
 _TIMES = ("p50", "p90", "p99", "max")
@@ -42,7 +43,7 @@ def request_view(
         return (
             partial(print_rows, path.rows(), row_format) if as_rows else partial(_print_path, path)
         )
-    if not every_endpoint and trace.tables.has_rows("exchanges"):
+    if not every_endpoint and any(map(trace.tables.has_rows, ("exchanges", "connections"))):
         return None
     if not trace.tables.has_rows("spans"):
         if every_endpoint:
@@ -57,8 +58,8 @@ def request_view(
 
 
 def endpoints_in_brief(tables: Tables) -> None:
-    """Print the first few endpoints, if there are any, to follow the screen about exchanges."""
-    if tables.has_rows("spans"):
+    """Print the first few endpoints, if span files have any, to follow the verdict."""
+    if any(row["format"] in _SPAN_FORMATS for row in tables.rows("sources")):
         print()
         _print_endpoints(endpoints(tables), _ROWS_IN_BRIEF)
 

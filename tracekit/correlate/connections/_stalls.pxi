@@ -78,9 +78,12 @@ cdef inline int32_t why_silent(
 
     cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0), since_ack = ts - me.ack_ts
     cdef bint is_prompt = since_ack <= near * 3 // 2 + REACTION
-    if not (me.has_more and is_next_full) and is_held_by_nagle(me, near, far, ts):
+    if not (me.has_more and is_next_full) and is_held_by_nagle(me, peer, ts):
         return NAGLE
     if me.is_at_edge and is_prompt:
+        # A lost segment holds the window's edge still until it is repaired.
+        if me.is_recovering and me.acked <= me.recover:
+            return RECOVERY
         if min(me.scale, peer.scale) == UNKNOWN:
             return NO_HANDSHAKE if me.has_more else OWN_TIME
         # A window that only fills a queue on the path is not what limits the transfer.
@@ -100,11 +103,14 @@ cdef inline int32_t why_silent(
     return OWN_TIME if gap > 8 * me.usual_gap else BANDWIDTH
 
 
-cdef inline bint is_held_by_nagle(Side *me, int64_t near, int64_t far, int64_t ts) noexcept nogil:
+cdef inline bint is_held_by_nagle(Side *me, Side *peer, int64_t ts) noexcept nogil:
     """Nagle's algorithm sends a short segment the moment that all earlier ones are acknowledged."""
-    cdef int64_t since_ack = ts - me.ack_ts
+    cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0), since_ack = ts - me.ack_ts
     if me.acked < me.next or not me.is_ack_pure or me.ack_ts < me.data_ts:
         return False
+    # Without a handshake, the round trips are only upper bounds.
+    if not me.syn_ts:
+        return me.ack_ts - me.data_ts >= DELAYED_ACK and since_ack <= min(near, REACTION) + MS
     if me.ack_ts - me.data_ts >= far + DELAYED_ACK:
         return near // 2 <= since_ack <= near * 3 // 2 + REACTION
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.

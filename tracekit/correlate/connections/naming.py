@@ -39,7 +39,9 @@ class Naming:
         columns = ["frame", "dst", "dst_port", "application", "server_name"]
         columns += ["raw_hello", "raw_secured", "lost_frame"]
         self._parsed = parsed = tables.table("_conversations", columns, source).combine_chunks()
-        self.servers = np.unique(endpoint(addresses.encode(parsed[1]), to_numpy(parsed[2])))
+        servers = endpoint(addresses.encode(parsed["dst"]), to_numpy(parsed["dst_port"]))
+        self.servers = np.unique(servers)
+        self._resolvers = np.unique(servers[is_in(parsed["application"], "DNS")])
         self._by_frame = np.argsort(to_numpy(parsed["frame"]), kind="stable")
         self._frames = to_numpy(parsed["frame"])[self._by_frame]
         self._lookups = _Lookups(tables, source, addresses)
@@ -54,8 +56,10 @@ class Naming:
         if (missing := int(new.max(initial=NONE)) + 1 - self._known.shape[1]) > 0:
             room = max(missing, self._known.shape[1])
             self._known = np.pad(self._known, ((0, 0), (0, room)), constant_values=NONE)
-        ends = opened["client"]["address"][own], opened["server"]["address"][own]
-        self._known[1:, new] = self._lookups.before(*ends, opened["first_ts"][own])
+        clients, servers = opened["client"]["address"][own], opened["server"]["address"][own]
+        # A query is part of a lookup, even if its resolver has the address that was looked up.
+        servers[np.isin(endpoint(servers, opened["server"]["port"][own]), self._resolvers)] = NONE
+        self._known[1:, new] = self._lookups.before(clients, servers, opened["first_ts"][own])
         inside = slice(*np.searchsorted(self._frames, [frames[0], frames[-1] + 1]))
         connections = ids[np.searchsorted(frames, self._frames[inside])]
         found = connections != NONE

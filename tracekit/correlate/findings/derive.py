@@ -19,7 +19,7 @@ def derive_findings(index: StateIndex, sink: DerivedSink) -> None:
     tables = index.tables
     contention = _contention(index) if any(map(tables.has_rows, STATE_TABLES)) else ()
     drops = sorted(network.drops(tables), key=lambda finding: -len(finding.cases))
-    delays = [*contention, *network.retransmissions(tables)]
+    delays = [*contention, *network.retransmissions(tables), *network.repeated_handshakes(tables)]
     delays.sort(key=lambda finding: -_weight(finding))
     for number, finding in enumerate([*drops, *delays], start=1):
         _emit(number, finding, sink)

@@ -7,8 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names, filtered, is_in, to_numpy
-from tracekit.columns.rows import NONE, changes
+from tracekit.columns.groups import find
+from tracekit.columns.intervals import MILLISECOND
+from tracekit.columns.rows import NEVER, NONE, changes
 from tracekit.correlate.findings.cases import SHORTEST_DELAY_NS, Cases, Finding, commonest, split_by
+from tracekit.model.catalog.connections import SYN_ADVICE
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
 from tracekit.text import counted, format_endpoint, format_latency
@@ -22,6 +25,8 @@ _DROP_ADVICE = {
     "NO_SOCKET": "Nothing listened on the port: see `ss -lntu`.",
 }
 _COUNTERS = "Compare the counters at both points (`ip -s link`, `tc -s qdisc`)"
+# Stacks repeat a SYN after 1 s, and macOS after 0.5 s or so.
+_SHORTEST_SYN_TIMEOUT_NS = 400 * MILLISECOND
 _CASE_COLUMNS = ("ts", "_exchange", "journey")
 
 
@@ -92,6 +97,34 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
             f"{format_endpoint(server['dst'], server['dst_port'])}.",
             "Capture at more points to find where the first copies are lost. If none is, the "
             "acknowledgements came late: look at the waits of those exchanges.",
+        )
+
+
+def repeated_handshakes(tables: Tables) -> Iterator[Finding]:
+    """One for all connections that opened only after a SYN or its answer was sent again."""
+    columns = ["connection", "ts", "connect_dur", "rtt_ns", "retransmissions", "machine"]
+    parts = []
+    for batch in tables.batches("connections", columns):
+        late = to_numpy(batch["connect_dur"]) - to_numpy(batch["rtt_ns"], 0)
+        parts.append(filtered(batch, (late >= _SHORTEST_SYN_TIMEOUT_NS) & (to_numpy(batch[4]) > 0)))
+    if not sum(map(len, parts)):
+        return
+    rows = pa.concat_batches(parts)
+    ids, firsts = to_numpy(rows["connection"]), np.full(len(rows), NEVER)
+    for batch in tables.batches("exchanges", ["connection", "exchange"]):
+        own = find(to_numpy(batch[0]), ids)
+        np.minimum.at(firsts, own[own != NONE], to_numpy(batch[1])[own != NONE])
+    delays = to_numpy(rows["connect_dur"]) - to_numpy(rows["rtt_ns"], 0)
+    # A connection is in each capture that it passes, but its exchanges are in one.
+    cases = Cases(to_numpy(rows["ts"]), delays, firsts, np.full(len(rows), NONE))[firsts != NEVER]
+    if len(cases):
+        yield Finding(
+            "handshake_repeated",
+            rows["machine"][0].as_py(),
+            cases,
+            "TCP handshakes had to be repeated.",
+            cases.toll(),
+            SYN_ADVICE,
         )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
 from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NONE
+from tracekit.columns.strings import Names
 from tracekit.correlate.traffic import hops
 from tracekit.correlate.traffic.builder import JourneyBuilder, JourneyWindow
 from tracekit.correlate.traffic.hops import Hops, exchange_hops, journey_hops
@@ -37,8 +38,8 @@ AMBIGUOUS_REQUESTS = Problem(
 
 def derive(tables: Tables, sink: DerivedSink) -> None:
     builder = JourneyBuilder(tables)
-    pairer = Pairer(builder, MessagePairer(tables, builder.points, sink))
-    writer = Writer(builder, sink)
+    messages = MessagePairer(tables, builder.points, sink)
+    pairer, writer = Pairer(builder, messages), Writer(builder, messages.endpoints, sink)
     for window in made_ahead(builder.windows()):
         paired = pairer.pair(window)
         writer.write_journeys(window, paired.pool)
@@ -49,6 +50,8 @@ def derive(tables: Tables, sink: DerivedSink) -> None:
     if rest := pairer.finish():
         writer.write_exchanges(rest)
     sink.report(AMBIGUOUS_REQUESTS, pairer.doubtful_count)
+    if pairer.doubtful_count:
+        sink.emit("_unpaired", {"requests": pairer.doubtful_count})
     writer.write_points()
 
 
@@ -56,7 +59,8 @@ _OUTCOME_NAMES = [outcome.name.lower() for outcome in Outcome]
 
 
 class Writer:
-    def __init__(self, builder: JourneyBuilder, sink: DerivedSink) -> None:
+    def __init__(self, builder: JourneyBuilder, endpoints: Names, sink: DerivedSink) -> None:
+        self._endpoint_names = endpoints
         self._builder, self._points, self._sink = builder, builder.points, sink
         self._source_names = [source.name for source in self._points.sources]
         self._machine_names = sorted({source.machine for source in self._points.sources})
@@ -139,6 +143,8 @@ class Writer:
                 "request_journey": journeys.id[request],
                 "reply_journey": nullable(journeys.id[reply], reply != NONE),
                 "connection": _numbers(journeys.connection[request]),
+                "_endpoint": self._endpoint_names.column(exchanges.endpoint),
+                "_error": nullable(exchanges.error > 0, exchanges.error != NONE),
                 "_given_up_ts": nullable(journeys.ts[last], is_given_up),
                 "_reply_bytes": nullable(_reply_bytes(journeys, reply, last), is_sized),
                 "_point": self._point_names(stops.point[entry]),

@@ -8,6 +8,7 @@ from tracekit.model.catalog import (
     records,
     spans,
     threads,
+    verdicts,
     waits,
     xen,
 )
@@ -15,6 +16,17 @@ from tracekit.model.schema import Table
 
 TABLES: dict[str, Table] = {
     table.name: table
-    for area in (overview, records, network, connections, threads, xen, journeys, waits, spans)
+    for area in (
+        overview,
+        records,
+        network,
+        connections,
+        threads,
+        xen,
+        journeys,
+        waits,
+        verdicts,
+        spans,
+    )
     for table in area.TABLES
 }

@@ -12,6 +12,11 @@ OUTCOMES = {
     "unanswered": "nothing answered its SYN",
 }
 
+SYN_ADVICE = (
+    "Look for what drops SYNs: a firewall, a full connection table, or a full accept queue on the "
+    "server (`nstat -az TcpExtListenDrops`)."
+)
+
 CONNECTIONS = Table(
     "connections",
     "a TCP connection or a UDP conversation in one capture",
@@ -60,6 +65,21 @@ STALLS = {
     "nagle": "the sender held a short segment back until the last was acknowledged",
     "late_ack": "a segment was sent again, though only its ACK was late",
     "no_handshake": "more was to come, but without the handshake nothing says what held it",
+}
+
+# Each stall's kind of wait, and its reason if the server is the sender, or if the client is.
+STALL_WAITS = {
+    "round_trip": ("transfer", "round_trip", "round_trip"),
+    "bandwidth": ("transfer", "bandwidth", "bandwidth"),
+    "lost_beyond": ("retransmission", "lost_near_client", "lost_near_server"),
+    "lost_before": ("retransmission", "lost_near_server", "lost_near_client"),
+    "lost_unseen": ("retransmission", "loss_inferred", "loss_inferred"),
+    "recovery": ("retransmission", "recovery", "recovery"),
+    "zero_window": ("zero_window", "by_client", "by_server"),
+    "window_limited": ("window_limited", "by_client", "by_server"),
+    "nagle": ("nagle", "by_server", "by_client"),
+    "late_ack": ("unexplained", "late_ack", "late_ack"),
+    "no_handshake": ("unexplained", "no_handshake", "no_handshake"),
 }
 
 TCP_STALLS = Table(

@@ -155,6 +155,8 @@ EXCHANGES = Table(
         Column("reply_journey", INT64, "That of the reply's first segment, even if it was dropped"),
         Column("parent", INT64, "The exchange that its client was serving, if only one fits"),
         Column("connection", INT64, "Its row in `connections`, in that pcap; null for ICMP"),
+        Column("_endpoint", TEXT, "Of a parsed request: its name, with `{id}` for ids in a path"),
+        Column("_error", BOOL, "Its reply is an error, by its protocol's rule"),
         Column("_given_up_ts", INT64, "When the client reset its stream, before any reply"),
         Column("_reply_bytes", INT64, "The size of a TCP reply, unless its end was sent again"),
         Column("_point", TEXT, "Where `ts` was taken"),
@@ -174,4 +176,10 @@ REQUEST_EXCHANGES = Table(
     ),
 )
 
-TABLES = (POINTS, JOURNEYS, SIGHTINGS, HOPS, EXCHANGES, REQUEST_EXCHANGES)
+UNPAIRED = Table(
+    "_unpaired",
+    "the count of requests that are in no exchange, as nothing says which reply is whose",
+    (Column("requests", INT64, "How many"),),
+)
+
+TABLES = (UNPAIRED, POINTS, JOURNEYS, SIGHTINGS, HOPS, EXCHANGES, REQUEST_EXCHANGES)

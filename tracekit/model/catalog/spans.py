@@ -33,6 +33,10 @@ SPAN_STATUSES = {
 # OTLP has no way to leave out an end, so a span without one is written with this attribute.
 UNFINISHED_ATTRIBUTE = "tracekit.unfinished"
 
+# A part of a path that is a number, a UUID or a long run of hex digits. In the name of an endpoint
+# it becomes `{id}`. Ids that follow each other share a slash, so it takes two passes.
+PATH_ID = r"/([0-9]+|[0-9a-fA-F-]{16,})(/|$)"
+
 SPANS = Table(
     "spans",
     "a span as a file reports it, or the client's or the server's side of a request in a pcap",

@@ -70,15 +70,15 @@ _KINDS = (
         "something was lost, and had to be sent again",
         rule="tcp",
         cause="loss",
-        phrase="lost packets {were} being sent again",
+        phrase="packets {were} lost, and sent again",
         brief="loss",
         colour="red",
         advice="Find the link that drops packets: compare the counters along the path (`ip -s "
         "link`, `tc -s qdisc`, firewall rules), or capture at both ends.",
         phrases={
-            "lost_near_client": "packets lost towards the client's end {were} being sent again",
-            "lost_near_server": "packets lost towards the server's end {were} being sent again",
-            "loss_inferred": "packets that seem lost, by their IP ids, {were} being sent again",
+            "lost_near_client": "packets {were} lost on the client's side, and sent again",
+            "lost_near_server": "packets {were} lost on the server's side, and sent again",
+            "loss_inferred": "packets {were} lost, to judge by their IP ids, and sent again",
             "recovery": "TCP {was} sending slowly after a loss",
             "query_repeated": "the client {waited} for an answer, and asked again",
         },
@@ -350,7 +350,6 @@ REASONS = {
     "holding": "lock: its own thread slept, and others waited for that thread meanwhile",
     "backlog": "it queued behind requests that this kind of wait had held up",
     "inferred": "a call that fits several requests, or a disk or a wake-up that was not recorded",
-    "inferred": "a call that fits several requests, or a disk that no tracepoint shows",
     "lost_near_client": "retransmission: it was lost between the capture point and the client",
     "lost_near_server": "retransmission: it was lost between the capture point and the server",
     "loss_inferred": "retransmission: inferred, as the sender's IP ids skip some after a timeout",
@@ -381,6 +380,7 @@ CODES = {
     "thread_wait": "a thread waited for a CPU that another thread held",
     "drops": "packets were dropped",
     "retransmissions": "exchanges waited for TCP segments to be sent again",
+    "handshake_repeated": "connections opened only after a SYN, or its answer, was sent again",
 }
 
 WAITS = Table(

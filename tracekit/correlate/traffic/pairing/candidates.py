@@ -8,7 +8,7 @@ import numpy as np
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed
 from tracekit.columns.intervals import SECOND
-from tracekit.columns.rows import NO_ROWS, Rows
+from tracekit.columns.rows import NO_ROWS, NONE, Rows
 from tracekit.correlate.traffic.packets import Content
 
 # A request that has waited this long is taken to be unanswered. Proxies commonly give up then.
@@ -44,6 +44,15 @@ class Candidates(Rows):
     is_open: Mask
     # The id that it was given in an earlier window, or `NONE`.
     id: Int64s
+    # Of a parsed request: the number of its endpoint, and 1 if it failed. Otherwise `NONE`.
+    endpoint: Array
+    error: Array
+
+    @classmethod
+    def unparsed(cls, *columns: Array) -> "Candidates":
+        """Take all the fields up to `id`."""
+        unknown = np.full(len(columns[0]), NONE, np.int16)
+        return cls(*columns, unknown, unknown)  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def pair_by_id(pool: JourneyBatch, is_group: Mask) -> Pairing:
     )
     sure = np.ones(len(requests), np.bool_)
     ids, ends = pool.journeys.conclusions.exchange[requests], (requests, requests, replies, replies)
-    candidates = Candidates(*ends, protocol, sure, replies == NONE, ids)
+    candidates = Candidates.unparsed(*ends, protocol, sure, replies == NONE, ids)
     return Pairing(candidates, NO_ROWS, NO_ROWS, len(found.doubtful))
 
 
@@ -166,7 +166,7 @@ def pair_udp(pool: JourneyBatch, is_group: Mask, roles: Roles) -> Pairing:
     protocol = np.full(len(replies), PairedBy.UDP, np.int8)
     ends = found.requests, found.requests, replies, last_replies
     ids = pool.journeys.conclusions.exchange[found.requests]
-    candidates = Candidates(*ends, protocol, is_request, replies == NONE, ids)
+    candidates = Candidates.unparsed(*ends, protocol, is_request, replies == NONE, ids)
     return Pairing(candidates, extras, owners, int(doubted[converses].sum()))
 
 

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.columns.arrow import (
     Array,
     Int64s,
     Mask,
+    codes_and_names,
     filtered,
     is_in,
     is_valid,
@@ -18,7 +21,8 @@ from tracekit.columns.arrow import (
 )
 from tracekit.columns.groups import distinct_by_hash, find, highest
 from tracekit.columns.intervals import History
-from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Rows, marked
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Rows, lookup, marked
+from tracekit.columns.strings import Names
 from tracekit.correlate.traffic.builder import JourneyWindow
 from tracekit.correlate.traffic.journeys import JourneyBatch, Journeys
 from tracekit.correlate.traffic.lookalikes import LONGEST_HOP
@@ -27,12 +31,15 @@ from tracekit.correlate.traffic.pairing.candidates import Candidates, PairedBy, 
 from tracekit.correlate.traffic.points import Points
 from tracekit.correlate.traffic.windows import Stream
 from tracekit.model.catalog.network import Mark
+from tracekit.model.catalog.spans import PATH_ID
 from tracekit.model.tables import DerivedSink, Tables
 
 _FRAMES = ("frame", "sent_frame", "reply_frame", "end_frame")
-_COLUMNS = ["ts", "identity", "multiplexed", "expects_reply", "method", *_FRAMES]
+_COLUMNS = ["ts", "identity", "multiplexed", "expects_reply", "method", "name", "error", *_FRAMES]
 # A source's number and a frame's fit one key.
 _FRAME_BITS = 44
+# Paths that hold names rather than numbers make an endpoint of each request.
+_MOST_ENDPOINTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,8 @@ class _Messages(Rows):
     frames: _Ends
     journeys: _Ends
     exchange: Int64s
+    endpoint: Array
+    error: Array
 
 
 class MessagePairer:
@@ -62,13 +71,16 @@ class MessagePairer:
 
     def __init__(self, tables: Tables, points: Points, sink: DerivedSink) -> None:
         self._sink, self._sources = sink, [source.name for source in points.sources]
+        self.endpoints = Names()
         self._streams = [
-            Stream(tables, "_requests", name, _read(tables, name, code))
+            Stream(tables, "_requests", name, _read(tables, name, code, self.endpoints))
             for code, name in enumerate(self._sources)
         ]
         none, no_ends = np.zeros(0, np.bool_), _Ends(*[NO_ROWS] * 4)
         # Those whose first frame is yet to come, and those that are open exchanges.
-        self._unseen = self._open = _Messages(NO_ROWS, NO_ROWS, none, no_ends, no_ends, NO_ROWS)
+        self._unseen = self._open = _Messages(
+            NO_ROWS, NO_ROWS, none, no_ends, no_ends, *[NO_ROWS] * 3
+        )
         # The requests that started in this window, in every capture, and each one's row of `_open`.
         self._started, self._rows = self._open, NO_ROWS
         self._connections = NO_ROWS
@@ -109,6 +121,8 @@ class MessagePairer:
             np.ones(len(first), np.bool_),
             is_due | (is_latest & has_repairs[self._connections]),
             messages.exchange,
+            messages.endpoint,
+            messages.error,
         )
         pinned = np.concatenate(list(vars(ends[candidates.is_open]).values()))
         return Pairing(candidates, members, owners % max(len(first), 1), 0, pinned)
@@ -155,7 +169,7 @@ class MessagePairer:
         self._open = _Messages.joined([old, new[order[firsts]]])
 
 
-def _read(tables: Tables, source: str, code: int) -> Iterator[_Messages]:
+def _read(tables: Tables, source: str, code: int, endpoints: Names) -> Iterator[_Messages]:
     for whole in tables.batches("_requests", _COLUMNS, source):
         counts = to_numpy(whole["expects_reply"], 0) | is_valid(whole["reply_frame"])
         counts &= is_valid(whole["ts"]) & ~is_in(whole["method"], "handshake")
@@ -169,7 +183,21 @@ def _read(tables: Tables, source: str, code: int) -> Iterator[_Messages]:
             _Ends(*(np.where(each == NONE, NONE, code << _FRAME_BITS | each) for each in frames)),
             _Ends(*[unknown] * 4),
             unknown,
+            _endpoints(batch["name"], endpoints),
+            np.where(is_valid(batch["error"]), to_numpy(batch["error"], 0), NONE),
         )
+
+
+def _endpoints(names: pa.DictionaryArray, known: Names) -> Array:
+    """Number each request's endpoint. Past a limit, new ones are `NONE`."""
+    texts = names.dictionary
+    for _ in range(2):
+        texts = pc.replace_substring_regex(texts, PATH_ID, r"/{id}\2")
+    codes, templates = codes_and_names(texts)
+    room, seen = _MOST_ENDPOINTS - len(known.all), set(known.all)
+    wanted = seen.union([text for text in templates if text not in seen][: max(room, 0)])
+    numbers = known.codes(text if text in wanted else None for text in templates)
+    return lookup(lookup(numbers, codes), to_numpy(names.indices))
 
 
 def _rows_of(ids: Int64s, journeys: Journeys) -> Int64s:

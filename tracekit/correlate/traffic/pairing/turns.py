@@ -56,7 +56,7 @@ def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
     flags = content.flags[found.rows]
     ended = found.connection[(flags & RST != 0) | ((flags & FIN != 0) & ~from_client)]
     is_latest = heads == highest(connection, heads, len(firsts))[connection]
-    candidates = Candidates(
+    candidates = Candidates.unparsed(
         found.rows[heads],
         last_request,
         first_reply,

@@ -9,20 +9,9 @@ from tracekit.columns.intervals import Timeline
 from tracekit.columns.rows import NONE
 from tracekit.correlate.scheduling import Intervals
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts
+from tracekit.model.catalog.connections import STALL_WAITS
 
 NEEDS = ("_tcp_stalls",)
-
-# For each stall: its kind of wait, and the reason if the server is the sender, or the client.
-_Meanings = dict[str, tuple[str, str, str]]
-_HELD_BACK: _Meanings = {
-    "lost_beyond": ("retransmission", "lost_near_client", "lost_near_server"),
-    "lost_before": ("retransmission", "lost_near_server", "lost_near_client"),
-    "lost_unseen": ("retransmission", "loss_inferred", "loss_inferred"),
-    "recovery": ("retransmission", "recovery", "recovery"),
-    "zero_window": ("zero_window", "by_client", "by_server"),
-    "window_limited": ("window_limited", "by_client", "by_server"),
-    "nagle": ("nagle", "by_server", "by_client"),
-}
 
 
 @dataclass(frozen=True)
@@ -33,11 +22,12 @@ class _Stalls(Intervals):
 
 
 def claim(parts: Parts, context: Context) -> Claim:
-    return claim_stalls(parts, context, _HELD_BACK)
+    return claim_stalls(parts, context, "retransmission", "zero_window", "window_limited", "nagle")
 
 
-def claim_stalls(parts: Parts, context: Context, meanings: _Meanings) -> Claim:
-    """Claim the time in which the end that was to send had one of some stalls."""
+def claim_stalls(parts: Parts, context: Context, *kinds: str) -> Claim:
+    """Claim the time in which the end that was to send had a stall of some kinds of wait."""
+    meanings = {stall: wait for stall, wait in STALL_WAITS.items() if wait[0] in kinds}
     stalls = context.scheduling.read(_Stalls, "_tcp_stalls", stall=list(meanings))
     connections = to_numpy(context.hops["_connection"])
     asks = is_in(context.hops["kind"], "request_rest")

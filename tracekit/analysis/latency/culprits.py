@@ -1,0 +1,80 @@
+"""Who is behind a verdict's cause, where its waits do not say so themselves."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency.causes import Cause
+from tracekit.analysis.latency.exchanges import ids_of
+from tracekit.analysis.latency.services import Service, exchanges_of
+from tracekit.analysis.latency.setbacks import places_of_drops
+from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.columns.arrow import filtered, is_valid, to_numpy
+from tracekit.columns.groups import rows_by_group
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.tables import Tables
+from tracekit.text import format_percent
+
+# An endpoint stands out if it has most of the slow time, and this many times its share of requests.
+_DISPROPORTION = 1.5
+
+
+@dataclass
+class Endpoint:
+    """A service's parsed requests of one name, with `{id}` for each id in a path."""
+
+    name: str
+    count: int = 0
+    errors: int = 0
+    slow: int = 0
+    slow_total: int = 0
+    total: int = 0
+    longest: int = 0
+
+
+class Culprits:
+    def __init__(self, tables: Tables, exchanges: SpooledRows) -> None:
+        self.tables, self._exchanges = tables, exchanges
+        self._endpoints: dict[int, list[Endpoint]] = {}
+
+    def of(self, verdict: Verdict, main: Cause) -> tuple[str | None, str]:
+        """Return the culprit, and a sentence about it if the wait's own clause lacks it."""
+        service = verdict.evidence.service
+        if verdict.cause == "loss":
+            dropped = places_of_drops(self.tables, ids_of(exchanges_of(service, self._exchanges)))
+            for place, _ in Counter(dropped.values()).most_common(1):
+                return place, f"Packets were dropped {place}."
+        if verdict.cause == "server" and (endpoints := self.endpoints(service)):
+            is_tail = verdict.scope == Scope.TAIL
+            spent = [each.slow_total if is_tail else each.total for each in endpoints]
+            top, count = endpoints[int(np.argmax(spent))], sum(each.count for each in endpoints)
+            share = max(spent) / max(sum(spent), 1)
+            if share > max(0.5, _DISPROPORTION * top.count / count):
+                return top.name, (
+                    f"{top.name} has {format_percent(share, 1)} of that time, in "
+                    f"{format_percent(top.count, count)} of the requests."
+                )
+        return main.culprit, ""
+
+    def endpoints(self, service: Service) -> list[Endpoint]:
+        """List a service's endpoints, the one with the most time first."""
+        if id(service) not in self._endpoints:
+            found: dict[str, Endpoint] = {}
+            for rows in exchanges_of(service, self._exchanges):
+                _add_requests(found, filtered(rows, is_valid(rows["_endpoint"])), service.slow_ns)
+            self._endpoints[id(service)] = sorted(found.values(), key=lambda each: -each.total)
+        return self._endpoints[id(service)]
+
+
+def _add_requests(found: dict[str, Endpoint], requests: pa.RecordBatch, slow_ns: int) -> None:
+    durations, errors = to_numpy(requests["dur"], 0), to_numpy(requests["_error"], 0)
+    for (name,), rows in rows_by_group(requests, ["_endpoint"]):
+        endpoint, own = found.setdefault(name, Endpoint(name)), durations[rows]
+        endpoint.count += len(rows)
+        endpoint.errors += int(errors[rows].sum())
+        endpoint.slow += int((own > slow_ns).sum())
+        endpoint.slow_total += int(own[own > slow_ns].sum())
+        endpoint.total += int(own.sum())
+        endpoint.longest = max(endpoint.longest, int(own.max()))

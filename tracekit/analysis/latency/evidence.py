@@ -1,0 +1,219 @@
+"""All that is known of each service's time, gathered in a few passes for the verdicts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals
+from tracekit.analysis.latency.exchanges import read_exchanges
+from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Services
+from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
+from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
+from tracekit.columns.groups import IdSet, distinct_by_hash, distinct_values, hashed, rows_by_key
+from tracekit.columns.rows import NONE
+from tracekit.columns.spool import SpooledRows
+from tracekit.model.tables import Tables
+
+
+@dataclass
+class Group:
+    """The slow exchanges of a service, or its usual ones. Times are sums over them, in ns."""
+
+    count: int = 0
+    total: int = 0
+    # Their connections' round trips, whole and from the capture point to the client.
+    rtt: int = 0
+    rtt_to_client: int = 0
+    reply_bytes: int = 0
+    # The id of the slowest, its time, and its connection.
+    worst: tuple[int, int, int | None] = (NONE, NONE, None)
+    waits: CauseTotals = field(default_factory=CauseTotals)
+    # By how much each finding delayed them.
+    findings: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def causes(self) -> list[Cause]:
+        return self.waits.largest_first()
+
+
+@dataclass
+class Evidence:
+    service: Service
+    usual: Group = field(default_factory=Group)
+    slow: Group = field(default_factory=Group)
+    setbacks: Sequence[Setback] = ()
+    setup: Setup = field(default_factory=Setup)
+    # Requests without a reply that are no failures: `cut_off`, and `cancelled`.
+    left_out: Counter[str] = field(default_factory=Counter)
+    # Of a service without exchanges: how long its connections lasted, and stood still, by stall.
+    streamed_ns: int = 0
+    stalls: Counter[tuple[str, bool]] = field(default_factory=Counter)
+    # Another service called it, or connections waited for its answers.
+    is_backend: bool = False
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """`evidence` is about the busiest of `service_count` services."""
+
+    exchanges: SpooledRows
+    connections: SpooledRows
+    evidence: list[Evidence]
+    service_count: int
+
+
+def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
+    """`tables` may be a selection of `whole`, in which its exchanges have all of their parts."""
+    exchanges = read_exchanges(tables, EXCHANGE_COLUMNS, where)
+    connections = _connections(tables, whole, exchanges, where is None)
+    services = Services(exchanges, connections, whole)
+    setbacks = find_setbacks(services, exchanges, connections, whole)
+    evidence = [
+        Evidence(
+            service,
+            setbacks=setbacks.found[number],
+            setup=setbacks.setups[number],
+            left_out=setbacks.left_out[number],
+        )
+        for number, service in enumerate(services.all)
+    ]
+    groups = [group for each in evidence for group in (each.usual, each.slow)]
+    group_of = _sort_exchanges(services, exchanges, connections, groups)
+    for batch, numbers in _by_group(whole, "waits", (*WAIT_LABELS, "dur"), group_of):
+        rows = batch.append_column("group", nullable(numbers))
+        found, values = distinct_values(rows, ["group", *WAIT_LABELS])
+        totals = np.bincount(found, to_numpy(rows["dur"])).tolist()
+        for (number, *labels), total in zip(values, totals, strict=True):
+            groups[number].waits.add(labels, int(total))
+    for batch, numbers in _by_group(whole, "_finding_cases", ("finding", "dur"), group_of):
+        durations = to_numpy(batch["dur"], 0)
+        for key, rows in rows_by_key(numbers.astype(np.int64) << 32 | to_numpy(batch["finding"])):
+            groups[key >> 32].findings[key & 0xFFFFFFFF] += int(durations[rows].sum())
+    _add_streams(evidence, services, connections, whole)
+    _mark_backends(evidence, whole, group_of)
+    return Traffic(exchanges, connections, evidence, services.count)
+
+
+def _connections(
+    tables: Tables, whole: Tables, exchanges: SpooledRows, with_unused: bool
+) -> SpooledRows:
+    """Read the TCP connections that carried some exchanges, and perhaps those that carried none.
+
+    A connection is in every capture that it passes, and counts only once.
+    """
+    chosen = IdSet(to_numpy(batch["connection"]) for batch in exchanges)
+    is_lone = len({row["point"] for row in whole.rows("points") if row["_captured"]}) <= 1
+    seen = np.empty(0, np.uint64)
+
+    def key(batch: pa.RecordBatch) -> Array:
+        # NAT renames one end or the other, but mostly keeps the client's port.
+        return hashed(to_numpy(batch["src_port"]), to_numpy(batch["dst_port"]))
+
+    def read(source: Tables) -> Iterator[pa.RecordBatch]:
+        for batch in source.batches("connections", CONNECTION_COLUMNS):
+            yield filtered(batch, is_in(batch["protocol"], "TCP"))
+
+    schema = pa.schema(map(whole.schema("connections").field, CONNECTION_COLUMNS))
+    rows = SpooledRows(schema)
+    for batch in read(whole):
+        rows.extend([used := filtered(batch, chosen.contains(to_numpy(batch["connection"])))])
+        seen = seen if is_lone else np.unique(np.append(seen, key(used)))
+    chosen = IdSet(to_numpy(batch[0]) for batch in whole.batches("exchanges", ["connection"]))
+    for batch in read(tables) if with_unused else ():
+        unused = filtered(batch, ~chosen.contains(to_numpy(batch["connection"])))
+        if not is_lone:
+            known, seen = len(seen), np.append(seen, key(unused))
+            firsts = distinct_by_hash(seen)[1]
+            unused, seen = unused.take(nullable(firsts[known:] - known)), seen[firsts]
+        rows.extend([unused])
+    return rows
+
+
+def _sort_exchanges(
+    services: Services, exchanges: SpooledRows, connections: SpooledRows, groups: Sequence[Group]
+) -> Array:
+    """Fill the groups, and return each answered exchange's by its id. Any other's is `NONE`."""
+    rtts = np.zeros((2, _id_count(connections, "connection")), np.int64)
+    for batch in connections:
+        halves = [to_numpy(batch[f"_{end}_rtt_ns"], 0) for end in ("server", "client")]
+        rtts[:, to_numpy(batch["connection"])] = halves[0] + halves[1], halves[1]
+    group_of = np.full(_id_count(exchanges, "exchange"), NONE, np.int16)
+    limits = np.array([service.slow_ns for service in services.all] + [0])
+    for batch in exchanges:
+        ids, dur, connection = (to_numpy(batch[n]) for n in ("exchange", "dur", "connection"))
+        service, sizes = services.numbers(batch), to_numpy(batch["_reply_bytes"], 0)
+        numbers = np.where(
+            np.minimum(service, dur) < 0, NONE, 2 * service + (dur > limits[service])
+        )
+        group_of[ids] = numbers
+        for number, rows in rows_by_key(numbers):
+            if number != NONE:
+                group, worst = groups[number], rows[dur[rows].argmax()]
+                rtt, to_client = _at(rtts, connection[rows]).sum(axis=1).tolist()
+                group.count, group.total = (
+                    group.count + len(rows),
+                    group.total + int(dur[rows].sum()),
+                )
+                group.rtt, group.rtt_to_client = group.rtt + rtt, group.rtt_to_client + to_client
+                group.reply_bytes += int(sizes[rows].sum())
+                if dur[worst] > group.worst[1]:
+                    group.worst = (
+                        int(ids[worst]),
+                        int(dur[worst]),
+                        batch["connection"][worst].as_py(),
+                    )
+    return group_of
+
+
+def _id_count(rows: SpooledRows, column: str) -> int:
+    """Leave room for a last entry, which stands for any id that is null or not among the rows."""
+    return max((int(to_numpy(batch[column]).max()) for batch in rows), default=0) + 2
+
+
+def _at(by_id: Array, ids: Int64s) -> Array:
+    found: Array = by_id.take(np.minimum(ids, by_id.shape[-1] - 1), axis=-1)
+    return found
+
+
+def _by_group(
+    tables: Tables, table: str, columns: Sequence[str], group_of: Array
+) -> Iterator[tuple[pa.RecordBatch, Array]]:
+    for batch in tables.batches(table, ["exchange", *columns]):
+        numbers = _at(group_of, to_numpy(batch["exchange"]))
+        yield filtered(batch, numbers != NONE), numbers[numbers != NONE]
+
+
+def _add_streams(
+    evidence: Sequence[Evidence], services: Services, connections: SpooledRows, tables: Tables
+) -> None:
+    """A one-way stream has no exchanges, so its stalls are counted as they are."""
+    is_stream = np.array([not each.service.count for each in evidence] + [False])
+    if not is_stream.any():
+        return
+    owner = np.full(_id_count(connections, "connection"), NONE, np.int16)
+    for batch in connections:
+        service = services.numbers(batch)
+        owner[to_numpy(batch["connection"])] = np.where(is_stream[service], service, NONE)
+        for number, rows in rows_by_key(np.where(is_stream[service], service, NONE)):
+            if number != NONE:
+                evidence[number].streamed_ns += int(to_numpy(batch["dur"])[rows].sum())
+    for batch in tables.batches("_tcp_stalls", ["connection", "stall", "from_client", "dur"]):
+        numbers = _at(owner, to_numpy(batch["connection"]))
+        rows = filtered(batch.append_column("service", nullable(numbers)), numbers != NONE)
+        found, values = distinct_values(rows, ["service", "stall", "from_client"])
+        totals = np.bincount(found, to_numpy(rows["dur"])).tolist()
+        for (number, stall, from_client), total in zip(values, totals, strict=True):
+            evidence[number].stalls[stall, from_client] += int(total)
+
+
+def _mark_backends(evidence: Sequence[Evidence], tables: Tables, group_of: Array) -> None:
+    calls = np.zeros(len(evidence))
+    for _, numbers in _by_group(tables, "_calls", (), group_of):
+        calls += np.bincount(numbers >> 1, minlength=len(evidence))
+    has_others = any(each.service.protocol != "DNS" and each.service.count for each in evidence)
+    for each, count in zip(evidence, calls.tolist(), strict=True):
+        is_resolver = has_others and each.service.protocol == "DNS"
+        each.is_backend = is_resolver or 2 * count > each.service.answered

@@ -1,0 +1,274 @@
+"""What clients lost outside their answered exchanges: to lookups, handshakes and failures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency.services import Services
+from tracekit.columns.arrow import Int64s, Mask, filtered, is_in, is_valid, nullable, to_numpy
+from tracekit.columns.groups import IdSet, find, hashed, rows_by_key
+from tracekit.columns.intervals import MILLISECOND, SECOND, History
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Rows, lookup
+from tracekit.columns.spool import SpooledRows
+from tracekit.columns.strings import Names
+from tracekit.model.tables import Tables
+
+CONNECTION_COLUMNS = (
+    *("connection", "ts", "dur", "protocol", "src", "src_port", "dst", "dst_port", "application"),
+    *("server_name", "dns_dur", "connect_dur", "tls_dur", "retransmissions", "outcome", "source"),
+    *("_server_rtt_ns", "_client_rtt_ns", "_ended_ts", "_ended_by_client", "_resolver"),
+    "_turns_from",
+)
+
+# People notice a delay from about here on.
+NOTICEABLE_NS = 100 * MILLISECOND
+# TCP first repeats a SYN after this long. Until then, silence may be only the capture's end.
+_PATIENCE_NS = SECOND
+# A client that tries again later than this was not backing off, and had given up.
+_LONGEST_BACK_OFF_NS = 5 * SECOND
+# TLS 1.2 shakes hands in two round trips, and a resolver may have to ask three other servers.
+_TLS_ROUND_TRIPS, _DNS_ROUND_TRIPS = 2, 3
+
+# Each kind of setback, and its cause.
+SETBACKS = {
+    "lookup": "dns",
+    "syn_repeated": "connect",
+    "syn_late": "connect",
+    "syn_unanswered": "connect",
+    "tls_slow": "server",
+    "tls_lossy": "loss",
+    "refused": "reset",
+    "reset": "reset",
+    "closed": "no_reply",
+    "unanswered": "no_reply",
+    "dropped": "loss",
+}
+FAILED_REQUESTS = ("reset", "closed", "unanswered", "dropped")
+FAILURES = (*FAILED_REQUESTS, "refused", "syn_unanswered")
+_KIND = {name: code for code, name in enumerate(SETBACKS)}
+
+
+@dataclass(frozen=True)
+class Setback:
+    """All of one kind at one service. `exchange` and `connection` are those of the longest."""
+
+    kind: str
+    count: int
+    total: int
+    longest: int
+    exchange: int | None
+    connection: int | None
+    culprit: str | None
+
+    @property
+    def cause(self) -> str:
+        return SETBACKS[self.kind]
+
+
+@dataclass
+class Setup:
+    """What one service's connections took to open, in all, as their clients saw it."""
+
+    round_trips: int = 0
+    lookups: int = 0
+
+
+@dataclass
+class Setbacks:
+    """By the number of a service. `left_out` counts unanswered requests that are no failures."""
+
+    found: dict[int, list[Setback]] = field(default_factory=lambda: defaultdict(list))
+    setups: dict[int, Setup] = field(default_factory=lambda: defaultdict(Setup))
+    left_out: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+
+@dataclass(frozen=True)
+class _Cases(Rows):
+    """`culprit` numbers a text, and `client` an address."""
+
+    service: Int64s
+    kind: Int64s
+    ts: Int64s
+    dur: Int64s
+    exchange: Int64s
+    connection: Int64s
+    client: Int64s
+    culprit: Int64s
+
+
+def find_setbacks(
+    services: Services, exchanges: SpooledRows, connections: SpooledRows, tables: Tables
+) -> Setbacks:
+    """`connections` are TCP's: those of the exchanges, and those that carried none."""
+    found, texts = Setbacks(), Names()
+    ends = {row["source"]: row["_last_ts"] or 0 for row in tables.rows("sources")}
+    parts = [_Cases(*[NO_ROWS] * 8)]
+    for batch in connections:
+        parts += _of_connections(batch, services, found, texts, ends)
+    parts += _of_requests(services, exchanges, connections, tables, found, texts, ends)
+    cases = _with_back_off(_Cases.joined(parts), services, exchanges, connections)
+    kinds = list(SETBACKS)
+    for key, rows in rows_by_key(cases.service * len(kinds) + cases.kind):
+        own = cases[rows]
+        worst = int(own.dur.argmax())
+        ids = (int(column[worst]) for column in (own.exchange, own.connection, own.culprit))
+        exchange, connection, culprit = (None if each == NONE else each for each in ids)
+        totals = len(own), int(own.dur.sum()), int(own.dur[worst])
+        named = None if culprit is None else texts[culprit]
+        setback = Setback(kinds[key % len(kinds)], *totals, exchange, connection, named)
+        found.found[key // len(kinds)].append(setback)
+    return found
+
+
+def _of_connections(
+    batch: pa.RecordBatch, services: Services, found: Setbacks, texts: Names, ends: dict[str, int]
+) -> Iterator[_Cases]:
+    service, ts = services.numbers(batch), to_numpy(batch["ts"])
+    dns, connect, tls = (to_numpy(batch[f"{name}_dur"], 0) for name in ("dns", "connect", "tls"))
+    to_client = to_numpy(batch["_client_rtt_ns"], 0)
+    rtt = to_numpy(batch["_server_rtt_ns"], 0) + to_client
+    has_repeats = to_numpy(batch["retransmissions"]) > 0
+    # A handshake's first half, from the client to the capture point, is not in its duration.
+    in_tls = np.minimum(tls + to_client * (tls > 0), _TLS_ROUND_TRIPS * rtt)
+    for number, rows in rows_by_key(service):
+        found.setups[number].round_trips += int((np.minimum(connect, rtt) + in_tls)[rows].sum())
+        found.setups[number].lookups += int(dns[rows].sum())
+
+    def cases(kind: Int64s | int, dur: Int64s, chosen: Mask, culprit: str | None = None) -> _Cases:
+        rows = np.flatnonzero(chosen & (service != NONE))
+        own, nothing = batch.take(nullable(rows)), np.full(len(rows), NONE)
+        return _Cases(
+            service[rows],
+            np.broadcast_to(kind, len(batch))[rows],
+            ts[rows],
+            dur[rows],
+            nothing,
+            to_numpy(own["connection"]),
+            services.addresses.encode(own["src"]).astype(np.int64),
+            texts.encode(own[culprit]).astype(np.int64) if culprit else nothing,
+        )
+
+    bar = np.maximum(rtt, NOTICEABLE_NS)
+    is_slow_lookup = dns > np.maximum(_DNS_ROUND_TRIPS * rtt, NOTICEABLE_NS)
+    yield cases(_KIND["lookup"], dns, is_slow_lookup, "_resolver")
+    is_repeated = has_repeats & (connect >= _PATIENCE_NS // 2)
+    late = connect - rtt
+    yield cases(np.where(is_repeated, _KIND["syn_repeated"], _KIND["syn_late"]), late, late > bar)
+    late = tls - _TLS_ROUND_TRIPS * rtt
+    yield cases(np.where(has_repeats, _KIND["tls_lossy"], _KIND["tls_slow"]), late, late > bar)
+    lasted = to_numpy(batch["dur"])
+    yield cases(_KIND["refused"], lasted, is_in(batch["outcome"], "refused"))
+    is_overdue = has_repeats | (_capture_ends(batch, ends) - ts > _PATIENCE_NS)
+    is_unanswered = is_in(batch["outcome"], "unanswered") & is_overdue
+    yield cases(_KIND["syn_unanswered"], np.maximum(lasted, _PATIENCE_NS), is_unanswered)
+
+
+def _capture_ends(connections: pa.RecordBatch, ends: dict[str, int]) -> Int64s:
+    last = np.array([*ends.values(), max(ends.values())])
+    found: Int64s = last[Names(ends).encode(connections["source"])]
+    return found
+
+
+def _of_requests(
+    services: Services,
+    exchanges: SpooledRows,
+    connections: SpooledRows,
+    tables: Tables,
+    found: Setbacks,
+    texts: Names,
+    ends: dict[str, int],
+) -> Iterator[_Cases]:
+    """Say why each request has no reply. One that was cut off or cancelled is no failure."""
+    parts = [filtered(batch, ~is_valid(batch["dur"])) for batch in exchanges]
+    if not sum(map(len, parts)):
+        return
+    requests = pa.concat_batches(parts)
+    service, ts = services.numbers(requests), to_numpy(requests["ts"])
+    ids, own = to_numpy(requests["exchange"]), _connections_of(requests, connections)
+    is_tcp = is_in(requests["protocol"], "TCP")
+    given_up = to_numpy(requests["_given_up_ts"], NEVER)
+    closed = to_numpy(own["_ended_ts"], NEVER)
+    # A client may close its own half, and still wait for the reply.
+    by_server = (closed < given_up) & ~to_numpy(own["_ended_by_client"], 1)
+    ended = np.maximum(np.minimum(closed, given_up), ts)
+    waited = np.minimum(ended, _capture_ends(own, ends)) - ts
+
+    slowest = np.array([each.times.max for each in services.all] + [0])[service]
+    usual = np.array([s.round_trip.p99 if s.round_trip else 0 for s in services.all] + [0])[service]
+    has_begun = is_tcp & is_valid(requests["reply_journey"])
+    places = _places_of_drops(ids, tables, texts)
+    is_cut_off = (ended == NEVER) & (has_begun | (waited <= np.maximum(slowest, _PATIENCE_NS)))
+    is_prompt = waited <= np.maximum(2 * usual, NOTICEABLE_NS)
+    is_cancelled = (ended != NEVER) & ~by_server & (has_begun | is_prompt)
+    is_reset = by_server & is_in(own["outcome"], "reset")
+    # In an unknown protocol, a last message that the server answers by closing is a goodbye.
+    is_cancelled |= by_server & ~is_reset & is_prompt & (to_numpy(own["_turns_from"]) == 0)
+    is_failure = ~is_cut_off & ~is_cancelled | (places != NONE)
+    for reason, chosen in (("cut_off", is_cut_off), ("cancelled", is_cancelled)):
+        for number, rows in rows_by_key(service[chosen & ~is_failure]):
+            found.left_out[number][reason] += len(rows)
+    kinds = [_KIND[name] for name in ("reset", "dropped", "closed")]
+    yield _Cases(
+        service,
+        np.select([is_reset, places != NONE, by_server], kinds, _KIND["unanswered"]),
+        ts,
+        # Nothing shows when the sender of a datagram gave up, but its next try.
+        np.where(is_tcp, waited, 0),
+        ids,
+        to_numpy(requests["connection"]),
+        services.addresses.encode(requests["src"]).astype(np.int64),
+        places,
+    )[is_failure & (service != NONE)]
+
+
+def _connections_of(requests: pa.RecordBatch, connections: SpooledRows) -> pa.Table:
+    """Return a row for each request, which is null where it has no TCP connection."""
+    wanted = to_numpy(requests["connection"])
+    among = IdSet([wanted])
+    parts = (filtered(b, among.contains(to_numpy(b["connection"]))) for b in connections)
+    known = pa.Table.from_batches(parts, connections.schema)
+    rows = find(wanted, to_numpy(known["connection"]))
+    return known.take(nullable(rows, rows != NONE))
+
+
+def _places_of_drops(exchanges: Int64s, tables: Tables, texts: Names) -> Int64s:
+    """Say where a packet of each exchange was seen to be dropped, if one was."""
+    places = places_of_drops(tables, IdSet([exchanges]))
+    codes = texts.codes(places.values()).astype(np.int64)
+    return lookup(codes, find(exchanges, np.fromiter(places, np.int64)))
+
+
+def places_of_drops(tables: Tables, exchanges: IdSet) -> dict[int, str]:
+    """Map those of some exchanges that lost a packet between two points to that place."""
+    places = {}
+    columns = ["_exchange", "_last_point", "_missed_point"]
+    for batch in tables.batches("journeys", columns) if len(tables.rows("points")) > 1 else ():
+        lost = is_valid(batch[2]) & exchanges.contains(to_numpy(batch[0]))
+        for exchange, seen, missed in zip(*filtered(batch, lost).to_pydict().values(), strict=True):
+            places[exchange] = f"between {seen} and {missed}"
+    return places
+
+
+def _with_back_off(
+    cases: _Cases, services: Services, exchanges: SpooledRows, connections: SpooledRows
+) -> _Cases:
+    """Add to each failure the pause until its client next tried the service."""
+    failures = np.flatnonzero(np.isin(cases.kind, [_KIND[name] for name in FAILURES]))
+    if not len(failures):
+        return cases
+    ends = (cases.ts + cases.dur)[failures]
+    keys = hashed(cases.service[failures], cases.client[failures]).view(np.int64)
+    latest = History(keys, ends, np.arange(len(failures)))
+    pauses = np.full(len(failures), NEVER)
+    for batch in chain(exchanges, connections):
+        clients = services.addresses.encode(batch["src"]).astype(np.int64)
+        ts = to_numpy(batch["ts"])
+        before = latest.at(hashed(services.numbers(batch), clients).view(np.int64), ts - 1)
+        np.minimum.at(pauses, before[before != NONE], (ts - ends[before])[before != NONE])
+    dur = cases.dur.copy()
+    dur[failures] += np.where(pauses <= _LONGEST_BACK_OFF_NS, pauses, 0)
+    return replace(cases, dur=dur)

@@ -1,0 +1,296 @@
+"""A verdict in words: a plain sentence first, then its evidence, and what to try."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from tracekit.analysis.latency.causes import Cause, with_holders_joined
+from tracekit.analysis.latency.culprits import Culprits
+from tracekit.analysis.latency.findings import Finding, explaining_finding
+from tracekit.analysis.latency.services import Service
+from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, Setback
+from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.model.catalog.connections import SYN_ADVICE
+from tracekit.model.catalog.waits import KINDS
+from tracekit.model.tables import Tables
+from tracekit.text import counted, format_latency, format_percent, format_quantity
+
+# Another cause is mentioned from this share of the lost time on.
+_NOTABLE_SHARE = 0.15
+# Slow replies that are this many times as large as the usual ones are slow for their size.
+_LARGER = 5
+
+_OF_TCP = {"loss": "loss", "zero_window": "a shut window", "nagle": "Nagle's algorithm"}
+
+# What the requests or connections did, the evidence, and what to try.
+_SETBACKS = {
+    "lookup": (
+        "waited for DNS",
+        "A lookup at {culprit} took up to {longest}.",
+        "See why {culprit} leaves queries unanswered or answers late, or cache its answers nearer.",
+    ),
+    "syn_repeated": (
+        "{were} slow to open, as the handshake had to be repeated",
+        "That cost up to {longest} each.",
+        SYN_ADVICE,
+    ),
+    "syn_late": (
+        "{were} slow to open, as the handshake was answered late",
+        "That cost up to {longest} each.",
+        "A kernel answers a handshake at once, so look at the path (ARP, queues), at a proxy in "
+        "between, and at whether the server's machine was paused.",
+    ),
+    "syn_unanswered": (
+        "never opened, as nothing answered the SYN",
+        "Clients tried for up to {longest}.",
+        "Check that the server is up and routed, and that no firewall drops this port.",
+    ),
+    "tls_slow": (
+        "waited for the server during the TLS handshake",
+        "That cost up to {longest} more than its round trips.",
+        "See whether the server accepts connections late, or spends that long on its key.",
+    ),
+    "tls_lossy": (
+        "lost packets, and {were} slow to finish the TLS handshake",
+        "That cost up to {longest} each.",
+        KINDS["retransmission"].advice,
+    ),
+    "refused": (
+        "{were} refused",
+        "The server answered the SYN with a reset.",
+        "Check that the service listens on this port (`ss -ltn`), and that no firewall rejects it.",
+    ),
+    "reset": (
+        "{were} reset by the server instead of answered",
+        "With the pause until the next try, that cost up to {longest} each.",
+        "Look for crashes and limits in the server's log, and for a proxy or firewall that drops "
+        "idle connections.",
+    ),
+    "closed": (
+        "got no reply, as the server closed the connection",
+        "With the pause until the next try, that cost up to {longest} each.",
+        "Look for errors in the server's log, and for an idle timeout shorter than its clients'.",
+    ),
+    "unanswered": (
+        "{were} never answered",
+        "Clients waited up to {longest} before they gave up or tried again.",
+        "Look for these requests in the server's log, or capture on the server to see whether they "
+        "arrive.",
+    ),
+    "dropped": (
+        "{were} never answered, as packets were dropped {culprit}",
+        "",
+        "Compare the counters at both points (`ip -s link`, `tc -s qdisc`, firewall rules).",
+    ),
+}
+
+# The one recording that would settle what is unexplained, by its reason.
+_TO_EXPLAIN_MORE = {
+    "not_recorded": "Record the scheduling of the server's machine, and of its hypervisor if it "
+    "has one, beside the packets.",
+    "beyond_captures": "Nothing shows that the server is in a recorded machine. Capture on the "
+    "server too, or add net:* tracepoints to its perf.data.",
+    "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
+    "`tracekit info` says why.",
+    "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
+    "in_transit": "Capture at points between the two machines, or record their hypervisor.",
+    "late_ack": "Capture at both ends at once, to tell a slow path from a paused machine.",
+    "no_handshake": "Capture again from before the connection opens, as its handshake holds the "
+    "window's scale and the round trip.",
+}
+
+
+def word(verdict: Verdict, findings: Mapping[int, Finding], culprits: Culprits) -> None:
+    """Fill in a verdict's culprit and its texts."""
+    service = verdict.evidence.service
+    if setback := verdict.setback:
+        did, evidence, advice = (_filled(text, setback) for text in _SETBACKS[setback.kind])
+        verdict.headline = f"{_victims(setback, service)} {did}."
+        verdict.culprit, verdict.advice, sentences = setback.culprit, advice, [evidence]
+    elif verdict.cause == "healthy":
+        verdict.headline, *sentences = _healthy(verdict)
+    elif not verdict.waits:
+        verdict.headline = f"Clients of {service.name} were held up in several ways."
+        sentences = []
+    else:
+        sentences = list(_of_waits(verdict, findings, culprits))
+    verdict.details = " ".join(filter(None, [*sentences, *_besides(verdict)]))
+
+
+def requests(count: int, service: Service) -> str:
+    """Spell so many of a service's requests, such as "3 DNS queries"."""
+    if service.protocol == "DNS":
+        return f"{count:,} DNS {'query' if count == 1 else 'queries'}"
+    if service.protocol == "ICMP":
+        return counted(count, "ping")
+    return counted(count, f"{service.spoken} request")
+
+
+def traffic_sentence(service: Service) -> str:
+    lasted = format_latency(service.last_ts - service.first_ts)
+    address = f" ({service.dst})" if service.host else ""
+    way = f"{service.clients} → {service.name}{address}"
+    return f"{requests(service.count, service)}, {way}, in {lasted}"
+
+
+def _some(part: int, whole: int, all_of_them: str) -> str:
+    if part < whole:
+        return f"{part:,} of {all_of_them}"
+    noun = all_of_them.partition(" ")[2]
+    return {1: f"The {noun}", 2: f"Both {noun}"}.get(whole, f"All {all_of_them}")
+
+
+def _victims(setback: Setback, service: Service) -> str:
+    if setback.kind in FAILED_REQUESTS:
+        some = _some(setback.count, service.count, requests(service.count, service))
+    else:
+        some = _some(setback.count, service.connections, counted(service.connections, "connection"))
+    return f"{some} to {service.name}"
+
+
+def _filled(template: str, setback: Setback) -> str:
+    text = template.format(
+        were="was" if setback.count == 1 else "were",
+        culprit=setback.culprit or "the resolver",
+        longest=format_latency(setback.longest),
+    )
+    if "{longest}" in template and not setback.longest:
+        return ""
+    return text.replace("up to ", "").replace(" each.", ".") if setback.count == 1 else text
+
+
+def _healthy(verdict: Verdict) -> list[str]:
+    service, usual = verdict.evidence.service, verdict.evidence.usual
+    subject = f"{requests(service.count, service)} to {service.name}"
+    if not (spread := service.round_trip):
+        return [f"Nothing can be said of the {subject.removeprefix('1 ')}, as no reply was seen."]
+    took = f"Half took {format_latency(spread.p50)} or less, and the slowest "
+    took = ("It took " if service.answered == 1 else took) + format_latency(spread.max)
+    if usual.rtt:
+        took += f"; a round trip takes {format_latency(usual.rtt / usual.count)}"
+    return [f"Nothing is worth acting on in the {subject.removeprefix('1 ')}.", f"{took}."]
+
+
+def _of_waits(
+    verdict: Verdict, findings: Mapping[int, Finding], culprits: Culprits
+) -> Iterator[str]:
+    """Set the headline, the culprit and the advice, and yield the evidence."""
+    service, waits = verdict.evidence.service, with_holders_joined(verdict.waits)
+    if verdict.scope == Scope.STREAMS:
+        subject = f"The {counted(service.connections, 'one-way stream').removeprefix('1 ')}"
+        subject += f" of {service.name} stood still"
+    else:
+        subject = _some(verdict.slow, service.answered, requests(service.answered, service))
+        subject += f" to {service.name} {'was' if verdict.slow == 1 else 'were'} slow"
+    own = [each for each in waits if each.cause == verdict.cause]
+    main = (own or waits)[0]
+    if verdict.cause == "unknown":
+        is_split = 2 * verdict.lost["unknown"] <= verdict.delay_ns
+        why = "for no one reason" if is_split else "and the captures do not say why"
+        verdict.headline = f"{subject}, {why}."
+        if main.kind != "unexplained" and not is_split:
+            verdict.headline = f"{subject}: {main.clause}."
+        yield _measure(verdict) + "."
+        yield _ruled_out(verdict, waits)
+        verdict.advice = to_settle(main, culprits.tables) if not is_split else None
+        verdict.advice = verdict.advice or "See each part of the worst with `latency --exchange`."
+        return
+    verdict.headline = f"{subject}: {main.clause}."
+    share = format_percent(verdict.lost[verdict.cause], verdict.delay_ns)
+    yield f"{_measure(verdict)}. That cause accounts for {share} of {_what_was_lost(verdict)}."
+    yield _sizes(verdict)
+    verdict.culprit, because = culprits.of(verdict, main)
+    yield because
+    kind = KINDS[main.kind]
+    verdict.advice = kind.fill(kind.advice, main.who, main.culprit) or to_settle(
+        main, culprits.tables
+    )
+    delays: Counter[int] = sum((group.findings for group in verdict.groups), Counter())
+    if main.is_contention and (finding := explaining_finding(findings.values(), delays, waits)):
+        verdict.advice = finding.advice
+        yield finding.cause
+
+
+def _measure(verdict: Verdict) -> str:
+    evidence, service = verdict.evidence, verdict.evidence.service
+    if verdict.scope == Scope.STREAMS or not service.round_trip:
+        return f"Its connections lasted {format_latency(evidence.streamed_ns)}"
+    they, slowest = "It" if verdict.slow == 1 else "They", format_latency(service.round_trip.max)
+    if verdict.scope == Scope.TAIL:
+        usual = format_latency(evidence.usual.total / evidence.usual.count)
+        over = "" if verdict.slow == 1 else f"over {service.slow_ns / 1e6:,g} ms and up to "
+        return f"{they} took {over}{slowest}, against the usual {usual}"
+    if verdict.slow == 1:
+        return f"It took {slowest}"
+    return f"Half took {format_latency(service.round_trip.p50)} or more"
+
+
+def _what_was_lost(verdict: Verdict) -> str:
+    lost = format_latency(verdict.delay_ns)
+    return f"the {lost} of extra time" if verdict.scope == Scope.TAIL else f"the {lost} in all"
+
+
+def _sizes(verdict: Verdict) -> str:
+    slow, usual = verdict.evidence.slow, verdict.evidence.usual
+    if verdict.scope != Scope.TAIL or not usual.reply_bytes:
+        return ""
+    large, small = slow.reply_bytes / slow.count, usual.reply_bytes / usual.count
+    if large < _LARGER * small:
+        return ""
+    return f"The slow replies were larger: {_bytes(large)} on average, against {_bytes(small)}."
+
+
+def _bytes(count: float) -> str:
+    return f"{format_quantity(count / 1e3)} kB" if count >= 1e3 else f"{count:.0f} bytes"
+
+
+def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
+    whole = sum(each.total for each in waits)
+    parts = [
+        f"{format_percent(each.total, whole)} {each.label}"
+        for each in waits
+        if each.total >= _NOTABLE_SHARE * whole
+    ]
+    absent = []
+    if verdict.evidence.service.connections:
+        absent += [words for cause, words in _OF_TCP.items() if not verdict.lost[cause]]
+    if any(each.kind == "running" for each in waits) and not verdict.lost["cpu_contention"]:
+        absent.append("waiting for a CPU")
+    ruled_out = f" Ruled out: {', '.join(absent)}." if absent else ""
+    return f"Their time was {', '.join(parts)}.{ruled_out}" if parts else ruled_out.strip()
+
+
+def to_settle(wait: Cause, tables: Tables) -> str | None:
+    """Name the recording that would explain a wait, unless the input has it."""
+    if wait.kind != "unexplained":
+        kind = KINDS[wait.kind]
+        return kind.fill(kind.advice, wait.who, wait.culprit) or None
+    if wait.reason == "lost" and not tables.has_rows("losses"):
+        return "Some context switches were not recorded. Use `perf record -a` or --switch-events."
+    if wait.reason == "vcpu_running":
+        if tables.has_rows("samples"):
+            return "See what the guest ran then, with `tracekit profile --slowest 10`."
+        return "Record the guest's kernel with `perf record -a -g`, to see what it ran then."
+    return _TO_EXPLAIN_MORE.get(wait.reason or "")
+
+
+def _besides(verdict: Verdict) -> Iterator[str]:
+    """Mention what else cost much, every failure, and what was not counted."""
+    evidence, service = verdict.evidence, verdict.evidence.service
+    for setback in evidence.setbacks:
+        is_notable = (
+            setback in verdict.setbacks and setback.total >= _NOTABLE_SHARE * verdict.delay_ns
+        )
+        if setback != verdict.setback and (is_notable or setback.kind in FAILURES):
+            victims = _victims(setback, service).removesuffix(f" to {service.name}")
+            did = _filled(_SETBACKS[setback.kind][0], setback)
+            yield f"Besides, {victims[0].lower()}{victims[1:]} {did}."
+    if verdict.cause != "unknown":
+        told = {verdict.cause, "unknown", *(each.cause for each in verdict.setbacks)}
+        for each in with_holders_joined(verdict.waits):
+            lost = verdict.lost[each.cause]
+            if each.cause not in told and lost >= _NOTABLE_SHARE * verdict.delay_ns:
+                told.add(each.cause)
+                yield f"For another {format_percent(lost, verdict.delay_ns)}, {each.clause}."
+    for reason, words in (("cut_off", "cut off by the capture's end"), ("cancelled", "cancelled")):
+        if count := evidence.left_out[reason]:
+            yield f"{counted(count, 'request')} {'was' if count == 1 else 'were'} {words}."
