@@ -81,6 +81,11 @@ class Link:
         return cls(method, a, b, np.r_[starts, ends], np.r_[times, times], a_first)
 
     @classmethod
+    def along(cls, method: str, a: str, b: str, line: Line, error: float, times: Floats) -> "Link":
+        """Say that `line` maps each of `times` on `b` onto `a`, to within `error`."""
+        return cls.within(method, a, b, line(times) - error, line(times) + error, times)
+
+    @classmethod
     def joined(cls, links: Sequence["Link"]) -> "Link":
         if len(links) == 1:
             return links[0]

@@ -104,8 +104,6 @@ class Machines:
         """Tell whether what is known so far allows that a source was recorded in a domain."""
         machine, host = self.of_source[source], self.of_source[domain.trace]
         known = self._domain_of(machine)
-        if machine == host and domain.trace not in self._xen:
-            return False
         if known and known.method == "xentrace" and self._only_lies_beside(source, known.trace):
             return domain.trace == known.trace
         if claims := [known] if known else self.claims(machine):
@@ -116,8 +114,12 @@ class Machines:
 
     def hosts(self) -> set[str]:
         domains = {name: self._domain_of(name) for name in self.of_source.values()}
-        kvm = {self.of_source[trace] for trace in self.traces if trace not in self._xen}
-        return kvm | {name for name, domain in domains.items() if domain and domain.is_dom0}
+        return self.kvm_hosts() | {
+            name for name, found in domains.items() if found and found.is_dom0
+        }
+
+    def kvm_hosts(self) -> set[str]:
+        return {self.of_source[trace] for trace in self.traces if trace not in self._xen}
 
     def claims(self, machine: str) -> list[Domain]:
         """List the domains that flags or names say a machine is: at most one for each trace."""

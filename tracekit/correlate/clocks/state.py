@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import filtered, is_valid, to_numpy
+from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.correlate.clocks.links import Floats, Line, Link
 from tracekit.correlate.clocks.machines import Machines
 from tracekit.model.clocks import StatedClock
@@ -100,6 +101,14 @@ class SyncState:
                 if back := clock.set_back:
                     times += back.ns * (to_numpy(batch["frame"]) >= back.frame)
                 yield batch, times
+
+    def intervals(
+        self, clock: Clock, table: str, columns: Sequence[str], kinds: Sequence[str]
+    ) -> Iterator[tuple[pa.RecordBatch, Floats]]:
+        """Stream finished rows whose first column is one of `kinds`, with their starts and ends."""
+        for batch in self.tables.batches(table, [*columns, "raw_ts", "_raw_end"], clock.source):
+            batch = filtered(batch, is_in(batch[columns[0]], *kinds) & is_valid(batch["_raw_end"]))
+            yield batch, np.array([clock.elapsed(batch[end]) for end in ("raw_ts", "_raw_end")])
 
     def machine_of(self, clock: Clock) -> str:
         return self.machines.of_source[clock.source]

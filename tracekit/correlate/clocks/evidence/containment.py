@@ -50,7 +50,12 @@ def tie_to_vcpus(state: SyncState) -> None:
     traces = [c for c in state.clocks_with("vcpu_states") if c.stated.rate_error_ppm is not None]
     # Packets that match tracepoints say nothing that those do not.
     captures = [c for c in state.clocks_with("packets") if c.name not in state.tracers]
-    loggers, machines = [*state.clocks_with("samples"), *captures], state.machines
+    machines, kvm_hosts = state.machines, state.machines.kvm_hosts()
+    loggers = [
+        c
+        for c in (*state.clocks_with("samples"), *captures)
+        if state.machine_of(c) not in kvm_hosts
+    ]
     if not (traces and loggers):
         return
     schedules = [schedule for trace in traces for schedule in read_schedules(state, trace)]
@@ -62,7 +67,7 @@ def tie_to_vcpus(state: SyncState) -> None:
     waiting = [clock for clock in order if not _place(state, clock, events[clock], schedules, True)]
     # A guest that has its CPU to itself leaves it too briefly to search by. Its samples still come
     # just after injected interrupts, and from there its exits can narrow the fit.
-    interrupts = [schedule for trace in traces for schedule in read_interrupts(state, trace)]
+    interrupts = [s for trace in traces if waiting for s in read_interrupts(state, trace)]
     for clock in waiting:
         if interrupts and len(sampled := read_events(state, clock, only_interrupts=True)):
             _place(state, clock, sampled, interrupts, may_search=True)

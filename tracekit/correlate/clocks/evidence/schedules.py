@@ -1,14 +1,14 @@
 """What containment compares: a capture's events, and when each vCPU did not run."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
+from tracekit.columns.arrow import filtered, is_valid, to_numpy
 from tracekit.columns.groups import distinct_rows, rows_by_group, rows_by_key
 from tracekit.correlate.clocks.links import Floats, Link
 from tracekit.correlate.clocks.machines import Domain
@@ -128,9 +128,9 @@ def read_events(state: SyncState, clock: Clock, only_interrupts: bool = False) -
 
 def read_schedules(state: SyncState, trace: Clock) -> Iterator[Schedule]:
     """Read when each domain could log. In no state, or in a lost one, a vCPU may have run."""
-    stopped = _intervals(state, trace, "vcpu_states", "state", _STOPPED)
+    stopped = state.intervals(trace, "vcpu_states", ["state", *_VCPU], _STOPPED)
     if is_kvm := is_kvm_capture(state.tables, trace.source):
-        stopped = chain(stopped, _intervals(state, trace, "slices", "category", ("vmexit",)))
+        stopped = chain(stopped, state.intervals(trace, "slices", ["category", *_VCPU], ["vmexit"]))
     return _schedules(trace, stopped, may_stray=not is_kvm)
 
 
@@ -147,15 +147,6 @@ def read_interrupts(state: SyncState, trace: Clock) -> Iterator[Schedule]:
             )
 
     return _schedules(trace, lulls(), may_stray=False)
-
-
-def _intervals(
-    state: SyncState, trace: Clock, table: str, column: str, kinds: Sequence[str]
-) -> _Intervals:
-    ends = ["raw_ts", "_raw_end"]
-    for batch in state.tables.batches(table, [*ends, *_VCPU, column], trace.source):
-        batch = filtered(batch, is_in(batch[column], *kinds) & is_valid(batch["_raw_end"]))
-        yield batch, np.array([trace.elapsed(batch[name]) for name in ends])
 
 
 def _schedules(trace: Clock, intervals: _Intervals, may_stray: bool) -> Iterator[Schedule]:

@@ -11,7 +11,7 @@ from math import inf, isfinite
 
 import numpy as np
 
-from tracekit.correlate.clocks.links import ROUNDING_NS, Link
+from tracekit.correlate.clocks.links import ROUNDING_NS, Line, Link
 from tracekit.correlate.clocks.state import SyncState
 from tracekit.correlate.spans.enclosures import Enclosures, find_enclosures
 from tracekit.model.diagnostics import Problem
@@ -140,9 +140,11 @@ def _held(state: SyncState, calls: Enclosures, shift: float) -> Link:
     """Hold the inner clock at a shift from the outer, with an error that covers all that fits."""
     a, b = state.clocks[calls.outside], state.clocks[calls.inside]
     error = max(max(abs(bound - shift) for bound in calls.fitting) + calls.rounding, ROUNDING_NS)
-    times = np.array([0.0, max(b.duration, 1.0)])
-    middles = times + (b.raw_first - a.raw_first) + shift
-    return Link.within("spans", a.name, b.name, middles - error, middles + error, times)
+    line, times = (
+        Line(0.0, b.raw_first - a.raw_first + shift),
+        np.array([0.0, max(b.duration, 1.0)]),
+    )
+    return Link.along("spans", a.name, b.name, line, error, times)
 
 
 def _measured(state: SyncState, calls: Enclosures) -> Link:

@@ -59,6 +59,5 @@ def _untied_pairs(
 
 def _tie(state: SyncState, a: Clock, b: Clock, line: Line, error: float, duration: float) -> None:
     times, error = np.linspace(0, duration, _POINTS), max(error, ROUNDING_NS)
-    starts, ends = line(times) - error, line(times) + error
-    state.links.append(Link.within("stated", a.name, b.name, starts, ends, times))
+    state.links.append(Link.along("stated", a.name, b.name, line, error, times))
     state.as_stated.add(b.name)

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
-from tracekit.columns.groups import rows_by_group
+from tracekit.columns.arrow import is_valid, to_numpy
+from tracekit.columns.groups import rows_by_key
 from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link
 from tracekit.correlate.clocks.search.candidates import Acceptance, search
 from tracekit.correlate.clocks.search.gaps import Events, Gaps, depths
@@ -31,6 +31,7 @@ CONTRADICTED = Problem(
     "run. Check that both are from one run, and from one PID namespace",
 )
 
+_STOPPED = ("runnable", "sleeping", "uninterruptible", "idle", "stopped")
 # Tracers round to a microsecond, and some scale the TSC themselves. Tens of µs cover both.
 _SLACK_NS = 50e3
 # Chosen. Some slices are written after the fact, with times that another thread took.
@@ -110,10 +111,8 @@ def _tie(state: SyncState, method: str, other: Clock, clock: Clock) -> bool:
     """Say that two clocks are one, unless something ties them already. Tell whether it did."""
     if state.estimate(clock, other):
         return False
-    times = np.array([0.0, clock.duration])
-    same = times + float(clock.raw_first - other.raw_first)
-    bounds = same - ROUNDING_NS, same + ROUNDING_NS
-    state.links.append(Link.within(method, other.name, clock.name, *bounds, times))
+    same, times = Line(0.0, clock.raw_first - other.raw_first), np.array([0.0, clock.duration])
+    state.links.append(Link.along(method, other.name, clock.name, same, ROUNDING_NS, times))
     return True
 
 
@@ -136,11 +135,8 @@ def _read_edges(state: SyncState, clock: Clock) -> Events:
 def _read_gaps(state: SyncState, clock: Clock, tids: set[int]) -> Gaps | None:
     """Read when each of some threads did not run. In a lost state, it may have."""
     stopped: dict[int, list[Floats]] = defaultdict(list)
-    columns = ["raw_ts", "_raw_end", "tid", "state"]
-    for batch in state.tables.batches("thread_states", columns, clock.source):
-        wanted = np.isin(to_numpy(batch["tid"]), list(tids)) & is_valid(batch["_raw_end"])
-        batch = filtered(batch, wanted & ~is_in(batch["state"], "running", "lost"))
-        times = np.array([clock.elapsed(batch[name]) for name in columns[:2]])
-        for (tid,), rows in rows_by_group(batch, ["tid"]):
-            stopped[tid].append(times[:, rows])
+    for batch, times in state.intervals(clock, "thread_states", ["state", "tid"], _STOPPED):
+        for tid, rows in rows_by_key(to_numpy(batch["tid"])):
+            if tid in tids:
+                stopped[tid].append(times[:, rows])
     return Gaps.joining(stopped) if stopped else None

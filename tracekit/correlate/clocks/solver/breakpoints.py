@@ -133,7 +133,7 @@ def _wandering(link: Link, knots: Knots) -> PiecewiseFit:
         bounds = link.b_ns.searchsorted(knots.times).clip(max=len(link) - 1)
         middles = link.b_ns[(bounds[:-1] + bounds[1:]) // 2]
         violated = np.array(
-            [part.segment for part in program.violated(by=min(1 + link.noise, ROUNDING_NS))],
+            [part.segment for part in program.violated(by=1.0)],
             np.int64,
         )
         # A segment too short to halve is at odds with its neighbours, so they are halved instead.

@@ -170,8 +170,7 @@ def _kept_straight(link: Link, knots_of: dict[str, Knots]) -> Link:
     line, reach = link.band.line, 2 * link.band.margin
     times = np.r_[on_b, line.inverse()(on_a), link.b_ns.min(), link.b_ns.max()]
     times = times[(times >= link.b_ns.min()) & (times <= link.b_ns.max())]
-    held = Link.within("", link.a, link.b, line(times) - reach, line(times) + reach, times)
-    return Link.joined([link, held])
+    return Link.joined([link, Link.along("", link.a, link.b, line, reach, times)])
 
 
 def _worst_conflict(state: SyncState, program: Program) -> Link | None:
