@@ -3,6 +3,9 @@ from tracekit.columns.arrow import Array, Int64s
 def mix(hashes: Array, column: Array) -> None:
     """Fold a column of integers into the uint64 `hashes`, in place."""
 
+def hash_ranges(data: Array, bounds: Int64s) -> Array:
+    """Return a uint64 hash of each `data[bounds[i]:bounds[i + 1]]`."""
+
 def number(keys: Array) -> tuple[Int64s, Int64s]:
     """Number distinct uint64 keys by first appearance. Return each row's, and each one's first."""
 

@@ -4,6 +4,7 @@
 import numpy as np
 
 from libc.stdint cimport INT64_MIN, int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 ctypedef fused integer:
     int8_t
@@ -33,6 +34,27 @@ def mix(uint64_t[::1] hashes, const integer[::1] column):
     with nogil:
         for row in range(hashes.shape[0]):
             hashes[row] = scrambled(hashes[row] + MULTIPLIER + <uint64_t>column[row])
+
+
+def hash_ranges(const uint8_t[::1] data, const int64_t[::1] bounds):
+    result = np.empty(bounds.shape[0] - 1, np.uint64)
+    cdef uint64_t[::1] hashes = result
+    cdef Py_ssize_t row
+    cdef int64_t at, end
+    cdef uint64_t state, word
+    with nogil:
+        for row in range(hashes.shape[0]):
+            at, end = bounds[row], bounds[row + 1]
+            if not 0 <= at <= end <= data.shape[0]:
+                raise ValueError("a range lies outside the data")
+            state = scrambled(end - at)
+            while at < end:
+                word = 0
+                memcpy(&word, &data[at], min(end - at, 8))
+                state = scrambled(state + MULTIPLIER + word)
+                at += 8
+            hashes[row] = state
+    return result
 
 
 def number(const uint64_t[::1] keys):

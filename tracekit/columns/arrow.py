@@ -98,13 +98,25 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
     return pa.schema([(f.name, pa.string() if f.type == TEXT else f.type) for f in schema])
 
 
+def in_plain_text(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch.cast(plain_schema(batch.schema))
+
+
 def narrowed(schema: pa.Schema, columns: Sequence[str]) -> pa.Schema:
     """Keep the named columns, in that order, each once."""
     return pa.schema([schema.field(name) for name in dict.fromkeys(columns)])
 
 
 # Rows of spans are wide, and several copies of a batch exist while it is worked on.
-_GROUP_BATCH_ROWS = 1 << 14
+WIDE_BATCH_ROWS = 1 << 14
+
+
+def small_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Cut batches of wide rows. No result is empty."""
+    for batch in batches:
+        yield from (
+            batch.slice(at, WIDE_BATCH_ROWS) for at in range(0, len(batch), WIDE_BATCH_ROWS)
+        )
 
 
 def whole_groups(batches: Iterable[pa.RecordBatch], key: str) -> Iterator[pa.RecordBatch]:
@@ -112,12 +124,7 @@ def whole_groups(batches: Iterable[pa.RecordBatch], key: str) -> Iterator[pa.Rec
     import pyarrow.compute as pc
 
     held: list[pa.RecordBatch] = []
-    small = (
-        b.slice(at, _GROUP_BATCH_ROWS)
-        for b in batches
-        for at in range(0, len(b), _GROUP_BATCH_ROWS)
-    )
-    for batch in small:
+    for batch in small_batches(batches):
         others = np.flatnonzero(to_numpy(pc.not_equal(batch[key], batch[key][-1])))
         last_run = int(others[-1]) + 1 if len(others) else 0
         if last_run:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns._groups import hash_ranges
 from tracekit.columns.arrow import (
     Array,
     Int64s,
@@ -39,6 +40,13 @@ def byte_ranges(column: pa.Array) -> tuple[Array, Int64s]:
     _, offsets, data = column.buffers()
     bounds = np.frombuffer(offsets, np.int64)[column.offset :][: len(column) + 1]
     return np.frombuffer(data or b"", np.uint8), bounds
+
+
+def hashed_text(column: pa.Array) -> Array:
+    """Return a uint64 key for each row, the same in every batch. Null is 0."""
+    text = as_text(column)
+    hashes = np.append(hash_ranges(*byte_ranges(text.dictionary)), np.uint64(0))
+    return hashes.take(to_numpy(text.indices))
 
 
 def in_hex(column: pa.Array) -> pa.Array:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from tracekit.columns.arrow import plain_schema, to_numpy
+from tracekit.columns.arrow import in_plain_text, to_numpy
 from tracekit.store.disk.atomic import whole_file
 from tracekit.store.sql.database import connect, quoted
 
@@ -34,7 +34,7 @@ def csv_chunks(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
     yield b",".join(map(_header_cell, schema.names)) + b"\n"
     for batch in batches:
-        columns = [_csv_column(column) for column in _plain(batch).columns]
+        columns = [_csv_column(column) for column in in_plain_text(batch).columns]
         buffer = pa.BufferOutputStream()
         pyarrow.csv.write_csv(
             pa.RecordBatch.from_arrays(columns, schema.names),
@@ -49,7 +49,7 @@ def json_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
     opening = b"[\n"
     for batch in batches:
         if batch.num_rows:
-            columns = [_finite(column) for column in _plain(batch).columns]
+            columns = [_finite(column) for column in in_plain_text(batch).columns]
             finite = pa.RecordBatch.from_arrays(columns, batch.schema.names)
             objects = _evaluate("to_json(_rows)", finite)
             lines = pa.ListArray.from_arrays([0, len(objects)], objects)
@@ -60,10 +60,6 @@ def json_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
 
 def as_strings(column: pa.Array) -> pa.Array:
     return _evaluate("value", pa.record_batch({"value": column}))
-
-
-def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    return batch.cast(plain_schema(batch.schema))
 
 
 def _header_cell(name: str) -> bytes:

@@ -1,37 +1,60 @@
-"""One call for each request, however many captures saw it, matched with the spans from files."""
+"""One call for each request, however many captures saw it, matched with the spans from files.
 
-from collections.abc import Iterator
+Most requests of a lone capture have nothing to be joined with. Only the others go through SQL.
+"""
 
+from collections.abc import Callable, Iterator
+from hashlib import md5
+from itertools import chain
+
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tracekit.columns.arrow import whole_groups
+from tracekit.columns.arrow import (
+    Int64s,
+    Mask,
+    filtered,
+    in_plain_text,
+    is_valid,
+    null_if_negative,
+    nullable,
+    small_batches,
+    to_numpy,
+    whole_groups,
+)
+from tracekit.columns.groups import IdSet, hashed
+from tracekit.columns.rows import NO_ROWS
+from tracekit.columns.spool import SpooledRows
+from tracekit.columns.strings import hashed_text, in_hex, joined
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
-_WITH_EXCHANGES = "from requests left join carried using (source, frame, identity)"
-_WITHOUT_EXCHANGES = "select *, null::bigint as exchange, exchange as connection from _requests"
-
-_SIGHTING = "{'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source}"
-_EACH_ALONE = f"select *, {_SIGHTING} as client, client as server from seen"
+_KEY = ("source", "frame", "identity")
+_CARRIERS = ("exchange", "connection")
+# What each side of a call has of its own, from the capture that is nearest to it.
+_SIGHTING = ("ts", "dur", "raw_ts", "source")
+_KEPT = (
+    *("protocol", "src", "dst", "src_port", "dst_port", "method", "target", "code", "parent_id"),
+    *("application", "name", "error", "status"),
+)
+_READ = (*_KEY, *_SIGHTING, *_KEPT, "host", "trace_id", "span_id")
 
 # An identity can recur, as a DNS id does. Then its sightings belong together only if they are
 # much nearer in time than any two in one capture, other than the two sides of a NAT.
 # The request takes longest where it is seen nearest the client, which holds on any clock.
-_ACROSS_CAPTURES = f"""
-with recurring as (
-    select identity from seen group by all having count(*) > 1
-), repeats as (
+_ACROSS_CAPTURES = """
+with repeats as (
     select *, if(exchange = lag(exchange) over here and (src, dst) != lag((src, dst)) over here,
                  null, ts - lag(ts) over here) as gap
-    from seen semi join recurring using (identity)
-    window here as (partition by protocol, identity, source order by ts, frame)
+    from seen window here as (partition by protocol, identity, source order by ts, frame)
 ), marked as (
     select *, ts - lag(ts) over in_order >= min(gap) over (partition by protocol, identity) // 2
               as is_new
     from repeats window in_order as (partition by protocol, identity order by ts, source, frame)
 ), numbered as (
     select *, count_if(is_new is true) over in_order as occurrence,
-           {_SIGHTING} as sighting,
+           {'ts': ts, 'dur': dur, 'raw_ts': raw_ts, 'source': source} as sighting,
            (coalesce(dur, -1), -ts, source) as outward,
            (dur is not null, -coalesce(dur, 0), ts, source) as inward
     from marked window in_order as (partition by protocol, identity order by ts, source, frame)
@@ -45,8 +68,6 @@ select protocol, identity, min(exchange) as exchange,
        arg_max(columns(['name', 'application']), (target is not null, method is not null, name)),
        max(columns(['target', 'host', 'trace_id', 'span_id', 'parent_id']))
 from numbered group by protocol, identity, occurrence
-union all by name
-{_EACH_ALONE} anti join recurring using (identity)
 """
 
 # A server's span is a child of its client's, or in Zipkin may share its id.
@@ -76,24 +97,6 @@ left join by_parent p on p.trace_id = n.trace_id and p.parent_id = n.span_id
 
 _REPORTED = "select trace_id, span_id, parent_id, service, kind, _shared from spans"
 
-# Ids that no header gave come from a hash, so that the same captures always give the same ones.
-_NAMED = """
-select protocol, src, dst, src_port, dst_port, method, target, code, parent_id,
-       exchange, connection,
-       application, name, error, status,
-       coalesce(trace_id, digest) as trace_id, trace_id is not null as has_header,
-       null::bigint as caller,
-       coalesce(span_id, left(digest, 16)) as span_id, right(digest, 16) as server_id,
-       client.ts as client_ts, client.dur as client_dur,
-       client.raw_ts as client_raw_ts, client.source as client_source,
-       server.ts as server_ts, server.dur as server_dur,
-       server.raw_ts as server_raw_ts, server.source as server_source,
-       src as client_service,
-       coalesce(host, if(':' in dst, '[' || dst || ']', dst) || ':' || dst_port) as server_service,
-       false as client_reported, false as server_reported
-from (select *, md5(concat_ws(' ', identity, src_port, client.raw_ts)) as digest from merged)
-"""
-
 _WITH_CALLERS = """
 select n.* replace (c.caller as caller), coalesce(c.root, n.exchange) as root
 from named n left join called c using (exchange)
@@ -104,33 +107,126 @@ select * exclude (root) replace (if(has_header or root is null, trace_id,
     first(trace_id) over (partition by root order by not has_header, client_ts, span_id)
 ) as trace_id) from named
 """
+_ORDER = "trace_id, client_ts, client_dur desc, src_port, client_source"
 
 
 def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator[pa.RecordBatch]:
     """Stream a row for each request: whole traces, each in time order.
 
-    Every table is read to its end before the first batch comes.
+    The files' spans are read to their end before the first batch comes.
     """
-    if correlate:
-        requests = tables.sql_batches("from _requests")
-        carried = tables.sql_batches("from _request_exchanges")
-        seen = by_partition(tables, _WITH_EXCHANGES, "frame", requests=requests, carried=carried)
-    else:
-        seen = tables.sql_batches(_WITHOUT_EXCHANGES)
-    merged = _ACROSS_CAPTURES if correlate else _EACH_ALONE
-    named = f"with merged as ({merged}) {_NAMED}"
-    order = "trace_id, client_ts, client_dur desc, src_port, client_source"
-    is_nested, is_reported = (correlate and tables.has_rows("_calls")), correlate and has_files
-    calls = by_partition(
-        tables, named, "identity", "" if is_nested or is_reported else order, seen=seen
+    seen = _Seen(tables, correlate)
+    is_reported = correlate and has_files
+    trees = tables.batches("_calls", ["exchange", "root"]) if correlate else ()
+    in_trees = IdSet(to_numpy(column) for batch in trees for column in batch.columns)
+
+    def has_company(rows: pa.RecordBatch) -> Mask:
+        company: Mask = is_valid(rows["trace_id"]) | in_trees.contains(to_numpy(rows["exchange"]))
+        return company | is_reported
+
+    if calls := _as_reader(map(_named, chain(_merged(tables, seen), _alone(seen, has_company)))):
+        is_nested = correlate and tables.has_rows("_calls")
+        yield from whole_groups(_in_traces(tables, calls, is_nested, is_reported), "trace_id")
+    yield from map(_named, _alone(seen, lambda rows: ~has_company(rows)))
+
+
+class _Seen:
+    """The rows of `_requests`, with the exchange that each is if captures are correlated."""
+
+    def __init__(self, tables: Tables, correlate: bool) -> None:
+        self._tables = tables
+        self._recurring = NO_ROWS
+        carried = tables.batches("_request_exchanges", [*_KEY, *_CARRIERS]) if correlate else ()
+        parts = [(_keys(rows), *(to_numpy(rows[name]) for name in _CARRIERS)) for rows in carried]
+        keys, *carriers = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
+        order = np.argsort(keys)
+        self._keys = np.append(keys[order], 0)
+        self._carriers = [np.append(column[order], -1) for column in carriers]
+        if correlate:
+            identities = np.sort(to_numpy(tables.table("_requests", ["identity"])["identity"]))
+            self._recurring = identities[1:][identities[1:] == identities[:-1]]
+
+    def recurs(self, rows: pa.RecordBatch) -> Mask:
+        identities, known = to_numpy(rows["identity"]), self._recurring
+        found: Mask = np.searchsorted(known, identities) < np.searchsorted(
+            known, identities, "right"
+        )
+        return found
+
+    def where(self, wanted: Callable[[pa.RecordBatch], Mask]) -> Iterator[pa.RecordBatch]:
+        """Stream some rows, as plain text. No batch is empty."""
+        for rows in self._tables.batches("_requests", _READ):
+            keys = _keys(rows)
+            places = np.searchsorted(self._keys[:-1], keys)
+            for name, column in zip(_CARRIERS, self._carriers, strict=True):
+                values = np.where(self._keys[places] == keys, column[places], -1)
+                rows = rows.append_column(name, null_if_negative(values))
+            yield from map(in_plain_text, small_batches([filtered(rows, wanted(rows))]))
+
+
+def _keys(rows: pa.RecordBatch) -> Int64s:
+    numbers = to_numpy(rows["frame"]), to_numpy(rows["identity"])
+    return hashed(hashed_text(rows["source"]), *numbers).view(np.int64)
+
+
+def _merged(tables: Tables, seen: _Seen) -> Iterator[pa.RecordBatch]:
+    """Stream the calls whose identity was seen more than once."""
+    if recurring := _as_reader(seen.where(seen.recurs)):
+        yield from by_partition(tables, _ACROSS_CAPTURES, "identity", seen=recurring)
+
+
+def _alone(seen: _Seen, wanted: Callable[[pa.RecordBatch], Mask]) -> Iterator[pa.RecordBatch]:
+    """Stream some of the other calls, whose one sighting is of both sides."""
+    for rows in seen.where(lambda rows: wanted(rows) & ~seen.recurs(rows)):
+        sighting = rows.select(_SIGHTING).to_struct_array()
+        yield rows.append_column("client", sighting).append_column("server", sighting)
+
+
+def _named(calls: pa.RecordBatch) -> pa.RecordBatch:
+    """Ids that no header gave come from a hash, so that the same captures always give the same."""
+    numbers = calls["identity"], calls["src_port"], calls["client"].field("raw_ts")
+    rows = zip(*(to_numpy(column).tolist() for column in numbers), strict=True)
+    hashes = b"".join([md5(b"%d %d %d" % row, usedforsecurity=False).digest() for row in rows])
+    digests = in_hex(pa.Array.from_buffers(pa.binary(16), len(calls), [None, pa.py_buffer(hashes)]))
+    dst, nobody = calls["dst"], nullable(np.zeros(len(calls), np.bool_))
+    address = pc.if_else(pc.match_substring(dst, ":"), joined("[", dst, "]"), dst)
+    endpoint = joined(address, ":", calls["dst_port"].cast(pa.string()))
+    return pa.record_batch(
+        {
+            **{name: calls[name] for name in (*_KEPT, *_CARRIERS)},
+            **{f"{s}_{n}": calls[s].field(n) for s in ("client", "server") for n in _SIGHTING},
+            "trace_id": pc.coalesce(calls["trace_id"], digests),
+            "has_header": calls["trace_id"].is_valid(),
+            "caller": pa.nulls(len(calls), pa.int64()),
+            "span_id": pc.coalesce(calls["span_id"], pc.utf8_slice_codeunits(digests, 0, 16)),
+            "server_id": pc.utf8_slice_codeunits(digests, 16, 32),
+            "client_service": calls["src"],
+            "server_service": pc.coalesce(calls["host"], endpoint),
+            "client_reported": nobody,
+            "server_reported": nobody,
+        }
     )
+
+
+def _in_traces(
+    tables: Tables, calls: pa.RecordBatchReader, is_nested: bool, is_reported: bool
+) -> pa.RecordBatchReader:
     if is_nested:
         called = tables.sql_batches("select exchange, caller, root from _calls")
         calls = by_partition(tables, _WITH_CALLERS, "exchange", named=calls, called=called)
-        calls = by_partition(tables, _IN_TREES, "root", "" if is_reported else order, named=calls)
+        calls = by_partition(tables, _IN_TREES, "root", named=calls)
     if is_reported:
         reported = tables.sql_batches(_REPORTED)
-        calls = by_partition(
-            tables, _WITH_REPORTED, "trace_id", order, named=calls, reported=reported
+        return by_partition(
+            tables, _WITH_REPORTED, "trace_id", _ORDER, named=calls, reported=reported
         )
-    return whole_groups(calls, "trace_id")
+    return tables.sql_batches(
+        f"from named order by {_ORDER}", named=SpooledRows(calls.schema, calls)
+    )
+
+
+def _as_reader(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatchReader | None:
+    """Return None if there are no rows, and so no need to load DuckDB."""
+    if (first := next(batches, None)) is None:
+        return None
+    return pa.RecordBatchReader.from_batches(first.schema, chain([first], batches))

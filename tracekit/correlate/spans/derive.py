@@ -37,8 +37,7 @@ def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
     for batch in calls_by_trace(tables, correlate, has_files):
         calls = with_callers(batch)
         sink.report(INFERRED, calls["parent_inferred"].true_count)
-        for spans in rebuilt_spans(calls, machines):
-            sink.emit("spans", spans)
+        sink.emit("spans", rebuilt_spans(calls, machines))
         for side, span_id in ("client", "span_id"), ("server", "server_id"):
             columns = {
                 "trace_id": "trace_id",

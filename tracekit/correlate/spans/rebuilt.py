@@ -1,13 +1,21 @@
 """The client's and the server's span of each call. Attributes follow OpenTelemetry's names."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import as_text, is_in, is_valid, labels, nullable, to_numpy
+from tracekit.columns.arrow import (
+    as_text,
+    codes_and_names,
+    is_in,
+    is_valid,
+    labels,
+    nullable,
+    to_numpy,
+)
 from tracekit.columns.strings import joined
 from tracekit.model.catalog.spans import SPAN_STATUSES
 
@@ -15,7 +23,7 @@ Calls = Mapping[str, pa.Array]
 
 # A server's span fails by its protocol's rule. An HTTP client's also fails from this status on.
 _FIRST_CLIENT_ERROR = 400
-_IDS = {"client": ("span_id", "parent_id"), "server": ("server_id", "span_id")}
+_SIDES = ("client", "server")
 
 _HTTP = {"http.request.method": "method", "url.path": "target", "http.response.status_code": "code"}
 _DATABASE = {"db.operation.name": "method", "db.response.status_code": "status"}
@@ -46,28 +54,35 @@ _ATTRIBUTES: dict[str, tuple[dict[str, str], dict[str, str]]] = {
 }
 
 
-def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> Iterator[dict[str, pa.Array]]:
-    """Yield the columns of the clients' spans and of the servers', where no file has them."""
-    common = {column: calls[column] for column in ("name", "trace_id", "exchange", "connection")}
-    common["attributes"] = _attributes(calls, False)
-    is_known, has_failed = is_valid(calls["error"]), to_numpy(calls["error"], False)
+def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> dict[str, pa.Array]:
+    """Return the columns of each call's client span and server span, where no file has them."""
+    count = len(calls["name"])
+    is_reported = np.stack([to_numpy(calls[f"{side}_reported"]) for side in _SIDES], axis=1)
+    call, side = np.nonzero(~is_reported)
+
+    def column(client: pa.Array, server: pa.Array | None = None) -> pa.Array:
+        values = client if server is None else pa.concat_arrays([client, server])
+        values = as_text(values) if values.type == pa.string() else values
+        return values.take(nullable(call if server is None else call + count * side))
+
+    columns = {name: column(calls[name]) for name in ("name", "trace_id", "exchange", "connection")}
+    for name in "ts", "dur", "raw_ts", "service", "source":
+        columns[name] = column(calls[f"client_{name}"], calls[f"server_{name}"])
+    columns["span_id"] = column(calls["span_id"], calls["server_id"])
+    columns["parent_id"] = column(calls["parent_id"], calls["span_id"])
+    plain, inferred = _attributes(calls, False), calls["parent_inferred"]
+    columns["attributes"] = (
+        column(_attributes(calls, inferred), plain) if inferred.true_count else column(plain)
+    )
     is_refused = is_in(calls["application"], "HTTP/1", "HTTP/2")
     is_refused &= to_numpy(calls["code"]) >= _FIRST_CLIENT_ERROR
-    for side, (span_id, parent_id) in _IDS.items():
-        failed = has_failed | is_refused if side == "client" else has_failed
-        own = {n: calls[f"{side}_{n}"] for n in ("ts", "dur", "raw_ts", "service", "source")}
-        source = own["source"] = as_text(own["source"])
-        names = [machines[each] for each in source.dictionary.to_pylist()]
-        columns = common | own
-        columns |= {"span_id": calls[span_id], "parent_id": calls[parent_id]}
-        columns["kind"] = labels(np.zeros(len(failed)), [side])
-        columns["status"] = labels(is_known * (1 + failed), list(SPAN_STATUSES))
-        columns["machine"] = labels(to_numpy(source.indices), names)
-        if side == "client" and calls["parent_inferred"].true_count:
-            columns["attributes"] = _attributes(calls, calls["parent_inferred"])
-        if (reported := calls[f"{side}_reported"]).true_count:
-            columns = {name: values.filter(pc.invert(reported)) for name, values in columns.items()}
-        yield columns
+    has_failed = to_numpy(calls["error"], False)[call] | is_refused[call] & (side == 0)
+    codes, sources = codes_and_names(columns["source"])
+    return columns | {
+        "kind": labels(side, _SIDES),
+        "status": labels(is_valid(calls["error"])[call] * (1 + has_failed), list(SPAN_STATUSES)),
+        "machine": labels(codes, [machines[source] for source in sources]),
+    }
 
 
 def _attributes(calls: Calls, inferred: pa.Array | bool) -> pa.Array:
