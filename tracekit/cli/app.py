@@ -1,5 +1,7 @@
 """The commands, gathered under `tracekit`."""
 
+from collections.abc import Sequence
+from copy import copy
 from typing import Annotated
 
 import typer
@@ -44,3 +46,11 @@ def _global_flags(
     ] = False,
 ) -> None:
     pass
+
+
+def app_for(arguments: Sequence[str]) -> typer.Typer:
+    """Leave out the commands that are not run: Typer builds every one's flags at each start."""
+    narrowed = copy(app)
+    named = [each for each in app.registered_commands if each.name in arguments[:1]]
+    narrowed.registered_commands = named or app.registered_commands
+    return narrowed

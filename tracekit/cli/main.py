@@ -1,5 +1,6 @@
 """The `tracekit` process: its settings, and how failures end it. The API changes none of this."""
 
+import atexit
 import gc
 import io
 import logging
@@ -18,10 +19,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 def main() -> None:
     _prepare_process()
     try:
-        from tracekit.cli.app import app
+        from tracekit.cli.app import app_for
 
         check_temporary_folder()
-        app()
+        app_for(sys.argv[1:])()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except UsageError as error:
@@ -49,6 +50,8 @@ def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports make most of our objects, and at the default rate are scanned many times over.
     gc.set_threshold(200_000)
+    # Nor is there any use in scanning them on the way out.
+    atexit.register(gc.freeze)
     _reuse_freed_memory()
     _make_streams_writable()
     logging.basicConfig(format="warning: %(message)s")

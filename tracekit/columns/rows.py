@@ -49,6 +49,12 @@ def changes(column: Array) -> Mask:
     return marks
 
 
+def unique(values: Array) -> Array:
+    """Return the distinct values, sorted. `np.unique` is slower, and first imports `numpy.ma`."""
+    ordered = np.sort(values)
+    return ordered.compress(changes(ordered))
+
+
 def run_numbers(starts: Mask) -> Int64s:
     """Number the runs of rows from 0, given the first row of each."""
     numbers = np.cumsum(starts, dtype=np.int64)

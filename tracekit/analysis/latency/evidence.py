@@ -13,7 +13,7 @@ from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Servic
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import IdSet, distinct_by_hash, distinct_values, hashed, rows_by_key
-from tracekit.columns.rows import NONE
+from tracekit.columns.rows import NONE, unique
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
 
@@ -120,7 +120,7 @@ def _connections(
     rows = SpooledRows(schema)
     for batch in read(whole):
         rows.extend([used := filtered(batch, chosen.contains(to_numpy(batch["connection"])))])
-        seen = seen if is_lone else np.unique(np.append(seen, key(used)))
+        seen = seen if is_lone else unique(np.append(seen, key(used)))
     chosen = IdSet(to_numpy(batch[0]) for batch in whole.batches("exchanges", ["connection"]))
     for batch in read(tables) if with_unused else ():
         unused = filtered(batch, ~chosen.contains(to_numpy(batch["connection"])))

@@ -20,7 +20,7 @@ from tracekit.analysis.latency.verdicts import Verdict, judge
 from tracekit.analysis.latency.wording import word
 from tracekit.columns.arrow import filtered, to_numpy
 from tracekit.columns.groups import IdSet, find
-from tracekit.columns.rows import NEVER, NONE
+from tracekit.columns.rows import NEVER, NONE, unique
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.diagnostics import Problem
 from tracekit.model.queries import rows_of
@@ -198,7 +198,7 @@ def _findings(tables: Tables, whole: Tables, exchanges: IdSet | None) -> list[Fi
     if exchanges is not None:
         kept = set(delay_by_finding(whole, exchanges))
     elif tables is not whole:
-        kept = set(np.unique(to_numpy(tables.table("_finding_cases", ["finding"])[0])).tolist())
+        kept = set(unique(to_numpy(tables.table("_finding_cases", ["finding"])[0])).tolist())
     else:
         return findings
     return [

@@ -18,7 +18,7 @@ from tracekit.columns.arrow import (
 )
 from tracekit.columns.groups import distinct_by_hash, hashed
 from tracekit.columns.intervals import MILLISECOND, SECOND, History
-from tracekit.columns.rows import NEVER, NO_ROWS, NONE, changes, lookup, run_numbers
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE, changes, lookup, run_numbers, unique
 from tracekit.columns.strings import Names
 from tracekit.correlate.identity import endpoint
 from tracekit.model.reading import Values
@@ -40,8 +40,8 @@ class Naming:
         columns += ["raw_hello", "raw_secured", "lost_frame"]
         self._parsed = parsed = tables.table("_conversations", columns, source).combine_chunks()
         servers = endpoint(addresses.encode(parsed["dst"]), to_numpy(parsed["dst_port"]))
-        self.servers = np.unique(servers)
-        self._resolvers = np.unique(servers[is_in(parsed["application"], "DNS")])
+        self.servers = unique(servers)
+        self._resolvers = unique(servers[is_in(parsed["application"], "DNS")])
         self._by_frame = np.argsort(to_numpy(parsed["frame"]), kind="stable")
         self._frames = to_numpy(parsed["frame"])[self._by_frame]
         self._lookups = _Lookups(tables, source, addresses)

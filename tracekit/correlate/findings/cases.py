@@ -18,7 +18,7 @@ from tracekit.columns.arrow import (
 )
 from tracekit.columns.groups import distinct_by_hash, rows_by_key
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND
-from tracekit.columns.rows import NONE, Rows
+from tracekit.columns.rows import NONE, Rows, unique
 from tracekit.columns.strings import Names, map_to_ids
 from tracekit.model.queries import exchanges_by_id
 from tracekit.model.tables import Tables
@@ -53,7 +53,7 @@ class Cases(Rows):
     def victims(self) -> tuple[int, int]:
         """Count the exchanges, and the packets outside any."""
         inside = self.exchange != NONE
-        return len(np.unique(self.exchange[inside])), len(np.unique(self.journey[~inside]))
+        return len(unique(self.exchange[inside])), len(unique(self.journey[~inside]))
 
     def worst(self) -> int:
         """Return the row of the longest delay, of an exchange if there is any."""

@@ -10,7 +10,7 @@ from tracekit.columns._groups import connect, order_by
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MILLISECOND, SECOND
-from tracekit.columns.rows import NONE, Rows, changes, run_numbers
+from tracekit.columns.rows import NONE, Rows, changes, run_numbers, unique
 from tracekit.columns.strings import Names
 from tracekit.correlate.identity import LinkHeaders
 from tracekit.correlate.traffic.points import Points
@@ -144,9 +144,7 @@ def _with_clones(passages: Passages) -> Passages:
 
 def _with_transmits(events: Events) -> Events:
     """The driver's return is logged when the buffer may be gone, so it is only a stand-in."""
-    has_transmits = np.isin(
-        events.source, np.unique(events.source[events.kind == EventKind.TRANSMIT])
-    )
+    has_transmits = np.isin(events.source, unique(events.source[events.kind == EventKind.TRANSMIT]))
     stands_in = (events.kind == EventKind.TRANSMITTED) & ~has_transmits
     return replace(events, kind=np.where(stands_in, EventKind.TRANSMIT, events.kind))
 

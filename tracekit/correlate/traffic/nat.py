@@ -7,7 +7,7 @@ import numpy as np
 from tracekit.columns._groups import connect
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed
-from tracekit.columns.rows import NO_ROWS, NONE, marked
+from tracekit.columns.rows import NO_ROWS, NONE, marked, unique
 from tracekit.correlate.traffic.lookalikes import cluster, repeats
 from tracekit.correlate.traffic.packets import TCP, Packets
 from tracekit.correlate.traffic.points import Points
@@ -129,7 +129,7 @@ def _share_a_point(
 ) -> Mask:
     """The arrays list where each flow was seen. An undivided point can be on both sides."""
     shared = np.zeros(len(one), np.bool_)
-    for capture_point in np.unique(capture_points[~points.is_undivided[capture_points]]).tolist():
+    for capture_point in unique(capture_points[~points.is_undivided[capture_points]]).tolist():
         seen = marked(len(flows), flows[capture_points == capture_point])
         shared |= seen[one] & seen[other]
     return shared

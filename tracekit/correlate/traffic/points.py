@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask, codes_and_names, to_numpy
-from tracekit.columns.rows import NEVER, NONE
+from tracekit.columns.rows import NEVER, NONE, unique
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.tables import Tables
 from tracekit.model.topology import XEN_BACKEND, Topology
@@ -109,7 +109,7 @@ class Points:
         """Tell whether each point recorded from a start to its end, and lost nothing."""
         sources = self.source_of[capture_points]
         recording = np.zeros(len(capture_points), np.bool_)
-        for code in np.unique(sources).tolist():
+        for code in unique(sources).tolist():
             rows, source = sources == code, self.sources[code]
             gap_starts, gap_ends = self._losses[code]
             start, end = starts[rows], ends[rows]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tracekit.columns.arrow import Int64s, filtered, is_valid, labels, null_if_negative, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.columns.intervals import Stretches
-from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, take
+from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, take, unique
 from tracekit.correlate.scheduling import PROMPT_NS, STATE_TABLES, Scheduling, StateIndex, spans_of
 from tracekit.correlate.waits.backlog import charge_backlog
 from tracekit.correlate.waits.callees import with_callees
@@ -106,7 +106,7 @@ def _segments(
     segments = through_workers(segments, hops, index.topology, scheduling)
     segments, is_inferred = with_vcpus(segments, scheduling)
     sink.report(INFERRED_THREADS, int(owners.is_inferred.sum()))
-    sink.report(INFERRED_VCPUS, len(np.unique(segments.hop[is_inferred])))
+    sink.report(INFERRED_VCPUS, len(unique(segments.hop[is_inferred])))
     return segments
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names
 from tracekit.columns.groups import distinct_by_hash, distinct_rows, highest
 from tracekit.columns.intervals import Timeline, key_of
-from tracekit.columns.rows import NONE, Rows, marked, ranges
+from tracekit.columns.rows import NONE, Rows, marked, ranges, unique
 from tracekit.correlate.scheduling import DECISION_NS, PROMPT_NS, Scheduling, State, ThreadRows
 from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.model.queries import exchanges_by_id
@@ -119,7 +119,7 @@ def _by_majority(hops: Hops, rows: Int64s, votes: Int64s, tables: Tables) -> Mas
 def _woken_threads(hops: Hops, machines: Int64s, scheduling: Scheduling) -> Int64s:
     """Find the one thread that a request promptly woke, and that ran as the reply left."""
     found = np.full(len(hops), NONE)
-    for machine in np.unique(machines[machines != NONE]).tolist():
+    for machine in unique(machines[machines != NONE]).tolist():
         threads, turns = scheduling.threads, np.flatnonzero(machines == machine)
         # Where wake-ups were not recorded, whatever follows a sleep stands in.
         was_woken = marked(len(threads), scheduling.following[threads.state >= State.BLOCKED])
@@ -162,7 +162,7 @@ def _with_usual_program(
         )
         usual = highest(services[is_usual], programs[known[is_usual]], len(turns))[services]
         rows = np.flatnonzero((found[turns] == NONE) & (usual != NONE))
-        for cpu in np.unique(threads.cpu[threads.cpu != NONE]).tolist():
+        for cpu in unique(threads.cpu[threads.cpu != NONE]).tolist():
             tids = holders.tid[
                 scheduling.holders_by_cpu.at(key_of(machines[rows], cpu), ends[rows])
             ]

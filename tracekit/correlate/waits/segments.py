@@ -9,7 +9,7 @@ import numpy as np
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, lowest
 from tracekit.columns.intervals import key_of
-from tracekit.columns.rows import NONE, Rows
+from tracekit.columns.rows import NONE, Rows, unique
 from tracekit.correlate.scheduling import PROMPT_NS, Scheduling
 from tracekit.correlate.waits.hops import Hops, Layer
 from tracekit.correlate.waits.owners import Owners
@@ -119,9 +119,9 @@ def _vcpus(
     """
     chosen, was_choice = named.copy(), np.zeros(len(named), np.bool_)
     states = scheduling.vcpus
-    for machine in np.unique(machines[(named == NONE) & (machines != NONE)]).tolist():
+    for machine in unique(machines[(named == NONE) & (machines != NONE)]).tolist():
         rows = np.flatnonzero((machines == machine) & (named == NONE))
-        vcpus = np.unique(states.vcpu[states.machine == machine]).tolist()
+        vcpus = unique(states.vcpu[states.machine == machine]).tolist()
         if len(vcpus) == 1:
             chosen[rows] = vcpus[0]
             continue
