@@ -18,6 +18,9 @@ _LISTINGS: dict[SideKind, re.Pattern[str]] = {
     "xl-list": re.compile(_ROW % "5,7", re.MULTILINE),
     "xl-vcpu-list": re.compile(_ROW % "3", re.MULTILINE),
 }
+# `xl list -c` ends each row with the domain's CPU pool, after the time and any other columns.
+_POOL_HEADING = re.compile(r"\bCpupool[ \t]*$", re.MULTILINE)
+_POOL = re.compile(_ROW % "5,7" + r".*[ \t](\S+)[ \t]*$", re.MULTILINE)
 # What `xl` prints for a domain that is being destroyed.
 _NO_NAME = "(null)"
 
@@ -70,3 +73,9 @@ def domain_names(capture: Capture) -> dict[int, str]:
         for text in texts_of(capture, kind):
             names = parse_names(text, kind) | names
     return names
+
+
+def domain_pools(capture: Capture) -> dict[int, str]:
+    """Map domain ids to their CPU pools, where a listing gives them."""
+    listings = [text for text in texts_of(capture, "xl-list") if _POOL_HEADING.search(text)]
+    return {int(row[1]): row[2] for text in reversed(listings) for row in _POOL.findall(text)}

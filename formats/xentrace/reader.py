@@ -54,7 +54,7 @@ def read(capture: Capture, sink: Sink) -> None:
         reading = _Reading(found, find_dialect(found, info, sink), capture.kept_events, sink)
         for decoded in ordered_map(reading.decode, made_ahead(merged_chunks(file, found))):
             reading.emit(decoded)
-    reading.finish(xl.domain_names(capture))
+    reading.finish(xl.domain_names(capture), xl.domain_pools(capture))
     if found.has_times:
         sink.state_clock(choose_clock(capture.tsc_hz, info, reading.rate.estimate(), sink))
     sink.describe(reading.records, info.hostname)
@@ -129,7 +129,7 @@ class _Reading:
         self.records += len(chunk)
         self._advance(chunk.byte_count)
 
-    def finish(self, domain_names: dict[int, str]) -> None:
+    def finish(self, domain_names: dict[int, str], pools: dict[int, str]) -> None:
         self._tracking.finish()
         if not self._dialect.kinds_of(*_RUNSTATES):
             unowned = self._from_guests and not self._dialect.kinds_of("sched_switch")
@@ -138,7 +138,9 @@ class _Reading:
         mentioned = np.flatnonzero(self._mentioned[: names.FIRST_RESERVED_DOMAIN]).tolist()
         domains = sorted({*mentioned, *domain_names})
         listed = pa.array([domain_names.get(domain) for domain in domains], pa.string())
-        self._sink.emit("_domains", {"domain": np.array(domains, np.int32), "name": listed})
+        in_pools = pa.array(map(pools.get, domains), pa.string())
+        ids = np.array(domains, np.int32)
+        self._sink.emit("_domains", {"domain": ids, "name": listed, "pool": in_pools})
         numbers = np.flatnonzero(self._found.cpus["last"] > 0)
         cpus = self._found.cpus[numbers]
         spans = {"raw_ts": np.minimum(cpus["first"], cpus["last"]), "_raw_end": cpus["last"].copy()}

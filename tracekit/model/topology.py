@@ -97,6 +97,12 @@ class GuestThread:
     role: str
     vcpu: int | None
 
+    @property
+    def title(self) -> str:
+        return {"vcpu": "vCPU", "vhost": "vhost worker", "main": "QEMU main loop"}.get(
+            self.role, "QEMU thread"
+        )
+
 
 class Topology:
     """The rows of `machines`, and then the guests that recorded nothing, numbered from 0.
@@ -132,6 +138,8 @@ class Topology:
             if self._guests.setdefault((host, domain), len(self.machines)) == len(self.machines):
                 self.machines.append(Machine(name or f"d{domain}", host, domain, bool(name)))
 
+        # By guest, its CPU pool on Xen.
+        self.pools = {self._guests[r["machine"], r["domain"]]: r["pool"] for r in domains}
         # Under KVM: by host and tap, its guest; by guest, the threads that carry its packets.
         self._taps: dict[tuple[str, str | None], int] = {}
         self.workers: dict[int, list[int]] = {}

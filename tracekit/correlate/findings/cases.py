@@ -36,7 +36,7 @@ _SMALLEST_SHARE = 0.2
 _SHORTEST_ASIDE_NS = 5 * MILLISECOND
 
 _COLUMNS = (
-    *("ts", "dur", "exchange", "journey", "kind", "reason", "machine", "vcpu", "cpu"),
+    *("ts", "dur", "exchange", "journey", "kind", "reason", "machine", "vcpu", "cpu", "tid"),
     *("holder_domain", "_comm", "_holder", "_host", "_domain", "_error_ns"),
 )
 
@@ -103,6 +103,9 @@ class Delays(Cases):
     holder: Int64s
     comm: Int64s
     holder_comm: Int64s
+    tid: Int64s
+    # The KVM guest whose vCPU or worker waited.
+    guest: Int64s
     # How much it takes to matter to its exchange, or to its packet outside any.
     bar: Array
 
@@ -123,12 +126,14 @@ def read_delays(tables: Tables, topology: Topology, names: Names) -> Delays:
     )
     guests = topology.guest_numbers(hosts, to_numpy(rows["_domain"]))
     exchanges, is_rate_limit = to_numpy(rows["exchange"]), is_in(rows["reason"], "rate_limit")
+    of_vcpu, tids = is_in(rows["kind"], "vcpu_runnable"), to_numpy(rows["tid"]).astype(np.int64)
+    served, _ = topology.guests_of_threads(machines, tids)
     delays = Delays(
         to_numpy(rows["ts"]),
         to_numpy(rows["dur"]),
         exchanges,
         to_numpy(rows["journey"]),
-        is_in(rows["kind"], "vcpu_runnable"),
+        of_vcpu,
         is_rate_limit,
         np.where(guests == NONE, machines, guests),
         to_numpy(rows["vcpu"]).astype(np.int64),
@@ -136,6 +141,8 @@ def read_delays(tables: Tables, topology: Topology, names: Names) -> Delays:
         topology.guest_numbers(hosts, to_numpy(rows["holder_domain"])),
         names.encode(rows["_comm"]),
         names.encode(rows["_holder"]),
+        tids,
+        np.where(of_vcpu & topology.is_on_kvm[guests], guests, served),
         np.maximum(_bars(tables, exchanges), SHORTEST_DELAY_NS * ~is_rate_limit),
     )
     return delays[delays.matter(delays.of_vcpu) | delays.matter(~delays.of_vcpu)]

@@ -13,6 +13,7 @@ from tracekit.correlate.findings.cases import (
     split_by,
 )
 from tracekit.correlate.findings.evidence import Evidence
+from tracekit.model.topology import Topology
 from tracekit.text import and_others, format_latency, format_percent
 
 # For findings that differ only in their names: the cause and the advice.
@@ -34,7 +35,7 @@ _PRIORITY_WORDING = {
     ),
     "rate_limit": (
         "{machine} was woken, but the rate limit let {holder} run on.",
-        "Lower the limit (`xl sched-credit -s -r 100`, or `xl sched-credit2 -s -r 100`; in µs, and "
+        "Lower the limit (`xl sched-credit -s -r 100 -p {pool}`, or `xl sched-credit2`; in µs, and "
         "0 turns it off), at the price of more switches.",
     ),
 }
@@ -43,9 +44,9 @@ _PRIORITY_WORDING = {
 class XenFindings:
     """Yields a finding for each guest, and each habit of Xen's scheduler that delayed it."""
 
-    def __init__(self, evidence: Evidence, names: Sequence[str], domains: Int64s) -> None:
+    def __init__(self, evidence: Evidence, topology: Topology) -> None:
         self._evidence, self._delays = evidence, evidence.delays
-        self._names, self._domains = names, domains
+        self._names, self._topology = topology.names, topology
 
     def __iter__(self) -> Iterator[Finding]:
         evidence, delays = self._evidence, self._delays
@@ -75,7 +76,7 @@ class XenFindings:
         are_many = (delays.holder != delays.holder[0]).any()
         advice = "Keep {holder} off {machine}'s CPUs (`xl vcpu-pin`), or "
         if evidence.logs_boosts[rows[0]]:
-            advice += "shorten the slice (`xl sched-credit -s -t 5`)."
+            advice += "shorten the slice (`xl sched-credit -s -t 5 -p {pool}`)."
         else:
             advice += "raise {machine}'s weight in the scheduler."
         if np.average(evidence.was_woken[rows], weights=delays.dur) > 0.5:
@@ -115,8 +116,11 @@ class XenFindings:
         facts = {
             "machine": self._names[machine],
             "holder": and_others(holder, int(np.count_nonzero(held)) - 1),
-            "domain": self._domains[machine],
+            "domain": self._topology.domain[machine],
+            "pool": (pool := self._topology.pools.get(int(machine))) or "POOL",
         }
+        if "{pool}" in advice and not pool:
+            advice += " `xl list -c` names {machine}'s CPU pool."
         cause, advice = cause.format(**facts), advice.format(**facts)
         return Finding(code, self._names[machine], delays, cause, delays.toll(), advice)
 

@@ -11,6 +11,7 @@ from tracekit.correlate.findings import network
 from tracekit.correlate.findings.cases import Finding, read_delays
 from tracekit.correlate.findings.contention import XenFindings, thread_findings
 from tracekit.correlate.findings.evidence import Evidence
+from tracekit.correlate.findings.guests import kvm_findings, limit_findings
 from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
 from tracekit.model.tables import DerivedSink
 
@@ -34,8 +35,11 @@ def _contention(index: StateIndex) -> Iterator[Finding]:
     topology, names = index.topology, Names()
     delays = read_delays(index.tables, topology, names)
     if (of_xen := delays.of_vcpu & ~topology.is_on_kvm[delays.machine]).any():
-        yield from XenFindings(Evidence(delays[of_xen], index), topology.names, topology.domain)
-    yield from thread_findings(delays[~delays.of_vcpu], topology.names, names.all)
+        yield from XenFindings(Evidence(delays[of_xen], index), topology)
+    yield from kvm_findings(delays[delays.guest != NONE], topology, names)
+    yield from limit_findings(index.tables, topology)
+    of_threads = ~delays.of_vcpu & (delays.guest == NONE)
+    yield from thread_findings(delays[of_threads], topology.names, names.all)
 
 
 def _emit(number: int, finding: Finding, sink: DerivedSink) -> None:

@@ -370,6 +370,21 @@ REASONS = {
     "lost": "unexplained: the scheduling records of that time were lost",
 }
 
+# What to try for a guest, by what held it up.
+GUEST_ADVICE = {
+    "vcpu": "Keep {holder} off {guest}'s CPUs (`virsh vcpupin`; for a process of the host, "
+    "`taskset` or cpuset.cpus), or raise {guest}'s weight (`virsh schedinfo {guest} --set "
+    "cpu_shares=N`, or cpu.weight in its cgroup).",
+    "sibling": "Pin each of {guest}'s vCPUs to a host CPU of its own (`virsh vcpupin {guest} VCPU "
+    "CPU`) and its other threads elsewhere (`virsh emulatorpin`), or give it fewer vCPUs.",
+    "worker": "Pin {guest}'s I/O threads (`virsh emulatorpin {guest} CPUS`) away from {holder}. A "
+    "process of the host can be moved (`taskset`, cpuset.cpus) or lowered (`chrt`, `renice`).",
+    "quota": "Raise or remove {guest}'s quota (`virsh schedinfo {guest} --set vcpu_quota=-1`, "
+    "likewise `emulator_quota` and `global_quota`; or cpu.max in its cgroup).",
+    "cap": "Raise or remove {guest}'s cap (`xl sched-credit -d {guest} -c 0`, or "
+    "`xl sched-credit2`).",
+}
+
 CODES = {
     "slice_wait": "a vCPU waited out another domain's time slice",
     "woken_without_boost": "the credit scheduler woke a vCPU without BOOST, so it queued",
@@ -377,6 +392,10 @@ CODES = {
     "boosted_by_migration": "a vCPU waited for a CPU-bound one that a migration had boosted",
     "rate_limit": "a woken vCPU waited for Xen's rate limit",
     "idle_cpu": "a vCPU waited while another physical CPU idled",
+    "cap": "a Xen domain had used up its cap",
+    "vcpu_wait": "a KVM guest's vCPU waited for a CPU that another thread of the host held",
+    "worker_wait": "so did its vhost worker, or QEMU's main loop",
+    "quota": "a KVM guest's cgroup had used up its CPU quota",
     "thread_wait": "a thread waited for a CPU that another thread held",
     "drops": "packets were dropped",
     "retransmissions": "exchanges waited for TCP segments to be sent again",

@@ -43,7 +43,12 @@ VCPU_EDGE_STATES = Table(
 DOMAINS = Table(
     "_domains",
     "a domain that a xentrace or its side files mention, or a guest in a KVM host's capture",
-    (DOMAIN, Column("name", TEXT, "Its name in `xl list`, `ps` or its cgroup"), *ORIGIN),
+    (
+        DOMAIN,
+        Column("name", TEXT, "Its name in `xl list`, `ps` or its cgroup"),
+        Column("pool", TEXT, "Its CPU pool in `xl list -c`"),
+        *ORIGIN,
+    ),
 )
 
 GUEST_THREADS = Table(

@@ -1,0 +1,73 @@
+"""Findings about guests that a KVM host kept from a CPU, and about guests under a limit."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.columns.arrow import is_in, narrowed, to_numpy
+from tracekit.columns.rows import NONE
+from tracekit.columns.strings import Names
+from tracekit.correlate.findings.cases import SHORTEST_DELAY_NS, Cases, Delays, Finding, split_by
+from tracekit.model.catalog.waits import GUEST_ADVICE
+from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology
+from tracekit.text import and_others, format_latency, format_percent
+
+_CASE = ("ts", "dur", "exchange", "journey")
+
+
+def kvm_findings(delays: Delays, topology: Topology, names: Names) -> Iterator[Finding]:
+    """One for each guest's vCPUs, and one for its workers, naming the holder that cost it most."""
+    for own in map(delays.take, split_by(delays.guest, delays.of_vcpu)):
+        guest, held = topology.names[own.guest[0]], np.bincount(own.holder_comm, own.dur)
+        holder = names[int(held.argmax())]
+        is_own = holder == guest
+        if own.of_vcpu[0]:
+            code, waiter, advice = "vcpu_wait", "vCPU", "sibling" if is_own else "vcpu"
+            holders = "another of its own threads" if is_own else holder
+        else:
+            thread = topology.guest_threads[topology.names[own.machine[0]], int(own.tid[0])]
+            code, waiter, advice = "worker_wait", thread.title, "worker"
+            holders = "its own vCPU" if is_own else holder
+        holders = and_others(holders, int(np.count_nonzero(held)) - 1)
+        cause = f"{guest}'s {waiter} was ready to run, but queued behind {holders} on the host."
+        words = GUEST_ADVICE[advice].format(guest=guest, holder=holders)
+        yield Finding(code, guest, own, cause, own.toll(), words)
+
+
+def limit_findings(tables: Tables, topology: Topology) -> Iterator[Finding]:
+    """One for each guest that a cap or a quota stopped."""
+    limits = defaultdict(list)
+    for row in tables.table(
+        "_throttles", ["machine", "domain", "name", "period_ns", "quota_ns"]
+    ).to_pylist():
+        if row["domain"] is not None:
+            limits[row["name"]].append(row)
+    if not limits:
+        return
+    columns = [*_CASE, "kind", "_holder"]
+    batches = [b.filter(is_in(b["kind"], "throttled")) for b in tables.batches("waits", columns)]
+    waits = pa.Table.from_batches(batches, narrowed(tables.schema("waits"), columns))
+    every = Cases(*(to_numpy(waits[name]) for name in _CASE))
+    for guest, (limit, *_) in limits.items():
+        cases = every[is_in(waits["_holder"], guest) & (every.dur >= SHORTEST_DELAY_NS)]
+        if not (cases.exchange != NONE).any():
+            continue
+        period, quota = limit["period_ns"], limit["quota_ns"]
+        if topology.hypervisor_of_host[limit["machine"]] == "xen":
+            code = "cap"
+            cause = f"{guest} used up its cap of about {format_percent(quota, period)} of a CPU, "
+            cause += "so Xen parked it."
+        else:
+            code = "quota"
+            size = (
+                f" of about {format_latency(quota)} in every {format_latency(period)}"
+                if quota
+                else ""
+            )
+            cause = f"{guest}'s cgroup used up its CPU quota{size}, so the host throttled it."
+        yield Finding(
+            code, guest, cases, cause, cases.toll(), GUEST_ADVICE[code].format(guest=guest)
+        )
