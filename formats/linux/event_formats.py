@@ -116,7 +116,7 @@ def value_names(print_format: str, name: str) -> dict[int, str]:
     Entries whose value the kernel left as the name of an enumerator are omitted.
     """
     call = re.search(
-        rf'__print_(?:symbolic|flags)\(\W*REC->{name}\b[^,]*(?:,\s*"[^"]*")?', print_format
+        rf'__print_(?:symbolic|flags)(?:_u64)?\(\W*REC->{name}\b[^,]*(?:,\s*"[^"]*")?', print_format
     )
     names = {}
     position = call.end() if call else len(print_format)
@@ -143,4 +143,6 @@ def _evaluate(node: ast.AST) -> int:
         return node.value
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
         return _OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right)) % _WORD
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_evaluate(node.operand)
     raise ValueError("not a constant")

@@ -5,13 +5,16 @@ real, and a request is placed on one of its waits, which no recorded packet met.
 `constructed`: nothing.
 """
 
+import shutil
+
 import pytest
 
 import tracekit
-from tests.latency.staging import DOMAINS, US, XENTRACE, Stage, loaded
-from tests.support.environment import CAPTURE_SETS, RECORDINGS
+from tests.latency.staging import DOMAINS, US, XENTRACE, Stage, loaded, time_by
+from tests.support.environment import CAPTURE_SETS, RECORDINGS, shared, unpacked
 from tests.support.namespaces import SERVER, lab_in
 from tracekit.analysis.latency.summary import summarise_latency
+from tracekit.pipeline.load import load_trace
 
 
 def recorded(name):
@@ -256,3 +259,49 @@ def test_constructed_retransmission_counts_only_while_its_exchange_waits(answere
     stage.exchange(("vif1.0", 0), ("vif1.0", answered))
     stage.journey(200_000, retransmission=True, _exchange=1)
     assert stage.findings().get("retransmissions", {}).get("dur") == delay
+
+
+def parked(stage, *releases):
+    """web runs for 12 ms, and is then offline up to each release, which is in ms."""
+    changes, time = [], 0
+    for release in releases:
+        changes += [(time, "running", 1), (time + 12_000, "offline", None)]
+        time = release * 1000
+    stage.vcpu("web", *changes, (time, "running", 1), time + 1000)
+    stage.request_to_web(13_000, releases[0] * 1000 + 50)
+
+
+def test_a_domain_that_is_parked_up_to_each_accounting_has_a_cap():
+    parked(stage := Stage(), 30, 60, 90, 120, 150)
+    assert "web used up its cap of about 40% of a CPU" in stage.findings()["cap"]["message"]
+    times = time_by(stage.derive(), "kind", "reason", "_holder")
+    assert times["throttled", "cap", "web"] == 17_000
+
+
+@pytest.mark.parametrize("releases", [(30,), (31, 77.7, 104.2, 181.1, 233.9)])
+def test_a_paused_domain_has_none(releases):
+    parked(stage := Stage(), *releases)
+    assert not stage.findings()
+    assert ("vcpu_offline",) in time_by(stage.derive(), "kind")
+
+
+def test_the_labs_cap_is_measured():
+    tables = load_trace([shared("labs/xen/capped/captures")], {}).tables
+    [found] = tables.rows("findings")
+    assert (found["code"], found["count"]) == ("cap", 24)
+    assert "about 40%" in found["message"]
+
+
+def test_advice_names_the_cpu_pool_if_a_listing_does(tmp_path):
+    folder = shutil.copytree(unpacked("rate-limit"), tmp_path / "copy")
+    [listing] = folder.rglob("xl-list.txt")
+
+    def advice():
+        found = load_trace([listing.parent.parent], {}).tables.rows("findings")
+        return next(row["advice"] for row in found if row["code"] == "rate_limit")
+
+    assert "-p POOL" in advice()
+    heading, *rows = listing.read_text().splitlines()
+    pools = (f"{row} {'Pool-0' if 'Domain-0' in row else 'guests'}" for row in rows)
+    listing.write_text("\n".join([f"{heading}          Cpupool", *pools]))
+    assert "-r 100 -p guests`" in advice()

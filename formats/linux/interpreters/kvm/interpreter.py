@@ -30,7 +30,7 @@ _INJECTION, _SIGNAL = "kvm:kvm_inj_virq", "kvm:kvm_apic_accept_irq"
 _RECEIVE = "net:netif_receive_skb"
 # The value of `isa` on Intel, whose reasons keep flags above these bits.
 _VMX, _BASIC_REASON = 1, 0xFFFF
-_SYMBOLIC = re.compile(r"__print_symbolic\w*(?=\(\W*REC->exit_reason\b)")
+_SYMBOLIC = re.compile(r"(?=__print_symbolic\w*\(\W*REC->exit_reason\b)")
 
 
 class _ByThread:
@@ -196,8 +196,7 @@ def _exit_reasons(hits: Hits) -> pa.DictionaryArray:
     if "exit_reason" not in hits.fields:
         return hits.text("exit_reason_name")
     calls = _SYMBOLIC.split(hits.tracepoint.print_format)[1:] or [""]
-    tables = [value_names(f"__print_symbolic{call}", "exit_reason") for call in calls]
     is_intel = (hits.integers("isa") == _VMX).any()
-    names = tables[0 if is_intel else -1]
-    reasons: Int64s = hits.integers("exit_reason") & (_BASIC_REASON if is_intel else 0xFFFFFFFF)
-    return name_values(reasons, lambda reason: names.get(reason, f"{reason:#x}"))
+    mask, call = (_BASIC_REASON, calls[0]) if is_intel else (0xFFFFFFFF, calls[-1])
+    names = {value & mask: name for value, name in value_names(call, "exit_reason").items()}
+    return name_values(hits.integers("exit_reason") & mask, lambda n: names.get(n, f"{n:#x}"))

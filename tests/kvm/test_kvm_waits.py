@@ -1,0 +1,79 @@
+"""Who held up a KVM guest's requests, against what the lab injected and measured."""
+
+import numpy as np
+import pytest
+
+from tests.support.kvm import ask, loaded, rows_of, truth
+
+MS = 10**6
+PARTS = pytest.mark.parametrize("part", ["whole", "host", "bare"])
+
+
+def share_right(name, part, condition, column):
+    """Return the share of exchanges over 5 ms whose wait is within 10% or 0.5 ms of the truth."""
+    slow = ask(
+        loaded(name, part),
+        f"""select e.ts, coalesce(sum(w.dur) filter ({condition}), 0)::bigint
+        from exchanges e join waits w using (exchange) where e.dur > {5 * MS} group by all""",
+    )
+    requests = rows_of(name, "truth/requests.csv")
+    sent = np.array([int(row["client_send_ns"]) for row in requests])
+    true = np.array([int(requests[abs(sent - ts).argmin()][column]) for ts, _ in slow])
+    assert len(slow) > 10
+    return np.mean(abs(np.array(slow)[:, 1] - true) <= np.maximum(true / 10, MS / 2))
+
+
+@PARTS
+@pytest.mark.parametrize(
+    ("name", "condition", "column"),
+    [
+        ("noisy-guest", "kind = 'vcpu_runnable' and holder_tid = 145", "web_vcpu0_runnable_ns"),
+        ("host-process", "tid = 132 and holder_tid = 423", "web_vhost_runnable_ns"),
+        ("trace-cmd", "tid = 181 and holder_tid = 282", "db_main_runnable_ns"),
+        ("smp-http", "kind = 'vcpu_runnable' and holder_tid = 172", "web_vcpu1_runnable_ns"),
+        ("throttled-busy", "kind = 'throttled'", "db_vcpu0_throttled_ns"),
+    ],
+)
+def test_the_starved_threads_wait_is_the_true_one(name, condition, column, part):
+    assert share_right(name, part, condition, column) >= 0.95
+
+
+@PARTS
+def test_the_vcpu_that_is_off_the_requests_path_is_not_charged(part):
+    query = """select vcpu, sum(dur) from waits
+        where kind = 'vcpu_runnable' and exchange > 0 group by 1"""
+    waited = dict(ask(loaded("smp-http", part), query))
+    assert waited.get(0, 0) < waited[1] / 100
+
+
+def test_a_thread_that_moves_as_it_waits_was_behind_each_cpus_holder():
+    trace = loaded("unpinned")
+    moved = """select w.cpu = m.cpu from waits w join _migrations m on w.ts + w.dur = m.ts
+        where m.tid = 128 and kind = 'vcpu_runnable'"""
+    rows = ask(trace, moved)
+    assert rows
+    assert all(same for (same,) in rows)
+    holders = "select holder_tid from waits where holder_tid > 0 group by 1 order by sum(dur) desc"
+    assert {tid for (tid,) in ask(trace, holders)[:3]} == set(truth("unpinned")["holder_tids"])
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "message", "advice"),
+    [
+        (
+            "noisy-guest",
+            "vcpu_wait",
+            "web's vCPU was ready to run, but queued behind hog",
+            "vcpupin",
+        ),
+        ("throttled-busy", "quota", "ms in every 100 ms", "virsh schedinfo db"),
+        ("host-process", "worker_wait", "web's vhost worker", "virsh emulatorpin web"),
+        ("trace-cmd", "worker_wait", "db's QEMU main loop", "away from log-shipper"),
+        ("smp-http", "vcpu_wait", "another of its own threads", "a host CPU of its own"),
+    ],
+)
+def test_the_first_finding_names_the_thread_and_advises_for_kvm(name, code, message, advice):
+    found, *_ = ask(loaded(name), "select code, message, advice from findings")
+    assert found[0] == code
+    assert message in found[1]
+    assert advice in found[2]
