@@ -1,13 +1,14 @@
 """KVM guests, against the offsets and drifts that were measured from KVM's own TSC offsets."""
 
-import csv
-import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.support.environment import exhaustive, shared
+from tests.support.environment import exhaustive
+from tests.support.kvm import folder, rows_of, truth
 from tests.support.scenes import Solved, recordings
+from tracekit.columns.arrow import is_in
 
 SETS = ["noisy-guest", "smp-http"]
 SETS += exhaustive(
@@ -23,27 +24,22 @@ SETS += exhaustive(
 )
 
 
-def folder_of(name):
-    return shared(f"labs/kvm/kvm-{name}")
-
-
 def parts_of(name):
     """Return a set's recordings of the host, and those of its guests."""
-    captures = recordings(folder_of(name) / "captures").values()
+    captures = recordings(folder(name) / "captures").values()
     host = [recording for recording in captures if recording.row["machine"] == "host"]
     return host, [recording for recording in captures if recording.row["machine"] != "host"]
 
 
 def guests_of(name):
-    return json.loads((folder_of(name) / "truth/truth.json").read_text())["guests"]
+    return truth(name)["guests"]
 
 
 def true_times(name, recording):
     """Put a guest's raw times on the host's wall clock."""
     clock, raw = guests_of(name)[recording.row["machine"]]["clock"], recording.times()
     kind = "realtime" if recording.clock["kind"] == "wall" else "monotonic"
-    with (folder_of(name) / "truth/host/clocks.csv").open() as file:
-        reading = next(csv.DictReader(file))
+    reading = rows_of(name, "truth/host/clocks.csv")[0]
     times = raw - clock[f"{kind}_minus_host_ns"] - int(reading[f"{kind}_ns"])
     times += int(reading["realtime_ns"])
     gained = (times - clock["at_host_realtime_ns"]) * clock[f"{kind}_drift_ppm"] * 1e-6
@@ -86,3 +82,21 @@ def test_guests_of_another_run_are_unaligned(one, other):
     host, strangers = parts_of(one)[0], parts_of(other)[1]
     result = Solved([*(recording.unnamed() for recording in host), *strangers])
     assert {result.status(stranger.source) for stranger in strangers} == {"unaligned"}
+
+
+def test_interrupts_alone_place_a_guest_that_only_spins():
+    host, guests = parts_of("noisy-guest")
+    (hog,) = (guest for guest in guests if guest.row["machine"] == "hog")
+
+    def never_stopped(recording):
+        states = recording.tables.get("vcpu_states")
+        if states is None:
+            return recording
+        running = states.filter(is_in(states["state"], "running"))
+        return replace(recording, tables=recording.tables | {"vcpu_states": running}).without(
+            "slices"
+        )
+
+    result = Solved([*map(never_stopped, host), hog])
+    errors = np.abs(result.place(hog.source, hog.times()) - true_times("noisy-guest", hog))
+    assert errors.max() <= result.error_at(hog.source, hog.times()).min() <= 100_000

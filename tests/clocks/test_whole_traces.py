@@ -64,6 +64,8 @@ def test_a_step_of_a_guest_s_clock_leaves_the_waits_true(captures, ms):
     step(captures / "web/eth0.pcap", ms * 10**6)
     trace = tracekit.load(captures)
     check_waits_of_the_sample(trace)
+    verdict = trace.sql("select cause, culprit, slow from verdicts where rank = 1").to_pylist()
+    assert verdict == [{"cause": "cpu_contention", "culprit": "hog", "slow": 33}]
     (warning,) = clock_warnings(trace).values()
     assert "stepped 1 time" in warning
     assert float(warning.partition("up to ")[2].split()[0]) == pytest.approx(ms / 1e3, abs=2e-4)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s, null_if_negative, nullable, to_numpy
+from tracekit.columns.arrow import Array, null_if_negative, nullable, to_numpy
 from tracekit.columns.groups import distinct, distinct_by_hash, rows_by_key
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Fields, changes, join, take
 from tracekit.columns.spool import Kept, Spool

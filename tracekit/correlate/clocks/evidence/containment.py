@@ -64,7 +64,7 @@ def tie_to_vcpus(state: SyncState) -> None:
     order = sorted(
         events, key=lambda c: (not machines.claims(state.machine_of(c)), -len(events[c]))
     )
-    waiting = [clock for clock in order if not _place(state, clock, events[clock], schedules, True)]
+    waiting = [c for c in order if not (schedules and _place(state, c, events[c], schedules, True))]
     # A guest that has its CPU to itself leaves it too briefly to search by. Its samples still come
     # just after injected interrupts, and from there its exits can narrow the fit.
     interrupts = [s for trace in traces if waiting for s in read_interrupts(state, trace)]
