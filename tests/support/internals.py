@@ -40,6 +40,7 @@ _PLACES = {
     "derivations": "tracekit.pipeline.load.derivations",
     "link_captures": "tracekit.correlate.clocks.evidence.causality._link",
     "clocks_per_patch": "tracekit.correlate.clocks.solver.error_bounds._PATCH_CLOCKS",
+    "connections_kept": "tracekit.correlate.connections.derive._ALWAYS_KEPT",
     "traffic_window_rows": "tracekit.correlate.traffic.builder.WINDOW_ROWS",
     "read_net_events": "tracekit.correlate.traffic.kernel_path.EventReader.read",
     "wait_round_rows": "tracekit.correlate.waits.derive._BATCH_HOPS",

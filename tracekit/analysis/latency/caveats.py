@@ -8,12 +8,18 @@ import numpy as np
 from tracekit.analysis.latency.steps import Step
 from tracekit.columns.arrow import filtered, is_in, to_numpy
 from tracekit.columns.groups import IdSet
+from tracekit.columns.intervals import key_of
+from tracekit.columns.rows import NO_ROWS
+from tracekit.columns.strings import Names
 from tracekit.model.tables import Tables
 from tracekit.text import counted, format_latency
 
+# A misconfigured client tries a port or two.
+_FEWEST_SCANNED_PORTS = 20
+
 
 def caveats(tables: Tables, steps: Sequence[Step]) -> list[str]:
-    return [*left_out(tables), *_clocks(tables, steps), _losses(tables)]
+    return [*left_out(tables), *_scan(tables), *_clocks(tables, steps), _losses(tables)]
 
 
 def left_out(tables: Tables) -> list[str]:
@@ -33,6 +39,19 @@ def left_out(tables: Tables) -> list[str]:
     if unpaired := sum(row["requests"] for row in tables.rows("_unpaired")):
         notes.append(f"{counted(unpaired, 'request')} whose replies cannot be told apart")
     return [f"Left out: {'; '.join(notes)}."] if notes else []
+
+
+def _scan(tables: Tables) -> list[str]:
+    """Each port of a scan is a service that refuses, which is no fault of its own."""
+    names, ports = Names(), NO_ROWS
+    for batch in tables.batches("connections", ["dst", "dst_port", "outcome"]):
+        rows = filtered(batch, is_in(batch["outcome"], "refused", "unanswered"))
+        ports = np.union1d(ports, key_of(names.encode(rows["dst"]), to_numpy(rows["dst_port"])))
+    counts = np.bincount(ports >> 32, minlength=1)
+    if counts.max() < _FEWEST_SCANNED_PORTS:
+        return []
+    host = names[int(counts.argmax())]
+    return [f"{counts.max():,} ports of {host} were tried in vain, as a port scan does."]
 
 
 def _clocks(tables: Tables, steps: Sequence[Step]) -> list[str]:

@@ -124,12 +124,14 @@ def _headline(facts: dict[str, Any]) -> str:
 
 def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
     if facts["dur"] is not None:
-        opening = f"It took {format_latency(facts['dur'])} at {facts['_point']}"
+        place = f" at {facts['_point']}" if len(tables.rows("points")) > 1 else ""
+        opening = f"It took {format_latency(facts['dur'])}{place}"
         if facts["first_byte_dur"] not in (None, facts["dur"]):
             opening += f", {format_latency(facts['first_byte_dur'])} to the first byte"
         return " ".join([f"{opening}.", *_shares(causes)])
     message = "reply" if facts["reply_journey"] else "request"
-    for journey in _of_journeys(tables, "journeys", facts[f"{message}_journey"]):
+    followed = facts[f"{message}_journey"] if len(tables.rows("points")) > 1 else None
+    for journey in _of_journeys(tables, "journeys", followed):
         fate = "dropped after" if journey["outcome"] == "dropped" else "last seen at"
         return f"It was not answered. The {message} was {fate} {journey['_last_point']}."
     return "It was not answered."
