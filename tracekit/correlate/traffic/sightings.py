@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracekit.columns._groups import running_max
-from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed, highest, lowest
 from tracekit.columns.rows import (
     NEVER,
@@ -22,7 +22,7 @@ from tracekit.columns.rows import (
 from tracekit.columns.strings import Names
 from tracekit.correlate.traffic.kernel_path import EventKind, Events, Passages, trace_passages
 from tracekit.correlate.traffic.packet_tracepoints import TracepointMatcher
-from tracekit.correlate.traffic.packets import Packets
+from tracekit.correlate.traffic.packets import UDP, Packets
 from tracekit.correlate.traffic.points import Points
 
 # Tracepoints keep their order for this many devices before and after a tracepoint.
@@ -103,6 +103,7 @@ class Tracer:
         anchors = _anchors(passages.passage, packet_of)
         used = np.flatnonzero(anchors != NONE)
         rows = used[passages.is_sighting[used] & ~marked(len(passages), local.event)[used]]
+        rows = rows[~_is_other_read(passages.events, rows, packets, packet_of[anchors[rows]])]
         rows = rows[in_time_order(passages.events.ts[rows])]
         anchored = captured[packet_of[anchors[rows]]]
         steps = np.cumsum(passages.is_sighting)
@@ -148,6 +149,17 @@ class Tracer:
         groups, firsts = distinct_by_hash(events.source, events.device)
         distinct = map(point, events.source[firsts].tolist(), events.device[firsts].tolist())
         return np.fromiter(distinct, np.int64)[groups]
+
+
+def _is_other_read(events: Events, rows: Int64s, packets: Packets, own: Int64s) -> Mask:
+    """Tell which of `rows` read something else than their packets, in a buffer that was reused.
+
+    A Unix socket logs nothing but its read. A datagram is read whole, so its size gives that away.
+    """
+    content = packets.content
+    is_other: Mask = (events.kind[rows] == EventKind.COPY) & (content.protocol[own] == UDP)
+    is_other &= events.size[rows] < content.length[own]
+    return is_other
 
 
 def _one_journey_each(passages: Passages, packet_of: Int64s, journeys: Int64s) -> Passages:
