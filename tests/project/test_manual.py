@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tracekit
-from tests.support.environment import ROOT, SAMPLES, shared
+from tests.support.environment import ROOT, SAMPLES, shared, unpacked
 from tests.support.samples import lay_out
 from tracekit.cli.app import app
 
@@ -37,6 +37,11 @@ def users_folder(tmp_path, monkeypatch):
     """What the manual's examples name."""
     for name in ("samples", "incident"):
         shutil.copytree(SAMPLES, tmp_path / name)
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
+    (tmp_path / "web").mkdir()
+    shutil.copy(unpacked("applications") / "node.json", tmp_path / "web")
+    shutil.copy(unpacked("ftrace") / "v6.dat", tmp_path / "trace.dat")
+    shutil.copy(unpacked("perf-script") / "callgraph.txt", tmp_path / "perf.txt")
     files = {"perf.data": "web/perf.data", "captures/a.pcap": "web/eth0.pcap"}
     files |= {"captures/b.pcap": "dom0/vif1.0.pcap", "captures/c.bin": "dom0/xentrace.bin"}
     monkeypatch.chdir(lay_out(tmp_path, files))
@@ -82,9 +87,10 @@ def test_the_config_example_takes_effect(users_folder):
 
 
 def test_the_readme_opens_with_what_latency_prints():
-    printed = CliRunner().invoke(app, ["latency", str(SAMPLES)]).stdout.splitlines()
     readme = (ROOT / "README.md").read_text()
-    assert all(line in readme for line in printed[:4])
+    for capture, shown in ((ROOT / "docs/examples/nagle.pcap", 5), (SAMPLES, 1)):
+        printed = CliRunner().invoke(app, ["latency", str(capture)]).stdout.splitlines()
+        assert all(line in readme for line in printed[:shown])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
