@@ -16,7 +16,7 @@ from tracekit.model.catalog.waits import KINDS
 _SHORTEST_WAIT_NS = 100_000
 _ARGUMENTS = ("exchange", "journey", "kind", "reason", "vcpu", "tid", "cpu", "holder_tid")
 _COLOURS = {name: Colour[kind.colour.upper()] for name, kind in KINDS.items() if kind.colour}
-_NAMED_BY = ("kind", "cpu", "_comm", "_holder")
+_NAMED_BY = ("kind", "reason", "cpu", "_comm", "_holder")
 
 
 def draw_waits(canvas: Canvas) -> Iterator[Shape]:
@@ -55,7 +55,10 @@ def draw_findings(canvas: Canvas) -> Iterator[Shape]:
         )
 
 
-def _wait_name(kind: str, cpu: int | None, thread: str | None, holder: str | None) -> str:
+def _wait_name(
+    kind: str, reason: str | None, cpu: int | None, thread: str | None, holder: str | None
+) -> str:
     known = KINDS[kind]
-    who = "vCPU" if known.is_of_vcpu else thread or "thread"
-    return known.fill(known.phrase, who, holder, cpu, past=False)
+    phrase = known.phrases[reason] if reason == "cap" else known.phrase
+    who = "vCPU" if known.stops_vcpu(reason) else thread or "thread"
+    return known.fill(phrase, who, holder, cpu, past=False)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.kvm import ask, loaded, rows_of, truth
+from tests.support.kvm import ask, every_set, loaded, rows_of, truth
 
 MS = 10**6
 PARTS = pytest.mark.parametrize("part", ["whole", "host", "bare"])
@@ -57,23 +57,53 @@ def test_a_thread_that_moves_as_it_waits_was_behind_each_cpus_holder():
     assert {tid for (tid,) in ask(trace, holders)[:3]} == set(truth("unpinned")["holder_tids"])
 
 
+VERDICTS = {
+    "quiet": ("healthy", None),
+    "halt-polling": ("healthy", None),
+    "noisy-guest": ("cpu_contention", "hog"),
+    "host-process": ("cpu_contention", "backup-job"),
+    "throttled": ("throttled", "web"),
+    "throttled-busy": ("throttled", "db"),
+    "trace-cmd": ("cpu_contention", "log-shipper"),
+    "smp-http": ("cpu_contention", "web"),
+    "unpinned": ("cpu_contention", "cruncher"),
+}
+
+
+@PARTS
+@every_set
+def test_the_verdict_is_the_injected_cause(name, part):
+    cause, culprit = VERDICTS[name]
+    guest = truth(name)["guests"].get(culprit)
+    # Without side files only a cgroup names a guest, and only those two sets recorded cgroups.
+    if part == "bare" and guest and cause != "throttled":
+        culprit = f"d{guest['qemu_pid']}"
+    assert ask(loaded(name, part), "select cause, culprit from verdicts") == [(cause, culprit)]
+
+
 @pytest.mark.parametrize(
-    ("name", "code", "message", "advice"),
+    ("name", "message", "advice"),
     [
-        (
-            "noisy-guest",
-            "vcpu_wait",
-            "web's vCPU was ready to run, but queued behind hog",
-            "vcpupin",
-        ),
-        ("throttled-busy", "quota", "ms in every 100 ms", "virsh schedinfo db"),
-        ("host-process", "worker_wait", "web's vhost worker", "virsh emulatorpin web"),
-        ("trace-cmd", "worker_wait", "db's QEMU main loop", "away from log-shipper"),
-        ("smp-http", "vcpu_wait", "another of its own threads", "a host CPU of its own"),
+        ("noisy-guest", "with hog, another guest", "virsh vcpupin"),
+        ("throttled-busy", "db's vCPU was throttled", "virsh schedinfo db"),
+        ("throttled", "in every 50", "virsh schedinfo web"),
+        ("host-process", "web's vhost worker in host waited", "virsh emulatorpin web"),
+        ("trace-cmd", "db's QEMU main loop", "away from log-shipper"),
+        ("smp-http", "web's vCPU 1 shares a host CPU with its own vCPU 0", "a host CPU of its own"),
     ],
 )
-def test_the_first_finding_names_the_thread_and_advises_for_kvm(name, code, message, advice):
-    found, *_ = ask(loaded(name), "select code, message, advice from findings")
-    assert found[0] == code
-    assert message in found[1]
-    assert advice in found[2]
+def test_the_verdict_names_the_thread_and_advises_for_kvm(name, message, advice):
+    [found] = ask(loaded(name), "select message, advice from verdicts")
+    assert message in found[0]
+    assert advice in found[1]
+
+
+def test_seen_from_the_host_alone_the_servers_work_is_its_own():
+    def spent(part, condition):
+        query = f"select exchange, sum(dur)::bigint from waits where {condition} group by 1"
+        return dict(ask(loaded("smp-http", part), query))
+
+    # The guest's own recording divides that time into running, and waiting for its other threads.
+    inside = spent("whole", "machine = 'web' and kind != 'vcpu_runnable' and exchange > 0")
+    assert max(inside.values()) > 3 * MS
+    assert spent("host", "kind = 'server'") == pytest.approx(inside, abs=MS / 2)

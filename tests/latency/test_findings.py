@@ -289,7 +289,10 @@ def test_the_labs_cap_is_measured():
     tables = load_trace([shared("labs/xen/capped/captures")], {}).tables
     [found] = tables.rows("findings")
     assert (found["code"], found["count"]) == ("cap", 24)
-    assert "about 40%" in found["message"]
+    [verdict] = tables.rows("verdicts")
+    assert (verdict["cause"], verdict["culprit"]) == ("throttled", "web")
+    assert "its cap of about 40% of a CPU" in verdict["message"]
+    assert "xl sched-credit -d web -c 0" in verdict["advice"]
 
 
 def test_advice_names_the_cpu_pool_if_a_listing_does(tmp_path):

@@ -99,9 +99,8 @@ class GuestThread:
 
     @property
     def title(self) -> str:
-        return {"vcpu": "vCPU", "vhost": "vhost worker", "main": "QEMU main loop"}.get(
-            self.role, "QEMU thread"
-        )
+        titles = {"vcpu": f"vCPU {self.vcpu}", "vhost": "vhost worker", "main": "QEMU main loop"}
+        return titles.get(self.role, "QEMU thread")
 
 
 class Topology:
@@ -200,10 +199,14 @@ class Topology:
             return self._guests.get((host, int(backend[1])), NONE)
         return self._taps.get((machine, interface), NONE)
 
+    def rows_of_threads(self, machines: Array, tids: Array) -> Int64s:
+        """Return each thread's place in `guest_threads`, or `NONE`."""
+        keys = [self.number(host) << 32 | tid for host, tid in self.guest_threads]
+        return find(key_of(machines, tids), np.array(keys, np.int64))
+
     def guests_of_threads(self, machines: Array, tids: Array) -> tuple[Int64s, Int64s]:
         """Return the KVM guest that each thread works for and the vCPU that it runs, or `NONE`."""
-        keys = [self.number(host) << 32 | tid for host, tid in self.guest_threads]
-        rows = find(key_of(machines, tids), np.array(keys, np.int64))
+        rows = self.rows_of_threads(machines, tids)
         guests = _by_number([thread.guest for thread in self.guest_threads.values()])
         vcpus = _by_number([thread.vcpu for thread in self.guest_threads.values()])
         return guests[rows], vcpus[rows]

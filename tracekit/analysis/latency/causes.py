@@ -49,7 +49,7 @@ class Cause:
 
     @property
     def who(self) -> str:
-        if KINDS[self.kind].is_of_vcpu:
+        if KINDS[self.kind].stops_vcpu(self.reason):
             return f"{self.machine}'s vCPU"
         return f"{self.thread or 'a thread'} in {self.machine}"
 
@@ -57,7 +57,8 @@ class Cause:
     def clause(self) -> str:
         """Such as "web's vCPU waited for pCPU 1, held by hog"."""
         kind, cpu = KINDS[self.kind], self.cpus[0] if len(self.cpus) == 1 else None
-        holders = self.holder and and_others(self.holder, self.others)
+        is_own = kind.is_of_vcpu and self.holder == self.machine
+        holders = self.holder and and_others(self.holder + " itself" * is_own, self.others)
         return kind.fill(kind.phrases.get(self.reason or "", kind.phrase), self.who, holders, cpu)
 
     @property

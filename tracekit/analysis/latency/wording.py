@@ -12,6 +12,7 @@ from tracekit.analysis.latency.verdicts import Scope, Verdict
 from tracekit.model.catalog.connections import SYN_ADVICE
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology
 from tracekit.text import counted, format_latency, format_percent, format_quantity
 
 # Another cause is mentioned from this share of the lost time on.
@@ -205,7 +206,8 @@ def _of_waits(
         main, culprits.tables
     )
     delays: Counter[int] = sum((group.findings for group in verdict.groups), Counter())
-    if main.is_contention and (finding := explaining_finding(findings.values(), delays, waits)):
+    is_for_cpu = main.is_contention or main.cause == "throttled"
+    if is_for_cpu and (finding := explaining_finding(findings.values(), delays, waits)):
         verdict.advice = finding.advice
         yield finding.cause
 
@@ -267,7 +269,8 @@ def to_settle(wait: Cause, tables: Tables) -> str | None:
     if wait.reason == "lost" and not tables.has_rows("losses"):
         return "Some context switches were not recorded. Use `perf record -a` or --switch-events."
     if wait.reason == "vcpu_running":
-        if tables.has_rows("samples"):
+        topology = Topology(tables)
+        if any(not topology.is_host(row["machine"]) for row in tables.rows("_sampled_events")):
             return "See what the guest ran then, with `tracekit profile --slowest 10`."
         return "Record the guest's kernel with `perf record -a -g`, to see what it ran then."
     return _TO_EXPLAIN_MORE.get(wait.reason or "")

@@ -37,7 +37,7 @@ _SHORTEST_ASIDE_NS = 5 * MILLISECOND
 
 _COLUMNS = (
     *("ts", "dur", "exchange", "journey", "kind", "reason", "machine", "vcpu", "cpu", "tid"),
-    *("holder_domain", "_comm", "_holder", "_host", "_domain", "_error_ns"),
+    *("holder_domain", "holder_tid", "_comm", "_holder", "_host", "_domain", "_error_ns"),
 )
 
 
@@ -104,6 +104,7 @@ class Delays(Cases):
     comm: Int64s
     holder_comm: Int64s
     tid: Int64s
+    holder_tid: Int64s
     # The KVM guest whose vCPU or worker waited.
     guest: Int64s
     # How much it takes to matter to its exchange, or to its packet outside any.
@@ -142,6 +143,7 @@ def read_delays(tables: Tables, topology: Topology, names: Names) -> Delays:
         names.encode(rows["_comm"]),
         names.encode(rows["_holder"]),
         tids,
+        to_numpy(rows["holder_tid"]).astype(np.int64),
         np.where(of_vcpu & topology.is_on_kvm[guests], guests, served),
         np.maximum(_bars(tables, exchanges), SHORTEST_DELAY_NS * ~is_rate_limit),
     )

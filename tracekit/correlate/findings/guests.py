@@ -9,11 +9,18 @@ import pyarrow as pa
 from tracekit.columns.arrow import is_in, narrowed, to_numpy
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import Names
-from tracekit.correlate.findings.cases import SHORTEST_DELAY_NS, Cases, Delays, Finding, split_by
+from tracekit.correlate.findings.cases import (
+    SHORTEST_DELAY_NS,
+    Cases,
+    Delays,
+    Finding,
+    commonest,
+    split_by,
+)
 from tracekit.model.catalog.waits import GUEST_ADVICE
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology
-from tracekit.text import and_others, format_latency, format_percent
+from tracekit.text import counted, format_latency, format_percent
 
 _CASE = ("ts", "dur", "exchange", "journey")
 
@@ -22,18 +29,25 @@ def kvm_findings(delays: Delays, topology: Topology, names: Names) -> Iterator[F
     """One for each guest's vCPUs, and one for its workers, naming the holder that cost it most."""
     for own in map(delays.take, split_by(delays.guest, delays.of_vcpu)):
         guest, held = topology.names[own.guest[0]], np.bincount(own.holder_comm, own.dur)
-        holder = names[int(held.argmax())]
-        is_own = holder == guest
-        if own.of_vcpu[0]:
-            code, waiter, advice = "vcpu_wait", "vCPU", "sibling" if is_own else "vcpu"
-            holders = "another of its own threads" if is_own else holder
+        host, costliest = topology.names[topology.host[own.guest[0]]], int(held.argmax())
+        tid = commonest(own.holder_tid[own.holder_comm == costliest])
+        holder, thread = names[costliest], topology.guest_threads.get((host, tid))
+        if thread is None:
+            kind, who = "process", f"{holder}, a process of the host"
+        elif thread.guest == own.guest[0]:
+            kind, holder = "sibling", f"its own {thread.title}"
+            who = holder
         else:
-            thread = topology.guest_threads[topology.names[own.machine[0]], int(own.tid[0])]
-            code, waiter, advice = "worker_wait", thread.title, "worker"
-            holders = "its own vCPU" if is_own else holder
-        holders = and_others(holders, int(np.count_nonzero(held)) - 1)
-        cause = f"{guest}'s {waiter} was ready to run, but queued behind {holders} on the host."
-        words = GUEST_ADVICE[advice].format(guest=guest, holder=holders)
+            kind, who = "guest", f"{holder}, another guest"
+        if others := int(np.count_nonzero(held)) - 1:
+            who += f", and with {counted(others, 'other')}"
+        if own.of_vcpu[0]:
+            code, waiter = "vcpu_wait", f"vCPU {commonest(own.vcpu)}"
+        else:
+            code, kind = "worker_wait", "worker"
+            waiter = topology.guest_threads[host, commonest(own.tid)].title
+        cause = f"{guest}'s {waiter} shares a host CPU with {who}."
+        words = GUEST_ADVICE[kind].format(guest=guest, holder=holder)
         yield Finding(code, guest, own, cause, own.toll(), words)
 
 

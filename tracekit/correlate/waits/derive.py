@@ -182,6 +182,8 @@ def _columns(waits: Fields, index: StateIndex) -> Columns:
     if "machine" in waits:
         topology, machines = index.topology, waits["machine"]
         waits |= {"_host": topology.host[machines], "_domain": topology.domain[machines]}
+        if "_comm" in waits:
+            waits["_comm"] = _with_guests_named(waits, index)
     starts = waits.pop("ts")
     columns: dict[str, Values] = {"ts": starts, "dur": waits.pop("end") - starts}
     texts = {"kind": list(KIND), "reason": list(REASON)}
@@ -191,3 +193,13 @@ def _columns(waits: Fields, index: StateIndex) -> Columns:
         else:
             columns[name] = null_if_negative(values.astype(f"int{kind.bit_width}", copy=False))
     return columns
+
+
+def _with_guests_named(waits: Fields, index: StateIndex) -> Int64s:
+    """Call a KVM guest's threads by what they do for it, as `vhost-128` tells a reader little."""
+    topology = index.topology
+    if not (threads := topology.guest_threads):
+        return waits["_comm"]
+    titles = index.names.codes(f"{topology.names[t.guest]}'s {t.title}" for t in threads.values())
+    rows = topology.rows_of_threads(waits["machine"], waits["tid"])
+    return np.where(rows == NONE, waits["_comm"], titles[rows])

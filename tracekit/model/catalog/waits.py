@@ -42,6 +42,10 @@ class WaitKind:
     def is_of_vcpu(self) -> bool:
         return self.name.startswith("vcpu_")
 
+    def stops_vcpu(self, reason: str | None) -> bool:
+        """Tell whether a vCPU waited, and not a thread."""
+        return self.is_of_vcpu or reason in ("vcpu_quota", "cap")
+
     @property
     def path_step(self) -> tuple[str, str]:
         return self.step or (self.name, self.name.replace("_", " "))
@@ -168,13 +172,18 @@ _KINDS = (
     ),
     WaitKind(
         "throttled",
-        "the thread that had the packet could not run, as its cgroup had used up its CPU quota",
+        "the thread that had the packet could not run, as its cgroup had used up its CPU quota. "
+        "Or that vCPU could not, for its guest's quota or cap",
         rule="throttled",
         cause="throttled",
         phrase="{who} {was} throttled[ by the CPU quota of {holder}]",
         brief="{who} throttled",
         advice="Raise or remove the CPU limit[ of {holder}] (cpu.max, `docker update --cpus`, "
         "resources.limits.cpu), or let it burst (cpu.max.burst).",
+        phrases={
+            "vcpu_quota": "{who} {was} throttled by its cgroup's CPU quota",
+            "cap": "{who} {was} parked, having used up its cap",
+        },
     ),
     WaitKind(
         "queueing",
@@ -372,9 +381,10 @@ REASONS = {
 
 # What to try for a guest, by what held it up.
 GUEST_ADVICE = {
-    "vcpu": "Keep {holder} off {guest}'s CPUs (`virsh vcpupin`; for a process of the host, "
-    "`taskset` or cpuset.cpus), or raise {guest}'s weight (`virsh schedinfo {guest} --set "
-    "cpu_shares=N`, or cpu.weight in its cgroup).",
+    "guest": "Pin {guest} and {holder} to different CPUs (`virsh vcpupin`), or raise {guest}'s "
+    "weight (`virsh schedinfo {guest} --set cpu_shares=N`, or cpu.weight in its cgroup).",
+    "process": "Pin {guest}'s vCPUs (`virsh vcpupin`) and keep {holder} off those CPUs (`taskset`, "
+    "cpuset.cpus), or lower its priority (`chrt`, `renice`).",
     "sibling": "Pin each of {guest}'s vCPUs to a host CPU of its own (`virsh vcpupin {guest} VCPU "
     "CPU`) and its other threads elsewhere (`virsh emulatorpin`), or give it fewer vCPUs.",
     "worker": "Pin {guest}'s I/O threads (`virsh emulatorpin {guest} CPUS`) away from {holder}. A "
@@ -425,7 +435,7 @@ WAITS = Table(
         Column("holder_machine", TEXT, "The machine that held that CPU; null if it was idle"),
         Column("holder_domain", INT32, "Of `vcpu_runnable`: the domain that held it"),
         Column("holder_tid", INT32, "The thread that held that CPU, or the lock"),
-        Column("_comm", TEXT, "The name of the thread `tid`"),
+        Column("_comm", TEXT, "The name of the thread `tid`, or what it is to a KVM guest"),
         Column("_holder", TEXT, "What it waited for, by name: a holder, cgroup, device or backend"),
         Column("_holder_exchange", INT64, "The exchange that the holder of a lock was serving"),
         Column("_call", INT64, "The call to a backend in which the time was spent; the innermost"),

@@ -75,7 +75,7 @@ def claim(parts: Parts, context: Context) -> Claim:
             "machine": vcpu.machine,
             "vcpu": vcpu.vcpu,
             "tid": thread.tid,
-            "_comm": thread.comm,
+            "_comm": np.where(throttle == NONE, thread.comm, NONE),
             "cpu": queues,
             "_error_ns": context.clock_error(parts, vcpu.source),
             **held,

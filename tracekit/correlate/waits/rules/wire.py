@@ -6,6 +6,7 @@ from tracekit.columns.arrow import Mask, is_in, is_valid, to_numpy
 from tracekit.columns.intervals import Timeline
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import map_to_ids
+from tracekit.correlate.scheduling import State
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts, first_true
 
 NEEDS = ("exchanges",)
@@ -63,4 +64,10 @@ def _is_unrecorded(parts: Parts, context: Context) -> Mask:
         return np.ones(len(parts), np.bool_)
     machine = context.segments.machine[parts.segment]
     unrecorded: Mask = (context.why_no_state[machine] == REASON["not_recorded"]) | (machine == NONE)
+    # A KVM host sees its guest's whole turn. What it did not hold up itself is the server's.
+    topology, tables = context.index.topology, context.index.tables
+    seen = [n for n, name in enumerate(topology.sources) if tables.has_rows("thread_states", name)]
+    is_opaque = topology.is_on_kvm[machine] & ~np.isin(machine, topology.machine_of_source[seen])
+    is_opaque &= context.scheduling.vcpus.state[parts.vcpu] != State.LOST
+    unrecorded |= is_opaque & context.segments.is_turn[parts.segment]
     return unrecorded
