@@ -22,6 +22,8 @@ _SYSTEM_CALL = re.compile(r"(?:__(?:(?:x64|ia32|arm64|riscv|s390x|do|se)_)?|k)sy
 _KERNEL = re.compile(r"\[(?!vdso|vsyscall)")
 # The C and C++ runtimes do the work that a program asks of them.
 _RUNTIME = re.compile(r"(^|/)(lib(c|m|pthread|stdc\+\+|gcc_s)|ld)([-.][^/]*)?\.so|^\[vdso")
+# A program that is linked statically holds the runtime's start of each thread.
+_START = re.compile(r"__libc_start_|(_start|start_thread|_*clone3?|runtime\.goexit\S*)$")
 _TEMPLATE = re.compile(r"<(?!…>)(?:[^<>]|<…>)+>")
 # With the figures before it, a name this long fits a terminal of 120 columns.
 _LONGEST_NAME = 64
@@ -38,7 +40,8 @@ class Frame(NamedTuple):
     @property
     def in_program(self) -> bool:
         """Tell whether it is a program's own code, or that of a library other than the runtime."""
-        return not (self.in_kernel or _RUNTIME.search(self.module or ""))
+        in_runtime = _RUNTIME.search(self.module or "") or _START.match(self.symbol or "")
+        return not (self.in_kernel or in_runtime)
 
     @property
     def name(self) -> str:
@@ -59,6 +62,8 @@ def outline(frames: Sequence[Frame]) -> str:
     It keeps where the thread was, its system call, and the two innermost functions of the program.
     """
     frames = [frame for frame in frames if not re.search(SCHEDULER, frame.symbol or "")]
+    # Beyond `main`, a chain of frame pointers leads anywhere.
+    frames = frames[: next((at + 1 for at, f in enumerate(frames) if f.symbol == "main"), None)]
     calls = [_SYSTEM_CALL.fullmatch(frame.symbol or "") for frame in frames]
     names = [frame.name for frame, call in zip(frames[:1], calls, strict=False) if not call]
     names += [call.expand(r"\1()") for call in calls if call][-1:]

@@ -7,18 +7,23 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.causes import Cause
+from tracekit.analysis.latency.code import code_of_service
 from tracekit.analysis.latency.exchanges import ids_of
 from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.analysis.profile.off_cpu import has_switch_stacks
 from tracekit.columns.arrow import filtered, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.spool import SpooledRows
+from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
 from tracekit.text import format_percent
 
 # An endpoint stands out if it has most of the slow time, and this many times its share of requests.
 _DISPROPORTION = 1.5
+# A function is worth working on from this share of the server's time on, and its culprit from half.
+_LEAST_CODE_SHARE = 0.2
 
 
 @dataclass
@@ -57,6 +62,24 @@ class Culprits:
                     f"{format_percent(top.count, count)} of the requests."
                 )
         return main.culprit, ""
+
+    def name_code(self, verdict: Verdict) -> None:
+        """Add to a worded verdict the code that its slow requests ran or slept in."""
+        if verdict.scope not in (Scope.TAIL, Scope.ALL) or verdict.setback:
+            return
+        service = verdict.evidence.service
+        slow_ns = service.slow_ns if verdict.scope == Scope.TAIL else None
+        places = code_of_service(self.tables, exchanges_of(service, self._exchanges), slow_ns)
+        verdict.details = " ".join([verdict.details, *(place.sentence() for place in places)])
+        if verdict.cause != "server":
+            return
+        if places and places[0].total_ns > _LEAST_CODE_SHARE * verdict.lost["server"]:
+            verdict.advice = places[0].advice
+            is_endpoint = any(each.name == verdict.culprit for each in self.endpoints(service))
+            if not is_endpoint and 2 * places[0].total_ns > verdict.lost["server"]:
+                verdict.culprit = places[0].function or verdict.culprit
+        elif verdict.advice == KINDS["thread_blocked"].advice and has_switch_stacks(self.tables):
+            verdict.advice = "See where it slept with `tracekit profile --off-cpu --slowest 10`."
 
     def endpoints(self, service: Service) -> list[Endpoint]:
         """List a service's endpoints, the one with the most time first."""

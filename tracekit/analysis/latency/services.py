@@ -161,7 +161,7 @@ class Services:
                 service.clients = many if others else self.addresses[first]
 
 
-def exchanges_of(service: Service, exchanges: SpooledRows) -> Iterator[pa.RecordBatch]:
+def exchanges_of(service: Service, exchanges: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     port = NONE if service.dst_port is None else service.dst_port
     for batch in exchanges:
         own = is_in(batch["protocol"], service.protocol) & is_in(batch["dst"], service.dst)

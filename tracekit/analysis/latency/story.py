@@ -14,6 +14,7 @@ from tracekit.analysis.latency.causes import (
     total_causes,
     with_holders_joined,
 )
+from tracekit.analysis.latency.code import code_of_exchange
 from tracekit.analysis.latency.findings import (
     Finding,
     all_findings,
@@ -76,6 +77,7 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
         _headline(facts),
         _outcome(tables, facts, causes),
         f"Why: {why.cause}" if why else to_settle(causes[0], tables) if is_unexplained else None,
+        *(place.sentence("It") for place in code_of_exchange(tables, facts)),
     ]
     rows = waits.select(list(filter(is_public, waits.column_names)))
     for end in ("from_point", "to_point"):

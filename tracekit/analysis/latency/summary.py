@@ -32,6 +32,8 @@ MANY_SERVICES = Problem(
     f"{{count}} services have no verdict, as only the {MOST_SERVICES:,} busiest are judged",
 )
 
+# Each costs a pass over the samples. This is as many as the screen lists.
+_VERDICTS_WITH_CODE = 5
 _VERDICT_FIELDS = (
     "slow",
     "unanswered",
@@ -95,6 +97,8 @@ def explain(
     findings = {finding.id: finding for finding in all_findings(whole)}
     for verdict in verdicts:
         word(verdict, findings, culprits)
+    for verdict in verdicts[:_VERDICTS_WITH_CODE]:
+        culprits.name_code(verdict)
     # A connection that was slow to open has its first exchange as the worst case.
     worst = [verdict.worst for verdict in verdicts]
     wanted = np.array([c if e is None and c is not None else NONE for e, c in worst], np.int64)

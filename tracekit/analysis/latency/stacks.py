@@ -1,0 +1,147 @@
+"""The stacks at which threads ran or slept while they had some requests.
+
+Where `waits` names a request's thread, that thread's stacks are the request's. Where it does not,
+the stacks of the server's machine during its turn stand in, and are *inferred*.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tracekit.analysis.profile.events import time_events
+from tracekit.columns.arrow import Int64s
+from tracekit.columns.intervals import MILLISECOND
+from tracekit.model.clocks import RelativeErrors
+from tracekit.model.frames import SWITCH_STACKS, Frame
+from tracekit.model.tables import Tables
+
+# Without a thread to go by, clocks must agree to about the time between two samples.
+_TOLERATED_ERROR_NS = 2 * MILLISECOND
+# It stands for every thread of a machine.
+_ANY = -1
+
+_STRETCHES = f"""
+select exchange, is_slow, waits.ts, waits.ts + waits.dur as until, waits.dur,
+    coalesce(waits.machine, _to_machine) as machine, coalesce(tid, {_ANY}) as tid,
+    waits.kind not in
+        ('running', 'thread_runnable', 'vcpu_runnable', 'throttled', 'unexplained')
+        and reason is distinct from 'not_yet_woken' as may_sleep
+from waits join chosen using (exchange) join hops using (exchange, hop)
+where tid is not null or hops.kind = 'turn' and waits.kind in ('server', 'unexplained')
+"""
+
+# A thread can have several requests at once, so each stretch is made to reach as far as any before
+# it. A sample in both a slow and a usual request is the slow one's.
+_RAN = f"""
+with reaching as (
+    select is_slow, machine, tid, ts, max(until) over earlier as until,
+        arg_max(exchange, until) over earlier as exchange
+    from stretches window earlier as (partition by is_slow, machine, tid order by ts)
+), timed as (
+    select machine, ts, stack, period * ns_per_period as ns,
+        unnest(case when is_aligned and tid > 0 then [tid, {_ANY}] else [tid] end) as tid
+    from samples join timing using (source, event) where tid is not null
+), placed as (
+    select timed.*, coalesce(timed.ts < slow.until, false) as is_slow,
+        case when timed.ts < slow.until then slow.exchange
+            when timed.ts < usual.until then usual.exchange end as exchange
+    from timed semi join stretches using (machine, tid)
+        asof left join (from reaching where is_slow) slow using (machine, tid, ts)
+        asof left join (from reaching where not is_slow) usual using (machine, tid, ts)
+)
+select exchange, is_slow, tid = {_ANY} as is_inferred, stack, count(*) as count,
+    coalesce(sum(ns), 0) as ns
+from placed where exchange is not null or tid = {_ANY} group by all
+"""
+
+# In a recording of chosen threads a sleep is `lost`, and only `waits` can tell that it was one.
+# A sleep that is only inferred must begin in the turn, last half of it, and end in it.
+_SLEPT = f"""
+with switches as ({SWITCH_STACKS}), sleeps as (
+    select states.machine, states.tid, states.ts, states.dur, state, stack, source
+    from thread_states states asof join switches using (source, tid, ts)
+    where state in ('sleeping', 'uninterruptible', 'lost')
+), placed as (
+    select exchange, is_slow, false as is_inferred, stack,
+        least(until, sleeps.ts + sleeps.dur) - stretches.ts as ns
+    from (from stretches where may_sleep) stretches asof join sleeps using (machine, tid, ts)
+    union all
+    select case when is_inside then exchange end, is_inside and is_slow, true, stack, own_dur from (
+        select *, sleeps.dur as own_dur,
+            sleeps.ts + sleeps.dur <= until and 2 * sleeps.dur >= turns.dur as is_inside
+        from (from sleeps where state != 'lost') sleeps
+            semi join (from timing where is_aligned) using (source)
+            asof join (from stretches where tid = {_ANY}) turns using (machine, ts)
+    )
+)
+select exchange, is_slow, is_inferred, stack, count(*) as count, sum(ns)::double as ns
+from placed where ns > 0 group by all
+"""
+
+# A thread that keeps running is sampled once a period, which tells how long a cycle takes.
+_NS_PER_PERIOD = """
+select quantile_cont(ns, 0.25) from (
+    select (ts - lag(ts) over (partition by tid order by ts)) / period as ns
+    from (select ts, tid, period from samples semi join own using (source, event) limit 100000)
+) where ns > 0 and isfinite(ns)
+"""
+_EVENTS = pa.schema(
+    {"source": pa.string(), "event": pa.string(), "ns_per_period": "double", "is_aligned": "bool"}
+)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A stack in one exchange. With no `exchange`, it is an inferred one at any other time."""
+
+    exchange: int | None
+    is_slow: bool
+    is_inferred: bool
+    frames: tuple[Frame, ...]
+    # The samples or sleeps, and the time that they stand for.
+    count: int
+    ns: float
+
+
+def stacks_seen(tables: Tables, slow: Int64s, usual: Int64s) -> tuple[list[Seen], list[Seen]]:
+    """Return where the threads of some exchanges ran, and where they slept."""
+    if not len(slow) or not tables.has_rows("stacks"):
+        return [], []
+    is_slow = [True] * len(slow) + [False] * len(usual)
+    chosen = pa.table({"exchange": [*slow.tolist(), *usual.tolist()], "is_slow": is_slow})
+    given = {"stretches": tables.sql(_STRETCHES, chosen=chosen), "timing": _events(tables)}
+    ran, slept = (tables.sql(query + " order by all", **given) for query in (_RAN, _SLEPT))
+    wanted = pa.concat_tables(each.select(["stack"]) for each in (ran, slept))
+    query = "select stack, module, symbol from stacks semi join wanted using (stack) order by depth"
+    listed: dict[int, list[Frame]] = defaultdict(list)
+    for row in tables.sql(query, wanted=wanted).to_pylist():
+        listed[row["stack"]].append(Frame(row["module"], row["symbol"]))
+    frames = {stack: tuple(own) for stack, own in listed.items()}
+
+    def seen(rows: pa.Table) -> list[Seen]:
+        return [Seen(frames=frames.get(row.pop("stack"), ()), **row) for row in rows.to_pylist()]
+
+    return seen(ran), seen(slept)
+
+
+def _events(tables: Tables) -> pa.Table:
+    """List the events that tell time. A source that has none gets a row with no event."""
+    kinds: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in tables.rows("_sampled_events"):
+        kinds[row["source"]][row["event"]] = row["kind"]
+    clocks = tables.rows("clocks")
+    errors = RelativeErrors(clocks)
+    captures = {row["clock"] for row in clocks if tables.has_rows("packets", row["source"])}
+    rows = []
+    for source, own in kinds.items():
+        bounds = [errors.between(source, capture) for capture in captures]
+        is_aligned = any(bound is not None and bound <= _TOLERATED_ERROR_NS for bound in bounds)
+        rows.append({"source": source, "is_aligned": is_aligned})
+        for event in time_events(own):
+            worth = 1.0
+            if own[event] != "clock":
+                one = pa.table({"source": [source], "event": [event]})
+                worth = tables.sql(_NS_PER_PERIOD, own=one)[0][0].as_py()
+            rows.append(rows[-1] | {"event": event, "ns_per_period": worth})
+    return pa.Table.from_pylist(rows, _EVENTS)
