@@ -51,9 +51,12 @@ def test_names_errors_and_times_equal_the_clients_log(name, tmp_path):
     slowest = max(spans, key=lambda span: span["dur"])
     assert slowest["name"] == expected["slowest_name"]
     assert slowest["dur"] / 1e6 == pytest.approx(expected["slowest_wire_ms"], abs=0.1)
-    (conversation,) = rows_of(trace, "_conversations")
-    assert conversation["application"] == APPLICATIONS[name]
-    assert conversation["dst_port"] == expected["port"]
+    (connection,) = trace.table("connections").to_pylist()
+    assert connection["application"] == APPLICATIONS[name]
+    assert connection["dst_port"] == expected["port"]
+    exchanges = trace.sql("select exchange, dur from exchanges").to_pylist()
+    assert {s["exchange"]: s["dur"] for s in spans} == {e["exchange"]: e["dur"] for e in exchanges}
+    assert len(exchanges) == expected["requests"]
     for output in written_bytes(trace, tmp_path):
         assert expected["slowest_name"].encode() in output
         assert not [secret for secret in expected["secrets"] if secret.encode() in output]
@@ -167,14 +170,15 @@ def test_an_unknown_protocol_gives_no_requests():
 def test_tls_gives_its_names_and_a_turn_for_each_request(name):
     trace, expected = recorded(name)
     rows, tls = rows_of(trace, "_conversations"), expected["tls"]
-    assert sorted(row["server_name"] for row in rows) == expected["server_names"]
+    connections = trace.table("connections").to_pylist()
+    assert sorted(row["server_name"] for row in connections) == expected["server_names"]
     assert {row["tls_version"] for row in rows} == set(tls["versions"])
     assert {p for row in rows for p in row["alpn_offered"].split(",")} == set(tls["alpn_offered"])
     chosen = tls["alpn_chosen"] if tls["versions"] == ["1.2"] else [None]
     assert {row["alpn"] for row in rows} == set(chosen)
     # At the client, a handshake takes two round trips in TLS 1.2, and one in 1.3.
     least_ms = expected["rtt_ms"] * (2 if tls["versions"] == ["1.2"] else 1)
-    assert all(least_ms < (row["raw_secured"] - row["raw_hello"]) / 1e6 < 100 for row in rows)
+    assert all(least_ms < row["tls_dur"] / 1e6 < 100 for row in connections)
     turns = [span for span in spans_of(trace, "server") if span["name"] == "TLS"]
     assert len(turns) == expected["requests"]
     assert {turn["service"] for turn in turns} == set(expected["server_names"])
@@ -224,10 +228,13 @@ def test_repeats_alerts_and_pushes_are_no_messages(name, count, slowest_ms):
 def test_calls_under_load_equal_the_clients_log(name):
     with shared(f"labs/linux/{name}/truth/requests.csv").open() as file:
         truth = list(csv.DictReader(file))
-    trace = tracekit.load(shared(f"labs/linux/{name}/captures/host/cni0.pcap"), no_correlate=True)
+    trace = tracekit.load(shared(f"labs/linux/{name}/captures/host/cni0.pcap"))
     rows = rows_of(trace, "_requests")
     counts = Counter(row["application"] for row in rows)
     assert counts == dict.fromkeys(("gRPC", "Redis", "PostgreSQL"), len(truth))
     slow = [row["name"] for row in rows if row["dur"] > 60e6]
     paths = [row["path"][1:] for row in truth if int(row["injected_ns"])]
     assert slow == (paths if name == "grpc" else ["gRPC"] * len(paths))
+    verdict = trace.sql("select dst_port, cause, culprit from verdicts where rank = 1").to_pylist()
+    culprit = paths[0] if name == "grpc" else None
+    assert verdict == [{"dst_port": 50051, "cause": "server", "culprit": culprit}]

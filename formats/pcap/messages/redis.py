@@ -1,10 +1,9 @@
 """Redis: a request for each command, in RESP 2 or 3. Only the command's name is kept."""
 
 import re
-from collections.abc import Callable
 
 from tracekit.columns.arrow import Mask
-from tracekit.formats.pcap import limits
+from tracekit.formats.pcap.messages._resp import Values
 from tracekit.formats.pcap.messages._tcp import Piece
 from tracekit.formats.pcap.messages.conversation import CLIENT, Conversation, Opening, Protocol
 from tracekit.formats.pcap.messages.databases import Database, in_capitals, never
@@ -37,95 +36,6 @@ _ANSWERED_BY_PUSH = {
     f"{kind}{verb}" for kind in ("", "P", "S") for verb in ("SUBSCRIBE", "UNSUBSCRIBE")
 }
 _PUSHED_ANSWER = re.compile(rb">3\r\n\$\d+\r\n([a-z]+)\r")
-
-# The start of a value that holds a command's name, CLIENT REPLY's mode or an error's code.
-_HEAD_BYTES = 64
-# For the types whose line has a count: the bytes that follow for each, or else the values.
-_STRINGS, _AGGREGATES = b"$!=", {ord("*"): 1, ord("~"): 1, ord(">"): 1, ord("%"): 2, ord("|"): 2}
-_ATTRIBUTES, _SIMPLE = ord("|"), b"+-:_#,("
-# Redis's strings end at 512 MB by default, and its counts at 2**32.
-_LONGEST_COUNT = 12
-
-
-class Values:
-    """One direction, cut into values, as `Records` does for records.
-
-    Nested values are only counted, so any depth takes the same memory.
-    """
-
-    def __init__(
-        self,
-        on_value: Callable[[bytes, Piece], None],
-        on_lost: Callable[[Piece], None],
-        resumes: Callable[[Piece], object],
-        has_inline: bool,
-    ) -> None:
-        self._on_value, self._on_lost, self._resumes = on_value, on_lost, resumes
-        self._has_inline = has_inline
-        self.start_at = 0
-        self.skip(0)
-
-    @property
-    def unwanted(self) -> int:
-        return self._left if len(self.head) >= _HEAD_BYTES else 0
-
-    def skip(self, count: int) -> None:
-        self.start: Piece | None = None
-        self.head = self._line = b""
-        # The bytes of a string, and the values, that are still to come.
-        self._left, self._due, self._is_lost = count, 0, False
-
-    def stop(self) -> None:
-        self.skip(1 << 62)
-
-    def take(self, piece: Piece) -> None:
-        data, length, at = piece.data, piece.length, 0
-        if self._is_lost:
-            if not self._resumes(piece):
-                return self._on_lost(piece)
-            self.skip(0)
-        if len(self.head) < _HEAD_BYTES and self.head:
-            self.head += data[:_HEAD_BYTES].ljust(min(length, _HEAD_BYTES))
-        while at < length:
-            if not (self._left or self._due):
-                self.start, self.start_at, self._due = piece, at, 1
-                self.head = data[at : at + _HEAD_BYTES].ljust(min(length - at, _HEAD_BYTES))
-            at = self._walk(data, at, length)
-            if at < 0:
-                self._is_lost = True
-                return self._on_lost(piece)
-            if not (self._left or self._due):
-                head, self.head = self.head, b""
-                self._on_value(head, piece)
-        return None
-
-    def _walk(self, data: bytes, at: int, length: int) -> int:
-        """Go to the end of the value or of the piece, and return that place; or -1 if lost."""
-        at, due = at + self._left, self._due
-        while due and at < length:
-            end = data.find(b"\n", at) + 1
-            if not end:
-                self._line += data[at:]
-                is_sound = len(data) == length and len(self._line) <= limits.MAX_HEAD_BYTES
-                self._left, self._due = 0, due
-                return length if is_sound else -1
-            line, at, due = data[at:end], end, due - 1
-            if self._line:
-                line, self._line = self._line + line, b""
-            kind = line[0]
-            if kind in _STRINGS or kind in _AGGREGATES:
-                digits = line[1:-2]
-                if not (digits.isdigit() and len(digits) < _LONGEST_COUNT):
-                    if digits != b"-1":
-                        return -1
-                elif kind in _STRINGS:
-                    at += int(digits) + 2
-                else:
-                    due += int(digits) * _AGGREGATES[kind] + (kind == _ATTRIBUTES)
-            elif kind not in _SIMPLE and not (self._has_inline and not due):
-                return -1
-        self._left, self._due = max(at - length, 0), due
-        return min(at, length)
 
 
 class Redis(Database):
