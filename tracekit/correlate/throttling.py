@@ -15,7 +15,6 @@ from tracekit.columns.intervals import MILLISECOND, Stretches, key_of
 from tracekit.columns.rows import NO_ROWS, NONE, Rows
 from tracekit.correlate.scheduling import SWITCH_NS, Scheduling, State, StateIndex, spans_of
 from tracekit.model.tables import DerivedSink
-from tracekit.model.topology import container_name
 
 # A CPU leaves idle within 0.25 ms in every recording, so it does not idle this long with work.
 _SHORTEST_NS = MILLISECOND
@@ -62,8 +61,9 @@ def derive_throttles(index: StateIndex, sink: DerivedSink) -> None:
         if is_throttled.any():
             waits, source = waits[is_throttled], int(waits.source[0])
             cgroup, comm = int(waits.cgroup[0]), int(waits.comm[0])
-            name = index.names[comm] if cgroup == NONE else container_name(index.names[cgroup])
-            machine = topology.machine_of_source[source]
+            machine, name = topology.machine_of_source[source], index.names[comm]
+            if cgroup != NONE:
+                name = topology.container_label(topology.names[machine], index.names[cgroup])
             guests, vcpus = topology.guests_of_threads(np.full(len(waits), machine), waits.tid)
             if guests[0] != NONE and (guests == guests[0]).all():
                 name = topology.names[guests[0]]
