@@ -17,6 +17,8 @@ CULPRITS = {
     "pool": "gunicorn",
     "qdisc": "veth8244441",
 }
+OTHERS = {"quiet": "", "neighbour": "transcode", "neighbour-ftrace": "transcode", "nagle": ""}
+OTHERS |= {"loss": "eth0 and socket", "grpc": "shop.Catalog/Search", "grpc-midstream": ""}
 WHOLE = [f"lab/{name}" for name in CULPRITS]
 
 
@@ -52,6 +54,39 @@ def test_waits_tile_each_exchange_and_name_no_cause_that_was_not_there(name):
             if wait["kind"] in ("throttled", "disk", "queueing", "lock") and wait["dur"] > 2 * MS:
                 assert KINDS[wait["kind"]].cause == trace.cause
         assert cursor == row["ts"] + (row["dur"] or 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["quiet", *CULPRITS, *(f"lab/{name}" for name in OTHERS), *exhaustive(WHOLE)]
+)
+def test_the_front_service_comes_first_with_the_root_cause(name):
+    trace = recorded(name)
+    first = trace.tables.rows("verdicts")[0]
+    assert (first["dst_port"], first["cause"]) == (trace.truth["port"], trace.cause)
+    assert (CULPRITS | OTHERS)[name.removeprefix("lab/")] in (first["culprit"] or "")
+
+
+@pytest.mark.parametrize("name", ["quiet", "lab/quiet"])
+def test_a_quiet_host_has_no_finding(name):
+    assert recorded(name).tables.rows("findings") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("backend", ":80 (nginx) → 172.17.0.5:8000 (gunicorn) → 172.17.0.4:5432 (postgres)."),
+        ("throttled", "end every 100 ms, after about 20"),
+        ("lock", "The holder was serving GET /refresh/{id}"),
+        ("lab/neighbour", "transcode runs in docker:1f02e2fbd15f"),
+    ],
+)
+def test_the_verdict_says_where_the_cause_lies(name, words):
+    assert words in recorded(name).tables.rows("verdicts")[0]["message"]
+
+
+def test_a_socket_that_closes_drops_nothing():
+    """Each request has a connection of its own, whose FIN the kernel frees as QUEUE_PURGE."""
+    assert "dropped" not in {row["outcome"] for row in recorded("pool").tables.rows("journeys")}
 
 
 def test_throttling_implies_its_period_and_quota():

@@ -100,7 +100,7 @@ def _judge(waits: _Waits, index: StateIndex) -> tuple[Mask, int | None, int | No
 
 
 def _fits(ends: Int64s, period: int, fewest: int) -> bool:
-    steps = np.diff(np.sort(ends))
+    steps: Int64s = np.diff(np.sort(ends))
     steps = steps[steps > _LATEST_TIMER_NS]
     return len(steps) >= fewest and _is_whole_periods(steps, period).mean() >= _ON_GRID
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.code import code_of_service
 from tracekit.analysis.latency.exchanges import ids_of
+from tracekit.analysis.latency.root_cause import RootCause
 from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
@@ -47,10 +48,15 @@ class Culprits:
     def of(self, verdict: Verdict, main: Cause) -> tuple[str | None, str]:
         """Return the culprit, and a sentence about it if the wait's own clause lacks it."""
         service = verdict.evidence.service
+        exchanges = ids_of(exchanges_of(service, self._exchanges))
+        root = RootCause(self.tables, service, exchanges, main)
+        because = " ".join(filter(None, root.sentences()))
         if verdict.cause == "loss":
-            dropped = places_of_drops(self.tables, ids_of(exchanges_of(service, self._exchanges)))
-            for place, _ in Counter(dropped.values()).most_common(1):
-                return place, f"Packets were dropped {place}."
+            exchanges.add(np.array(root.calls, np.int64))
+            for place, _ in Counter(places_of_drops(self.tables, exchanges).values()).most_common(
+                1
+            ):
+                return place, f"{because} Packets were dropped {place}.".lstrip()
         if verdict.cause == "server" and (endpoints := self.endpoints(service)):
             is_tail = verdict.scope == Scope.TAIL
             spent = [each.slow_total if is_tail else each.total for each in endpoints]
@@ -61,7 +67,7 @@ class Culprits:
                     f"{top.name} has {format_percent(share, 1)} of that time, in "
                     f"{format_percent(top.count, count)} of the requests."
                 )
-        return main.culprit, ""
+        return root.culprit, because
 
     def name_code(self, verdict: Verdict) -> None:
         """Add to a worded verdict the code that its slow requests ran or slept in."""

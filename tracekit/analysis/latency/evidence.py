@@ -92,6 +92,9 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
         durations = to_numpy(batch["dur"], 0)
         for key, rows in rows_by_key(numbers.astype(np.int64) << 32 | to_numpy(batch["finding"])):
             groups[key >> 32].findings[key & 0xFFFFFFFF] += int(durations[rows].sum())
+    for each in evidence:
+        ran = (cause.thread for cause in each.usual.causes if cause.kind == "running")
+        each.service.program = None if each.service.host else next(ran, None)
     _add_streams(evidence, services, connections, whole)
     _mark_backends(evidence, whole, group_of)
     return Traffic(exchanges, connections, evidence, services.count)

@@ -1,6 +1,6 @@
 """Exchanges by the service that they were sent to. Percentiles across services mean little."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -45,6 +45,8 @@ class Service:
     clients: str = ""
     # The server as a reader knows it: by its machine, its name in TLS or DNS, or its address.
     host: str = ""
+    # The thread that ran longest for its requests, if the server has no name.
+    program: str | None = None
     application: str | None = None
     connections: int = 0
     # Where its exchanges were timed, if there is a choice.
@@ -54,7 +56,8 @@ class Service:
 
     @property
     def name(self) -> str:
-        return format_endpoint(self.host or self.dst, self.dst_port)
+        endpoint = format_endpoint(self.host or self.dst, self.dst_port)
+        return f"{endpoint} ({self.program})" if self.program else endpoint
 
     @property
     def spoken(self) -> str:
@@ -144,6 +147,10 @@ class Services:
                 said[id(service)].update(dict(zip(values, np.bincount(groups), strict=True)))
         points = tables.rows("points")
         machines = {row["point"]: row["machine"] for row in points if row["layer"] in SERVER_LAYERS}
+        addresses: dict[str | None, set[str]] = defaultdict(set)
+        for service in self.all:
+            for (_, server_point), _ in service.routes.most_common(1):
+                addresses[machines.get(server_point)].add(service.dst)
         for service in self.all:
             known = [values for values, _ in said[id(service)].most_common()]
             service.application = next((kind for _, kind in known if kind), None)
@@ -154,7 +161,11 @@ class Services:
                 point, server_point = service.routes.most_common(1)[0][0]
                 service.point = point if len(points) > 1 else None
                 # Seen in one machine only, the requests may as well be leaving it.
-                if server_point in machines and machines.get(point) != machines[server_point]:
+                is_inside = (
+                    server_point in machines and machines.get(point) != machines[server_point]
+                )
+                # A host of containers has many servers' addresses, and its name is none of theirs.
+                if is_inside and len(addresses[machines[server_point]]) == 1:
                     service.host = machines[server_point]
                 first, *others = service.client_codes.tolist()
                 many = counted(len(service.client_codes), "client")

@@ -38,6 +38,7 @@ _SHORTEST_ASIDE_NS = 5 * MILLISECOND
 _COLUMNS = (
     *("ts", "dur", "exchange", "journey", "kind", "reason", "machine", "vcpu", "cpu", "tid"),
     *("holder_domain", "holder_tid", "_comm", "_holder", "_host", "_domain", "_error_ns"),
+    "_call",
 )
 
 
@@ -162,4 +163,6 @@ def _is_long(waits: pa.RecordBatch) -> Mask:
     dur = to_numpy(waits["dur"])
     is_long: Mask = (dur >= _SHORTEST_PART_NS) & (dur > to_numpy(waits["_error_ns"]))
     is_for_cpu = is_in(waits["kind"], "vcpu_runnable", "thread_runnable")
+    # A caller's copy of a wait, and the backlog after one, would count it again.
+    is_for_cpu &= ~is_valid(waits["_call"]) & ~is_in(waits["reason"], "backlog")
     return is_long & is_for_cpu & is_valid(waits["_holder"])

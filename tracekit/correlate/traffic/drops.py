@@ -103,7 +103,9 @@ class DropClassifier:
         if not len(rows):
             return
         owner = np.repeat(np.arange(len(journeys)), journeys.stop_count)
-        steps = np.flatnonzero(~marked(len(stops), last))
+        # Only steps beyond the last pcap are examples: between containers, eth0 comes twice.
+        is_beyond = np.arange(len(stops)) >= (journeys.first_stop + journeys.exit)[owner]
+        steps = np.flatnonzero(is_beyond & ~marked(len(stops), last))
         is_socket = np.array([point.interface is None for point in self._coverage.points.all])
         # The stack frees much that no program was going to read, such as a repeated ACK.
         flows = hashed(journeys.content.flow, _kinds(journeys.content))

@@ -22,8 +22,12 @@ _FEWEST_HEADER_BYTES, _MOST_HEADER_BYTES = 28, 128
 _LONGEST_PREFIX = 16
 # A buffer may wait in a queue as long as any hop, but a call through the stack is brief.
 _LONGEST_STEP, _LONGEST_CALL = 3 * SECOND, MILLISECOND
-# The kernel logs these for packets that were delivered, too.
-_NO_REASONS = ("NOT_SPECIFIED", "CONSUMED", "NOT_DROPPED_YET")
+# The kernel logs these for packets that were delivered, too: a FIN that is still queued when its
+# socket closes, or a copy of what TCP has already.
+_NO_REASONS = (
+    *("NOT_SPECIFIED", "CONSUMED", "NOT_DROPPED_YET", "QUEUE_PURGE"),
+    *("TCP_OLD_DATA", "TCP_OLD_ACK", "TCP_OLD_SEQUENCE", "TCP_OFOMERGE"),
+)
 _COLUMNS = ["ts", "kind", "device", "len", "buffer", "reason", "cpu", "tid"]
 
 

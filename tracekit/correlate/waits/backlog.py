@@ -9,12 +9,11 @@ import numpy as np
 from tracekit.columns._groups import running_max
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.groups import find
-from tracekit.columns.intervals import MILLISECOND, Timeline, key_of
+from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Fields, lookup
+from tracekit.correlate.scheduling import STALL_NS
 from tracekit.correlate.waits.parts import KIND, REASON, Context
 
-# Several times the longest wait of the lab's healthy services, which was 2.1 ms.
-_STALL_NS = 5 * MILLISECOND
 _STALLS = [KIND[name] for name in ("throttled", "thread_runnable", "backend", "disk", "lock")]
 _BLAME = (
     "kind",
@@ -34,7 +33,7 @@ def charge_backlog(waits: Fields, context: Context) -> None:
         waits["end"] - waits["ts"],
         to_numpy(context.hops["exchange"])[waits["hop"]],
     )
-    is_stall = np.isin(kinds, _STALLS) & (durations >= _STALL_NS)
+    is_stall = np.isin(kinds, _STALLS) & (durations >= STALL_NS)
     if not is_stall.any() or "tid" not in waits:
         return
     turn = find(exchanges, turns.exchange[:-1])

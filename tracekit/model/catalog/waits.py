@@ -237,8 +237,8 @@ _KINDS = (
         cause="cpu_contention",
         phrase="{who} {waited} for {cpu}[, held by {holder}]",
         brief="{who} [behind {holder}|waking]",
-        advice="Keep [{holder}|other work] off its CPUs (`taskset`, cpuset.cpus), or raise its "
-        "priority (`chrt`, `renice`, cpu.weight).",
+        advice="Give {who} CPUs apart from [{holder}|other work] (`taskset`, cpuset.cpus), or a "
+        "higher priority (`chrt`, `renice`, cpu.weight).",
         step=("thread_wait", "waiting thread"),
     ),
     WaitKind(
