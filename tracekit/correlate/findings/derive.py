@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tracekit.columns.arrow import null_if_negative, to_numpy
+from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import Names
 from tracekit.correlate.findings import network
@@ -12,11 +13,12 @@ from tracekit.correlate.findings.cases import Finding, read_delays
 from tracekit.correlate.findings.contention import XenFindings, thread_findings
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.correlate.findings.guests import kvm_findings, limit_findings
-from tracekit.correlate.scheduling import STALL_NS, STATE_TABLES, StateIndex
+from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
 from tracekit.model.tables import DerivedSink
 
-# Threads queue behind each other on any healthy machine. Short waits are a finding only if they
-# take this share of all exchanges' time, which is also the bar of a verdict.
+# Threads queue behind each other on any healthy machine. Waits shorter than Linux's base time
+# slice are a finding only if they take this share of all exchanges' time, as a verdict's must.
+_SLICE_NS = 3 * MILLISECOND
 _WEIGHTY_SHARE = 0.05
 
 
@@ -45,7 +47,10 @@ def _contention(index: StateIndex) -> Iterator[Finding]:
     of_threads = ~delays.of_vcpu & (delays.guest == NONE)
     whole = sum(int(to_numpy(b[0], 0).sum()) for b in index.tables.batches("exchanges", ["dur"]))
     for finding in thread_findings(delays[of_threads], topology.names, names.all):
-        if finding.cases.dur.max() >= STALL_NS or finding.cases.dur.sum() >= _WEIGHTY_SHARE * whole:
+        if (
+            finding.cases.dur.max() >= _SLICE_NS
+            or finding.cases.dur.sum() >= _WEIGHTY_SHARE * whole
+        ):
             yield finding
 
 
