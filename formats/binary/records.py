@@ -1,5 +1,6 @@
 """Records of one layout, read in bulk or one at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
@@ -35,17 +36,32 @@ class Records:
     def __len__(self) -> int:
         return len(self.offsets)
 
+    def columns(self, *names: str) -> list[Array]:
+        """Read several fields in one pass over the records, which costs little more than one."""
+        fields = fields_of(self.layout)
+        return gather_fields(self.data, self.offsets, [fields[name] for name in names])
+
 
 def gather_field(data: Array, offsets: Int64s, field: Field) -> Array:
-    """Read a field at each offset, in native byte order. One outside `data` reads as 0."""
-    raw = np.empty(len(offsets) * field.size, np.uint8)
-    gather(data, np.ascontiguousarray(offsets, np.int64), field.offset, field.size, raw)
+    return gather_fields(data, offsets, [field])[0]
+
+
+def gather_fields(data: Array, offsets: Int64s, fields: Sequence[Field]) -> list[Array]:
+    """Read fields at each offset, in native byte order. One outside `data` reads as 0."""
+    wanted = [(f.offset, f.size, np.empty(len(offsets) * f.size, np.uint8)) for f in fields]
+    gather(data, np.ascontiguousarray(offsets, np.int64), wanted)
+    return [
+        _values(raw, field, len(offsets)) for field, (*_, raw) in zip(fields, wanted, strict=True)
+    ]
+
+
+def _values(raw: Array, field: Field, rows: int) -> Array:
     stored = field.dtype.base
     values = raw.view(stored).astype(stored.newbyteorder("="), copy=False)
     if field.bits is not None:
         values >>= field.shift
         values &= (1 << field.bits) - 1
-    return values.reshape(len(offsets), *field.dtype.shape)
+    return values.reshape(rows, *field.dtype.shape)
 
 
 def parse(

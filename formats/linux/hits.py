@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, nullable, to_numpy
-from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import Fields, spread, take
 from tracekit.columns.strings import name_values
 from tracekit.formats.binary.interning import gather_text
@@ -72,9 +73,16 @@ def decode_hits(
     at `raw_at` in `data`. The other columns of `rows` go to the hits.
     """
     hit_rows = np.flatnonzero(kinds >= 0)
+    kinds = kinds.take(hit_rows)
+    ranks, ends = order_by(kinds), np.cumsum(np.bincount(kinds)).tolist()
+    # One pass over each column, where a pass for each tracepoint would miss the cache.
+    grouped = take(rows, hit_rows.take(ranks)) | {"rank": ranks}
     decoded = []
-    for kind, ranks in rows_by_key(kinds[hit_rows]):
-        own = take(rows, hit_rows[ranks]) | {"rank": ranks}
+    for kind, (start, end) in enumerate(pairwise([0, *ends])):
+        if start == end:
+            continue
+        # A view that is kept for long would keep all the window's rows.
+        own = {name: column[start:end].copy() for name, column in grouped.items()}
         raw = _RawData(data, big_endian, own.pop("raw_at"), own.pop("raw_size"))
         if (flags := tracepoints[kind].fields.get("common_flags")) and flags.shape == "number":
             own["flags"] = to_numpy(raw.column(flags))
@@ -97,7 +105,7 @@ class _RawData:
 
     def column(self, field: TraceField) -> pa.Array:
         if field.shape == "number":
-            values = self._items(self.starts + field.offset, field)
+            values = self._items(self.starts, field, field.offset)
             return nullable(values, self.sizes >= field.offset + field.size)
         offsets, lengths = self._content(field)
         inside = (lengths >= 0) & (offsets + lengths <= self.sizes)
@@ -108,10 +116,10 @@ class _RawData:
         bounds = np.append(0, np.cumsum(counts)).astype(np.int32)
         return pa.ListArray.from_arrays(nullable(bounds), nullable(items), mask=nullable(~inside))
 
-    def _items(self, offsets: Int64s, field: TraceField) -> Array:
+    def _items(self, offsets: Int64s, field: TraceField, at: int = 0) -> Array:
         """Read numbers, as int64 unless they need uint64, so that sums in SQL cannot wrap."""
         order, kind = ">" if self.big_endian else "<", "i" if field.signed else "u"
-        stored = Field(0, np.dtype(f"{order}{kind}{field.item_size}"))
+        stored = Field(at, np.dtype(f"{order}{kind}{field.item_size}"))
         values = gather_field(self.data, offsets, stored)
         return values if values.dtype == np.uint64 else values.astype(np.int64, copy=False)
 
@@ -124,5 +132,6 @@ class _RawData:
         layout = in_byte_order(DATA_LOCATION, self.big_endian)
         pointers = Records(layout, self.data, self.starts + field.offset)
         pointer_end = field.offset + size_of(layout)
-        offsets = pointers["offset"].astype(np.int64) + pointer_end * (field.place == "relative")
-        return offsets, np.where(pointer_end <= self.sizes, pointers["length"].astype(np.int64), -1)
+        offsets, lengths = (part.astype(np.int64) for part in pointers.columns("offset", "length"))
+        offsets += pointer_end * (field.place == "relative")
+        return offsets, np.where(pointer_end <= self.sizes, lengths, -1)

@@ -30,15 +30,16 @@ def read_frames(file: ByteFile, name: str, sink: Sink) -> Iterator[Frames]:
     frame = 1
     for chunk in whole_records(file, len(head), _framer(layout, variant), sink):
         records = Records(layout, chunk.data, chunk.starts)
-        times = records["seconds"] * np.int64(NS_PER_SECOND)
-        times += records["ticks"] * np.int64(variant.ns_per_tick)
+        seconds, ticks, lengths = records.columns("seconds", "ticks", "len")
+        times = seconds * np.int64(NS_PER_SECOND)
+        times += ticks * np.int64(variant.ns_per_tick)
         starts = chunk.starts + size_of(layout)
         yield Frames(
             data=chunk.data,
             offset=chunk.offset,
             starts=starts,
             cap_len=chunk.ends - starts,
-            wire_len=records["len"].astype(np.int64),
+            wire_len=lengths.astype(np.int64),
             times=times,
             timed=None,
             interfaces=[interface],

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
-from tracekit.formats.binary.records import gather_field, parse
+from tracekit.formats.binary.records import gather_field, gather_fields, parse
 from tracekit.formats.linux.event_formats import Tracepoint
 from tracekit.formats.perf import layouts
 from tracekit.formats.perf.constants import KERNEL_RECORDS, SAMPLE_AUX, EventType, Record
@@ -157,17 +157,28 @@ class LayoutPerEvent:
 
         `events` gives each record's event. It is called only if events differ about the field.
         """
-        present = self.has(name)
-        if not present.any():
-            return np.full(len(at), -1, np.int64)
-        field = replace(self._each[int(present.argmax())][name], offset=0)
-        places = self._origins + np.array([each.get(name, field).offset for each in self._each])
-        if present.all() and (places == places[0]).all():
-            return gather_field(data, at + places[0], field)
-        values = gather_field(data, at + places.take(events()), field)
-        if not present.all():
-            values[~present.take(events())] = ~values.dtype.type(0)
-        return values
+        return self.read_all([name], data, at, events)[name]
+
+    def read_all(
+        self, names: Sequence[str], data: Array, at: Int64s, events: Callable[[], Array]
+    ) -> dict[str, Array]:
+        """Like `read`. The fields that lie alike in all events take one pass between them."""
+        columns, alike = {}, {}
+        for name in names:
+            present = self.has(name)
+            if not present.any():
+                columns[name] = np.full(len(at), -1, np.int64)
+                continue
+            field = replace(self._each[int(present.argmax())][name], offset=0)
+            places = self._origins + np.array([each.get(name, field).offset for each in self._each])
+            if present.all() and (places == places[0]).all():
+                alike[name] = replace(field, offset=int(places[0]))
+                continue
+            columns[name] = values = gather_field(data, at + places.take(events()), field)
+            if not present.all():
+                values[~present.take(events())] = ~values.dtype.type(0)
+        found = gather_fields(data, at, list(alike.values()))
+        return columns | dict(zip(alike, found, strict=True))
 
     def read_ids(self, data: Array, at: Int64s) -> Array:
         """Read event ids. All events keep theirs in one place, or none could be told apart."""
@@ -244,3 +255,6 @@ class EventFields:
 
     def __getitem__(self, name: str) -> Array:
         return self._layouts.read(name, self._data, self._at, lambda: self.events)
+
+    def columns(self, *names: str) -> dict[str, Array]:
+        return self._layouts.read_all(names, self._data, self._at, lambda: self.events)

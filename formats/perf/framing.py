@@ -55,7 +55,8 @@ class Chunk:
     @classmethod
     def at(cls, data: Array, offsets: Int64s, big_endian: bool) -> "Chunk":
         headers = Records(in_byte_order(layouts.RECORD_HEADER, big_endian), data, offsets)
-        return cls(data, offsets, headers["type"], headers["size"], big_endian)
+        types, sizes = headers.columns("type", "size")
+        return cls(data, offsets, types, sizes, big_endian)
 
     def __len__(self) -> int:
         return len(self.offsets)

@@ -155,9 +155,9 @@ def decode_samples(window: Window, events: EventSet, counters: CounterLayouts) -
     window = window.take(window.chunk.is_a(constants.Record.SAMPLE))
     chunk = window.chunk
     head = EventFields(events, chunk)
-    rows = {name: head[name] for name in ("pid", "tid", "cpu", "period")}
+    rows = head.columns("ip", "pid", "tid", "cpu", "period")
     rows["event"] = head.events
-    rows["ip"] = head["ip"].view(np.uint64)
+    rows["ip"] = rows["ip"].view(np.uint64)
     rows["mode"] = (chunk.read(layouts.RECORD_HEADER)["misc"] & constants.MISC_MODE).astype(np.int8)
     rows["cgroup"] = events.tails.read("cgroup", chunk.data, chunk.ends, lambda: head.events)
     rows["sort_time"] = window.times

@@ -28,17 +28,17 @@ def either_version(cursor: Cursor, found: PacketColumns) -> Steps:
 
 def ipv4(cursor: Cursor, found: PacketColumns) -> Steps:
     header = cursor.read(layouts.IPV4)
-    sizes, lengths = header["header_words"] * WORD_BYTES, header["total_len"]
+    versions, words, lengths, ids = header.columns("version", "header_words", "total_len", "id")
+    sizes = words * WORD_BYTES
     # Segmentation offload and BIG TCP leave the length 0. The packet then fills its frame.
     unstated = lengths == 0
     ends = cursor.at + lengths
     if unstated.any():
         ends[unstated] = cursor.stated_end[unstated]
-    sound = (header["version"] == 4) & (sizes >= size_of(layouts.IPV4))
+    sound = (versions == 4) & (sizes >= size_of(layouts.IPV4))
     sound &= unstated | (lengths >= sizes)
     cursor = _enter(found.require(cursor.ending_at(ends), sound), layouts.IPV4, found)
-    header = cursor.read(layouts.IPV4)
-    found.put_layer(cursor, ip_id=header["id"])
+    found.put_layer(cursor, ip_id=kept(ids, sound))
     return _first_fragments(cursor, layouts.IPV4, kept(sizes, sound), numbers.IPV4_PROTOCOLS, found)
 
 
@@ -113,10 +113,10 @@ def _first_fragments(
 ) -> Steps:
     """Go on past a header that can fragment. Only a packet's first piece has the next header."""
     header, rest = cursor.read(layout), cursor.skip(sizes)
-    protocols, offsets = header["protocol"], header["fragment_offset"]
+    protocols, offsets, more = header.columns("protocol", "fragment_offset", "more_fragments")
     found.put_layer(cursor, ip_proto=protocols)
     first = offsets == 0
-    is_piece = ~first | (header["more_fragments"] == 1)
+    is_piece = ~first | (more == 1)
     if is_piece.any():
         found.put(rest.where(is_piece).rows, _fragment_offset=offsets[is_piece] * OCTET_GROUP)
         found.put_payload(rest.where(~first))

@@ -32,11 +32,11 @@ def tcp(cursor: Cursor, found: PacketColumns) -> Steps:
     _put_ports(cursor, found)
     cursor = found.require(cursor, cursor.holds(layouts.TCP))
     header = cursor.read(layouts.TCP)
-    flags = header["flags"]
-    found.put_layer(cursor, tcp_seq=header["seq"], tcp_ack=header["ack"], tcp_flags=flags)
+    seq, ack, flags, words = header.columns("seq", "ack", "flags", "header_words")
+    found.put_layer(cursor, tcp_seq=seq, tcp_ack=ack, tcp_flags=flags)
     longer = cursor.where(cursor.holds(layouts.TCP_WINDOW))
     found.put(longer.rows, tcp_window=longer.read(layouts.TCP_WINDOW)["window"])
-    sizes = header["header_words"] * WORD_BYTES
+    sizes = words * WORD_BYTES
     rest = cursor.skip(sizes)
     sound = (sizes >= MIN_TCP_BYTES) & (rest.at <= rest.stated_end)
     start = cursor.read(layouts.TCP_OPTIONS_START, MIN_TCP_BYTES)["word"]
@@ -128,8 +128,7 @@ def icmp(echo_types: tuple[int, int], cursor: Cursor, found: PacketColumns) -> S
 
 
 def _put_ports(cursor: Cursor, found: PacketColumns) -> tuple[Array, Array]:
-    header = cursor.read(layouts.PORTS)
-    src_ports, dst_ports = header["src_port"], header["dst_port"]
+    src_ports, dst_ports = cursor.read(layouts.PORTS).columns("src_port", "dst_port")
     found.put_layer(cursor, src_port=src_ports, dst_port=dst_ports)
     return src_ports, dst_ports
 
