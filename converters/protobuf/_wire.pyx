@@ -139,14 +139,6 @@ cdef int64_t most_bytes(
     return most
 
 
-cdef enlarged(uint8_t[::1] output, int64_t used, int64_t needed, double share_done):
-    """Make room for `needed` more bytes, and for a little more than the rows so far foretell."""
-    cdef int64_t foretold = <int64_t>(1.125 * used / share_done) if used else 0
-    larger = np.empty(foretold + needed, np.uint8)
-    larger[:used] = output[:used]
-    return larger
-
-
 cdef pair_up(Step *steps, Py_ssize_t count):
     """Let an absent message skip to its end."""
     opened = []
@@ -166,7 +158,7 @@ def run(list program, Py_ssize_t rows, int64_t[::1] bounds=None):
     if rows < 0 or bounds is not None and bounds.shape[0] != rows + 1:
         raise ValueError("bounds need one more entry than there are rows")
     cdef Py_ssize_t row, first = 0, end, count = len(program)
-    cdef int64_t used = 0, needed
+    cdef int64_t used = 0, needed, size
     cdef int64_t *starts = NULL if bounds is None else &bounds[0]
     cdef uint8_t[::1] output = np.empty(0, np.uint8)
     cdef uint8_t *bodies[MAX_DEPTH]
@@ -183,8 +175,13 @@ def run(list program, Py_ssize_t rows, int64_t[::1] bounds=None):
                 end = min(first + BLOCK_ROWS, rows)
                 needed = most_bytes(steps, count, first, end)
                 if used + needed > output.shape[0]:
+                    # A little more than the rows so far foretell, but never past the worst case.
+                    size = <int64_t>(1.125 * used * rows / max(first, 1)) + needed
+                    size = min(size, used + most_bytes(steps, count, first, rows))
                     with gil:
-                        output = enlarged(output, used, needed, first / <double>rows)
+                        larger = np.empty(size, np.uint8)
+                        larger[:used] = output[:used]
+                        output = larger
                 out = &output[used]
                 for row in range(first, end):
                     if starts != NULL:
