@@ -34,7 +34,10 @@ qualify row_number() over (
 ) = 1
 """
 
-_EXPLAINED = "from waits where kind not in ('running', 'unexplained')"
+# The other kinds only say whose turn it was, which the client's and the server's spans show.
+_EXPLAINED = """
+from waits where kind not in ('running', 'unexplained', 'server', 'client', 'network', 'transfer')
+"""
 _CARRIED = """
 select ts, dur, trace_id, span_id, service, resource, kind, exchange from spans
 where exchange is not null
