@@ -90,7 +90,9 @@ class Timeline:
     def _steps(self, keys: Int64s, times: Int64s) -> Int64s:
         """Before a key's first step lies the last of the previous key, which is to `NONE`."""
         steps = self._own_steps(keys, times)
-        return np.where(steps > 0, steps, np.searchsorted(self._keys, keys))
+        early = np.flatnonzero(steps == 0)
+        steps[early] = np.searchsorted(self._keys, keys[early])
+        return steps
 
 
 class Stretches:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,7 @@ class Names:
 
     def __init__(self, texts: Iterable[str] = ()) -> None:
         self.all = list(texts)
-        self._codes = {text: code for code, text in enumerate(self.all)}
+        self._codes: dict[str | None, int] = {text: code for code, text in enumerate(self.all)}
         self._matches: dict[re.Pattern[str], list[bool]] = {}
 
     def __getitem__(self, code: int) -> str:
@@ -124,7 +125,12 @@ class Names:
         return self._codes[text]
 
     def codes(self, texts: Iterable[str | None]) -> Array:
-        return np.array([self.code(text) for text in texts], np.int32)
+        texts = list(texts)
+        # Most are known from earlier batches, and those need no call.
+        codes = np.fromiter(map(self._codes.get, texts, repeat(NONE)), np.int32, len(texts))
+        for row in np.flatnonzero(codes == NONE).tolist():
+            codes[row] = self.code(texts[row])
+        return codes
 
     def encode(self, column: pa.Array) -> Array:
         """Return the code of each row of a text column."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.distribution import Distribution, Percentiles, slow_threshold
-from tracekit.columns.arrow import Array, Int64s, filtered, is_in, to_numpy
+from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import distinct_by_hash, distinct_values, find, rows_by_key
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE
 from tracekit.columns.spool import SpooledRows
@@ -103,7 +103,7 @@ class Services:
         self._chosen = keys[np.argsort(-counts, kind="stable")[:MOST_SERVICES]]
         self.all = list(map(self._service, self._chosen.tolist()))
         for batch in exchanges:
-            for service, rows in self.split(batch):
+            for service, rows in self._split(batch, "ts", "dur", "src", "_point", "_server_point"):
                 self._add_exchanges(service, rows)
         self._name(connections, tables)
 
@@ -111,10 +111,13 @@ class Services:
         """Return each row's place in `all`, or `NONE`."""
         return find(self._keys(batch), self._chosen)
 
-    def split(self, batch: pa.RecordBatch) -> Iterator[tuple[Service, pa.RecordBatch]]:
+    def _split(
+        self, batch: pa.RecordBatch, *columns: str
+    ) -> Iterator[tuple[Service, pa.RecordBatch]]:
+        wanted = batch.select(columns)
         for number, rows in rows_by_key(self.numbers(batch)):
             if number != NONE:
-                yield self.all[number], batch if len(rows) == len(batch) else batch.take(rows)
+                yield self.all[number], wanted.take(nullable(rows))
 
     def _keys(self, batch: pa.RecordBatch) -> Int64s:
         address = self.addresses.encode(batch["dst"]).astype(np.int64)
@@ -141,7 +144,7 @@ class Services:
     def _name(self, connections: Iterable[pa.RecordBatch], tables: Tables) -> None:
         said: dict[int, Counter[tuple[str | None, ...]]] = {id(s): Counter() for s in self.all}
         for batch in connections:
-            for service, rows in self.split(batch):
+            for service, rows in self._split(batch, "server_name", "application"):
                 service.connections += len(rows)
                 groups, values = distinct_values(rows, ["server_name", "application"])
                 said[id(service)].update(dict(zip(values, np.bincount(groups), strict=True)))

@@ -192,7 +192,9 @@ def _of_waits(
             verdict.headline = f"{subject}: {main.clause}."
         yield _measure(verdict) + "."
         yield _ruled_out(verdict, waits)
-        verdict.advice = to_settle(main, culprits.tables) if not is_split else None
+        verdict.advice = to_settle(waits[0] if is_split else main, culprits.tables)
+        if is_split and verdict.advice:
+            verdict.advice = f"Start with the largest part. {verdict.advice}"
         verdict.advice = verdict.advice or "See each part of the worst with `latency --exchange`."
         return
     verdict.headline = f"{subject}: {main.clause}."

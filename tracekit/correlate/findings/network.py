@@ -84,13 +84,14 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
     machines = _machines_of_points(tables)
     for cases in map(delays.take, split_by(points[delays.row])):
         point = names[points[cases.row[0]]]
+        place = f", first seen at {point}" if len(machines) > 1 else ""
         worst = np.searchsorted(repeats.exchange, commonest(cases.exchange))
         (server,) = exchanges.slice(worst, 1).to_pylist()
         yield Finding(
             "retransmissions",
             machines.get(point),
             cases,
-            f"TCP segments were sent again, first seen at {point}.",
+            f"TCP segments were sent again{place}.",
             f"{counted(cases.victims()[0], 'exchange')} waited for "
             f"{counted(len(cases), 'retransmission')}, for up to "
             f"{format_latency(cases.dur.max())} each; the most were on a connection to "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Int64s, is_in, to_numpy
+from tracekit.columns.groups import IdSet
 from tracekit.columns.intervals import Timeline
 from tracekit.columns.rows import NONE
 from tracekit.correlate.scheduling import Intervals
@@ -31,7 +32,7 @@ def claim_stalls(parts: Parts, context: Context, *kinds: str) -> Claim:
     stalls = context.scheduling.read(_Stalls, "_tcp_stalls", stall=list(meanings))
     connections = to_numpy(context.hops["_connection"])
     asks = is_in(context.hops["kind"], "request_rest")
-    parts = parts[connections[parts.hop] != NONE] if len(stalls) > 1 else parts[:0]
+    parts = parts[IdSet([stalls.connection]).contains(connections)[parts.hop]]
     timeline = Timeline(2 * stalls.connection + stalls.from_client, stalls.start, stalls.end)
     parts, rows = parts.cut(timeline, (2 * connections + asks)[parts.hop])
     parts, stalls = parts[rows != NONE], stalls[rows[rows != NONE]]
