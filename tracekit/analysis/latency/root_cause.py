@@ -43,7 +43,7 @@ class RootCause:
     def culprit(self) -> str | None:
         """Add to a holder its container, and to that of a lock the request that it served."""
         main = self._main
-        if main.holder is None or main.kind not in ("thread_runnable", "lock"):
+        if main.holder is None or (main.kind != "thread_runnable" and main.cause != "lock"):
             return main.culprit
         name = f"{main.holder} ({self._container})" if self._container else main.holder
         return f"{self._request[0]} in {name}" if self._request else name
@@ -54,7 +54,7 @@ class RootCause:
             yield self._limit()
         elif main.kind == "thread_runnable" and self._container:
             yield f"{main.holder} runs in {self._container}."
-        elif main.kind == "lock" and self._request:
+        elif main.cause == "lock" and self._request:
             yield "The holder was serving {} for {} of that time.".format(*self._request)
         if chain := self._chain():
             yield f"The time was spent in calls: {' → '.join([self._service.name, *chain])}."

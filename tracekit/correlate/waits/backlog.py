@@ -14,7 +14,9 @@ from tracekit.columns.rows import NONE, Fields, lookup
 from tracekit.correlate.scheduling import STALL_NS
 from tracekit.correlate.waits.parts import KIND, REASON, Context
 
-_STALLS = [KIND[name] for name in ("throttled", "thread_runnable", "backend", "disk", "lock")]
+_STALLS = [
+    KIND[name] for name in ("throttled", "thread_runnable", "backend", "disk", "lock", "convoy")
+]
 _BLAME = (
     "kind",
     "_holder",

@@ -221,6 +221,16 @@ _KINDS = (
         },
     ),
     WaitKind(
+        "convoy",
+        "the request stood still with others behind one of its process, as at a lock in Go",
+        rule="convoy",
+        cause="lock",
+        phrase="requests piled up behind one[ in {holder}], as at a lock",
+        brief="in a convoy",
+        colour="pink",
+        advice="Look for a lock that is held during slow work, with the runtime's own profiler.",
+    ),
+    WaitKind(
         "other_process",
         "the server slept until another program woke it, such as a backend on a Unix socket",
         rule="other_process",
