@@ -138,3 +138,20 @@ def test_a_background_jobs_calls_have_no_parent():
         for offset in (2, 12, 22):
             call(stage, start + offset * MS, start + (offset + 5) * MS, "192.0.2.20")
     assert {row["parent"] for row in stage.derive().rows("exchanges")} == {None}
+
+
+def test_on_a_server_that_is_never_idle_unrelated_calls_have_no_caller():
+    stage = Stage()
+    for start in range(0, 900 * MS, 10 * MS):
+        stage.exchange(("far/eth0", start), ("far/eth0", start + 40 * MS))
+        call(stage, start + 7 * MS, start + 8 * MS, "192.0.2.20")
+    assert not stage.derive().has_rows("_calls")
+
+
+def test_on_a_server_that_is_never_idle_calls_that_fill_their_requests_have_one():
+    stage = Stage()
+    for start in range(0, 900 * MS, 10 * MS):
+        stage.exchange(("far/eth0", start), ("far/eth0", start + 40 * MS))
+        call(stage, start + MS, start + 39 * MS, "192.0.2.20")
+    calls = stage.derive().rows("exchanges")[1::2]
+    assert [row["parent"] for row in calls] == [row["exchange"] - 1 for row in calls]

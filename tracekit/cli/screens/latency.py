@@ -5,12 +5,13 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
+from itertools import groupby
 
 from tracekit.analysis.latency.culprits import Endpoint
 from tracekit.analysis.latency.distribution import Bin, Percentiles
 from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.steps import Step
-from tracekit.analysis.latency.story import Story
+from tracekit.analysis.latency.story import Moment, Story
 from tracekit.analysis.latency.summary import Latency, SlowExchange
 from tracekit.analysis.latency.verdicts import Verdict
 from tracekit.analysis.latency.wording import traffic_sentence
@@ -26,6 +27,8 @@ from tracekit.text import (
     shortened,
 )
 
+# With the lines around them, so many waits of one exchange fill a screen.
+_MOST_MOMENTS = 30
 _WIDEST = 100
 _BAR_CELLS = 40
 _MOST_ENDPOINTS, _LONGEST_NAME = 4, 44
@@ -81,18 +84,30 @@ def print_story(story: Story, origin: int) -> None:
     _print_diagnosis([headline, f"Sent {when}", *rest], emphasis_from=2)
     rows: list[Sequence[object]] = []
     hop = None
-    for moment in story.moments:
-        cause = moment.cause
+    for moments in _runs(story.moments):
+        moment, cause = moments[0], max((each.cause for each in moments), key=lambda c: c.total)
         is_told = cause.is_contention and cause.reason
         told = cause.clause + (f" ({cause.reason})".replace("_", " ") if is_told else "")
         step = None if moment.hop == hop else moment.step
-        rows.append((_ms(moment.ts - story.ts), _ms(cause.total), step, told))
+        told = (
+            told if len(moments) == 1 else f"{len(moments)} short waits; the longest: {cause.label}"
+        )
+        took = sum(each.cause.total for each in moments)
+        rows.append((_ms(moment.ts - story.ts), _ms(took), step, told))
         hop = moment.hop
     _print_rows(("at (ms)", "took", "step", "what happened"), rows)
     print()
     for line in story.frames:
         _print_wrapped(line, style="dim")
     _print_findings(story.findings, story.diagnosis, of_trace=False)
+
+
+def _runs(moments: Sequence[Moment]) -> list[list[Moment]]:
+    """If the waits would not fit a screen, join the short ones that follow each other in a hop."""
+    whole = sum(each.cause.total for each in moments)
+    least = whole / _MOST_MOMENTS if len(moments) > _MOST_MOMENTS else 0
+    runs = groupby(moments, lambda each: (each.hop, each.cause.total >= least and each.ts))
+    return [list(run) for _, run in runs]
 
 
 def _print_diagnosis(sentences: Sequence[str], emphasis_from: int) -> None:

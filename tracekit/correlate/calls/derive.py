@@ -6,10 +6,11 @@ several requests fit, threads tell them apart, and failing that their order.
 
 import numpy as np
 
-from tracekit.columns._groups import connect
-from tracekit.columns.arrow import Int64s, Mask, labels, null_if_negative, to_numpy
-from tracekit.columns.groups import distinct_by_hash, find, rows_by_key
-from tracekit.columns.rows import NONE, lookup
+from tracekit.columns._groups import connect, order_by, running_max
+from tracekit.columns.arrow import Array, Int64s, Mask, labels, null_if_negative, to_numpy
+from tracekit.columns.groups import distinct_by_hash, find, hashed, highest, rows_by_key
+from tracekit.columns.intervals import History
+from tracekit.columns.rows import NONE, lookup, marked
 from tracekit.columns.strings import Names
 from tracekit.correlate.calls._parents import choose_parents
 from tracekit.correlate.calls.requests import (
@@ -34,8 +35,8 @@ INFERRED = Problem(
 )
 
 _GUESSED, _ONLY_FIT, _SAME_THREAD = range(3)
-# Even if a server is never idle, some calls belong to requests that the capture's edges cut off.
-_MOST_ENCLOSED = 0.9
+# Not all, since some calls belong to requests that the capture's edges cut off.
+_NEARLY_ALL = 0.9
 # A call is a stall if it takes this many times its service's median: far outside ordinary jitter.
 _STALL_FACTOR = 5
 
@@ -94,7 +95,8 @@ def _parents(
             np.where(threads.read == NONE, requests.start, threads.read),
             *(np.where(keeps, threads.replier, NONE), threads.sender, servers, clients),
         )
-        is_real = _beats_chance(requests, services, server, client, parents != NONE)
+        is_own = (parents != NONE) & (clients >= 0) & (clients == servers[parents])
+        is_real = _beats_chance(requests, services, client, parents, is_own)
         return np.where(is_real | (evidence == _SAME_THREAD), parents, NONE), evidence
 
     parents, evidence = tie(requests.server, requests.client)
@@ -107,20 +109,36 @@ def _parents(
 
 
 def _beats_chance(
-    requests: Requests, services: Int64s, servers: Int64s, clients: Int64s, is_enclosed: Mask
+    requests: Requests, services: Int64s, clients: Int64s, parents: Int64s, is_own: Mask
 ) -> Mask:
     """Tell whether a client's calls to a service are made for its own requests.
 
-    Calls of a background job lie inside a request too, for the share of the time that the server
-    is busy. The share that is enclosed must be at least halfway from there to all.
+    On a busy server, a background job's calls lie inside requests too. So each call is also moved
+    to an unrelated time. The share that is enclosed must be halfway from what that gives to all, by
+    count or by time. If nearly all fit anywhere, the callers must be the sender's own process.
     """
-    size = int(max(servers.max(), clients.max())) + 2
-    serving = np.bincount(servers + 1, requests.end - requests.start, size)
-    busy = serving / max(int(requests.end.max() - requests.start.min()), 1)
     links, _ = distinct_by_hash(clients, services)
-    shares = (np.bincount(links, is_enclosed) / np.bincount(links))[links]
-    beats: Mask = shares >= np.minimum((1 + busy[clients + 1]) / 2, _MOST_ENCLOSED)
-    return beats
+    is_enclosed, durations = parents != NONE, requests.end - requests.start
+    callers = highest(links[is_enclosed], services[parents[is_enclosed]], len(links))[links]
+    rows = np.flatnonzero(callers != NONE)
+    served = order_by(services)
+    reach = running_max(services[served], requests.end[served])
+    ends = History(services[served], requests.start[served], reach)
+    # A capture of one request says nothing of how busy its server is, so look a request further.
+    spans = (
+        requests.end.max() - requests.start[0] + durations[parents[rows]] * is_enclosed[rows] + 1
+    )
+    moved = requests.start[0] + (hashed(rows) >> np.uint64(1)).astype(np.int64) % spans
+    by_chance = marked(len(links), rows[ends.at(callers[rows], moved) >= moved + durations[rows]])
+
+    def share(chosen: Mask, weights: Array) -> Array:
+        return np.bincount(links, chosen * weights) / np.bincount(links, weights)
+
+    beats = share(is_own, np.ones(len(links))) >= _NEARLY_ALL
+    for weights in (np.ones(len(links)), durations + 1):
+        chance = share(by_chance, weights)
+        beats |= (share(is_enclosed, weights) >= (1 + chance) / 2) & (chance < _NEARLY_ALL)
+    return beats[links]
 
 
 def _describe(
