@@ -2,25 +2,17 @@
 
 from collections import defaultdict
 
-import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.story import tell_exchange
-from tracekit.columns.arrow import TEXT, as_text, contiguous, null_if_negative, nullable, to_numpy
+from tracekit.columns.arrow import TEXT, as_text, contiguous, null_if_negative, to_numpy
 from tracekit.columns.groups import find, rows_by_group
 from tracekit.columns.strings import map_to_text
-from tracekit.model.catalog.network import Mark
+from tracekit.converters import marks
 from tracekit.model.tables import Tables, unselected
 
-# The first that a packet has describes it.
-_MARKS = {
-    Mark.MIRRORED: "A mirror port's copy of an earlier packet",
-    Mark.PROBE: "A keep-alive, or a probe of a shut window",
-    Mark.REPAIR: "Retransmission: the receiver lacked this segment",
-    Mark.RESENT: "Retransmission",
-    Mark.REORDERED: "Out of order, and no retransmission",
-}
-_FIN_SYN_RST, _RST = 0x07, 0x04
+# Each is told on the request of its worst case, which takes a pass over the tables.
+_MOST_STORIES = 5
 
 _NOTES = """
 with notes as (
@@ -36,14 +28,18 @@ from sightings join notes using (journey) where frame is not null group by all
 
 
 def file_comments(tables: Tables) -> list[str]:
-    findings = unselected(tables).rows("findings")
-    return [f"{row['code']}: {row['message']} {row['advice'] or ''}".strip() for row in findings]
+    """They are about the whole trace. Of healthy services, only a first one is named."""
+    whole = unselected(tables)
+    verdicts = [v for v in whole.rows("verdicts") if v["rank"] == 1 or v["cause"] != "healthy"]
+    titled = [(f"Verdict {row['rank']}, {row['cause']}", row) for row in verdicts]
+    titled += [(f"Finding {row['code']}", row) for row in whole.rows("findings")]
+    return [f"{title}: {row['message']} {row['advice'] or ''}".strip() for title, row in titled]
 
 
 class PacketComments:
     """A line for each thing that is known about a packet. Most packets have none."""
 
-    COLUMNS = ("frame", "_marks", "tcp_window", "tcp_flags", "inner_tcp_flags")
+    COLUMNS = ("frame", *marks.COLUMNS)
 
     def __init__(self, tables: Tables) -> None:
         parts = defaultdict(list)
@@ -59,30 +55,27 @@ class PacketComments:
         if (known := self._notes.get(source)) is not None:
             rows = find(to_numpy(packets["frame"]), to_numpy(known["frame"]))
             notes = contiguous(known["note"]).take(null_if_negative(rows))
-        inner = to_numpy(packets["inner_tcp_flags"])
-        flags = np.where(inner < 0, to_numpy(packets["tcp_flags"], 0), inner)
-        is_shut = (to_numpy(packets["tcp_window"]) == 0) & (flags & _FIN_SYN_RST == 0)
-        is_reset = flags & _RST != 0
-        return map_to_text(
-            _comment, notes, packets["_marks"], nullable(is_shut), nullable(is_reset)
-        )
+        return map_to_text(_comment, notes, marks.mark_names(packets))
 
 
-def _comment(note: str | None, marks: int | None, is_shut: bool, is_reset: bool) -> str:
-    mark = next((text for bit, text in _MARKS.items() if (marks or 0) & bit), None)
-    shut = "Zero window: its sender has stopped reading" if is_shut else None
-    return "\n".join(filter(None, (note, mark, shut, "Reset" if is_reset else None)))
+def _comment(*lines: str | None) -> str:
+    return "\n".join(filter(None, lines))
 
 
 def _told(tables: Tables) -> pa.Table:
-    """Tell the slowest exchange's story on its request."""
-    slowest = tables.sql(
-        "select exchange, request_journey from exchanges order by dur desc, exchange limit 1"
+    """Tell the story of the slowest exchange, and of each verdict's worst, on its request."""
+    told = tables.sql(
+        f"""select exchange, request_journey, message from exchanges left join (
+            select exchange, rank, message from verdicts where cause <> 'healthy'
+        ) using (exchange) order by rank, dur desc, exchange limit {_MOST_STORIES}"""
     ).to_pylist()
-    stories = [tell_exchange(unselected(tables), row["exchange"]) for row in slowest]
-    return pa.table(
-        {
-            "journey": pa.array([row["request_journey"] for row in slowest], pa.int64()),
-            "note": pa.array(["\n".join(story.diagnosis) for story in stories], pa.string()),
-        }
-    )
+    told = [row for row in told if row["message"]] or told[:1]
+    notes = [
+        _comment(
+            *tell_exchange(unselected(tables), row["exchange"]).diagnosis,
+            row["message"] and f"The worst case of this verdict: {row['message']}",
+        )
+        for row in told
+    ]
+    journeys = pa.array([row["request_journey"] for row in told], pa.int64())
+    return pa.table({"journey": journeys, "note": pa.array(notes, pa.string())})

@@ -74,10 +74,8 @@ def _process(track: Track) -> int:
     return track.id if track.parent == TOP else track.parent
 
 
-def metadata_events(used: list[Track], tracks: Tracks) -> bytes:
+def metadata_events(rows: list[Track], tracks: Tracks) -> bytes:
     """Name and order the processes and threads. The format has no deeper nesting."""
-    groups = {track.parent for track in used}
-    rows = [track for track in used if track.id not in groups]
     processes = sorted({_process(row) for row in rows}, key=lambda group: _order(tracks, group))
     events = []
     for index, pid in enumerate(processes):

@@ -1,5 +1,6 @@
 """Write the timeline as Chrome JSON."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -12,8 +13,9 @@ from tracekit.converters.chrome.threads import as_slices
 from tracekit.converters.chrome.trace_events import counter_events, metadata_events, slice_events
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import arranged, draw
-from tracekit.converters.timeline.shapes import Counters, NewTracks, Shape, Slices
-from tracekit.converters.timeline.tracks import Track
+from tracekit.converters.timeline.shapes import Counters, Shape, Slices
+from tracekit.model.catalog import TABLES
+from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 
@@ -28,13 +30,13 @@ def write(tables: Tables, output: Output, options: WriteOptions) -> None:
 
 def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
     """Times count from `canvas.start`, since readers hold them as doubles."""
-    tracks: list[Track] = []
+    used: set[int] = set()
 
     def batches() -> Iterator[Slices | Counters]:
         for shape in arranged(canvas.tracks, as_slices(canvas, shapes)):
-            if isinstance(shape, NewTracks):
-                tracks.extend(shape.tracks)
-            elif isinstance(shape, Slices):
+            if isinstance(shape, Slices | Counters):
+                used.update(np.flatnonzero(np.bincount(shape.track)).tolist())
+            if isinstance(shape, Slices):
                 yield from _in_parts(shape)
             elif isinstance(shape, Counters):
                 yield shape
@@ -45,15 +47,26 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
         return counter_events(shape, canvas.tracks, canvas.start)
 
     # This comes first, so that the start of the file tells that it is ours.
-    about = {"generator": "tracekit", "origin_ns": str(canvas.start)}
+    about = {"generator": "tracekit", "origin_ns": str(canvas.start), "id": _id(canvas)}
     about_text = dumps(about | {"origin_is_unix_time": canvas.is_unix_time})
     output.write(f'{{"otherData":{about_text},"traceEvents":['.encode())
     first_byte = len(",")
     for events in ordered_map(encode, batches()):
         output.write(concatenated(events)[first_byte:])
         first_byte = 0
-    output.write(metadata_events(tracks, canvas.tracks)[first_byte:])
+    output.write(
+        metadata_events([canvas.tracks[n] for n in sorted(used)], canvas.tracks)[first_byte:]
+    )
     output.write(b"\n]}\n")
+
+
+def _id(canvas: Canvas) -> str:
+    """Sum up what will be drawn, as Perfetto caches a JSON trace under a hash of its start."""
+    tables = canvas.tables
+    names = [name for name in TABLES if is_public(name) and name not in ("events", "diagnostics")]
+    counts = [sum(map(len, tables.batches(name, tables.schema(name).names[-1:]))) for name in names]
+    facts = canvas.options, canvas.first_ts, canvas.machine_of, tables.rows("clocks"), counts
+    return f"{zlib.crc32(ascii(facts).encode()):08x}"
 
 
 def _in_parts(slices: Slices) -> Iterator[Slices]:

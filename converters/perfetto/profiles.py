@@ -1,12 +1,12 @@
 """Samples as `PerfSample` packets, which drive Perfetto's flame graph."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Array, Int64s, is_in, to_numpy
-from tracekit.columns.groups import RunningSums
+from tracekit.columns.arrow import is_in, to_numpy
 from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import (
     STATE_CLEARED,
@@ -16,7 +16,7 @@ from tracekit.converters.perfetto.packets import (
     packets,
 )
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
-from tracekit.converters.timeline.shapes import Samples
+from tracekit.converters.timeline.shapes import CallStacks, Samples
 
 _MODES = {
     "kernel": "MODE_KERNEL",
@@ -35,31 +35,29 @@ class SampleWriter:
     def __init__(self, header: Fields, origin: int) -> None:
         self._header = header
         self._origin = origin
-        self._totals = RunningSums()
 
     def add(self, samples: Samples) -> Job:
-        cpu, periods = to_numpy(samples.rows["cpu"], 0), to_numpy(samples.rows["period"], 1)
-        # A sample's counter reads the sum of the periods so far on its CPU.
-        return partial(self._encode, samples, cpu, self._totals.add(cpu, periods))
+        return partial(self._encode, samples)
 
-    def _encode(self, samples: Samples, cpu: Array, counts: Int64s) -> list[memoryview]:
+    def _encode(self, samples: Samples) -> list[memoryview]:
         rows = samples.rows
         state = {
             **self._header,
             "sequence_flags": STATE_CLEARED,
             "trace_packet_defaults": {
-                "perf_sample_defaults": {"timebase": {"name": samples.event}}
+                "perf_sample_defaults": {"timebase": {"name": samples.measure}}
             },
-            "interned_data": _interned_stacks(samples),
+            "interned_data": interned_stacks(samples.stacks, samples.roots),
         }
         tid = np.maximum(to_numpy(rows["tid"]), 0)
         pid = to_numpy(rows["pid"])
         sample = {
-            "cpu": cpu,
+            "cpu": to_numpy(rows["cpu"], 0),
             "pid": np.where(pid < 0, tid, pid),
             "tid": tid,
             "callstack_iid": samples.stack + 1,
-            "timebase_count": counts,
+            # The schema asks for a running total, but since v54 the flame graph adds these up.
+            "timebase_count": to_numpy(rows["period"], 1),
             "cpu_mode": [When(is_in(rows["mode"], ours), mode) for ours, mode in _MODES.items()],
         }
         ts = to_numpy(rows["ts"]) - self._origin
@@ -67,12 +65,14 @@ class SampleWriter:
         return [packets(state), packets(packet, len(rows))]
 
 
-def _interned_stacks(samples: Samples) -> Fields:
+def interned_stacks(stacks: CallStacks, root_names: Sequence[str] = ()) -> Fields:
     """Intern the batch's stacks. The root frames take the first ids, and the first mapping."""
-    stacks, roots = samples.stacks, len(samples.roots)
+    roots = len(root_names)
     module_codes, modules = used_text(stacks.modules)
     paths = [_ROOT_MODULE, *map(_mapping_path, modules.to_pylist())]
-    functions = pa.concat_arrays([pa.array(samples.roots), stacks.functions.dictionary_decode()])
+    functions = pa.concat_arrays(
+        [pa.array(root_names, pa.string()), stacks.functions.dictionary_decode()]
+    )
     frames = {
         "function_name_id": np.arange(1, len(functions) + 1),
         "mapping_id": np.append(np.ones(roots, np.int32), module_codes + 2),

@@ -1,5 +1,6 @@
 """Write the timeline as a Perfetto trace."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count, groupby
@@ -30,14 +31,18 @@ def write(tables: Tables, output: Output, options: WriteOptions) -> None:
 
 
 def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> None:
-    origin = clock_origin(canvas)
+    """End with an id made from the content, under which the UI caches the trace for a reload."""
+    origin, checksum, size = clock_origin(canvas), 0, 0
 
     def write_parts(parts: list[memoryview]) -> None:
+        nonlocal checksum, size
         for part in parts:
+            checksum, size = zlib.crc32(part, checksum), size + part.nbytes
             output.write(part)
 
-    output.write(_clock_snapshot(canvas, origin))
+    write_parts([_clock_snapshot(canvas, origin)])
     consume_behind(write_parts, ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)))
+    output.write(packets({"trace_uuid": {"msb": checksum, "lsb": size}, **track_events.HEADER}))
 
 
 def clock_origin(canvas: Canvas) -> int:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import TEXT, Array, Int64s, Mask, as_text, filtered, nullable, to_numpy
+from tracekit.columns.arrow import TEXT, Array, Mask, as_text, filtered, nullable, to_numpy
 from tracekit.columns.groups import hashed
-from tracekit.columns.rows import spread
 from tracekit.columns.spool import SpooledRows
 from tracekit.columns.strings import Names, map_to_ids
+from tracekit.converters.timeline.arrows import OF_APPLICATIONS, Arrows
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.network import finite_counters
 from tracekit.converters.timeline.shapes import ENDLESS, Counters, Shape, Slices
@@ -40,8 +40,6 @@ _DRAWN = pa.schema(
 _FINAL_BACKSLASH = r'([^\\](?:\\\\)*)\\\\"'
 # A slice's id is its `_slice`, with the number of its trace above these bits.
 _SLICE_BITS = 40
-# Between the ids of hops' arrows and those of spans'.
-_FIRST_ARROW = 1 << 51
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
@@ -79,7 +77,7 @@ def _by_machine(canvas: Canvas, tracks: Array) -> Iterator[Mask]:
     return (machines == machine for machine in np.unique(machines))
 
 
-def _arrows(canvas: Canvas) -> tuple["_Arrows", "_Arrows"]:
+def _arrows(canvas: Canvas) -> tuple[Arrows, Arrows]:
     parts = []
     for number, source in enumerate(canvas.applications):
         flows = canvas.tables.table("_flows", ["origin", "target", "is_forward"], source)
@@ -87,26 +85,11 @@ def _arrows(canvas: Canvas) -> tuple["_Arrows", "_Arrows"]:
         canvas.report(BACKWARD_FLOWS, int((~is_forward).sum()))
         parts.append(np.array(ends)[:, is_forward] + (number << _SLICE_BITS))
     origins, targets = np.hstack(parts)
-    return _Arrows(origins), _Arrows(targets)
+    ids = OF_APPLICATIONS + np.arange(len(origins))
+    return Arrows(origins, ids), Arrows(targets, ids)
 
 
-class _Arrows:
-    """The arrows that leave slices, or those that reach them."""
-
-    def __init__(self, slices: Int64s) -> None:
-        order = np.argsort(slices, kind="stable")
-        self._slices, self._ids = slices[order], _FIRST_ARROW + order
-
-    def of(self, slices: Int64s) -> pa.ListArray | None:
-        starts = np.searchsorted(self._slices, slices)
-        counts = np.searchsorted(self._slices, slices, "right") - starts
-        if not counts.any():
-            return None
-        bounds = np.append(0, np.cumsum(counts)).astype(np.int32)
-        return pa.ListArray.from_arrays(bounds, self._ids[spread(starts, counts)])
-
-
-def _slices(rows: pa.RecordBatch, leaving: _Arrows, reaching: _Arrows) -> Slices:
+def _slices(rows: pa.RecordBatch, leaving: Arrows, reaching: Arrows) -> Slices:
     dur, ids = to_numpy(rows["dur"], ENDLESS), to_numpy(rows["id"])
     return Slices(
         as_text(rows["category"]),

@@ -1,14 +1,16 @@
 """What every layer needs: the tables, the tracks, and where each machine's tracks belong."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import pyarrow as pa
 
 from tracekit.columns.arrow import filtered, is_valid
 from tracekit.columns.intervals import SECOND
+from tracekit.converters.timeline.cases import Case, find_cases
 from tracekit.converters.timeline.tracks import TOP, Section, Tracks
 from tracekit.model.diagnostics import Problem
-from tracekit.model.tables import Tables
+from tracekit.model.tables import Tables, unselected
 from tracekit.model.topology import Topology
 from tracekit.model.writing import Output, WriteOptions
 from tracekit.text import EARLIEST_UNIX_NS
@@ -34,12 +36,26 @@ class Canvas:
             row["source"]: row["_first_ts"] for row in sources if row["_first_ts"] is not None
         }
         self.applications = [name for name in self.machine_of if tables.has_rows("_tracks", name)]
+        ends = [row["_last_ts"] for row in sources if row["_last_ts"] is not None]
+        # From the first record to the last.
+        self.span = min(self.first_ts.values(), default=0), max(ends, default=0)
         # A whole second, no later than anything that is drawn.
-        self.start = min(self.first_ts.values(), default=0) // SECOND * SECOND
+        self.start = self.span[0] // SECOND * SECOND
         self.is_unix_time = any(
             row["status"] == "reference" and row["ts_at_from"] > EARLIEST_UNIX_NS
             for row in tables.rows("clocks")
         )
+
+    @cached_property
+    def packet_sources(self) -> list[str]:
+        """List the streams of packets, each under the name of its first file."""
+        whole = unselected(self.tables)
+        files = (row for row in whole.rows("sources") if whole.has_rows("packets", row["source"]))
+        return list(dict.fromkeys(row["stream"] or row["source"] for row in files))
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return find_cases(self.tables)
 
     def batches(
         self, table: str, columns: Sequence[str], source: str | None = None

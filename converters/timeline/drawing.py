@@ -8,13 +8,14 @@ import numpy as np
 from tracekit.columns.rows import NEVER
 from tracekit.converters.timeline import (
     applications,
+    diagnosis,
     events,
     intervals,
     journeys,
-    network,
     samples,
     spans,
     threads,
+    traffic,
     vcpus,
     waits,
 )
@@ -25,18 +26,19 @@ from tracekit.converters.timeline.tracks import Tracks
 Layer = Callable[[Canvas], Iterator[Shape]]
 
 LAYERS: tuple[Layer, ...] = (
+    diagnosis.draw,
     vcpus.draw,
     threads.draw,
+    threads.draw_stolen,
     samples.draw,
     intervals.draw_slices,
     intervals.draw_losses,
     spans.draw,
     applications.draw,
-    journeys.draw_exchanges,
+    traffic.draw,
     journeys.draw_hops,
     waits.draw_waits,
     waits.draw_findings,
-    network.draw,
     events.draw,
 )
 

@@ -1,4 +1,4 @@
-"""Exchanges, and the hops of each journey, joined by arrows from machine to machine."""
+"""The hops of each journey, joined by arrows from machine to machine."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,18 +6,15 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tracekit.analysis.latency.steps import StepNames
 from tracekit.columns.arrow import Int64s, is_in, is_valid, to_numpy
 from tracekit.columns.strings import map_to_ids, map_to_text
+from tracekit.converters.timeline.arrows import TO_HOPS
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
-from tracekit.text import format_endpoint
 
-_STAYS = {
-    "turn": "server's turn",
-    "request_rest": "rest of the request",
-    "reply_rest": "rest of the reply",
-}
+_STAYS = ("turn", "request_rest", "reply_rest")
 _HOP_ARGUMENTS = ("exchange", "journey", "error_ns")
 _BELOW_VCPUS = 1 << 20
 
@@ -32,38 +29,24 @@ def below_vcpus(canvas: Canvas, name: str, place: int, machine: str) -> int:
     return canvas.tracks.get(group, name, Section.VCPUS, _BELOW_VCPUS + place)
 
 
-def draw_exchanges(canvas: Canvas) -> Iterator[Shape]:
-    machines = {row["point"]: row["machine"] for row in canvas.tables.rows("points")}
-
-    def track(point: str) -> int:
-        domain = canvas.domain_of(machines[point])
-        group = canvas.host_group(domain[0]) if domain else canvas.machine_group(machines[point])
-        return canvas.tracks.get(group, "Exchanges", Section.REQUESTS)
-
-    columns = ["dur", "exchange", "protocol", "dst", "dst_port", "_point"]
-    for rows in canvas.batches("exchanges", columns):
-        yield Slices(
-            "exchange",
-            map_to_ids(track, rows["_point"]),
-            to_numpy(rows["ts"]),
-            to_numpy(rows["dur"]),
-            map_to_text(_exchange_name, rows["protocol"], rows["dst"], rows["dst_port"]),
-            {"exchange": rows["exchange"]},
-            colour=np.where(is_valid(rows["dur"]), Colour.BLUE, Colour.RED),
-        )
+def has_hops(canvas: Canvas) -> bool:
+    """With one point, hops would only repeat their exchanges."""
+    return len(canvas.tables.rows("points")) > 1
 
 
 def draw_hops(canvas: Canvas) -> Iterator[Shape]:
-    """A hop is drawn in the machine where it ends. With one point, it would repeat its exchange."""
-    if len(canvas.tables.rows("points")) < 2:
+    """A hop is drawn in the machine where it ends. An exchange leads to its first."""
+    if not has_hops(canvas):
         return
     track = partial(below_vcpus, canvas, "Journeys", 0)
-    drawn, previous = 0, (-1, -1)
+    names, has_exchanges = StepNames(canvas.tables), canvas.tables.has_rows("exchanges")
+    drawn, previous = 0, (0, -1)
     columns = ["dur", "hop", "kind", "from_point", "to_point", "_to_machine", *_HOP_ARGUMENTS]
     for rows in canvas.batches("hops", columns):
         owners, hops = _owners(rows), to_numpy(rows["hop"])
-        follows = np.diff(owners, prepend=previous[0]) == 0
-        follows &= np.diff(hops, prepend=previous[1]) == 1
+        is_first = np.diff(owners, prepend=previous[0]) != 0
+        follows = ~is_first & (np.diff(hops, prepend=previous[1]) == 1)
+        from_exchange = np.where(is_first & (owners > 0) & has_exchanges, TO_HOPS + owners, 0)
         # Each arrow has the number of the row that it leaves. The next batch may take up the last.
         leaving = drawn + 1 + np.arange(len(rows))
         yield Slices(
@@ -71,11 +54,11 @@ def draw_hops(canvas: Canvas) -> Iterator[Shape]:
             map_to_ids(track, rows["_to_machine"]),
             to_numpy(rows["ts"]),
             to_numpy(rows["dur"]),
-            map_to_text(_hop_name, rows["kind"], rows["from_point"], rows["to_point"]),
+            map_to_text(names.name, rows["kind"], rows["from_point"], rows["to_point"]),
             {name: rows[name] for name in _HOP_ARGUMENTS},
             colour=np.where(is_in(rows["kind"], *_STAYS), Colour.OLIVE, Colour.BLUE),
             arrow_out=np.where(np.append(follows[1:], True), leaving, 0),
-            arrow_in=np.where(follows, leaving - 1, 0),
+            arrow_in=np.where(follows, leaving - 1, from_exchange),
         )
         drawn, previous = drawn + len(rows), (owners[-1], hops[-1])
 
@@ -85,11 +68,3 @@ def _owners(hops: pa.RecordBatch) -> Int64s:
     return np.where(
         is_valid(hops["exchange"]), to_numpy(hops["exchange"]), -to_numpy(hops["journey"])
     )
-
-
-def _exchange_name(protocol: str, server: str, port: int | None) -> str:
-    return f"{protocol} {format_endpoint(server, port)}"
-
-
-def _hop_name(kind: str | None, origin: str, target: str) -> str:
-    return _STAYS.get(kind or "", f"{origin} → {target}")

@@ -1,5 +1,6 @@
-"""Each interface's packets, and the counters, which go under the interface that they name."""
+"""The packets, and the counters, which go under the interface that they name."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
@@ -7,11 +8,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import filtered, is_valid, labels, nullable, to_numpy
-from tracekit.columns.groups import distinct
-from tracekit.columns.strings import joined, map_to_ids, map_to_text
+from tracekit.columns.arrow import (
+    Array,
+    filtered,
+    is_in,
+    is_valid,
+    labels,
+    null_if_negative,
+    nullable,
+    to_numpy,
+)
+from tracekit.columns.groups import distinct, rows_by_group
+from tracekit.columns.rows import NONE
+from tracekit.columns.strings import endpoints, joined, map_to_ids, map_to_text
+from tracekit.converters import marks
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.shapes import Counters, Shape, Slices
+from tracekit.converters.timeline.connections import Throughput
+from tracekit.converters.timeline.journeys import has_hops
+from tracekit.converters.timeline.services import ServiceRows, looked_up, values_by_id, with_values
+from tracekit.converters.timeline.shapes import Colour, Counters, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.diagnostics import Problem
 
@@ -23,28 +38,74 @@ _IP_LAYER = (
     *("src", "dst", "ip_proto", "ip_id", "src_port", "dst_port"),
     *("tcp_seq", "tcp_ack", "tcp_flags", "payload_len"),
 )
-_ARGUMENTS = ("frame", "direction", "len", *_IP_LAYER, *(f"inner_{name}" for name in _IP_LAYER))
+_ARGUMENTS = (
+    "frame",
+    "connection",
+    "direction",
+    "len",
+    *_IP_LAYER,
+    *(f"inner_{name}" for name in _IP_LAYER),
+)
 _TCP_FLAGS = ("FIN", "SYN", "RST", "PSH", "ACK", "URG", "ECE", "CWR")
 
 # The place of each interface among those of its source's group.
 _Places = dict[tuple[int, str], int]
 
 
-def draw(canvas: Canvas) -> Iterator[Shape]:
+def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
+    """A lone capture's packets go to their connections, and a trouble onto that row itself."""
     places: _Places = {}
-    columns = ["interface", "protocol", "cap_len", *_ARGUMENTS]
+    exchanges, throughput = _exchanges_by_frame(canvas), Throughput(canvas, services)
+    columns = ["interface", "protocol", "cap_len", *_ARGUMENTS, *marks.COLUMNS]
     for source, rows in canvas.by_source("packets", columns):
-        track = map_to_ids(partial(_packet_track, canvas, places, source), rows["interface"])
+        marked = marks.mark_names(rows)
+        is_trouble = is_in(marked, *marks.TROUBLES)
+        own = np.full(len(rows), NONE)
+        if services.is_lone_capture:
+            own = services.rows_of(to_numpy(rows["connection"]))
+            throughput.add(rows)
+        track = np.empty(len(rows), np.int32)
+        on_interface = partial(_packet_track, canvas, places, source)
+        track[own < 0] = map_to_ids(on_interface, rows["interface"].filter(nullable(own < 0)))
+        for chosen, detail in (
+            ((own >= 0) & is_trouble, None),
+            ((own >= 0) & ~is_trouble, "Packets"),
+        ):
+            track[chosen] = services.tracks(own[chosen], detail)
         cap_len = to_numpy(rows["cap_len"])
         arguments = {name: rows[name] for name in _ARGUMENTS}
         arguments["cap_len"] = nullable(
             cap_len, (cap_len != to_numpy(rows["len"])) & (cap_len >= 0)
         )
-        yield Slices("packet", track, to_numpy(rows["ts"]), None, _names(rows), arguments)
+        arguments["exchange"] = null_if_negative(
+            looked_up(exchanges[source], to_numpy(rows["frame"]))
+        )
+        if services.is_lone_capture and has_hops(canvas):
+            arguments["interface"] = rows["interface"]
+        colour = np.where(is_trouble, Colour.RED, NONE)
+        ts, names = to_numpy(rows["ts"]), _names(rows, marked)
+        yield Slices(
+            "packet", track, ts, None, names, arguments, colour if is_trouble.any() else None
+        )
+    yield from throughput.shapes()
     for source, rows in canvas.by_source("counters", ["track", "value"]):
         if len(rows := finite_counters(canvas, rows)):
             track = map_to_ids(partial(_counter_track, canvas, places, source), rows["track"])
             yield Counters(track, to_numpy(rows["ts"]), to_numpy(rows["value"]))
+
+
+def _exchanges_by_frame(canvas: Canvas) -> dict[str, Array]:
+    tables = canvas.tables
+    found: dict[str, Array] = defaultdict(lambda: np.full(1, NONE, np.int32))
+    of_journeys = values_by_id(
+        tables.batches("journeys", ["journey", "_exchange"]), "journey", "_exchange"
+    )
+    for batch in tables.batches("sightings", ["source", "frame", "journey"]):
+        exchanges = looked_up(of_journeys, to_numpy(batch["journey"]))
+        for (source,), rows in rows_by_group(batch, ["source"]):
+            frames = to_numpy(batch["frame"])[rows]
+            found[source] = with_values(found[source], frames, exchanges[rows])
+    return found
 
 
 def finite_counters(canvas: Canvas, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -67,10 +128,11 @@ def _counter_track(canvas: Canvas, places: _Places, source: str, name: str) -> i
     return canvas.tracks.get(group, name, Section.COUNTERS, is_counter=True)
 
 
-def _names(packets: pa.RecordBatch) -> pa.Array:
+def _names(packets: pa.RecordBatch, marked: pa.Array) -> pa.Array:
     """Name packets like `TCP 10.0.0.1:40000 → 10.0.0.2:80 [SYN]`, by their innermost layer."""
     parts = ["src", "dst", "src_port", "dst_port", "tcp_flags"]
     packets = packets.select(["protocol", *parts, *(f"inner_{part}" for part in parts)])
+    packets = packets.append_column("mark", marked)
     groups, firsts = distinct(*packets.columns)
     # A scan has as many flows as packets, so even the distinct rows stay in columns.
     flows = packets.take(nullable(firsts))
@@ -78,15 +140,11 @@ def _names(packets: pa.RecordBatch) -> pa.Array:
     src, dst, src_port, dst_port, flags = (
         pc.if_else(tunnelled, _plain(flows[f"inner_{part}"]), _plain(flows[part])) for part in parts
     )
-    route = joined(" ", _endpoint(src, src_port), " → ", _endpoint(dst, dst_port))
+    route = joined(" ", endpoints(src, src_port), " → ", endpoints(dst, dst_port))
     protocol = _plain(flows["protocol"]).fill_null("packet")
-    names = joined(protocol, route.fill_null(""), _plain(map_to_text(_flag_names, flags)))
+    mark = joined(_plain(flows["mark"]), ": ").fill_null("")
+    names = joined(mark, protocol, route.fill_null(""), _plain(map_to_text(_flag_names, flags)))
     return labels(groups, names)
-
-
-def _endpoint(address: pa.Array, port: pa.Array) -> pa.Array:
-    host = pc.if_else(pc.match_substring(address, ":"), joined("[", address, "]"), address)
-    return pc.coalesce(joined(host, ":", port.cast(pa.string())), address)
 
 
 def _flag_names(flags: int | None) -> str:

@@ -1,6 +1,6 @@
 """Spans: a track for each service, nested by parent, with an arrow for each call between two."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -8,17 +8,16 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
 from tracekit.columns.arrow import (
-    Array,
-    Int64s,
     as_text,
     is_in,
     is_valid,
-    nullable,
     to_numpy,
     whole_groups,
 )
-from tracekit.columns.strings import joined, map_to_ids
+from tracekit.columns.strings import map_to_ids
+from tracekit.converters.timeline.arrows import FROM_CASE, OF_SPANS, Arrows
 from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.services import GROUP
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import TOP, Section
 from tracekit.model.diagnostics import Problem
@@ -35,28 +34,47 @@ _ARGUMENTS = (
     *("trace_id", "span_id", "parent_id", "service", "kind", "status", "status_message"),
     *("attributes", "events", "links", "resource", "exchange", "source"),
 )
-_SPANS = f"select ts, dur, coalesce(name, 'span') as name, {', '.join(_ARGUMENTS)} from spans"
+_SPANS = f"""
+select ts, dur, coalesce(name, 'span') as name, {", ".join(_ARGUMENTS)},
+       exchange is not null and source in (from captures) as is_exchange
+from spans
+"""
 # Traces come in order of their start, which needs the fewest lanes. A tie puts parents first.
-_WITH_START = (
-    "from drawn join (select trace_id, min(ts) as first from drawn group by all) using (trace_id)"
-)
+# One that is wholly made from packets is drawn as its exchanges.
+_WITH_START = """
+from drawn join (
+    select trace_id, min(ts) as first from drawn group by all having not bool_and(is_exchange)
+) using (trace_id)
+"""
 _ORDER = "first, trace_id, ts, dur desc, kind is distinct from 'client', span_id, name, attributes"
-# Far above the ids of other arrows, yet exact as a number in JSON.
-_FIRST_ARROW = 1 << 52
+
+# For a trace that is a case, the arrow that leads to it and the time at which that leaves.
+Cases = Mapping[str, tuple[int, int]]
 
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
-    if not canvas.tables.has_rows("spans"):
+    tables = canvas.tables
+    if not tables.has_rows("spans"):
         return
-    services = _Services(canvas)
-    first_arrow = _FIRST_ARROW
-    drawn = canvas.tables.sql_batches(_SPANS)
-    ordered = by_partition(canvas.tables, _WITH_START, "trace_id", _ORDER, drawn=drawn)
+    captures = canvas.packet_sources if tables.has_rows("exchanges") else []
+    if all(
+        is_in(batch["source"], *captures).all() and not batch["exchange"].null_count
+        for batch in tables.batches("spans", ["source", "exchange"])
+    ):
+        return
+    cases = {
+        case.trace_id: (FROM_CASE + number, case.whole.ts)
+        for number, case in enumerate(canvas.cases)
+        if case.trace_id
+    }
+    services, first_arrow = _Services(canvas), OF_SPANS
+    drawn = tables.sql_batches(_SPANS, captures=pa.table({"name": pa.array(captures, pa.string())}))
+    ordered = by_partition(tables, _WITH_START, "trace_id", _ORDER, drawn=drawn)
     for spans in whole_groups(ordered, "trace_id"):
         canvas.report(UNTIMED, spans["ts"].null_count)
         if len(spans := spans.filter(is_valid(spans["ts"]))):
-            yield _slices(spans, services, first_arrow)
-            first_arrow += len(spans)
+            yield _slices(spans, services, first_arrow, cases)
+            first_arrow += 2 * len(spans)
 
 
 class _Services:
@@ -67,7 +85,7 @@ class _Services:
         self._places: dict[str | None, int] = {}
 
     def track(self, service: str | None) -> int:
-        group = self._tracks.get(TOP, "Services", Section.REQUESTS)
+        group = self._tracks.get(TOP, GROUP, Section.REQUESTS)
         name = service or "unknown service"
         return self._tracks.get(group, name, Section.REQUESTS, self._place(service))
 
@@ -78,40 +96,43 @@ class _Services:
         return self._places.setdefault(service, len(self._places))
 
 
-def _slices(spans: pa.RecordBatch, services: _Services, first_arrow: int) -> Slices:
-    """A slice has one arrow out, so a span's further calls each start at an instant inside it."""
-    count, service = len(spans), as_text(spans["service"])
-    ts, dur, parents = to_numpy(spans["ts"]), to_numpy(spans["dur"]), parent_rows(spans)
+def _slices(spans: pa.RecordBatch, services: _Services, first_arrow: int, cases: Cases) -> Slices:
+    """A viewer follows arrows only from slice to slice, and not down into a slice's children.
+
+    So a call has an arrow from its own span, and one from the span that entered its service.
+    """
+    service, rows = as_text(spans["service"]), np.arange(len(spans))
+    ts, parents = to_numpy(spans["ts"]), parent_rows(spans)
     tracks = map_to_ids(services.track, service)
     colours = map_to_ids(services.colour, service)
     colours[is_in(spans["status"], "error")] = Colour.RED
 
-    callees, further = _callees(tracks, ts, parents)
-    callers = parents[further]
-    arrow_in, arrow_out = np.zeros((2, count + len(further)), np.int64)
-    arrow_out[parents[callees]] = arrow_in[callees] = first_arrow + callees
-    arrow_out[count:] = arrow_in[further] = first_arrow + further
-    rows = np.r_[np.arange(count), callers]
-    own_rows = nullable(rows, np.arange(len(rows)) < count)
-    marks = joined("→ ", pc.coalesce(spans["service"].take(further), "unknown service"))
+    # Rows are in order of time within a trace, so these links never point back or form a cycle.
+    follows = (parents >= 0) & (parents < rows)
+    is_call = follows & (tracks != tracks[parents])
+    entries = np.where(follows & ~is_call, parents, rows)
+    while (entries != entries[entries]).any():
+        entries = entries[entries]
+    callees = np.flatnonzero(is_call)
+    nested = callees[entries[parents[callees]] != parents[callees]]
+    origins, targets = (
+        np.append(parents[callees], entries[parents[nested]]),
+        np.append(callees, nested),
+    )
+    ids = first_arrow + np.arange(len(targets))
+    leaving = Arrows(origins, ids)
+    for trace_id, (arrow, start) in cases.items():
+        own = np.flatnonzero(to_numpy(pc.equal(spans["trace_id"], trace_id)) & (ts >= start))[:1]
+        targets, ids = np.append(targets, own), np.append(ids, np.full(len(own), arrow))
     return Slices(
         "span",
-        tracks[rows],
-        np.r_[ts, np.minimum(ts[further] - 1, ts[callers] + dur[callers].clip(min=0))],
-        np.r_[dur, np.full(len(further), -1)],
-        pa.concat_arrays([spans["name"], marks]),
-        {name: spans[name].take(own_rows) for name in _ARGUMENTS},
-        colours[rows],
-        np.r_[parents, callers],
-        arrow_out,
-        arrow_in,
+        tracks,
+        ts,
+        to_numpy(spans["dur"]),
+        spans["name"],
+        {name: spans[name] for name in _ARGUMENTS},
+        colours,
+        parents,
+        leaving.of(rows),
+        Arrows(targets, ids).of(rows),
     )
-
-
-def _callees(tracks: Array, ts: Int64s, parents: Int64s) -> tuple[Int64s, Int64s]:
-    """Return each span's first child on another track, and the others. None precedes its parent."""
-    is_later = (ts > ts[parents]) | ((ts == ts[parents]) & (parents < np.arange(len(ts))))
-    rows = np.flatnonzero((parents >= 0) & (tracks != tracks[parents]) & is_later)
-    _, firsts = np.unique(parents[rows], return_index=True)
-    others = np.delete(rows, firsts)
-    return rows[firsts], others[ts[others] > ts[parents[others]]]

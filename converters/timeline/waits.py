@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from tracekit.columns.arrow import is_in, to_numpy
+from tracekit.columns.arrow import is_in, is_valid, to_numpy
 from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.cases import wait_colour
 from tracekit.converters.timeline.journeys import below_vcpus
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.model.catalog.waits import KINDS
@@ -15,16 +16,24 @@ from tracekit.model.catalog.waits import KINDS
 # Every packet waits a little for something to wake. Drawing that would bury the real waits.
 _SHORTEST_WAIT_NS = 100_000
 _ARGUMENTS = ("exchange", "journey", "kind", "reason", "vcpu", "tid", "cpu", "holder_tid")
-_COLOURS = {name: Colour[kind.colour.upper()] for name, kind in KINDS.items() if kind.colour}
+# The others lie between machines, or are drawn as a connection's stalls.
+_OF_MACHINES = [
+    name
+    for name, kind in KINDS.items()
+    if kind.colour and kind.rule not in ("tcp", "transfer", "wire")
+]
 _NAMED_BY = ("kind", "reason", "cpu", "_comm", "_holder")
 
 
 def draw_waits(canvas: Canvas) -> Iterator[Shape]:
     if not any(map(canvas.tables.has_rows, ("vcpu_states", "thread_states"))):
         return
-    for batch in canvas.batches("waits", ["dur", "machine", "_comm", "_holder", *_ARGUMENTS]):
+    columns = ["dur", "machine", "_comm", "_holder", "_call", *_ARGUMENTS]
+    for batch in canvas.batches("waits", columns):
         is_long = to_numpy(batch["dur"]) >= _SHORTEST_WAIT_NS
-        if len(rows := batch.filter(is_long & is_in(batch["kind"], *_COLOURS))):
+        # During a call, an exchange's waits are copies of that call's own.
+        is_own = ~is_valid(batch["_call"]) & is_valid(batch["machine"])
+        if len(rows := batch.filter(is_long & is_own & is_in(batch["kind"], *_OF_MACHINES))):
             yield Slices(
                 "wait",
                 map_to_ids(partial(below_vcpus, canvas, "Packets waiting", 1), rows["machine"]),
@@ -32,7 +41,7 @@ def draw_waits(canvas: Canvas) -> Iterator[Shape]:
                 to_numpy(rows["dur"]),
                 map_to_text(_wait_name, *(rows[name] for name in _NAMED_BY)),
                 {name: rows[name] for name in _ARGUMENTS},
-                colour=map_to_ids(_COLOURS.__getitem__, rows["kind"]),
+                colour=map_to_ids(wait_colour, rows["kind"]),
             )
 
 

@@ -35,6 +35,14 @@ def joined(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*texts)
 
 
+def endpoints(addresses: pa.Array, ports: pa.Array) -> pa.Array:
+    """Do as `text.format_endpoint` does, on plain strings."""
+    import pyarrow.compute as pc
+
+    hosts = pc.if_else(pc.match_substring(addresses, ":"), joined("[", addresses, "]"), addresses)
+    return pc.coalesce(joined(hosts, ":", ports.cast(pa.string())), addresses)
+
+
 def byte_ranges(column: pa.Array) -> tuple[Array, Int64s]:
     """Return bytes and bounds of text or binary: row `i` is `bytes[bounds[i]:bounds[i + 1]]`."""
     column = column.cast(pa.large_binary())

@@ -1,0 +1,266 @@
+"""The requests that a trace is opened on: each verdict's worst, and then the slowest."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tracekit.analysis.latency.causes import cause_of
+from tracekit.analysis.latency.steps import STEP_KEY, StepNames
+from tracekit.analysis.requests.critical_path import Step, critical_path
+from tracekit.columns.arrow import filtered, to_numpy
+from tracekit.columns.groups import IdSet
+from tracekit.converters.timeline.shapes import Colour
+from tracekit.model.catalog.waits import KINDS
+from tracekit.model.tables import Tables, unselected
+from tracekit.text import format_endpoint
+
+# With their steps, this many fit on a laptop's screen above the tracks that explain them.
+_MOST_CASES, _MOST_VERDICTS = 5, 3
+# Enough of the longest spans to hold those of several traces.
+_SPANS_SEARCHED = 1000
+# The verdicts about time that passed before any request was sent.
+_SETUP_CAUSES = ("dns", "connect")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a case. Its own parts lie inside it, in order."""
+
+    name: str
+    ts: int
+    dur: int
+    colour: Colour
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    parts: Sequence["Part"] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    """`cause` is what took most of its time, and `wait` the longest row of `waits` in that."""
+
+    whole: Part
+    cause: str
+    wait: Row | None = None
+    exchange: int | None = None
+    connection: int | None = None
+    trace_id: str | None = None
+
+
+def wait_colour(kind: str) -> Colour:
+    if colour := KINDS[kind].colour:
+        return Colour[colour.upper()]
+    return Colour.GREEN if kind == "running" else Colour.MIST
+
+
+def find_cases(tables: Tables) -> list[Case]:
+    """Only what the selection holds can be a case."""
+    verdicts = tables.rows("verdicts")
+    first = verdicts[0] if verdicts else {}
+    if tables.has_rows("exchanges") or tables.has_rows("connections"):
+        problems = [row for row in verdicts if row["cause"] != "healthy"][:_MOST_VERDICTS]
+        if cases := _TrafficCases(tables, problems, first).all():
+            return cases
+    return list(_span_cases(tables, first.get("dst"))) if tables.has_rows("spans") else []
+
+
+class _TrafficCases:
+    def __init__(self, tables: Tables, problems: Sequence[Row], first: Row) -> None:
+        self._tables, self._problems = tables, problems
+        self._steps = StepNames(unselected(tables))
+        worst = [row["exchange"] for row in problems]
+        self._slowest = _slowest(tables, first)
+        ids = [*worst, *self._slowest]
+        self._exchanges = _by_id(tables, "exchanges", "exchange", ids)
+        wanted = [row["_connection"] for row in problems]
+        wanted += [row["connection"] for row in self._exchanges.values()]
+        self._connections = _by_id(tables, "connections", "connection", wanted)
+        whole, ids = unselected(tables), list(self._exchanges)
+        self._hops = _rows(whole, "hops", "exchange", ids)
+        self._waits = _rows(whole, "waits", "exchange", ids)
+        calls = [wait["_call"] for wait in self._waits]
+        self._calls = _by_id(whole, "_calls", "exchange", calls)
+
+    def all(self) -> list[Case]:
+        wanted = [(row["exchange"], row["_connection"], row["cause"]) for row in self._problems]
+        wanted += [(exchange, None, None) for exchange in self._slowest]
+        cases: dict[tuple[int | None, int | None], Case] = {}
+        for exchange, connection, cause in wanted:
+            request = self._exchanges.get(exchange)
+            carrier = self._connections.get(request["connection"] if request else connection)
+            if request or (carrier and exchange is None):
+                case = self._case(request, carrier, cause in _SETUP_CAUSES)
+                cases.setdefault((case.exchange, case.connection), case)
+        return list(cases.values())[:_MOST_CASES]
+
+    def _case(self, request: Row | None, carrier: Row | None, with_setup: bool) -> Case:
+        if request and not (with_setup and carrier):
+            return self._request(request, carrier)
+        assert carrier is not None
+        parts = list(_setup(carrier))
+        if request:
+            parts.append(self._request(request, carrier).whole)
+        start = min([carrier["ts"], *(part.ts for part in parts)])
+        end = parts[-1].ts + parts[-1].dur if request else carrier["ts"] + carrier["dur"]
+        cause = max(parts, key=lambda part: part.dur).name if parts else "no handshake was seen"
+        if not request and carrier["outcome"] in ("reset", "refused", "unanswered"):
+            cause = f"the connection was {carrier['outcome']}"
+        arguments = _ends(carrier) | {"connection": carrier["connection"], "cause": cause}
+        name = f"Connection to {arguments['server']}"
+        whole = Part(name, start, end - start, Colour.BLUE, arguments, parts)
+        return Case(whole, cause, None, request and request["exchange"], carrier["connection"])
+
+    def _request(self, request: Row, carrier: Row | None) -> Case:
+        exchange, ts, dur = request["exchange"], request["ts"], request["dur"]
+        waits = [wait for wait in self._waits if wait["exchange"] == exchange]
+        main = _main_wait(waits)
+        cause = cause_of(main).clause if main else "no reply was seen"
+        if dur is None:
+            # It waited for as long as its connection lasted.
+            is_tcp = carrier and carrier["protocol"] == "TCP"
+            dur = max(carrier["ts"] + carrier["dur"] - ts, 0) if carrier and is_tcp else 0
+            if carrier and carrier["outcome"] == "reset":
+                cause = "the connection was reset before any reply"
+        parts = [
+            Part(
+                self._steps.name(*map(hop.get, STEP_KEY)),
+                hop["ts"],
+                hop["dur"],
+                Colour.TEAL,
+                {"error_ns": hop["error_ns"]},
+                list(self._by_call([wait for wait in waits if wait["hop"] == hop["hop"]])),
+            )
+            for hop in self._hops
+            if hop["exchange"] == exchange and hop["dur"]
+        ]
+        arguments = _ends(request) | {name: request[name] for name in ("exchange", "connection")}
+        arguments |= {"cause": cause, "holder": main and main["_holder"]}
+        name = f"{request['_endpoint'] or request['protocol']} {arguments['server']}"
+        colour = Colour.RED if request["dur"] is None else Colour.BLUE
+        whole = Part(name, ts, dur, colour, arguments, parts)
+        return Case(whole, cause, main, exchange, request["connection"])
+
+    def _by_call(self, waits: Sequence[Row]) -> Iterator[Part]:
+        """Waits that were a backend's go under the call to it."""
+        for call, own in groupby(waits, itemgetter("_call")):
+            parts = list(_merged(list(own), _wait_part))
+            if call in self._calls:
+                name = f"call to {self._calls[call]['callee']}"
+                yield _around(parts, name, Colour.LILAC, {"exchange": call})
+            else:
+                yield from parts
+
+
+def _slowest(tables: Tables, verdict: Row) -> list[int]:
+    """List the slowest exchanges, those of a verdict's service before any other."""
+    service = pa.table(
+        {
+            "address": pa.array([verdict.get("dst")], pa.string()),
+            "port": pa.array([verdict.get("dst_port")], pa.int32()),
+        }
+    )
+    slowest = tables.sql(
+        f"""select exchange from exchanges, service where dur is not null
+        order by (dst, dst_port) is distinct from (address, port), dur desc, exchange
+        limit {_MOST_CASES}""",
+        service=service,
+    )
+    return list(slowest["exchange"].to_pylist())
+
+
+def _rows(tables: Tables, table: str, key: str, ids: Sequence[int | None]) -> list[Row]:
+    wanted = IdSet([np.array([each for each in ids if each is not None], np.int64)])
+    rows = [
+        row
+        for batch in (tables.batches(table) if any(ids) else ())
+        for row in filtered(batch, wanted.contains(to_numpy(batch[key]))).to_pylist()
+    ]
+    return sorted(rows, key=itemgetter("ts"))
+
+
+def _by_id(tables: Tables, table: str, key: str, ids: Sequence[int | None]) -> dict[int, Row]:
+    return {row[key]: row for row in _rows(tables, table, key, ids)}
+
+
+def _ends(row: Row) -> dict[str, object]:
+    return {
+        "client": format_endpoint(row["src"], row["src_port"]),
+        "server": format_endpoint(row["dst"], row["dst_port"]),
+    }
+
+
+def _setup(connection: Row) -> Iterator[Part]:
+    """The lookup ends, and the TLS handshake starts, a moment away from where they are drawn."""
+    ts, lookup, secured = connection["ts"], connection["dns_dur"], connection["tls_dur"]
+    if lookup:
+        yield Part("the DNS lookup", ts - lookup, lookup, Colour.PURPLE)
+    if opened := connection["connect_dur"]:
+        yield Part("the TCP handshake", ts, opened, Colour.ORANGE)
+        if secured:
+            yield Part("the TLS handshake", ts + opened, secured, Colour.BROWN)
+
+
+def _main_wait(waits: Sequence[Row]) -> Row | None:
+    totals: Counter[tuple[str, str | None]] = Counter()
+    for wait in waits:
+        totals[wait["kind"], wait["_holder"]] += wait["dur"]
+    return max(waits, key=lambda w: (totals[w["kind"], w["_holder"]], w["dur"]), default=None)
+
+
+def _wait_part(wait: Row) -> Part:
+    arguments = {name: wait[name] for name in ("kind", "reason", "machine", "tid", "holder_tid")}
+    arguments["holder"] = wait["_holder"]
+    name = cause_of(wait).clause
+    return Part(name, wait["ts"], wait["dur"], wait_colour(wait["kind"]), arguments)
+
+
+def _merged(items: Sequence[Any], as_part: Callable[[Any], Part]) -> Iterator[Part]:
+    """Join the neighbours that have one name."""
+    for _, alike in groupby(map(as_part, items), attrgetter("name")):
+        parts = list(alike)
+        yield replace(parts[0], dur=parts[-1].ts + parts[-1].dur - parts[0].ts)
+
+
+def _around(parts: Sequence[Part], name: str, colour: Colour, arguments: Row) -> Part:
+    start, end = parts[0].ts, parts[-1].ts + parts[-1].dur
+    return Part(name, start, end - start, colour, arguments, parts)
+
+
+def _span_cases(tables: Tables, service: str | None) -> Iterator[Case]:
+    """Explain the longest traces by their critical paths, those of `service` first."""
+    longest = tables.sql(
+        f"""select trace_id, service, name from spans, wanted where dur > 0 and ts is not null
+        order by service is distinct from address, dur desc, trace_id, span_id, name
+        limit {_SPANS_SEARCHED}""",
+        wanted=pa.table({"address": pa.array([service], pa.string())}),
+    )
+    roots: dict[str, Row] = {}
+    for span in longest.to_pylist():
+        roots.setdefault(span["trace_id"], span)
+    for trace_id, root in list(roots.items())[:_MOST_CASES]:
+        path = critical_path(tables, trace_id)
+        parts = [
+            _around(list(_merged(list(own), _step_part)), name or "no span", Colour.TEAL, {})
+            for name, own in groupby(path.steps, attrgetter("service"))
+        ]
+        main = path.by_span()[0]
+        cause = f"{_step_part(main).name} in {main.service}" if main.service else "untraced"
+        name = " ".join(filter(None, (root["service"], root["name"]))) or "trace"
+        whole = _around(parts, name, Colour.BLUE, {"trace_id": trace_id, "cause": cause})
+        yield Case(whole, cause, trace_id=trace_id)
+
+
+def _step_part(step: Step) -> Part:
+    name = step.name or "between spans"
+    if step.cause != "work":
+        name += f" ({step.cause.replace('_', ' ')})"
+    colour = {"work": Colour.GREEN, "network": Colour.BLUE, "untraced": Colour.MIST}
+    arguments = {"span_id": step.span_id, "cause": step.cause, "holder": step.holder}
+    return Part(name, step.ts, step.dur, colour.get(step.cause, Colour.AMBER), arguments)
