@@ -169,13 +169,14 @@ def _log_warnings(diagnostics: Iterable[Diagnostic]) -> None:
         _logger.warning("%s", warning)
 
 
-_MOST_SOURCES, _MOST_WARNINGS = 20, 10
+_MOST_SOURCES, _MOST_WARNINGS, _MOST_VERDICTS = 20, 10, 3
 _HEADER = ("source", "machine", "format", "records", "lasts", "clock", "error")
 
 
 def summary_html(trace: LoadedTrace) -> str:
     sources = summarise_sources(trace.tables)
     machines = {source.machine for source in sources}
+    verdicts = trace.tables.rows("verdicts")
     warnings = warnings_among(trace.log)
     rows = [_elements("th", _HEADER)]
     rows += [_elements("td", _cells(source)) for source in sources[:_MOST_SOURCES]]
@@ -183,7 +184,9 @@ def summary_html(trace: LoadedTrace) -> str:
     return (
         '<div class="tex2jax_ignore mathjax_ignore"><p><b>tracekit.Trace</b>: '
         f"{counted(len(sources), 'source')} from {counted(len(machines), 'machine')}</p>"
-        f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+        + _elements("p", (row["message"] for row in verdicts[:_MOST_VERDICTS]))
+        + _elements("p", _rest(verdicts, _MOST_VERDICTS, "verdicts"))
+        + f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
         + _elements("p", _rest(sources, _MOST_SOURCES, "sources"))
         + _elements("p", (f"Warning: {text}" for text in warnings[:_MOST_WARNINGS]))
         + _elements("p", _rest(warnings, _MOST_WARNINGS, "diagnostics"))

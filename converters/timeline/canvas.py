@@ -108,6 +108,13 @@ class Canvas:
         parent = self.host_group(machine) if self.runs_kvm(machine) else TOP
         return self.tracks.get(parent, f"Machine {machine}", Section.MACHINES)
 
+    def group_of(self, name: str) -> int:
+        """Return the group of a machine, or of a domain that recorded nothing."""
+        known = next((each for each in self.topology.machines if each.name == name), None)
+        if known and known.host and known.domain is not None:
+            return self.domain_group(known.host, known.domain)
+        return self.machine_group(name)
+
     def source_group(self, source: str) -> int:
         machine = self.machine_of[source]
         return (

@@ -1,6 +1,7 @@
 """Each connection's handshakes and stalls, and each service's round trip and throughput."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -53,8 +54,8 @@ def draw_handshakes(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
         )
         service, rtt = to_numpy(rows["service"]), to_numpy(rows["rtt_ns"])
         if (known := (rtt >= 0) & (service < MOST_SERVICES)).any():
-            name = "Round trip of handshakes (ms)"
-            track = map_to_ids(lambda n: services.counter(n, name), nullable(service[known]))
+            counter = partial(services.counter, name="Round trip of handshakes (ms)")
+            track = map_to_ids(counter, nullable(service[known]))
             yield Counters(track, to_numpy(rows["ts"])[known], rtt[known] / MILLISECOND)
 
 

@@ -21,11 +21,7 @@ _BELOW_VCPUS = 1 << 20
 
 def below_vcpus(canvas: Canvas, name: str, place: int, machine: str) -> int:
     """Return a track of a machine, or of a domain that recorded nothing, under its vCPUs."""
-    known = next((each for each in canvas.topology.machines if each.name == machine), None)
-    if known and known.host and known.domain is not None:
-        group = canvas.domain_group(known.host, known.domain)
-    else:
-        group = canvas.machine_group(machine)
+    group = canvas.group_of(machine)
     return canvas.tracks.get(group, name, Section.VCPUS, _BELOW_VCPUS + place)
 
 

@@ -119,7 +119,7 @@ class ServiceRows:
         if row > MOST_SERVICES:
             own = self._featured[row - MOST_SERVICES - 1]
             client = format_endpoint(own["src"], own["src_port"])
-            name = f"Connection {own['connection']} from {client}"
+            name = connection_prefix(own["connection"]) + client
             return tracks.get(self._group(own["service"]), name, Section.REQUESTS, row)
         has_own_rows = any(own["service"] == row for own in self._featured)
         name = "Other connections" if has_own_rows else "Requests"
@@ -133,6 +133,10 @@ class ServiceRows:
             name += f" ({own['name']})" if own["name"] else ""
         top = self._canvas.tracks.get(TOP, GROUP, Section.REQUESTS)
         return self._canvas.tracks.get(top, name, Section.NETWORK, service)
+
+
+def connection_prefix(connection: int) -> str:
+    return f"Connection {connection} from "
 
 
 def values_by_id(batches: Iterable[pa.RecordBatch], key: str, value: str) -> Array:

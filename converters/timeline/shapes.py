@@ -65,7 +65,7 @@ class Slices:
     stack: Int64s | None = None
     # Each row's arguments as a JSON object, in place of `arguments`.
     json_arguments: pa.Array | None = None
-    # With this, each row is an instant with one of these, in order. Only Perfetto shows such slices.
+    # A stack for each row, which must be an instant. Only Perfetto shows such slices.
     call_stacks: "CallStacks | None" = None
 
     def take(self, rows: Int64s) -> "Slices":

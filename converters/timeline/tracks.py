@@ -1,5 +1,6 @@
 """The tree of tracks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -67,6 +68,9 @@ class Tracks:
 
     def __getitem__(self, track: int) -> Track:
         return self._tracks[track]
+
+    def __iter__(self) -> Iterator[Track]:
+        return iter(self._tracks)
 
     def get(
         self, parent: int, name: str, section: Section, place: int = 0, is_counter: bool = False

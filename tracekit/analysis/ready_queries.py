@@ -73,6 +73,26 @@ READY_QUERIES = {
         from (from vcpu_states union all by name from _vcpu_edge_states)
         group by all order by all""",
     ),
+    "verdicts": ReadyQuery(
+        "Why was each service slow?",
+        f"""select {_per_trace("rank", "protocol", "dst", "dst_port")},
+        exchanges, slow, unanswered, cause, culprit, delay_ns, share from verdicts order by all""",
+    ),
+    "causes": ReadyQuery(
+        "Which causes come first in how many traces, and where is each at its worst?",
+        f"""select cause, count(*) as traces, sum(delay_ns)::bigint as delay_ns,
+        first({_per_trace("dst", "dst_port", "culprit")} order by delay_ns desc, message)
+            as 'worst_\\1'
+        from verdicts where rank = 1 group by cause
+        order by cause = 'healthy', traces desc, delay_ns desc, cause""",
+    ),
+    "connections": ReadyQuery(
+        "Which 20 connections had the most retransmissions, zero windows and resets?",
+        f"""select {_per_trace("connection", "src", "src_port", "dst", "dst_port", "dur")},
+        client_bytes, server_bytes, rtt_ns, retransmissions, zero_windows, resets, outcome
+        from connections where retransmissions + zero_windows + resets > 0
+        order by retransmissions + zero_windows + resets desc, ts, connection limit 20""",
+    ),
     "findings": ReadyQuery("Which problems were named?", "from findings order by all"),
 }
 

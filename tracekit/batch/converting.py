@@ -41,6 +41,7 @@ def failed(job: Job, reason: str) -> Record:
 
 def _converted(job: Job) -> Record:
     trace = load_one_of_many(job.inputs, job.options)
+    verdict = next(iter(trace.tables.rows("verdicts")), {})
     warnings = dict.fromkeys(job.damage)
 
     def review(unwritten: DiagnosticLog) -> None:
@@ -63,6 +64,9 @@ def _converted(job: Job) -> Record:
         sources=len(sources),
         records=sum(source["records"] or 0 for source in sources),
         warnings=list(warnings),
+        cause=verdict.get("cause"),
+        culprit=verdict.get("culprit"),
+        verdict=verdict.get("message"),
     )
 
 

@@ -51,6 +51,10 @@ class Record:
     seconds: float | None = None
     # A hash of all that decides the outputs.
     fingerprint: str | None = None
+    # Of the first row of `verdicts`. `verdict` is its `message`.
+    cause: str | None = None
+    culprit: str | None = None
+    verdict: str | None = None
 
 
 _TEXTS = pa.list_(pa.string())
@@ -68,6 +72,9 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "seconds": pa.float64(),
         "fingerprint": pa.string(),
+        "cause": pa.string(),
+        "culprit": pa.string(),
+        "verdict": pa.string(),
     }
 )
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import pyarrow as pa
 
-from tracekit.columns.arrow import to_numpy
 from tracekit.converters import CHROME, PERFETTO
 from tracekit.converters.perfetto.writer import clock_origin, write_shapes
 from tracekit.converters.timeline.canvas import Canvas
@@ -24,6 +23,7 @@ from tracekit.pipeline.export import Destination, export
 from tracekit.pipeline.load import LoadedTrace
 from tracekit.pipeline.progress import Progress
 from tracekit.pipeline.registry import readers
+from tracekit.viewer.landing import landing
 from tracekit.viewer.server import LOOPBACK
 
 # A tab holds about 2 GB, and a loaded trace takes up to four times its size.
@@ -43,12 +43,12 @@ class View:
 
     file: BinaryIO
     name: str
-    position: dict[str, int] = field(default_factory=dict)
+    position: dict[str, int | str] = field(default_factory=dict)
 
     def link(self, ui: str, port: int, path: str, **more: int) -> str:
         parameters = {"url": f"http://{LOOPBACK}:{port}{path}", **self.position, **more}
         page = urlsplit(ui)
-        route = f"!/?{urlencode(parameters, safe=':/')}"
+        route = f"!/?{urlencode(parameters, safe=':/,', quote_via=quote)}"
         return page._replace(path=page.path or "/", fragment=route).geturl()
 
 
@@ -95,12 +95,12 @@ def convert_for_viewing(
     progress: Progress,
 ) -> View:
     """The file has no name left on disk, so nothing stays behind however the process ends."""
-    position: dict[str, int] = {}
+    position: dict[str, int | str] = {}
 
     def write(tables: Tables, output: Output, options: WriteOptions) -> None:
         canvas = Canvas(tables, output, options)
         write_shapes(canvas, draw(canvas), _TabSizedOutput(output))
-        position.update(_at_slowest_exchange(tables, clock_origin(canvas)))
+        position.update(landing(canvas, clock_origin(canvas)))
 
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="tracekit-") as folder:
         path = Path(folder, "trace.pftrace")
@@ -124,26 +124,3 @@ class _TabSizedOutput:
 
     def report(self, problem: Problem, count: int = 1, **details: object) -> None:
         self._output.report(problem, count, **details)
-
-
-def _at_slowest_exchange(tables: Tables, origin: int) -> dict[str, int]:
-    """Select it, and show twice its length on either side, as the UI does for a selection.
-
-    The UI ignores a view that reaches beyond the trace, so this one stays among the exchanges.
-    """
-    slowest, starts, ends = [], [], []
-    for batch in tables.batches("exchanges", ["ts", "dur"]):
-        if len(answered := batch.drop_null()):
-            ts, dur = to_numpy(answered["ts"]), to_numpy(answered["dur"])
-            slowest.append((int(dur.max()), int(ts[dur.argmax()])))
-            starts.append(int(ts.min()))
-            ends.append(int((ts + dur).max()))
-    if not slowest:
-        return {}
-    length, start = max(slowest)
-    return {
-        "ts": start - origin,
-        "dur": length,
-        "visStart": max(start - 2 * length, min(starts)) - origin,
-        "visEnd": min(start + 3 * length, max(ends)) - origin,
-    }

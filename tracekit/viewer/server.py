@@ -45,6 +45,8 @@ class OneFileServer(socketserver.ThreadingTCPServer):
 
     def __init__(self, port: int, origin: str) -> None:
         self.origin = origin
+        # The last other page that knew the link.
+        self.refused_origin: str | None = None
         self.downloaded = threading.Event()
         try:
             super().__init__((LOOPBACK, port), _Handler)
@@ -96,10 +98,13 @@ class _Handler(BaseHTTPRequestHandler):
     def _admit(self) -> bool:
         """Refuse the request, or else start the reply."""
         is_ours = _OWN_HOST.fullmatch(self.headers.get("Host", ""))
+        is_known = secrets.compare_digest(self.path.encode(), self.server.path.encode())
         if not is_ours or self.headers.get("Origin") != self.server.origin:
+            if is_ours and is_known:
+                self.server.refused_origin = self.headers.get("Origin")
             self.send_error(HTTPStatus.FORBIDDEN, explain=f"Only {self.server.origin} is served")
             return False
-        if not secrets.compare_digest(self.path.encode(), self.server.path.encode()):
+        if not is_known:
             self.send_error(HTTPStatus.NOT_FOUND)
             return False
         self.send_response(HTTPStatus.OK)

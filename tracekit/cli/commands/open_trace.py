@@ -23,6 +23,8 @@ EXAMPLE = "tracekit open incident/ --slowest 20"
 _PUBLIC_UI = "https://ui.perfetto.dev"
 # The only local port that the UI's content policy lets it fetch from, unless a flag is set there.
 _UI_PORT = 9001
+# A browser starts and loads the UI in less.
+_PATIENCE_SECONDS = 10
 
 
 @with_trace_flags
@@ -35,7 +37,7 @@ def command(
     ] = _UI_PORT,
     all_events: AllEventsFlag = False,
 ) -> None:
-    """Show captures, or a converted trace, in the Perfetto UI, at the slowest exchange.
+    """Show captures, or a converted trace, in the Perfetto UI, at the worst request.
 
     The trace goes from 127.0.0.1 to your browser, and is not uploaded.
     """
@@ -45,8 +47,24 @@ def command(
         view = _converted_view(flags, inputs, all_events) or _new_view(flags, inputs, all_events)
         with view.file, server.offering(view.file, view.name) as path:
             _invite(view, ui, server.port, path)
-            server.downloaded.wait()
-    print_note("The browser has the trace.")
+            if not server.downloaded.wait(_PATIENCE_SECONDS):
+                _advise(server.refused_origin, server.origin)
+                server.downloaded.wait()
+    print_note("The browser has the trace. The link is now spent, but that tab can be reloaded.")
+
+
+def _advise(refused_origin: str | None, origin: str) -> None:
+    print_note("Nothing has fetched the trace yet. If the link is open in a browser:")
+    if refused_origin:
+        print_note(
+            f"  - A page at {refused_origin} asked for it, but only {origin} is served; see --ui."
+        )
+    print_note(
+        '  - Chrome and Edge need the permission "Local network access" for the UI, and remember '
+        "a refusal. Allow it in the site's settings, and follow the link again."
+    )
+    print_note("  - Safari never lets the UI fetch from this machine. Use another browser.")
+    print_note("  - Or run `tracekit convert ... -o FILE.pftrace`, and open that file in the UI.")
 
 
 def _converted_view(flags: TraceFlags, inputs: list[str], all_events: bool) -> "View | None":
@@ -94,7 +112,7 @@ def _invite(view: "View", ui: str, port: int, path: str) -> None:
             '"Relax Content Security Policy for 127.0.0.1:*"'
         )
     print(link, flush=True)
-    print_note("Waiting for the browser to fetch the trace; Ctrl-C stops.")
+    print_note("Waiting for the browser. If it asks, allow local network access; Ctrl-C stops.")
     if is_remote or not _has_browser():
         _explain_forwarding(seen_port, port)
     else:
