@@ -28,7 +28,7 @@ def as_slices(canvas: Canvas, shapes: Iterable[Shape]) -> Iterator[Shape]:
             yield from runs(canvas, shape, is_valid(shape.rows["cpu"]))
         elif isinstance(shape, Samples):
             yield _samples(threads, shape)
-        elif not (isinstance(shape, Slices) and shape.call_stacks):
+        else:
             yield shape
 
 

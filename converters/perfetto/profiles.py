@@ -1,6 +1,5 @@
 """Samples as `PerfSample` packets, which drive Perfetto's flame graph."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -16,7 +15,7 @@ from tracekit.converters.perfetto.packets import (
     packets,
 )
 from tracekit.converters.protobuf.columns import Fields, Repeated, When
-from tracekit.converters.timeline.shapes import CallStacks, Samples
+from tracekit.converters.timeline.shapes import Samples
 
 _MODES = {
     "kernel": "MODE_KERNEL",
@@ -47,7 +46,7 @@ class SampleWriter:
             "trace_packet_defaults": {
                 "perf_sample_defaults": {"timebase": {"name": samples.measure}}
             },
-            "interned_data": interned_stacks(samples.stacks, samples.roots),
+            "interned_data": _interned_stacks(samples),
         }
         tid = np.maximum(to_numpy(rows["tid"]), 0)
         pid = to_numpy(rows["pid"])
@@ -65,14 +64,12 @@ class SampleWriter:
         return [packets(state), packets(packet, len(rows))]
 
 
-def interned_stacks(stacks: CallStacks, root_names: Sequence[str] = ()) -> Fields:
+def _interned_stacks(samples: Samples) -> Fields:
     """Intern the batch's stacks. The root frames take the first ids, and the first mapping."""
-    roots = len(root_names)
+    stacks, roots = samples.stacks, len(samples.roots)
     module_codes, modules = used_text(stacks.modules)
     paths = [_ROOT_MODULE, *map(_mapping_path, modules.to_pylist())]
-    functions = pa.concat_arrays(
-        [pa.array(root_names, pa.string()), stacks.functions.dictionary_decode()]
-    )
+    functions = pa.concat_arrays([pa.array(samples.roots), stacks.functions.dictionary_decode()])
     frames = {
         "function_name_id": np.arange(1, len(functions) + 1),
         "mapping_id": np.append(np.ones(roots, np.int32), module_codes + 2),

@@ -16,12 +16,10 @@ from tracekit.columns.arrow import Array, Int64s, is_valid
 from tracekit.columns.groups import unmasked
 from tracekit.columns.strings import used_text
 from tracekit.converters.perfetto.packets import STATE_CLEARED, interned_text, packets
-from tracekit.converters.perfetto.profiles import interned_stacks
 from tracekit.converters.protobuf.columns import Fields, Repeated, Value, When
 from tracekit.converters.timeline.shapes import (
     ENDLESS,
     ArgumentKind,
-    CallStacks,
     Colour,
     Counters,
     Slices,
@@ -119,8 +117,7 @@ def encode_slices(slices: Slices, origin: int, header: Fields) -> list[memoryvie
         "category_iids": category_ids,
         "name_iid": name_codes + 1,
         "track_uuid": track,
-        "correlation_id": _correlation_ids(slices.colour),
-        "callstack_iid": _stack_ids(slices.call_stacks),
+        "correlation_id": None if slices.colour is None else _CORRELATION_IDS.take(slices.colour),
         "flow_ids": _arrows(slices.arrow_out),
         "terminating_flow_ids": _arrows(slices.arrow_in),
         "debug_annotations": annotations.values,
@@ -142,7 +139,6 @@ def encode_slices(slices: Slices, origin: int, header: Fields) -> list[memoryvie
             "event_categories": categories,
             "event_names": interned_text("name", names),
             **annotations.interned(),
-            **(interned_stacks(slices.call_stacks) if slices.call_stacks else {}),
         },
     )
     return [packets(state), packets(row, len(ts))]
@@ -150,16 +146,6 @@ def encode_slices(slices: Slices, origin: int, header: Fields) -> list[memoryvie
 
 def _packet(header: Fields, ts: Int64s | None, **fields: Any) -> Fields:
     return {"timestamp": ts, **header, **fields}
-
-
-def _correlation_ids(colours: Array | None) -> When | None:
-    return None if colours is None else When(colours >= 0, _CORRELATION_IDS.take(colours))
-
-
-def _stack_ids(stacks: CallStacks | None) -> When | None:
-    if stacks is None:
-        return None
-    return When(np.diff(stacks.bounds) > 0, np.arange(1, len(stacks.bounds)))
 
 
 def _arrows(ids: Int64s | pa.ListArray | None) -> When | Repeated | None:

@@ -44,7 +44,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Case:
-    """`cause` is what took most of its time, and `wait` the longest row of `waits` in that."""
+    """`cause` says in brief what took most of its time, and `wait` is the longest wait in that."""
 
     whole: Part
     cause: str
@@ -92,9 +92,15 @@ class _TrafficCases:
         wanted = [(row["exchange"], row["_connection"], row["cause"]) for row in self._problems]
         wanted += [(exchange, None, None) for exchange in self._slowest]
         cases: dict[tuple[int | None, int | None], Case] = {}
+        seen: list[int] = []
         for exchange, connection, cause in wanted:
             request = self._exchanges.get(exchange)
             carrier = self._connections.get(request["connection"] if request else connection)
+            # A call is a part of its caller's case already.
+            if request and request["parent"] in seen:
+                seen.append(request["exchange"])
+                continue
+            seen += [exchange] if exchange else []
             if request or (carrier and exchange is None):
                 case = self._case(request, carrier, cause in _SETUP_CAUSES)
                 cases.setdefault((case.exchange, case.connection), case)
@@ -133,7 +139,7 @@ class _TrafficCases:
                 self._steps.name(*map(hop.get, STEP_KEY)),
                 hop["ts"],
                 hop["dur"],
-                Colour.TEAL,
+                Colour.MIST,
                 {"error_ns": hop["error_ns"]},
                 list(self._by_call([wait for wait in waits if wait["hop"] == hop["hop"]])),
             )
@@ -145,7 +151,9 @@ class _TrafficCases:
         name = f"{request['_endpoint'] or request['protocol']} {arguments['server']}"
         colour = Colour.RED if request["dur"] is None else Colour.BLUE
         whole = Part(name, ts, dur, colour, arguments, parts)
-        return Case(whole, cause, main, exchange, request["connection"])
+        return Case(
+            whole, cause_of(main).label if main else cause, main, exchange, request["connection"]
+        )
 
     def _by_call(self, waits: Sequence[Row]) -> Iterator[Part]:
         """Waits that were a backend's go under the call to it."""
@@ -247,7 +255,7 @@ def _span_cases(tables: Tables, service: str | None) -> Iterator[Case]:
     for trace_id, root in list(roots.items())[:_MOST_CASES]:
         path = critical_path(tables, trace_id)
         parts = [
-            _around(list(_merged(list(own), _step_part)), name or "no span", Colour.TEAL, {})
+            _around(list(_merged(list(own), _step_part)), name or "no span", Colour.MIST, {})
             for name, own in groupby(path.steps, attrgetter("service"))
         ]
         main = path.by_span()[0]

@@ -82,11 +82,9 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
         )
         if services.is_lone_capture and has_hops(canvas):
             arguments["interface"] = rows["interface"]
-        colour = np.where(is_trouble, Colour.RED, NONE)
-        ts, names = to_numpy(rows["ts"]), _names(rows, marked)
-        yield Slices(
-            "packet", track, ts, None, names, arguments, colour if is_trouble.any() else None
-        )
+        colour = np.where(is_trouble, Colour.RED, Colour.MIST)
+        names = _names(rows, marked)
+        yield Slices("packet", track, to_numpy(rows["ts"]), None, names, arguments, colour)
     yield from throughput.shapes()
     for source, rows in canvas.by_source("counters", ["track", "value"]):
         if len(rows := finite_counters(canvas, rows)):

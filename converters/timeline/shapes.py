@@ -52,7 +52,7 @@ class Slices:
     name: pa.Array
     # Integers (uint64 is an address), floats, booleans, text, bytes, or lists of those.
     arguments: Mapping[str, pa.Array] = field(default_factory=dict)
-    # Each row's `Colour`. Where it is missing or negative, the viewer chooses one by the name.
+    # Each row's `Colour`. Without it, the viewer chooses one by the name.
     colour: Array | None = None
     # The row of this batch to nest in, if it is on the same track and encloses this one; or -1.
     parent: Int64s | None = None
@@ -65,8 +65,6 @@ class Slices:
     stack: Int64s | None = None
     # Each row's arguments as a JSON object, in place of `arguments`.
     json_arguments: pa.Array | None = None
-    # A stack for each row, which must be an instant. Only Perfetto shows such slices.
-    call_stacks: "CallStacks | None" = None
 
     def take(self, rows: Int64s) -> "Slices":
         """Reorder the rows. If `parent` is None, `rows` may also leave some out."""

@@ -24,9 +24,10 @@ _STOPPED = {"runnable": "waits for a CPU", "offline": "is offline"}
 
 def draw(canvas: Canvas) -> Iterator[Shape]:
     # A viewer that only numbers machines, as they appear, then tends to show their domain ids.
-    for source, machine in sorted(
-        canvas.machine_of.items(), key=lambda item: canvas.domain_of(item[1]) or ("~", 0)
-    ):
+    def place(machine: str) -> tuple[str, int]:
+        return canvas.domain_of(machine) or (machine if canvas.runs_kvm(machine) else "~", 0)
+
+    for source, machine in sorted(canvas.machine_of.items(), key=lambda item: place(item[1])):
         for rows in canvas.tables.batches("_threads", ["pid", "tid", "comm", "cgroup"], source):
             yield Threads(machine, rows)
     for source, rows in canvas.by_source("thread_states", _COLUMNS):

@@ -52,7 +52,11 @@ def draw_findings(canvas: Canvas) -> Iterator[Shape]:
         return below_vcpus(canvas, f"Finding: {code}", 2, machine)
 
     columns = ["dur", "code", "machine", "cause", "exchange", "journey"]
-    for rows in canvas.batches("_finding_cases", columns):
+    # Connections show their own retransmissions.
+    shown = ["retransmissions"] if canvas.tables.has_rows("connections") else []
+    for batch in canvas.batches("_finding_cases", columns):
+        if not len(rows := batch.filter(~is_in(batch["code"], *shown))):
+            continue
         yield Slices(
             "finding",
             map_to_ids(track, rows["machine"], rows["code"]),

@@ -18,7 +18,8 @@ from tracekit.model.catalog.waits import KINDS
 def landing(canvas: Canvas, origin: int) -> dict[str, int | str]:
     """Return the link's parameters for a canvas that has been drawn.
 
-    The UI ignores a view that reaches beyond the trace, so this one stays inside.
+    The UI ignores a view that reaches beyond the trace, so this one stays inside. It also zooms
+    out to five times a selection, unless the view is over twice as long and off its centre.
     """
     if not canvas.cases:
         return {}
@@ -26,12 +27,17 @@ def landing(canvas: Canvas, origin: int) -> dict[str, int | str]:
     ts, dur = case.whole.ts, case.whole.dur
     pinned = list(_pinned(canvas, case.wait)) if case.wait else []
     expanded = [diagnosis.GROUP, *_expanded(canvas, case)]
-    commands = [("Expand", [f"{re.escape(name)}$" for name in expanded]), ("Pin", pinned)]
+    commands = [
+        # A large machine's CPUs would fill the screen, and a guest's do not show its vCPUs' waits.
+        ("Collapse", ["CPU Scheduling$"]),
+        ("Expand", [f"{re.escape(name)}$" for name in expanded]),
+        ("Pin", pinned),
+    ]
     return {
         "ts": ts - origin,
         "dur": dur,
-        "visStart": max(ts - dur // 4, min(first, ts)) - origin,
-        "visEnd": min(ts + dur + dur // 4, max(last, ts + dur)) - origin,
+        "visStart": max(ts - dur // 2, min(first, ts)) - origin,
+        "visEnd": min(ts + dur + dur * 3 // 5, max(last, ts + dur)) - origin,
         "startupCommands": json.dumps(
             [
                 {"id": f"dev.perfetto.{verb}TracksByRegex", "args": [f"^({'|'.join(patterns)})"]}
