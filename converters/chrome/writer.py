@@ -21,6 +21,8 @@ from tracekit.model.writing import Output, WriteOptions
 
 # JSON is bulky and is copied as it is joined, so a whole batch would take too much memory.
 _PART_ROWS = 1 << 15
+# For 26 days, microseconds in a double are exact to the nanosecond.
+_EXACT_NS = 1 << 51
 
 
 def write(tables: Tables, output: Output, options: WriteOptions) -> None:
@@ -37,7 +39,7 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
             if isinstance(shape, Slices | Counters):
                 used.update(np.flatnonzero(np.bincount(shape.track)).tolist())
             if isinstance(shape, Slices):
-                yield from _in_parts(shape)
+                yield from _in_parts(_without_inexact_steps(shape, canvas.start))
             elif isinstance(shape, Counters):
                 yield shape
 
@@ -67,6 +69,17 @@ def _id(canvas: Canvas) -> str:
     counts = [sum(map(len, tables.batches(name, tables.schema(name).names[-1:]))) for name in names]
     facts = canvas.options, canvas.first_ts, canvas.machine_of, tables.rows("clocks"), counts
     return f"{zlib.crc32(ascii(facts).encode()):08x}"
+
+
+def _without_inexact_steps(slices: Slices, origin: int) -> Slices:
+    """The steps of a slowest request end together with it, and would overlap if rounded."""
+    if (
+        isinstance(slices.category, str)
+        and slices.category == "slowest"
+        and slices.ts[0] - origin > _EXACT_NS
+    ):
+        return replace(slices, parent=None).take(np.zeros(1, np.int64))
+    return slices
 
 
 def _in_parts(slices: Slices) -> Iterator[Slices]:

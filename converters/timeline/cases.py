@@ -121,7 +121,8 @@ class _TrafficCases:
         arguments = _ends(carrier) | {"connection": carrier["connection"], "cause": cause}
         name = f"Connection to {arguments['server']}"
         whole = Part(name, start, end - start, Colour.BLUE, arguments, parts)
-        return Case(whole, cause, None, request and request["exchange"], carrier["connection"])
+        exchange = request["exchange"] if request else None
+        return Case(whole, cause, None, exchange, carrier["connection"])
 
     def _request(self, request: Row, carrier: Row | None) -> Case:
         exchange, ts, dur = request["exchange"], request["ts"], request["dur"]
@@ -136,7 +137,7 @@ class _TrafficCases:
                 cause = "the connection was reset before any reply"
         parts = [
             Part(
-                self._steps.name(*map(hop.get, STEP_KEY)),
+                self._steps.name(*(hop[name] for name in STEP_KEY)),
                 hop["ts"],
                 hop["dur"],
                 Colour.MIST,

@@ -135,6 +135,7 @@ def test_counters(trace):
     found = trace.found(
         "select $ts, replace(name, ' value', ''), value from counter"
         " join counter_track t on t.id = track_id where type not like 'perf%'"
+        " and name not like 'Round trip%' and name not glob 'Throughput*'"
     )
     assert found == trace.expected("select ts, track, value from counters", "counter")
 
@@ -175,8 +176,11 @@ def test_threads_are_named_with_their_machine(trace):
 def test_samples_and_their_stacks(trace):
     query = """
         with drawn as (
-            select source, event, kind from _sampled_events where kind != 'tracepoint'
-            or not exists (select 1 from _sampled_events where kind != 'tracepoint')
+            select source, event, kind from _sampled_events where event not like 'dummy%' and (
+                kind != 'tracepoint' or not exists (
+                    from _sampled_events where kind != 'tracepoint' and event not like 'dummy%'
+                )
+            )
         ), depths as (select stack, count(*) as frames from stacks group by stack)
         select {} from samples join drawn using (source, event) join depths using (stack)
     """

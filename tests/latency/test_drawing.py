@@ -30,7 +30,7 @@ def column(trace, query):
 
 
 def step(hop):
-    return "server's turn" if hop["kind"] == "turn" else f"{hop['from_point']} → {hop['to_point']}"
+    return "inside web" if hop["kind"] == "turn" else f"{hop['from_point']} → {hop['to_point']}"
 
 
 @pytest.mark.parametrize(("suffix", "key"), [("pftrace", "debug."), ("json", "args.")])
@@ -41,7 +41,7 @@ def test_each_hop_is_a_slice_with_an_arrow_to_the_next(sample, tmp_path, suffix,
         for hop, following in pairwise(sample.table("hops").to_pylist())
         if hop["exchange"] and hop["exchange"] == following["exchange"]
     )
-    long_waits = "from waits where dur >= 1e5 and kind not in ('running', 'unexplained')"
+    long_waits = "from waits where dur >= 1e5 and kind not in ('running', 'unexplained', 'network')"
     with open_trace(path) as processor:
         assert processor.complaints() == {}
         assert Counter(processor.tuples(ARROWS.format(key=key))) == expected

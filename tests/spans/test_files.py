@@ -75,13 +75,16 @@ def test_the_importer_gets_every_span_and_arrow(suffix, tmp_path):
     prefix = "debug" if suffix == ".pftrace" else "args"
     with open_trace(path) as processor:
         assert processor.complaints() == {}
-        drawn = processor.tuples("select name, dur from slice where name not like '→%'")
+        drawn = processor.tuples("select name, dur from slice where category = 'span'")
         arrows = processor.tuples(
             f"""select extract_arg(a.arg_set_id, '{prefix}.service'),
                        extract_arg(b.arg_set_id, '{prefix}.service')
-                from flow join slice a on a.id = slice_out join slice b on b.id = slice_in"""
+                from flow join slice a on a.id = slice_out join slice b on b.id = slice_in
+                where a.category = 'span'"""
         )
-        nested = processor.tuples("select name, depth from slice where name in ('main', 'info')")
+        nested = processor.tuples(
+            "select name, depth from slice where category = 'span' and name in ('main', 'info')"
+        )
     # The JSON importer leaves escapes in names as they are.
     drawn = [(name.replace("\\n", "\n"), dur) for name, dur in drawn]
     assert Counter(drawn) == Counter(zip(*spans.to_pydict().values(), strict=True))

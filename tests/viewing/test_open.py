@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import signal
 import socket
 import struct
@@ -10,16 +11,16 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from http.client import HTTPConnection
-from operator import itemgetter
+from itertools import takewhile
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
 import tracekit
 from tests.support.command import TRACEKIT, heed_ctrl_c, run_tracekit
-from tests.support.environment import SAMPLES
+from tests.support.environment import SAMPLES, exhaustive, unpacked
 from tests.support.internals import patch
-from tests.support.perfetto import DONE_JS, serve_ui, settle
+from tests.support.landing import followed, labels_on_screen
 from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.load import load_trace
 from tracekit.pipeline.progress import Progress
@@ -83,43 +84,81 @@ def converted(tmp_path):
     return path
 
 
-def test_the_link_shows_the_slowest_exchange_in_the_ui(browser):
-    exchanges = tracekit.load(SAMPLES).sql(
-        "select ts, dur from exchanges where dur > 0 order by ts"
+SELECTION_JS = """async () => {
+  const {timeline, selection: {selection}, engine} = app.trace;
+  const view = timeline.visibleWindow.toTimeSpan();
+  const times = [view.start, view.end, selection.ts].map(t => `to_realtime(${t})`);
+  const result = await engine.query(`select ${times.join(" || ' ' || ")} as times`);
+  return [...result.firstRow({times: 'str'}).times.split(' '), `${selection.dur}`];
+}"""
+PINNED_JS = "() => app.trace.workspace.pinnedTracks.map(track => track.name)"
+VCPU_WAIT = r"web's vCPU waited for pCPU \d, held by hog"
+# Each input, the cause that must be painted inside its worst request, and the pinned tracks.
+LANDINGS = {
+    "xen": (lambda: SAMPLES, VCPU_WAIT, "Physical CPU 1,web CPU 0 stolen"),
+    "kvm": (
+        lambda: unpacked("kvm") / "kvm-noisy-guest/captures",
+        VCPU_WAIT,
+        r"Physical CPU \d,web CPU 0 stolen",
+    ),
+    "containers": (
+        lambda: unpacked("root-causes") / "disk/captures",
+        r"gunicorn.* waited for the disk vdb.*",
+        r"(gunicorn \d+,?)+",
+    ),
+    "pcap": (lambda: unpacked("causes") / "loss.pcap", r"packets were lost .* sent again", ""),
+}
+
+
+@pytest.mark.parametrize("name", ["xen", "pcap", *exhaustive(["kvm", "containers"])])
+def test_the_link_lands_on_the_worst_request_with_its_cause_on_screen(browser, name):
+    path, cause, pinned = LANDINGS[name]
+    (worst,) = (
+        tracekit.load(path())
+        .sql("select ts, dur, message from verdicts join exchanges using (exchange) where rank = 1")
+        .to_pylist()
     )
-    first, slowest = exchanges["ts"][0].as_py(), max(exchanges.to_pylist(), key=itemgetter("dur"))
-    with serve_ui() as ui, opened(SAMPLES, ui=f"{ui}?testing=1") as run:
-        context = browser.new_context(service_workers="block")
-        context.set_default_timeout(120_000)
-        # With this flag on, the UI also probes our port for a trace processor, and not 9001.
-        flags = json.dumps({"cspAllowAnyWebsocketPort": "OVERRIDE_TRUE"})
-        context.add_init_script(f"localStorage.perfettoFeatureFlags = {json.dumps(flags)}")
-        ours = (ui, f"http://{run.url.netloc}/")
-        context.route(lambda url: not url.startswith(ours), lambda route: route.abort())
-        page = context.new_page()
-        page.goto(run.link)
-        page.wait_for_function("() => window.waitForPerfettoIdle")
-        page.wait_for_function(DONE_JS, polling=200)
-        settle(page)
-        left, right, selected, length = page.evaluate(
-            """async () => {
-              const {timeline, selection: {selection}, engine} = app.trace;
-              const view = timeline.visibleWindow.toTimeSpan();
-              const times = [view.start, view.end, selection.ts].map(t => `to_realtime(${t})`);
-              const result = await engine.query(`select ${times.join(" || ' ' || ")} as times`);
-              return [...result.firstRow({times: 'str'}).times.split(' '), `${selection.dur}`];
-            }"""
-        )
+    with followed(browser, opened, path()) as (run, page):
+        left, right, ts, dur = map(int, page.evaluate(SELECTION_JS))
+        labels = labels_on_screen(page)
+        assert re.fullmatch(pinned, ",".join(page.evaluate(PINNED_JS)))
         assert page.locator(".pf-modal-dialog, .modal-dialog").count() == 0
-        context.close()
-        assert "has the trace" in run.finish()
-    assert (int(selected), int(length)) == (slowest["ts"], slowest["dur"])
-    assert int(left) <= slowest["ts"] < slowest["ts"] + slowest["dur"] <= int(right)
-    assert int(right) - int(left) <= 5 * slowest["dur"] + 2
-    # Selecting zooms too, so the parameters that a UI falls back on are checked by themselves.
-    ts, start, end = (int(run.parameters[name]) for name in ("ts", "visStart", "visEnd"))
-    assert ts - start == min(2 * slowest["dur"], slowest["ts"] - first)
-    assert end - ts == 3 * slowest["dur"]
+        assert "link is now spent" in run.finish()
+    assert (ts, dur) == (worst["ts"], worst["dur"])
+    assert left <= ts < ts + dur <= right <= left + 5 * dur + 2
+    assert any(re.fullmatch(cause, label) for label in labels), labels
+    assert any(label.startswith(worst["message"][:80]) for label in labels)
+
+
+def test_the_link_to_a_span_file_lands_on_its_critical_path(browser, tmp_path):
+    def span(trace, number, service, name, start_ms, ms):
+        ids = {"traceId": f"{trace:016x}", "id": f"{trace * 10 + number:016x}"}
+        ids |= {"parentId": f"{trace * 10 + 1:016x}"} if number > 1 else {}
+        times = {"timestamp": (1_700_000_000_000 + trace * 1000 + start_ms) * 1000}
+        facts = {"duration": ms * 1000, "name": name, "localEndpoint": {"serviceName": service}}
+        return ids | times | facts
+
+    spans = [
+        each
+        for trace, ms in enumerate([5, 5, 300, 5, 5], 1)
+        for each in (
+            span(trace, 1, "shop", "checkout", 0, ms + 2),
+            span(trace, 2, "stock", "reserve items", 1, ms),
+        )
+    ]
+    (tmp_path / "spans.json").write_text(json.dumps(spans))
+    with followed(browser, opened, tmp_path / "spans.json") as (_, page):
+        assert int(page.evaluate(SELECTION_JS)[3]) == 302_000_000
+        assert {"shop checkout", "stock", "reserve items"} <= set(labels_on_screen(page))
+
+
+def test_a_long_wait_says_what_to_check(converted):
+    with opened(converted) as run:
+        assert run.ask(Origin="http://127.0.0.1:2")[0] == 403
+        said = "".join(takewhile(lambda line: "tracekit convert" not in line, run.process.stderr))
+        assert run.ask(Origin=UI)[0] == 200
+    for hint in ("Local network access", "Safari", "http://127.0.0.1:2 asked for it"):
+        assert hint in said
 
 
 def test_only_the_ui_gets_only_that_file(converted):
