@@ -44,7 +44,7 @@ def drawn(tmp_path):
     ],
 )
 def test_a_lone_pcap_leads_with_its_cause_and_shows_everything_once(drawn, cause, told):
-    trace = tracekit.load(unpacked("causes") / f"{cause}.pcap")
+    trace = tracekit.load(unpacked("causes") / f"causes/{cause}.pcap")
     with drawn(trace) as processor:
         first = f"select {argument('cause')} {WITH_TRACKS} where t.name like '1. %' and depth = 0"
         ((found,),) = processor.tuples(first)
@@ -62,7 +62,7 @@ def test_a_lone_pcap_leads_with_its_cause_and_shows_everything_once(drawn, cause
     [("loss", "Retransmission", "retransmissions"), ("zero_window", "Zero window", "zero_windows")],
 )
 def test_a_connection_s_row_has_its_handshake_and_its_troubles(drawn, cause, mark, count):
-    trace = tracekit.load(unpacked("causes") / f"{cause}.pcap")
+    trace = tracekit.load(unpacked("causes") / f"causes/{cause}.pcap")
     row = "'Connection ' || connection || ' from ' || src || ':' || src_port"
     with drawn(trace) as processor:
         marked = f"select t.name, count(*) {WITH_TRACKS} where s.name like '{mark}: %' group by 1"
@@ -76,7 +76,7 @@ def test_a_connection_s_row_has_its_handshake_and_its_troubles(drawn, cause, mar
         round_trips = processor.tuples(f"select round(value * 1e6) {counter} 'Round trip*'")
         assert sorted(round_trips) == rows(trace, "select rtt_ns from connections order by 1")
         ((bits,),) = processor.tuples(
-            f"select sum(bits) from (select value * (lead(ts) over (order by ts) - ts) / 1e9 as bits"
+            f"select sum(bits) from (select value * (lead(ts) over (order by ts) - ts) / 1e9 bits"
             f" {counter} 'Throughput*')"
         )
     (sent,) = column(trace, "select sum(len) from packets where connection is not null")

@@ -106,7 +106,11 @@ LANDINGS = {
         r"gunicorn.* waited for the disk vdb.*",
         r"(gunicorn \d+,?)+",
     ),
-    "pcap": (lambda: unpacked("causes") / "loss.pcap", r"packets were lost .* sent again", ""),
+    "pcap": (
+        lambda: unpacked("causes") / "causes/loss.pcap",
+        r"packets were lost .* sent again",
+        "",
+    ),
 }
 
 

@@ -64,8 +64,7 @@ def _pinned(canvas: Canvas, wait: dict[str, Any]) -> Iterator[str]:
 
 
 def _is_of_vcpu(wait: dict[str, Any]) -> bool:
-    is_capped = wait["reason"] in ("vcpu_quota", "cap")
-    return KINDS[wait["kind"]].is_of_vcpu or is_capped
+    return KINDS[wait["kind"]].stops_vcpu(wait["reason"])
 
 
 def _expanded(canvas: Canvas, case: Case) -> Iterator[str]:
