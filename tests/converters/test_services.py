@@ -63,7 +63,8 @@ def test_a_lone_pcap_leads_with_its_cause_and_shows_everything_once(drawn, cause
 )
 def test_a_connection_s_row_has_its_handshake_and_its_troubles(drawn, cause, mark, count):
     trace = tracekit.load(unpacked("causes") / f"causes/{cause}.pcap")
-    row = "'Connection ' || connection || ' from ' || src || ':' || src_port"
+    client = "if(src like '%:%', '[' || src || ']', src) || ':' || src_port"
+    row = f"'Connection ' || connection || ' from ' || {client}"
     with drawn(trace) as processor:
         marked = f"select t.name, count(*) {WITH_TRACKS} where s.name like '{mark}: %' group by 1"
         expected = rows(trace, f"select {row}, {count} from connections where {count} > 0")
@@ -110,7 +111,7 @@ def test_a_request_leads_to_its_hops_calls_and_packets(drawn):
             " where category = 'packet' and e is not null"
         )
     assert sorted(calls) == rows(trace, "select caller, exchange from _calls order by all") != []
-    answered = "select exchange, exchange from exchanges where dur is not null order by all"
+    answered = "select exchange, exchange as same from exchanges where dur >= 0 order by all"
     assert sorted(to_hops) == rows(trace, answered)
     assert cases
     assert all(case == exchange for case, exchange in cases)
