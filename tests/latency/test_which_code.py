@@ -49,6 +49,24 @@ def test_one_exchange(path, said):
     assert re.findall("resize_image|wait_for_quota", story) == said[1:]
 
 
+def test_one_exchange_from_samples_alone():
+    story = run_tracekit("latency", server("samples"), "--exchange", 8).stdout
+    assert re.search(r"It ran for about .* in resize_image", story)
+
+
+def test_a_thread_that_always_runs_is_not_named(tmp_path):
+    """Its samples fall into the slow turns more than into the usual ones, as those are longer."""
+    folder = shutil.copytree(server("samples"), tmp_path / "run")
+    [(first, last)] = tuples(tracekit.load(folder), "select min(raw_ts), max(raw_ts) from samples")
+    header = run_peer("perf", "script", "-f", "-i", folder / "app/perf.data", "--header-only")
+    lines = (
+        f"gc 9 {time / 1e9:.6f}: 1000000 cpu-clock: 401000 compact+0x1 (/app)\n"
+        for time in range(first + 5000, last, 1_000_000)
+    )
+    (folder / "app/other.txt").write_text(header + "".join(lines))
+    assert [found[2] for found in re.findall(RAN, verdict(folder)["message"])] == ["resize_image"]
+
+
 def test_a_function_is_the_culprit_where_no_endpoint_is(tmp_path):
     """With one name for all requests, only the stacks tell the slow ones apart."""
     folder = shutil.copytree(server("switches"), tmp_path / "run")

@@ -22,8 +22,9 @@ _SYSTEM_CALL = re.compile(r"(?:__(?:(?:x64|ia32|arm64|riscv|s390x|do|se)_)?|k)sy
 _KERNEL = re.compile(r"\[(?!vdso|vsyscall)")
 # The C and C++ runtimes do the work that a program asks of them.
 _RUNTIME = re.compile(r"(^|/)(lib(c|m|pthread|stdc\+\+|gcc_s)|ld)([-.][^/]*)?\.so|^\[vdso")
-# A program that is linked statically holds the runtime's start of each thread.
-_START = re.compile(r"__libc_start_|(_start|start_thread|_*clone3?|runtime\.goexit\S*)$")
+_START = re.compile(
+    r"__libc_start_|std::(thread::|_*invoke)|(_start|start_thread|_*clone3?|runtime\.goexit\S*)$"
+)
 _TEMPLATE = re.compile(r"<(?!…>)(?:[^<>]|<…>)+>")
 # With the figures before it, a name this long fits a terminal of 120 columns.
 _LONGEST_NAME = 64
@@ -38,10 +39,16 @@ class Frame(NamedTuple):
         return bool(_KERNEL.match(self.module or ""))
 
     @property
+    def is_start(self) -> bool:
+        """Tell whether it only starts a thread, and so lies under all that the thread does."""
+        return bool(_START.match(self.symbol or ""))
+
+    @property
     def in_program(self) -> bool:
         """Tell whether it is a program's own code, or that of a library other than the runtime."""
-        in_runtime = _RUNTIME.search(self.module or "") or _START.match(self.symbol or "")
-        return not (self.in_kernel or in_runtime)
+        if self.module is None:
+            return bool(self.symbol) and not (self.is_start or self.name.startswith("__"))
+        return not (self.in_kernel or self.is_start or _RUNTIME.search(self.module))
 
     @property
     def name(self) -> str:

@@ -29,6 +29,10 @@ _FEWEST_SAMPLES, _FEWEST_USUAL_SAMPLES = 3, 10
 _OWN_SHARE, _WHOLE_SHARE = 0.2, 0.05
 # It must also cost a slow request this many times what it costs a usual one.
 _CONTRAST = 2
+# With this contrast, a program's function may take less: a busy machine stretches what runs long.
+_STARK = 20
+# An inferred place must run this many times as much in the slow turns as it does at other times.
+_ABOVE_CHANCE = 4
 # Callers have about the share of their callee. Shares this close are a tie.
 _TIE = 0.1
 
@@ -143,11 +147,14 @@ class _Sample:
         usual_ns = _ns(e for e in seen if e.exchange and not e.is_slow) / max(self.usual_count, 1)
         is_inferred = 2 * _ns(each for each in slow if each.is_inferred) > ns
         # What a machine does all the time also falls into long requests.
-        elsewhere = _ns(each for each in seen if each.exchange is None) * is_inferred
+        by_chance = _ns(each for each in seen if each.exchange is None) * is_inferred
+        is_minor = ns < _OWN_SHARE * sum(self.durations[exchange] for exchange in exchanges)
+        is_stark = count >= _FEWEST_USUAL_SAMPLES and ns > _STARK * usual_ns * len(exchanges)
         if (
             (count < _FEWEST_SAMPLES and not is_sleep)
-            or ns < _OWN_SHARE * sum(self.durations[exchange] for exchange in exchanges)
-            or ns < max(_WHOLE_SHARE * sum(self.durations.values()), MILLISECOND, elsewhere)
+            or (is_minor and not (is_stark and any(frame.in_program for frame in frames[:1])))
+            or ns < max(_WHOLE_SHARE * sum(self.durations.values()), MILLISECOND)
+            or ns < _ABOVE_CHANCE * by_chance
             or ns < _CONTRAST * usual_ns * len(exchanges)
         ):
             return None
@@ -184,7 +191,7 @@ def _functions(ran: Sequence[Seen], sample: _Sample) -> Iterator[Place]:
     for _ in range(2 * _MOST_PLACES):
         if not (slow := [each for each in ran if each.is_slow and each.frames and each.ns]):
             return
-        function = _most_telling(slow, [e for e in ran if e.exchange and not e.is_slow])
+        function = _most_telling(slow, [each for each in ran if not each.is_slow])
         under = [each for each in ran if function in each.frames]
         ran = [each for each in ran if function not in each.frames]
         stack = max((each for each in under if each.is_slow), key=lambda each: each.ns).frames
@@ -198,6 +205,7 @@ def _most_telling(slow: Sequence[Seen], usual: Sequence[Seen]) -> Frame:
     A tie goes to the program's own code, and then to the innermost function.
     """
     scores = _shares(slow)
+    scores = {frame: share for frame, share in scores.items() if not frame.is_start} or scores
     if sum(each.count for each in usual) >= _FEWEST_USUAL_SAMPLES:
         usual_shares = _shares(usual)
         gains = {frame: share - usual_shares.get(frame, 0) for frame, share in scores.items()}

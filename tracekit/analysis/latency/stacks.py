@@ -6,12 +6,15 @@ the stacks of the server's machine during its turn stand in, and are *inferred*.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tracekit.analysis.profile.attribution import recorded_spans
 from tracekit.analysis.profile.events import time_events
 from tracekit.columns.arrow import Int64s
-from tracekit.columns.intervals import MILLISECOND
+from tracekit.columns.intervals import MILLISECOND, length, union
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.frames import SWITCH_STACKS, Frame
 from tracekit.model.tables import Tables
@@ -93,7 +96,11 @@ _EVENTS = pa.schema(
 
 @dataclass(frozen=True)
 class Seen:
-    """A stack in one exchange. With no `exchange`, it is an inferred one at any other time."""
+    """A stack in one exchange.
+
+    With no `exchange`, it is an inferred stack at all other times. Its `ns` is then what would
+    fall into the slow turns by chance, at that rate.
+    """
 
     exchange: int | None
     is_slow: bool
@@ -119,10 +126,22 @@ def stacks_seen(tables: Tables, slow: Int64s, usual: Int64s) -> tuple[list[Seen]
         listed[row["stack"]].append(Frame(row["module"], row["symbol"]))
     frames = {stack: tuple(own) for stack, own in listed.items()}
 
-    def seen(rows: pa.Table) -> list[Seen]:
-        return [Seen(frames=frames.get(row.pop("stack"), ()), **row) for row in rows.to_pylist()]
+    odds = _odds_of_slow_turns(tables, given["stretches"])
 
-    return seen(ran), seen(slept)
+    def seen(row: dict[str, Any]) -> Seen:
+        row["ns"] *= odds if row["exchange"] is None else 1
+        return Seen(frames=frames.get(row.pop("stack"), ()), **row)
+
+    return list(map(seen, ran.to_pylist())), list(map(seen, slept.to_pylist()))
+
+
+def _odds_of_slow_turns(tables: Tables, stretches: pa.Table) -> float:
+    """Return the time in slow turns that have no known thread, over the rest of the recording."""
+    turns = stretches.filter(pc.field("is_slow") & (pc.field("tid") == _ANY))
+    inside = length(union(zip(turns["ts"].to_pylist(), turns["until"].to_pylist(), strict=True)))
+    sampled = {row["source"] for row in tables.rows("_sampled_events")}
+    spans = (own for source, own in recorded_spans(tables).items() if source in sampled)
+    return inside / max(max(map(length, spans), default=0) - inside, 1)
 
 
 def _events(tables: Tables) -> pa.Table:
