@@ -1,6 +1,7 @@
 """Why requests were slow: a verdict for each service, and the story of one exchange.
 
 `summary.explain` runs the steps: `evidence` gathers, `verdicts` judges and `wording` tells.
+With only span files, `traced` gathers and `traced_wording` tells.
 """
 
 from tracekit.model.tables import Derivation, DerivedSink, Tables
@@ -12,4 +13,4 @@ def _derive(tables: Tables, sink: DerivedSink) -> None:
     derive_verdicts(tables, sink)
 
 
-VERDICTS = Derivation(("verdicts",), ("exchanges", "connections"), _derive)
+VERDICTS = Derivation(("verdicts",), ("exchanges", "connections", "spans"), _derive)

@@ -64,6 +64,11 @@ class Service:
         return (self.application or self.protocol).removesuffix("/1")
 
     @property
+    def title(self) -> str:
+        """A service of span files has no protocol."""
+        return f"{self.spoken} {self.name}" if self.protocol else self.name
+
+    @property
     def where(self) -> str:
         """The SQL condition that picks its exchanges."""
         port = "" if self.dst_port is None else f" and dst_port = {self.dst_port}"

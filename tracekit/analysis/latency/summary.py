@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,10 @@ from tracekit.columns.spool import SpooledRows
 from tracekit.model.diagnostics import Problem
 from tracekit.model.queries import rows_of
 from tracekit.model.tables import DerivedSink, Tables
+from tracekit.text import counted
+
+if TYPE_CHECKING:
+    from tracekit.analysis.latency.traced import TracedServices
 
 MANY_SERVICES = Problem(
     "services_left_out",
@@ -113,19 +118,34 @@ def explain(
     return verdicts, traffic, culprits
 
 
+def _explain_spans(tables: Tables, whole: Tables) -> "TracedServices | None":
+    if not tables.has_rows("spans"):
+        return None
+    from tracekit.analysis.latency import traced, traced_wording
+
+    services = traced.judge_spans(tables, whole)
+    for verdict in services.verdicts:
+        traced_wording.word(verdict)
+    return services if services.verdicts else None
+
+
 def derive_verdicts(tables: Tables, sink: DerivedSink) -> None:
     verdicts, traffic, _ = explain(tables, tables, None)
-    sink.report(MANY_SERVICES, max(traffic.service_count - MOST_SERVICES, 0))
+    count = traffic.service_count
+    if not verdicts and (traced := _explain_spans(tables, tables)):
+        verdicts, count = traced.verdicts, traced.count
+    sink.report(MANY_SERVICES, max(count - MOST_SERVICES, 0))
     rows = [
         {
             "rank": rank,
-            "protocol": service.protocol,
+            "protocol": service.protocol or None,
             "dst": service.dst,
             "dst_port": service.dst_port,
             "exchanges": service.count,
             **{name: getattr(verdict, name) for name in _VERDICT_FIELDS},
             "message": f"{verdict.headline} {verdict.details}".strip(),
             "_connection": verdict.connection,
+            "_trace_id": verdict.trace_id,
         }
         for rank, verdict in enumerate(verdicts, start=1)
         for service in [verdict.evidence.service]
@@ -140,6 +160,8 @@ def summarise_latency(
     """Add to what `explain` says the figures that support its first verdict."""
     whole = whole or tables
     verdicts, traffic, culprits = explain(tables, whole, where)
+    if not verdicts and where is None and (traced := _explain_spans(tables, whole)):
+        return _latency_of_spans(traced, whole)
     findings = _findings(tables, whole, None if where is None else ids_of(traffic.exchanges))
     count = max(len(verdicts), traffic.service_count * (traffic.service_count > MOST_SERVICES))
     worst_case = _worst_case(whole, verdicts[0], traffic) if verdicts and verdicts[0].lost else []
@@ -170,6 +192,23 @@ def summarise_latency(
     )
 
 
+def _latency_of_spans(traced: "TracedServices", tables: Tables) -> Latency:
+    first, service = traced.verdicts[0], traced.verdicts[0].evidence.service
+    untimed = sum(batch["ts"].null_count for batch in tables.batches("spans", ["ts"]))
+    notes = [f"Left out: {counted(untimed, 'span')} without a start."] if untimed else []
+    return Latency(
+        traced.verdicts,
+        traced.count,
+        no_verdict=None,
+        findings=[],
+        caveats=[*notes, *left_out(tables)],
+        steps=[],
+        worst_case=[f"The worst case is `--trace-id {first.trace_id}`."] if first.lost else [],
+        round_trips=SpooledRows(_TIMES, traced.round_trips(service)) if service.answered else None,
+        histogram=histogram(service.times) if service.answered else [],
+    )
+
+
 def _worst_case(tables: Tables, verdict: Verdict, traffic: Traffic) -> list[str]:
     if verdict.exchange is not None:
         facts = find_exchange(tables, verdict.exchange)
@@ -188,6 +227,8 @@ def _why_no_verdict(tables: Tables, whole: Tables, is_filtered: bool) -> str:
         return "No exchange is left in the selected part of the trace."
     if whole.has_rows("journeys"):
         return "These packets hold no request with a reply, so there is no latency to explain."
+    if whole.has_rows("spans"):
+        return "No span here is a request: none with a start is a root, a server's or a consumer's."
     if whole.has_rows("packets"):
         return "No packet could be followed: none is IP with a time, or --no-correlate is set."
     return (

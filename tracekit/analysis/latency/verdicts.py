@@ -52,6 +52,7 @@ class Verdict:
     # These are filled in last: the worst case, and what `wording` says.
     exchange: int | None = None
     connection: int | None = None
+    trace_id: str | None = None
     culprit: str | None = None
     headline: str = ""
     details: str = ""

@@ -105,10 +105,10 @@ def word(verdict: Verdict, findings: Mapping[int, Finding], culprits: Culprits) 
     service = verdict.evidence.service
     if setback := verdict.setback:
         did, evidence, advice = (_filled(text, setback) for text in _SETBACKS[setback.kind])
-        verdict.headline = f"{_victims(setback, service)} {did}."
+        verdict.headline = f"{victims_of(setback, service)} {did}."
         verdict.culprit, verdict.advice, sentences = setback.culprit, advice, [evidence]
     elif verdict.cause == "healthy":
-        verdict.headline, *sentences = _healthy(verdict)
+        verdict.headline, *sentences = healthy(verdict)
     elif not verdict.waits:
         verdict.headline = f"Clients of {service.name} were held up in several ways."
         sentences = []
@@ -129,7 +129,7 @@ def requests(count: int, service: Service) -> str:
 def traffic_sentence(service: Service) -> str:
     lasted = format_latency(service.last_ts - service.first_ts)
     address = f" ({service.dst})" if service.host else ""
-    way = f"{service.clients} → {service.name}{address}"
+    way = f"{service.clients} → {service.name}{address}" if service.clients else service.name
     return f"{requests(service.count, service)}, {way}, in {lasted}"
 
 
@@ -140,7 +140,13 @@ def _some(part: int, whole: int, all_of_them: str) -> str:
     return {1: f"The {noun}", 2: f"Both {noun}"}.get(whole, f"All {all_of_them}")
 
 
-def _victims(setback: Setback, service: Service) -> str:
+def slow_requests(verdict: Verdict) -> str:
+    service = verdict.evidence.service
+    some = _some(verdict.slow, service.answered, requests(service.answered, service))
+    return f"{some} to {service.name} {'was' if verdict.slow == 1 else 'were'} slow"
+
+
+def victims_of(setback: Setback, service: Service) -> str:
     if setback.kind in FAILED_REQUESTS:
         some = _some(setback.count, service.count, requests(service.count, service))
     else:
@@ -159,7 +165,7 @@ def _filled(template: str, setback: Setback) -> str:
     return text.replace("up to ", "").replace(" each.", ".") if setback.count == 1 else text
 
 
-def _healthy(verdict: Verdict) -> list[str]:
+def healthy(verdict: Verdict) -> list[str]:
     service, usual = verdict.evidence.service, verdict.evidence.usual
     subject = f"{requests(service.count, service)} to {service.name}"
     if not (spread := service.round_trip):
@@ -180,8 +186,7 @@ def _of_waits(
         subject = f"The {counted(service.connections, 'one-way stream').removeprefix('1 ')}"
         subject += f" of {service.name} stood still"
     else:
-        subject = _some(verdict.slow, service.answered, requests(service.answered, service))
-        subject += f" to {service.name} {'was' if verdict.slow == 1 else 'were'} slow"
+        subject = slow_requests(verdict)
     own = [each for each in waits if each.cause == verdict.cause]
     main = (own or waits)[0]
     if verdict.cause == "unknown":
@@ -190,7 +195,7 @@ def _of_waits(
         verdict.headline = f"{subject}, {why}."
         if main.kind != "unexplained" and not is_split:
             verdict.headline = f"{subject}: {main.clause}."
-        yield _measure(verdict) + "."
+        yield measure(verdict) + "."
         yield _ruled_out(verdict, waits)
         verdict.advice = to_settle(waits[0] if is_split else main, culprits.tables)
         if is_split and verdict.advice:
@@ -199,7 +204,7 @@ def _of_waits(
         return
     verdict.headline = f"{subject}: {main.clause}."
     share = format_percent(verdict.lost[verdict.cause], verdict.delay_ns)
-    yield f"{_measure(verdict)}. That cause accounts for {share} of {_what_was_lost(verdict)}."
+    yield f"{measure(verdict)}. That cause accounts for {share} of {what_was_lost(verdict)}."
     yield _sizes(verdict)
     verdict.culprit, because = culprits.of(verdict, main)
     yield because
@@ -214,7 +219,7 @@ def _of_waits(
         yield finding.cause
 
 
-def _measure(verdict: Verdict) -> str:
+def measure(verdict: Verdict) -> str:
     evidence, service = verdict.evidence, verdict.evidence.service
     if verdict.scope == Scope.STREAMS or not service.round_trip:
         return f"Its connections lasted {format_latency(evidence.streamed_ns)}"
@@ -228,7 +233,7 @@ def _measure(verdict: Verdict) -> str:
     return f"Half took {format_latency(service.round_trip.p50)} or more"
 
 
-def _what_was_lost(verdict: Verdict) -> str:
+def what_was_lost(verdict: Verdict) -> str:
     lost = format_latency(verdict.delay_ns)
     return f"the {lost} of extra time" if verdict.scope == Scope.TAIL else f"the {lost} in all"
 
@@ -286,7 +291,7 @@ def _besides(verdict: Verdict) -> Iterator[str]:
             setback in verdict.setbacks and setback.total >= _NOTABLE_SHARE * verdict.delay_ns
         )
         if setback != verdict.setback and (is_notable or setback.kind in FAILURES):
-            victims = _victims(setback, service).removesuffix(f" to {service.name}")
+            victims = victims_of(setback, service).removesuffix(f" to {service.name}")
             did = _filled(_SETBACKS[setback.kind][0], setback)
             yield f"Besides, {victims[0].lower()}{victims[1:]} {did}."
     if verdict.cause != "unknown":

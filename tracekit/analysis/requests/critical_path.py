@@ -71,25 +71,28 @@ class CriticalPath:
         return sorted(totals.values(), key=lambda step: -step.dur)
 
 
-@dataclass
-class _Node:
+@dataclass(eq=False)
+class Node:
+    """A span that has times."""
+
     start: int
     end: int
     span: dict[str, Any]
-    children: list["_Node"] = field(default_factory=list)
+    above: "Node | None" = None
+    children: list["Node"] = field(default_factory=list)
 
 
 def critical_path(tables: Tables, trace_id: str) -> CriticalPath:
     """`trace_id` is as the user wrote it."""
     spans = _spans_of(tables, trace_id)
     rows = spans.to_pylist()
-    roots = _forest(rows, parent_rows(spans).tolist())
+    roots = forest(rows, parent_rows(spans).tolist())
     if not roots:
         raise TracekitError(f"no span of trace {trace_id} has both a start and an end")
-    whole = _Node(min(n.start for n in roots), max(n.end for n in roots), defaultdict(type(None)))
+    whole = Node(min(n.start for n in roots), max(n.end for n in roots), defaultdict(type(None)))
     whole.children = roots
     waits = _waits_of(tables, {row["exchange"] for row in rows} - {None})
-    steps = [step for part in _own_times(whole) for step in _explain(part, waits)]
+    steps = [step for part in own_times(whole) for step in _explain(part, waits)]
     return CriticalPath(
         rows[0]["trace_id"],
         len(rows),
@@ -115,16 +118,16 @@ def _spans_of(tables: Tables, trace_id: str) -> pa.RecordBatch:
     return spans.combine_chunks().to_batches()[0]
 
 
-def _forest(rows: list[dict[str, Any]], parents: list[int]) -> list[_Node]:
+def forest(rows: list[dict[str, Any]], parents: list[int]) -> list[Node]:
     """Return the roots. The children of a span without times go to its nearest timed ancestor."""
     children = defaultdict(list)
     for row, parent in enumerate(parents):
         children[parent].append(row)
-    roots: list[_Node] = []
+    roots: list[Node] = []
     visited = set()
     # What the true roots do not lead to hangs on a cycle.
     for root in (*children[-1], *range(len(rows))):
-        unvisited: list[tuple[int, _Node | None]] = [(root, None)]
+        unvisited: list[tuple[int, Node | None]] = [(root, None)]
         while unvisited:
             row, above = unvisited.pop()
             if row in visited:
@@ -135,25 +138,25 @@ def _forest(rows: list[dict[str, Any]], parents: list[int]) -> list[_Node]:
                 # A server's own work is a part of the exchange that it answers.
                 if above and span["exchange"] is None and span["service"] == above.span["service"]:
                     span["inherited_exchange"] = _exchange_of(above)
-                node = _Node(span["ts"], span["ts"] + span["dur"], span)
+                node = Node(span["ts"], span["ts"] + span["dur"], span, above)
                 (above.children if above else roots).append(node)
                 above = node
             unvisited += [(child, above) for child in children[row]]
     return roots
 
 
-def _exchange_of(node: _Node) -> int | None:
+def _exchange_of(node: Node) -> int | None:
     exchange: int | None = node.span["exchange"] or node.span.get("inherited_exchange")
     return exchange
 
 
 class _Part(NamedTuple):
-    node: _Node
+    node: Node
     start: int
     end: int
 
 
-def _own_times(root: _Node) -> Iterator[_Part]:
+def own_times(root: Node) -> Iterator[_Part]:
     """Walk back from each span's end, always into the child that finished last before."""
     unvisited = [_Part(root, root.start, root.end)]
     while unvisited:
@@ -167,7 +170,7 @@ def _own_times(root: _Node) -> Iterator[_Part]:
         yield _Part(node, start, cursor)
 
 
-def _held_up(parent: _Node, child: _Node, until: int) -> bool:
+def _held_up(parent: Node, child: Node, until: int) -> bool:
     """Tell whether a child was waited for. A server may outlast its client, or time out."""
     overlap = child.end - until
     if overlap <= _OVERLAP_NS + _OVERLAP_SHARE * (child.end - child.start):
@@ -190,7 +193,7 @@ def _explain(part: _Part, waits: dict[int | None, list[dict[str, Any]]]) -> Iter
     """Divide a span's own time by the waits of its exchange."""
     node, cursor, end = part
     span, own_waits = node.span, waits.get(_exchange_of(node), [])
-    usual = _usual_cause(node)
+    usual = usual_cause(node)
     # Before its request reached the wire and after the reply did, a client was at work.
     outside = "work" if own_waits and span["exchange"] and usual == "network" else usual
     stretches: list[tuple[int, str, str | None]] = []
@@ -204,7 +207,7 @@ def _explain(part: _Part, waits: dict[int | None, list[dict[str, Any]]]) -> Iter
             cursor += dur
 
 
-def _usual_cause(node: _Node) -> str:
+def usual_cause(node: Node) -> str:
     if node.span["span_id"] is None:
         return "untraced"
     if node.span["kind"] != "client":

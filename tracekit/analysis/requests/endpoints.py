@@ -7,17 +7,17 @@ from tracekit.model.catalog.spans import PATH_ID
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
-_TIMED = """
-select trace_id, span_id, parent_id, kind, service, name, status, exchange, dur,
+TIMED = """
+select trace_id, span_id, parent_id, kind, service, name, status, exchange, ts, dur,
        if(_shared, span_id, parent_id) as caller_id
 from spans where ts is not null
 """
 
-_SERVED = f"""
+SERVED = f"""
 with clients as (
     -- Retries that share an id cannot be told apart, and their servers are timed by themselves.
-    select trace_id, span_id, max(dur) as dur from timed where kind = 'client'
-    group by all having count(dur) = 1
+    select trace_id, span_id, max(dur) as dur, min(status) as status from timed
+    where kind = 'client' group by all having count(dur) = 1
 ), entries as (
     from timed where kind in ('server', 'consumer')
     union all
@@ -27,6 +27,7 @@ with clients as (
     where r.parent_id is null and coalesce(r.kind, '') not in ('server', 'consumer')
 )
 select e.service, e.trace_id, e.status, e.exchange, e.dur as own, greatest(c.dur, e.dur) as dur,
+       e.span_id, e.ts, e.kind, c.status as caller_status,
        regexp_replace(regexp_replace(e.name, '{PATH_ID}', '/{{id}}\\2', 'g'),
                       '{PATH_ID}', '/{{id}}\\2', 'g') as endpoint
 from entries e left join clients c on c.trace_id = e.trace_id and c.span_id = e.caller_id
@@ -66,7 +67,7 @@ def endpoints(tables: Tables) -> pa.Table:
     each id in its path. Its time is that of its client's span where there is one. The shares of
     that time are null where nothing recorded scheduling.
     """
-    served = by_partition(tables, _SERVED, "trace_id", timed=tables.sql_batches(_TIMED))
+    served = by_partition(tables, SERVED, "trace_id", timed=tables.sql_batches(TIMED))
     explained = tables.sql_batches(_EXPLAINED)
     served = by_partition(tables, _WITH_WAITS, "exchange", served=served, explained=explained)
     return tables.sql(_ENDPOINTS, served=SpooledRows(served.schema, served))

@@ -188,7 +188,7 @@ def _print_other_services(latency: Latency) -> None:
     others = latency.verdicts[1 : 1 + _MOST_SERVICES]
     rows = [
         (
-            shortened(f"{service.spoken} {service.name}", _LONGEST_NAME),
+            shortened(service.title, _LONGEST_NAME),
             verdict.cause,
             *map(format_count, (service.count, verdict.unanswered)),
             *((_ms(spread.p50), _ms(spread.max)) if spread else (None, None)),
@@ -201,7 +201,10 @@ def _print_other_services(latency: Latency) -> None:
     if others:
         hidden = latency.service_count - 1 - len(others)
         more = f"And {hidden:,} more. " if hidden else ""
-        _print_wrapped(f'{more}Choose one with --where "{latency.services[1].where}"', style="dim")
+        choice = f'Choose one with --where "{latency.services[1].where}"'
+        if not latency.services[1].protocol:
+            choice = 'Read each with `tracekit query "select message from verdicts" INPUT`.'
+        _print_wrapped(more + choice, style="dim")
 
 
 def _print_findings(

@@ -6,9 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from tracekit.analysis.latency.summary import summarise_latency
+from tracekit.analysis.overview import start_of
 from tracekit.analysis.requests.critical_path import CriticalPath, Step, critical_path
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.cli.flags import RowFormat
+from tracekit.cli.screens.latency import print_latency
 from tracekit.cli.screens.rows import print_rows
 from tracekit.cli.terminal import print_table, styled
 from tracekit.errors import TracekitError
@@ -54,7 +57,17 @@ def request_view(
     found = endpoints(trace.tables)
     if as_rows:
         return partial(print_rows, found, row_format)
-    return partial(_print_endpoints, found, len(found) if every_endpoint else _MOST_ROWS)
+    if every_endpoint:
+        return partial(_print_endpoints, found, len(found))
+    latency = summarise_latency(trace.tables, trace.unselected)
+
+    def show() -> None:
+        print_latency(latency, start_of(trace.unselected))
+        if len(found):
+            print()
+            _print_endpoints(found, _MOST_ROWS)
+
+    return show
 
 
 def endpoints_in_brief(tables: Tables) -> None:

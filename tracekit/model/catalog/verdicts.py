@@ -28,7 +28,7 @@ VERDICTS = Table(
     "a service over the whole trace, and what its clients lost time to",
     (
         Column("rank", INT32, "From 1: problems first, front services before their backends"),
-        Column("protocol", TEXT, "As in `exchanges`"),
+        Column("protocol", TEXT, "As in `exchanges`; null with only span files"),
         Column("dst", TEXT, "The server's address; with only span files, the service's name"),
         Column("dst_port", INT32, "Its port"),
         Column("exchanges", INT64, "How many requests it got"),
@@ -44,6 +44,7 @@ VERDICTS = Table(
         Column("message", TEXT, "The verdict in a sentence, and its evidence"),
         Column("advice", TEXT, "What to try"),
         Column("_connection", INT64, "The worst case's connection"),
+        Column("_trace_id", TEXT, "With only span files, the worst case's trace"),
     ),
 )
 
