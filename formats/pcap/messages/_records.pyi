@@ -27,6 +27,7 @@ class Framing:
         others: int,
         largest: int,
         counts_itself: bool = False,
+        little_endian: bool = False,
     ) -> None:
         """`wanted` gives the bytes to keep of each kind. A size above `largest` is invalid."""
 

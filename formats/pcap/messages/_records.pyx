@@ -16,7 +16,7 @@ cdef class Framing:
     cdef int64_t largest
     cdef int64_t[256] wanted
 
-    def __init__(self, layout, wanted, int64_t others, int64_t largest, bint counts_itself=False):
+    def __init__(self, layout, wanted, others, largest, counts_itself=False, little_endian=False):
         places, at = {}, 0
         for field in layout.subcons:
             places[field.name] = at, field
@@ -25,7 +25,7 @@ cdef class Framing:
             raise ValueError("the header is too long")
         self.length_at, length = places["length"]
         self.length_size = length.sizeof()
-        self.little_endian = length.build(1)[0] == 1
+        self.little_endian = little_endian
         self.kind_at = places["kind"][0] if "kind" in places else 0
         # A kind that ends the layout is the first byte of a record's content, if it has any.
         self.header_size = at - (self.kind_at == at - 1)

@@ -21,12 +21,12 @@ DNS_QUESTION = c.Struct("type" / c.Int16ub, "class" / c.Int16ub)
 DNS_RECORD = c.Struct("type" / c.Int16ub, c.Padding(6), "length" / c.Int16ub)
 
 HTTP2_FRAME = c.Struct(
-    "length" / c.Int24ub,
+    "length" / c.Bytes(3),
     "kind" / c.Int8ub,
     "flags" / c.Int8ub,
     "stream" / c.Int32ub,
 )
-# The part after the length, which `struct` has no code for.
+# The part after the length, whose three bytes only `Framing` reads as a number.
 HTTP2_FRAME_FIELDS = c.Struct(c.Padding(3), *HTTP2_FRAME.subcons[1:])
 GRPC_MESSAGE = c.Struct("compressed" / c.Int8ub, "length" / c.Int32ub)
 
@@ -36,7 +36,8 @@ TLS_RECORD = c.Struct("kind" / c.Int8ub, "version" / c.Int16ub, "length" / c.Int
 POSTGRESQL_MESSAGE = c.Struct("kind" / c.Int8ub, "length" / c.Int32ub)
 POSTGRESQL_STARTUP = c.Struct("length" / c.Int32ub, "major" / c.Int16ub, "minor" / c.Int16ub)
 
-MYSQL_PACKET = c.Struct("length" / c.Int24ul, "number" / c.Int8ul, "kind" / c.Int8ul)
+# The length is little-endian.
+MYSQL_PACKET = c.Struct("length" / c.Bytes(3), "number" / c.Int8ul, "kind" / c.Int8ul)
 
 
 def unpacker(layout: c.Struct) -> struct.Struct:

@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum, auto
+from functools import partial
 
 from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap import limits
@@ -45,14 +46,10 @@ _PROGRESS = 0xFFFF
 _COMPRESSED, _PROTOCOL_41, _TLS = 0x20 | 1 << 26, 0x200, 0x800
 # An OK packet has its status within so many bytes.
 _STATUS_BYTES = 32
-_REQUESTS = Framing(
-    layouts.MYSQL_PACKET,
-    dict.fromkeys((_QUERY, _PREPARE), limits.MAX_STATEMENT_BYTES),
-    _STATUS_BYTES,
-    _FULL,
-)
-_REPLIES = Framing(layouts.MYSQL_PACKET, {}, _STATUS_BYTES, _FULL)
-_ROWS = Framing(layouts.MYSQL_PACKET, dict.fromkeys((_EOF, _ERROR), _STATUS_BYTES), PASS, _FULL)
+_framing = partial(Framing, layouts.MYSQL_PACKET, largest=_FULL, little_endian=True)
+_REQUESTS = _framing(dict.fromkeys((_QUERY, _PREPARE), limits.MAX_STATEMENT_BYTES), _STATUS_BYTES)
+_REPLIES = _framing({}, _STATUS_BYTES)
+_ROWS = _framing(dict.fromkeys((_EOF, _ERROR), _STATUS_BYTES), PASS)
 _GREETING = re.compile(rb"..\0\0\x0a\d+\.\d+\.[ -~]+\0", re.DOTALL)
 # A statement's id, a cursor's flags, and a count of iterations that is always 1.
 _EXECUTION = re.compile(rb"\x17....[\x00-\x0f]\x01\0\0\0", re.DOTALL)
