@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count, groupby
 from operator import attrgetter
 
+import numpy as np
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     BUILTIN_CLOCK_BOOTTIME,
     BUILTIN_CLOCK_REALTIME,
@@ -37,12 +38,18 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
     def write_parts(parts: list[memoryview]) -> None:
         nonlocal checksum, size
         for part in parts:
-            checksum, size = zlib.crc32(part, checksum), size + part.nbytes
+            checksum, size = zlib.crc32(_digest(part), checksum), size + part.nbytes
             output.write(part)
 
     write_parts([_clock_snapshot(canvas, origin)])
     consume_behind(write_parts, ordered_map(lambda job: job(), _jobs(canvas, shapes, origin)))
     output.write(packets({"trace_uuid": {"msb": checksum, "lsb": size}, **track_events.HEADER}))
+
+
+def _digest(part: memoryview) -> bytes:
+    """Sum a part's words. A CRC of all its bytes would take as long as encoding them."""
+    words, rest = divmod(part.nbytes, 8)
+    return np.frombuffer(part, np.uint64, words).sum().tobytes() + part[part.nbytes - rest :]
 
 
 def clock_origin(canvas: Canvas) -> int:

@@ -13,10 +13,11 @@ import pyarrow as pa
 from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.requests.critical_path import Step, critical_path
-from tracekit.columns.arrow import filtered, to_numpy
+from tracekit.columns.arrow import Array, filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.converters.timeline.shapes import Colour
 from tracekit.model.catalog.waits import KINDS
+from tracekit.model.queries import leading_rows
 from tracekit.model.tables import Tables, unselected
 from tracekit.text import format_endpoint
 
@@ -169,19 +170,15 @@ class _TrafficCases:
 
 def _slowest(tables: Tables, verdict: Row) -> list[int]:
     """List the slowest exchanges, those of a verdict's service before any other."""
-    service = pa.table(
-        {
-            "address": pa.array([verdict.get("dst")], pa.string()),
-            "port": pa.array([verdict.get("dst_port")], pa.int32()),
-        }
-    )
-    slowest = tables.sql(
-        f"""select exchange from exchanges, service where dur is not null
-        order by (dst, dst_port) is distinct from (address, port), dur desc, exchange
-        limit {_MOST_CASES}""",
-        service=service,
-    )
-    return list(slowest["exchange"].to_pylist())
+
+    def keys(rows: pa.RecordBatch) -> list[Array]:
+        is_own = is_in(rows["dst"], verdict.get("dst", ""))
+        is_own &= to_numpy(rows["dst_port"]) == (verdict.get("dst_port") or -1)
+        return [~is_valid(rows["dur"]), ~is_own, -to_numpy(rows["dur"]), to_numpy(rows["exchange"])]
+
+    columns = ["exchange", "dur", "dst", "dst_port"]
+    slowest = leading_rows(tables, "exchanges", columns, _MOST_CASES, keys)
+    return [row["exchange"] for row in slowest if row["dur"] is not None]
 
 
 def _rows(tables: Tables, table: str, key: str, ids: Sequence[int | None]) -> list[Row]:
@@ -244,15 +241,18 @@ def _around(parts: Sequence[Part], name: str, colour: Colour, arguments: Row) ->
 
 def _span_cases(tables: Tables, service: str | None) -> Iterator[Case]:
     """Explain the longest traces by their critical paths, those of `service` first."""
-    longest = tables.sql(
-        f"""select trace_id, service, name from spans, wanted where dur > 0 and ts is not null
-        order by service is distinct from address, dur desc, trace_id, span_id, name
-        limit {_SPANS_SEARCHED}""",
-        wanted=pa.table({"address": pa.array([service], pa.string())}),
-    )
+
+    def keys(spans: pa.RecordBatch) -> list[Array]:
+        dur = to_numpy(spans["dur"])
+        is_own = is_in(spans["service"], service or "")
+        is_timed = (dur > 0) & is_valid(spans["ts"])
+        return [~is_timed, ~is_own, -dur, to_numpy(spans["ts"]), ~is_in(spans["kind"], "server")]
+
+    columns = ["ts", "dur", "trace_id", "service", "name", "kind"]
     roots: dict[str, Row] = {}
-    for span in longest.to_pylist():
-        roots.setdefault(span["trace_id"], span)
+    for span in leading_rows(tables, "spans", columns, _SPANS_SEARCHED, keys):
+        if span["ts"] is not None and (span["dur"] or 0) > 0:
+            roots.setdefault(span["trace_id"], span)
     for trace_id, root in list(roots.items())[:_MOST_CASES]:
         path = critical_path(tables, trace_id)
         parts = [

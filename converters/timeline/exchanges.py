@@ -3,36 +3,24 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import Int64s, as_text, is_in, is_valid, to_numpy
-from tracekit.columns.groups import IdSet
+from tracekit.columns.arrow import Int64s, as_text, is_in, is_valid, null_if_negative, to_numpy
+from tracekit.columns.groups import IdSet, distinct_rows, find
+from tracekit.columns.rows import NONE, lookup
 from tracekit.columns.strings import endpoints, joined, map_to_text
 from tracekit.converters.timeline import journeys
 from tracekit.converters.timeline.arrows import FROM_CASE, TO_CALLEE, TO_HOPS, Arrows
 from tracekit.converters.timeline.canvas import Canvas
-from tracekit.converters.timeline.services import MOST_SERVICES, WITH_SERVICE, ServiceRows
+from tracekit.converters.timeline.services import ServiceRows
 from tracekit.converters.timeline.shapes import Colour, Shape, Slices
 from tracekit.model.catalog.waits import KINDS
-from tracekit.model.queries import by_partition
+from tracekit.model.queries import by_exchange
+from tracekit.model.tables import Tables
 
-_ASKED = f"""
-select exchange, ts, dur, protocol, src, src_port, dst, dst_port, connection, parent,
-       coalesce(service, {MOST_SERVICES}) as service
-from exchanges own {WITH_SERVICE}
-"""
-_WAITED = "select exchange, kind, _holder as holder, dur from waits where exchange is not null"
-_NAMED = """
-select exchange, name, status, trace_id, attributes from spans
-where exchange is not null and kind = 'client'
-"""
-_DESCRIBED = """
-from asked left join (
-    select exchange, unnest(max({total: total, kind: kind, holder: holder})) from (
-        select exchange, kind, holder, sum(dur)::bigint as total from waited group by all
-    ) group by exchange
-) using (exchange) left join named using (exchange)
-"""
+_ASKED = ("ts", "dur", "protocol", "src", "src_port", "dst", "dst_port", "connection", "parent")
+_OF_SPAN = ("name", "status", "trace_id", "attributes")
 _ARGUMENTS = ("exchange", "connection", "parent", "holder", "status", "trace_id", "attributes")
 
 
@@ -42,15 +30,7 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
     if not tables.has_rows("exchanges"):
         return
     arrows = _ExchangeArrows(canvas)
-    for rows in by_partition(
-        tables,
-        _DESCRIBED,
-        "exchange",
-        "ts, exchange",
-        asked=tables.sql_batches(_ASKED, services=services.services),
-        waited=tables.sql_batches(_WAITED),
-        named=tables.sql_batches(_NAMED),
-    ):
+    for rows in _described(tables):
         own = services.rows_of(to_numpy(rows["connection"]))
         client, server = (endpoints(rows[end], rows[f"{end}_port"]) for end in ("src", "dst"))
         cause = map_to_text(_cause, as_text(rows["kind"]))
@@ -58,7 +38,7 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
         ids = to_numpy(rows["exchange"])
         yield Slices(
             "exchange",
-            services.tracks(np.where(own < 0, to_numpy(rows["service"]), own)),
+            services.tracks(np.where(own < 0, services.services_at(rows), own)),
             to_numpy(rows["ts"]),
             to_numpy(rows["dur"]),
             pc.coalesce(rows["name"], joined(rows["protocol"], " ", server)),
@@ -68,6 +48,32 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
             arrow_out=arrows.leaving.of(ids),
             arrow_in=arrows.reaching.of(ids),
         )
+
+
+def _described(tables: Tables) -> Iterator[pa.RecordBatch]:
+    """Stream the exchanges in order, each with its main wait and what its client's span says."""
+    last = max(int(to_numpy(ids[0]).max()) for ids in tables.batches("exchanges", ["exchange"]))
+    for asked, waits, spans in zip(
+        by_exchange(tables, "exchanges", _ASKED, last),
+        by_exchange(tables, "waits", ["kind", "_holder", "dur"], last),
+        by_exchange(tables, "spans", ["kind", *_OF_SPAN], last),
+        strict=True,
+    ):
+        if len(asked):
+            ids = to_numpy(asked["exchange"])
+            clients = np.where(is_in(spans["kind"], "client"), to_numpy(spans["exchange"]), NONE)
+            span, wait = null_if_negative(find(ids, clients)), _main_waits(ids, waits)
+            added = {name: spans[name].take(span) for name in _OF_SPAN}
+            added |= {"kind": waits["kind"].take(wait), "holder": waits["_holder"].take(wait)}
+            yield pa.record_batch(dict(zip(asked.schema.names, asked.columns, strict=True)) | added)
+
+
+def _main_waits(ids: Int64s, waits: pa.RecordBatch) -> pa.Array:
+    """Return a row of the kind and holder that each exchange waited for longest in all."""
+    groups, firsts = distinct_rows(waits.select(["exchange", "kind", "_holder"]))
+    totals = np.bincount(groups, to_numpy(waits["dur"], 0))
+    longest = firsts[np.argsort(-totals, kind="stable")]
+    return null_if_negative(lookup(longest, find(ids, to_numpy(waits["exchange"])[longest])))
 
 
 def _cause(kind: str | None) -> str:

@@ -1,17 +1,34 @@
 """Where traffic is drawn: a group for each service, and in it a row for each connection."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tracekit.columns.arrow import Array, Int64s, nullable, to_numpy
-from tracekit.columns.rows import NONE
-from tracekit.columns.spool import SpooledRows
-from tracekit.columns.strings import map_to_ids
+from tracekit.columns.arrow import (
+    Array,
+    Int64s,
+    filtered,
+    in_plain_text,
+    is_valid,
+    nullable,
+    to_numpy,
+)
+from tracekit.columns.groups import (
+    IdSet,
+    distinct_by_hash,
+    distinct_rows,
+    find,
+    lowest,
+    rows_by_key,
+)
+from tracekit.columns.rows import NO_ROWS, NONE
+from tracekit.columns.strings import endpoint_keys, map_to_ids
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.tracks import TOP, Section
+from tracekit.model.tables import Tables
 from tracekit.text import format_endpoint
 
 GROUP = "Services"
@@ -20,78 +37,41 @@ MOST_SERVICES, _MOST_CONNECTIONS = 24, 8
 # The rows under a connection's own.
 _DETAILS = ("Stalls", "Packets")
 
-_SERVICES = f"""
-with used as (
-    select dst, dst_port, min(coalesce(application, protocol)) as spoken,
-           min(server_name) as name, sum(packets) as packets
-    from connections group by all
-    union all select dst, dst_port, min(protocol), null, 2 * count(*)
-    from exchanges where connection is null group by all
-), ranked as (
-    select dst, dst_port, min(spoken) as spoken, min(name) as name, sum(packets) as packets
-    from used group by all
-)
-select r.dst, r.dst_port, spoken, name from ranked r left join (
-    select dst, dst_port, min(rank) as rank from verdicts group by all
-) v on r.dst = v.dst and r.dst_port is not distinct from v.dst_port
-order by rank, packets desc, r.dst, r.dst_port limit {MOST_SERVICES}
-"""
-# Joins a table `own` to the number of each row's service.
-WITH_SERVICE = """
-left join services on own.dst = services.address and own.dst_port is not distinct from services.port
-"""
-_CONNECTIONS = f"""
-select own.*, coalesce(service, {MOST_SERVICES}) as service from connections own {WITH_SERVICE}
-"""
 # Each capture has a row for a connection. The one that timed its exchanges is drawn.
 _AT_ONE_POINT = """
+select connection from connections
 left join (select distinct connection as timed from exchanges) on timed = connection
 qualify source = first_value(source) over (
-    partition by src, src_port, own.dst, own.dst_port order by timed is null, connection
+    partition by src, src_port, dst, dst_port order by timed is null, connection
 )
 """
-_FEATURED = f"""
-select connection, service, src, src_port from drawn
-where service < {MOST_SERVICES}
-qualify row_number() over (
-    partition by service order by connection not in (from cases),
-    coalesce(retransmissions + zero_windows + resets, 0) desc, dur desc, connection
-) <= {_MOST_CONNECTIONS}
-order by connection not in (from cases), connection
-"""
+_USE_COLUMNS = ["dst", "dst_port", "spoken", "name", "packets"]
+_TROUBLES = ("retransmissions", "zero_windows", "resets")
 
 
 class ServiceRows:
-    """Row `n` holds what has no row of its own in service `n`. Those of connections follow.
-
-    `connections` are the rows of that table to draw, with the number of their `service`.
-    """
+    """Row `n` holds what has no row of its own in service `n`. Those of connections follow."""
 
     def __init__(self, canvas: Canvas) -> None:
         tables, self._canvas = canvas.tables, canvas
         self.is_lone_capture = len(canvas.packet_sources) == 1
-        self._services: list[dict[str, Any]] = []
-        self._featured: list[dict[str, Any]] = []
-        self.connections = SpooledRows(pa.schema([]))
-        if tables.has_rows("connections") or tables.has_rows("exchanges"):
-            self._services = tables.sql(_SERVICES).to_pylist()
-        self.services = pa.table(
-            {
-                "address": pa.array([row["dst"] for row in self._services], pa.string()),
-                "port": pa.array([row["dst_port"] for row in self._services], pa.int32()),
-                "service": np.arange(len(self._services)),
-            }
-        )
-        if tables.has_rows("connections"):
-            query = _CONNECTIONS + ("" if self.is_lone_capture else _AT_ONE_POINT)
-            drawn = tables.sql_batches(query, services=self.services)
-            self.connections = SpooledRows(drawn.schema, drawn)
-            cases = pa.table({"id": [case.connection or 0 for case in canvas.cases] + [0]})
-            self._featured = tables.sql(_FEATURED, drawn=self.connections, cases=cases).to_pylist()
-        self._service_of = values_by_id(self.connections, "connection", "service")
+        self._keys, self._services = _main_services(tables)
+        self._service_of = np.full(1, NONE, np.int32)
+        for rows in tables.batches("connections", ["connection", "dst", "dst_port"]):
+            ids = to_numpy(rows["connection"])
+            self._service_of = with_values(self._service_of, ids, self.services_at(rows))
+        if not self.is_lone_capture and tables.has_rows("connections"):
+            drawn = IdSet(to_numpy(rows[0]) for rows in tables.sql_batches(_AT_ONE_POINT))
+            self._service_of[~drawn.contains(np.arange(len(self._service_of)))] = NONE
+        self._featured = self._find_featured()
         self._row_of = self._service_of.copy()
         for number, row in enumerate(self._featured):
             self._row_of[row["connection"]] = MOST_SERVICES + 1 + number
+
+    def services_at(self, rows: pa.RecordBatch) -> Array:
+        """Return the number of the service at each row's `dst` and `dst_port`."""
+        found = find(endpoint_keys(rows, "dst"), self._keys)
+        return np.where(found == NONE, MOST_SERVICES, found)
 
     def services_of(self, connections: Int64s) -> Array:
         """Return the number of each connection's service, or `NONE` if it is not drawn."""
@@ -114,6 +94,26 @@ class ServiceRows:
     def counter(self, service: int, name: str) -> int:
         return self._canvas.tracks.get(self._group(service), name, Section.CPUS, is_counter=True)
 
+    def _find_featured(self) -> list[dict[str, Any]]:
+        """Give rows of their own to the cases, then to the most troubled, then to the longest."""
+        cases = IdSet([np.array([case.connection or 0 for case in self._canvas.cases], np.int64)])
+        columns = ["connection", "src", "src_port", "dur", *_TROUBLES]
+        leading: list[pa.RecordBatch] = []
+        for batch in self._canvas.tables.batches("connections", columns):
+            rows = pa.concat_batches([*leading, in_plain_text(batch)])
+            ids = to_numpy(rows["connection"])
+            troubles = sum(to_numpy(rows[name], 0) for name in _TROUBLES)
+            order = np.lexsort((ids, -to_numpy(rows["dur"]), -troubles, ~cases.contains(ids)))
+            chosen = [
+                order[own[:_MOST_CONNECTIONS]]
+                for service, own in rows_by_key(self.services_of(ids[order]))
+                if 0 <= service < MOST_SERVICES
+            ]
+            kept = np.concatenate([NO_ROWS, *chosen])
+            leading = [rows.take(kept[np.lexsort((ids[kept], ~cases.contains(ids[kept])))])]
+        featured = [row for rows in leading for row in rows.to_pylist()]
+        return [row | {"service": int(self._service_of[row["connection"]])} for row in featured]
+
     def _track(self, row: int) -> int:
         tracks = self._canvas.tracks
         if row > MOST_SERVICES:
@@ -133,6 +133,48 @@ class ServiceRows:
             name += f" ({own['name']})" if own["name"] else ""
         top = self._canvas.tracks.get(TOP, GROUP, Section.REQUESTS)
         return self._canvas.tracks.get(top, name, Section.NETWORK, service)
+
+
+def _main_services(tables: Tables) -> tuple[Array, list[dict[str, Any]]]:
+    """Return keys and descriptions: by their verdicts' rank, and then the busiest first."""
+    keys, packets = np.empty(0, np.uint64), np.empty(0)
+    for rows in _uses(tables):
+        keys = np.append(keys, endpoint_keys(rows, "dst"))
+        groups, firsts = distinct_by_hash(keys)
+        keys = keys[firsts]
+        packets = np.bincount(groups, np.append(packets, to_numpy(rows["packets"])))
+    verdicts = tables.table("verdicts", ["dst", "dst_port", "rank"])
+    judged = find(endpoint_keys(verdicts, "dst"), keys)
+    ranks = lowest(judged[judged >= 0], to_numpy(verdicts["rank"])[judged >= 0], len(keys))
+    keys = keys[np.lexsort((-packets, ranks))[:MOST_SERVICES]]
+
+    services: list[dict[str, Any]] = [{"spoken": None, "name": None} for _ in keys]
+    for batch in _uses(tables):
+        batch = batch.drop_columns("packets")
+        batch = batch.take(distinct_rows(batch)[1])
+        numbers = find(endpoint_keys(batch, "dst"), keys)
+        for number, row in zip(
+            numbers[numbers >= 0], filtered(batch, numbers >= 0).to_pylist(), strict=True
+        ):
+            own = services[number]
+            own |= row | {
+                n: min(filter(None, (own[n], row[n])), default=None) for n in ("spoken", "name")
+            }
+    return keys, services
+
+
+def _uses(tables: Tables) -> Iterator[pa.RecordBatch]:
+    """Stream the connections, and the exchanges that have none, as uses of a service."""
+    ends = ["dst", "dst_port"]
+    columns = [*ends, "application", "protocol", "server_name", "packets"]
+    for rows in map(in_plain_text, tables.batches("connections", columns)):
+        spoken = pc.coalesce(rows["application"], rows["protocol"])
+        uses = [*rows.select(ends).columns, spoken, rows["server_name"], rows["packets"]]
+        yield pa.record_batch(uses, _USE_COLUMNS)
+    for batch in tables.batches("exchanges", [*ends, "protocol", "connection"]):
+        if count := len(rows := filtered(batch, ~is_valid(batch["connection"]))):
+            uses = [*rows.columns[:3], pa.nulls(count, pa.string()), nullable(np.full(count, 2))]
+            yield pa.record_batch(uses, _USE_COLUMNS)
 
 
 def connection_prefix(connection: int) -> str:

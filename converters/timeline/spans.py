@@ -1,6 +1,6 @@
 """Spans: a track for each service, nested by parent, with an arrow for each call between two."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,20 +8,27 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
 from tracekit.columns.arrow import (
+    WIDE_BATCH_ROWS,
+    Array,
+    Mask,
     as_text,
     is_in,
     is_valid,
+    narrowed,
     to_numpy,
-    whole_groups,
+    with_columns,
 )
-from tracekit.columns.strings import map_to_ids
+from tracekit.columns.groups import distinct, distinct_by_hash, lowest
+from tracekit.columns.parts import in_parts
+from tracekit.columns.rows import NEVER, NONE
+from tracekit.columns.strings import hashed_text, map_to_ids
 from tracekit.converters.timeline.arrows import FROM_CASE, OF_SPANS, Arrows
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.services import GROUP
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import TOP, Section
 from tracekit.model.diagnostics import Problem
-from tracekit.model.queries import by_partition
+from tracekit.model.tables import Tables
 
 UNTIMED = Problem(
     "untimed_spans_not_drawn",
@@ -34,19 +41,7 @@ _ARGUMENTS = (
     *("trace_id", "span_id", "parent_id", "service", "kind", "status", "status_message"),
     *("attributes", "events", "links", "resource", "exchange", "source"),
 )
-_SPANS = f"""
-select ts, dur, coalesce(name, 'span') as name, {", ".join(_ARGUMENTS)},
-       exchange is not null and source in (from captures) as is_exchange
-from spans
-"""
-# Traces come in order of their start, which needs the fewest lanes. A tie puts parents first.
-# One that is wholly made from packets is drawn as its exchanges.
-_WITH_START = """
-from drawn join (
-    select trace_id, min(ts) as first from drawn group by all having not bool_and(is_exchange)
-) using (trace_id)
-"""
-_ORDER = "first, trace_id, ts, dur desc, kind is distinct from 'client', span_id, name, attributes"
+_ORIGIN = ("source", "exchange")
 
 # For a trace that is a case, the arrow that leads to it and the time at which that leaves.
 Cases = Mapping[str, tuple[int, int]]
@@ -57,10 +52,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     if not tables.has_rows("spans"):
         return
     captures = canvas.packet_sources if tables.has_rows("exchanges") else []
-    if all(
-        is_in(batch["source"], *captures).all() and not batch["exchange"].null_count
-        for batch in tables.batches("spans", ["source", "exchange"])
-    ):
+    if all(_is_exchange(spans, captures).all() for spans in tables.batches("spans", _ORIGIN)):
         return
     cases = {
         case.trace_id: (FROM_CASE + number, case.whole.ts)
@@ -68,13 +60,53 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         if case.trace_id
     }
     services, first_arrow = _Services(canvas), OF_SPANS
-    drawn = tables.sql_batches(_SPANS, captures=pa.table({"name": pa.array(captures, pa.string())}))
-    ordered = by_partition(tables, _WITH_START, "trace_id", _ORDER, drawn=drawn)
-    for spans in whole_groups(ordered, "trace_id"):
+    for spans in _in_order(tables, captures):
         canvas.report(UNTIMED, spans["ts"].null_count)
         if len(spans := spans.filter(is_valid(spans["ts"]))):
             yield _slices(spans, services, first_arrow, cases)
             first_arrow += 2 * len(spans)
+
+
+def _is_exchange(spans: pa.RecordBatch, captures: Sequence[str]) -> Mask:
+    return is_in(spans["source"], *captures) & is_valid(spans["exchange"])
+
+
+def _in_order(tables: Tables, captures: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """Stream whole traces in order of their start, which needs the fewest lanes.
+
+    Within a trace, a tie puts parents first.
+    """
+    parts, count = _parts(tables, captures)
+    schema = narrowed(tables.schema("spans"), ["ts", "dur", "name", *_ARGUMENTS])
+    for spans in filter(len, in_parts(schema, tables.batches("spans", schema.names), parts, count)):
+        traces, firsts = distinct(spans["trace_id"])
+        ts, is_client = to_numpy(spans["ts"], NEVER), is_in(spans["kind"], "client")
+        starts = lowest(traces, ts, len(firsts))[traces]
+        order = np.lexsort((~is_client, -to_numpy(spans["dur"]), ts, traces, starts))
+        yield with_columns(spans, name=spans["name"].fill_null("span")).take(order)
+
+
+def _parts(tables: Tables, captures: Sequence[str]) -> tuple[list[Array], int]:
+    """Give each batch's rows the part of their trace, and count the parts.
+
+    A trace that is wholly made from packets is in none, as it is drawn as its exchanges.
+    """
+    numbered, summaries, known = [], [], 0
+    for spans in tables.batches("spans", ["trace_id", "ts", *_ORIGIN]):
+        keys = hashed_text(spans["trace_id"])
+        own, firsts = distinct_by_hash(keys)
+        starts = lowest(own, to_numpy(spans["ts"], NEVER), len(firsts))
+        summaries.append((keys[firsts], starts, np.bincount(own, ~_is_exchange(spans, captures))))
+        numbered.append((own + known).astype(np.int32))
+        known += len(firsts)
+    keys, starts, sizes = map(np.concatenate, zip(*summaries, strict=True))
+    traces, firsts = distinct_by_hash(keys)
+    sizes = np.bincount(traces, sizes).astype(np.int64)
+    order = np.argsort(lowest(traces, starts, len(firsts)), kind="stable")
+    parts = np.empty(len(firsts), np.int32)
+    parts[order] = np.cumsum(sizes[order]) // WIDE_BATCH_ROWS
+    parts[sizes == 0] = NONE
+    return [parts[traces[own]] for own in numbered], int(parts.max()) + 1
 
 
 class _Services:

@@ -15,12 +15,13 @@ from tracekit.columns.arrow import (
     Mask,
     as_text,
     codes_and_names,
+    contiguous,
     is_valid,
     labels,
     nullable,
     to_numpy,
 )
-from tracekit.columns.groups import distinct
+from tracekit.columns.groups import distinct, hashed
 from tracekit.columns.rows import NONE, lookup
 
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
@@ -56,6 +57,12 @@ def hashed_text(column: pa.Array) -> Array:
     text = as_text(column)
     hashes = np.append(hash_ranges(*byte_ranges(text.dictionary)), np.uint64(0))
     return hashes.take(to_numpy(text.indices))
+
+
+def endpoint_keys(rows: pa.RecordBatch | pa.Table, *ends: str) -> Array:
+    """Hash the address and the port of `src`, of `dst` or of both, the same in every batch."""
+    addresses = (hashed_text(contiguous(rows[end])) for end in ends)
+    return hashed(*addresses, *(to_numpy(rows[f"{end}_port"]).astype(np.int32) for end in ends))
 
 
 def in_hex(column: pa.Array) -> pa.Array:

@@ -3,14 +3,25 @@
 DuckDB spills a lone sort well, but fails on several joins and aggregates at once.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Int64s, filtered, nullable, to_numpy
+from tracekit.columns.arrow import (
+    WIDE_BATCH_ROWS,
+    Array,
+    Int64s,
+    filtered,
+    narrowed,
+    nullable,
+    to_numpy,
+)
 from tracekit.columns.budget import working_bytes
 from tracekit.columns.groups import IdSet, rows_by_key
+from tracekit.columns.parts import in_parts
 from tracekit.columns.spool import Spool, SpooledRows
 from tracekit.model.tables import Tables
 
@@ -72,6 +83,37 @@ def rows_of(
     for batch in tables.batches(table, ["exchange", *columns]):
         if (wanted := exchanges.contains(to_numpy(batch["exchange"]))).any():
             yield filtered(batch, wanted)
+
+
+def by_exchange(
+    tables: Tables, table: str, columns: Sequence[str], last: int
+) -> Iterator[pa.RecordBatch]:
+    """Stream `exchange` and `columns` of a table in parts, each for a range of ids up to `last`.
+
+    The ranges are the same for every table, so the parts of several can be joined in turn.
+    """
+    ids = (to_numpy(batch["exchange"]) for batch in tables.batches(table, ["exchange"]))
+    parts = [(own // WIDE_BATCH_ROWS).astype(np.int32) for own in ids]
+    schema = narrowed(tables.schema(table), ["exchange", *columns])
+    return in_parts(schema, tables.batches(table, schema.names), parts, last // WIDE_BATCH_ROWS + 1)
+
+
+def leading_rows(
+    tables: Tables,
+    table: str,
+    columns: Sequence[str],
+    count: int,
+    keys: Callable[[pa.RecordBatch], Sequence[Array]],
+) -> list[dict[str, Any]]:
+    """Return the `count` rows with the lowest `keys`, the first of which decides first."""
+    leading: list[tuple[list[int], dict[str, Any]]] = []
+    for batch in tables.batches(table, columns):
+        own = keys(batch)
+        rows = np.lexsort(own[::-1])[:count]
+        ranks = np.stack([key[rows] for key in own], axis=1).tolist()
+        leading += zip(ranks, batch.take(nullable(rows)).to_pylist(), strict=True)
+        leading = sorted(leading, key=itemgetter(0))[:count]
+    return [row for _, row in leading]
 
 
 def exchanges_by_id(tables: Tables, ids: Int64s, columns: Sequence[str]) -> pa.Table:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
+from tracekit.columns.arrow import in_plain_text
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model import span_ids
 from tracekit.model.catalog.waits import KINDS
@@ -107,15 +109,34 @@ def _spans_of(tables: Tables, trace_id: str) -> pa.RecordBatch:
         spelt = span_ids.trace_id(trace_id.strip())
     except ValueError as error:
         raise UsageError(f"--trace-id takes up to 32 hex digits, not {trace_id}") from error
-    spans = tables.sql(
-        "select trace_id, span_id, parent_id, ts, dur, service, name, kind, exchange from spans "
-        f"where trace_id = '{spelt}' order by ts, span_id, kind, dur"
-    )
-    if not len(spans):
+    columns = [
+        "trace_id",
+        "span_id",
+        "parent_id",
+        "ts",
+        "dur",
+        "service",
+        "name",
+        "kind",
+        "exchange",
+    ]
+    found = [
+        in_plain_text(batch.filter(is_own))
+        for batch in tables.batches("spans", columns)
+        if (is_own := _holds(batch["trace_id"], spelt)).true_count
+    ]
+    if not found:
         raise TracekitError(
             f"there is no trace {trace_id}; `tracekit latency` names each endpoint's slowest"
         )
-    return spans.combine_chunks().to_batches()[0]
+    return pa.concat_batches(found).sort_by(
+        [(name, "ascending") for name in ("ts", "span_id", "kind", "dur")]
+    )
+
+
+def _holds(column: pa.DictionaryArray, text: str | None) -> pa.Array:
+    """Unlike `is_in`, this makes no Python string for each of a batch's many ids."""
+    return pc.equal(column.dictionary, pa.scalar(text, pa.string())).take(column.indices)
 
 
 def forest(rows: list[dict[str, Any]], parents: list[int]) -> list[Node]:
