@@ -49,7 +49,8 @@ def write_shapes(canvas: Canvas, shapes: Iterable[Shape], output: Output) -> Non
 def _digest(part: memoryview) -> bytes:
     """Sum a part's words. A CRC of all its bytes would take as long as encoding them."""
     words, rest = divmod(part.nbytes, 8)
-    return np.frombuffer(part, np.uint64, words).sum().tobytes() + part[part.nbytes - rest :]
+    total: bytes = np.frombuffer(part, np.uint64, words).sum().tobytes()
+    return total + part[part.nbytes - rest :]
 
 
 def clock_origin(canvas: Canvas) -> int:

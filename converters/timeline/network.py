@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tracekit.columns.arrow import (
     Array,
+    Mask,
     filtered,
     is_in,
     is_valid,
@@ -19,6 +20,7 @@ from tracekit.columns.arrow import (
     to_numpy,
 )
 from tracekit.columns.groups import distinct, rows_by_group
+from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import endpoints, joined, map_to_ids, map_to_text
 from tracekit.converters import marks
@@ -57,9 +59,8 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
     places: _Places = {}
     exchanges, throughput = _exchanges_by_frame(canvas), Throughput(canvas, services)
     columns = ["interface", "protocol", "cap_len", *_ARGUMENTS, *marks.COLUMNS]
-    for source, rows in canvas.by_source("packets", columns):
-        marked = marks.mark_names(rows)
-        is_trouble = is_in(marked, *marks.TROUBLES)
+    batches = canvas.by_source("packets", columns)
+    for source, rows, names, is_trouble in ordered_map(_named, batches):
         own = np.full(len(rows), NONE)
         if services.is_lone_capture:
             own = services.rows_of(to_numpy(rows["connection"]))
@@ -83,7 +84,6 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
         if services.is_lone_capture and has_hops(canvas):
             arguments["interface"] = rows["interface"]
         colour = np.where(is_trouble, Colour.RED, Colour.MIST)
-        names = _names(rows, marked)
         yield Slices("packet", track, to_numpy(rows["ts"]), None, names, arguments, colour)
     yield from throughput.shapes()
     for source, rows in canvas.by_source("counters", ["track", "value"]):
@@ -124,6 +124,13 @@ def _counter_track(canvas: Canvas, places: _Places, source: str, name: str) -> i
         if owner == group and name.startswith(f"{interface} "):
             return canvas.tracks.get(group, name, Section.NETWORK, place + 1, is_counter=True)
     return canvas.tracks.get(group, name, Section.COUNTERS, is_counter=True)
+
+
+def _named(packets: tuple[str, pa.RecordBatch]) -> tuple[str, pa.RecordBatch, pa.Array, Mask]:
+    """Add the packets' names, and which of them are troubles. Any thread may run this."""
+    source, rows = packets
+    marked = marks.mark_names(rows)
+    return source, rows, _names(rows, marked), is_in(marked, *marks.TROUBLES)
 
 
 def _names(packets: pa.RecordBatch, marked: pa.Array) -> pa.Array:

@@ -102,7 +102,7 @@ class ServiceRows:
         for batch in self._canvas.tables.batches("connections", columns):
             rows = pa.concat_batches([*leading, in_plain_text(batch)])
             ids = to_numpy(rows["connection"])
-            troubles = sum(to_numpy(rows[name], 0) for name in _TROUBLES)
+            troubles = np.sum([to_numpy(rows[name], 0) for name in _TROUBLES], axis=0)
             order = np.lexsort((ids, -to_numpy(rows["dur"]), -troubles, ~cases.contains(ids)))
             chosen = [
                 order[own[:_MOST_CONNECTIONS]]
@@ -137,7 +137,8 @@ class ServiceRows:
 
 def _main_services(tables: Tables) -> tuple[Array, list[dict[str, Any]]]:
     """Return keys and descriptions: by their verdicts' rank, and then the busiest first."""
-    keys, packets = np.empty(0, np.uint64), np.empty(0)
+    keys: Array = np.empty(0, np.uint64)
+    packets: Array = np.empty(0)
     for rows in _uses(tables):
         keys = np.append(keys, endpoint_keys(rows, "dst"))
         groups, firsts = distinct_by_hash(keys)

@@ -10,15 +10,18 @@ from tracekit.analysis.requests.tree import parent_rows
 from tracekit.columns.arrow import (
     WIDE_BATCH_ROWS,
     Array,
+    Int64s,
     Mask,
     as_text,
     is_in,
     is_valid,
     narrowed,
+    nullable,
     to_numpy,
     with_columns,
 )
 from tracekit.columns.groups import distinct, distinct_by_hash, lowest
+from tracekit.columns.parallel import ordered_map
 from tracekit.columns.parts import in_parts
 from tracekit.columns.rows import NEVER, NONE
 from tracekit.columns.strings import hashed_text, map_to_ids
@@ -60,10 +63,13 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
         if case.trace_id
     }
     services, first_arrow = _Services(canvas), OF_SPANS
-    for spans in _in_order(tables, captures):
-        canvas.report(UNTIMED, spans["ts"].null_count)
-        if len(spans := spans.filter(is_valid(spans["ts"]))):
-            yield _slices(spans, services, first_arrow, cases)
+    parts, count = _parts(tables, captures)
+    schema = narrowed(tables.schema("spans"), ["ts", "dur", "name", *_ARGUMENTS])
+    dealt = in_parts(schema, tables.batches("spans", schema.names), parts, count)
+    for spans, parents, untimed in ordered_map(_in_order, filter(len, dealt)):
+        canvas.report(UNTIMED, untimed)
+        if len(spans):
+            yield _slices(spans, parents, services, first_arrow, cases)
             first_arrow += 2 * len(spans)
 
 
@@ -71,19 +77,18 @@ def _is_exchange(spans: pa.RecordBatch, captures: Sequence[str]) -> Mask:
     return is_in(spans["source"], *captures) & is_valid(spans["exchange"])
 
 
-def _in_order(tables: Tables, captures: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """Stream whole traces in order of their start, which needs the fewest lanes.
+def _in_order(spans: pa.RecordBatch) -> tuple[pa.RecordBatch, Int64s, int]:
+    """Return the spans that have a start, their parents' rows, and how many others there are.
 
-    Within a trace, a tie puts parents first.
+    Traces come in order of their start, which needs the fewest lanes. A tie puts parents first.
     """
-    parts, count = _parts(tables, captures)
-    schema = narrowed(tables.schema("spans"), ["ts", "dur", "name", *_ARGUMENTS])
-    for spans in filter(len, in_parts(schema, tables.batches("spans", schema.names), parts, count)):
-        traces, firsts = distinct(spans["trace_id"])
-        ts, is_client = to_numpy(spans["ts"], NEVER), is_in(spans["kind"], "client")
-        starts = lowest(traces, ts, len(firsts))[traces]
-        order = np.lexsort((~is_client, -to_numpy(spans["dur"]), ts, traces, starts))
-        yield with_columns(spans, name=spans["name"].fill_null("span")).take(order)
+    traces, firsts = distinct(spans["trace_id"])
+    ts, is_client = to_numpy(spans["ts"], NEVER), is_in(spans["kind"], "client")
+    starts = lowest(traces, ts, len(firsts))[traces]
+    order = np.lexsort((~is_client, -to_numpy(spans["dur"]), ts, traces, starts))
+    named = with_columns(spans, name=spans["name"].fill_null("span"))
+    timed = named.take(nullable(order[ts[order] != NEVER]))
+    return timed, parent_rows(timed), len(spans) - len(timed)
 
 
 def _parts(tables: Tables, captures: Sequence[str]) -> tuple[list[Array], int]:
@@ -128,13 +133,15 @@ class _Services:
         return self._places.setdefault(service, len(self._places))
 
 
-def _slices(spans: pa.RecordBatch, services: _Services, first_arrow: int, cases: Cases) -> Slices:
+def _slices(
+    spans: pa.RecordBatch, parents: Int64s, services: _Services, first_arrow: int, cases: Cases
+) -> Slices:
     """A viewer follows arrows only from slice to slice, and not down into a slice's children.
 
     So a call has an arrow from its own span, and one from the span that entered its service.
     """
     service, rows = as_text(spans["service"]), np.arange(len(spans))
-    ts, parents = to_numpy(spans["ts"]), parent_rows(spans)
+    ts = to_numpy(spans["ts"])
     tracks = map_to_ids(services.track, service)
     colours = map_to_ids(services.colour, service)
     colours[is_in(spans["status"], "error")] = Colour.RED

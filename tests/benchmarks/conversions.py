@@ -7,13 +7,14 @@ import tempfile
 from dataclasses import dataclass
 
 from tests.benchmarks.measuring import TRACEKIT, hardware, made_input, measure
-from tests.support.environment import SAMPLES
+from tests.support.environment import SHARED
 
 PCAP, PERF, XENTRACE = "mixed.pcap", "perf.data", "xentrace.bin"
 TRACE_DAT = "trace.dat"
 # In a command, this stands for the job's input.
 INPUT = "INPUT"
 SCALE = 4
+START_TITLE, SMALL_PCAP = "a small pcap → Perfetto", SHARED / "labs/wire/verdicts/server.pcap"
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ TCPDUMP, PERF_SCRIPT = "tcpdump -ttnSr INPUT", "perf script -fi INPUT"
 XENALYZE, TRACE_CMD = "xenalyze --dump-all INPUT", "trace-cmd report INPUT"
 JOBS = (
     Job("pcap → store", PCAP, "convert INPUT -o out.tracekit", TCPDUMP),
-    Job("pcap → Perfetto", PCAP, TO_PERFETTO, TCPDUMP),
+    Job("pcap → Perfetto", PCAP, TO_PERFETTO, TCPDUMP, 1),
     Job("pcap → Perfetto, --no-correlate", PCAP, f"{TO_PERFETTO} --no-correlate", TCPDUMP, 1 / 2),
-    Job("pcap → latency", PCAP, "latency INPUT", TCPDUMP),
+    Job("pcap → latency", PCAP, "latency INPUT", TCPDUMP, 1),
     Job("pcap → report", PCAP, "report INPUT -o out.html", TCPDUMP),
     Job("perf.data → Perfetto", PERF, TO_PERFETTO, PERF_SCRIPT, 1 / 5),
     Job("perf.data → profile", PERF, "profile INPUT", "perf report --stdio -fi INPUT", 1 / 5),
@@ -50,7 +51,7 @@ JOBS = (
         XENALYZE,
         1 / 5,
     ),
-    Job("xentrace → profile", XENTRACE, "profile INPUT", "xenalyze --summary INPUT", 2),
+    Job("xentrace → profile", XENTRACE, "profile INPUT", "xenalyze --summary INPUT", 1),
 )
 
 
@@ -69,20 +70,20 @@ def print_row(*cells):
 def print_comparison(title, own, peer_title, peer, target):
     ratio = own.wall_s / peer.wall_s
     verdict = f"{target:g}, {'met' if ratio <= target else 'missed'}" if target else ""
-    costs = f"{own.wall_s:.2f} s", f"{own.peak_mb:.0f} MB"
+    costs = f"{own.wall_s:.2f} s", f"{own.cpu_s:.2f} s", f"{own.peak_mb:.0f} MB"
     print_row(title, *costs, peer_title, f"{peer.wall_s:.2f} s", f"{ratio:.2f}", verdict)
 
 
 def compare_with_peers(jobs, megabytes, folder, runs):
     """Jobs with one peer run in turn with it, and so share its time."""
-    print("| Job | Time | Peak memory | Beside | Its time | Ratio | Target |")
-    print("|---|--:|--:|---|--:|--:|---|")
+    print("| Job | Time | CPU time | Peak memory | Beside | Its time | Ratio | Target |")
+    print("|---|--:|--:|--:|---|--:|--:|---|")
     for peer in dict.fromkeys(job.peer for job in jobs):
         group = [job for job in jobs if job.peer == peer]
         program = peer.split()[0]
         if not shutil.which(program):
             for job in group:
-                print_row(job.title, "", "", f"{program} is not on PATH", "", "", "")
+                print_row(job.title, "", "", "", f"{program} is not on PATH", "", "", "")
             continue
         path = made_input(group[0].input_name, megabytes, folder)
         commands = [*(ours(job, path) for job in group), command(peer, path)]
@@ -92,10 +93,10 @@ def compare_with_peers(jobs, megabytes, folder, runs):
 
 
 def time_the_start(folder, runs):
-    sample = [TRACEKIT, *command(TO_PERFETTO, str(SAMPLES))]
-    imports = [sys.executable, "-c", "import pyarrow.compute, duckdb"]
-    own, peer, helping = measure([sample, imports, [TRACEKIT, "--help"]], folder, runs)
-    print_comparison("the sample → Perfetto", own, "importing pyarrow and duckdb", peer, 4)
+    small = [TRACEKIT, *command(TO_PERFETTO, str(SMALL_PCAP))]
+    imports = [sys.executable, "-c", "import pyarrow.compute"]
+    own, peer, helping = measure([small, imports, [TRACEKIT, "--help"]], folder, runs)
+    print_comparison(START_TITLE, own, "importing pyarrow.compute", peer, 2.2)
     print(f"\n`tracekit --help` answers in {helping.wall_s:.2f} s.")
 
 
@@ -126,14 +127,15 @@ def main():
     )
     arguments = parser.parse_args()
     jobs = [job for job in JOBS if arguments.only in job.title]
-    if not jobs:
+    with_start = arguments.only in START_TITLE and not arguments.scaling
+    if not (jobs or with_start):
         parser.error(f"no job's title holds {arguments.only!r}")
     print(f"Wall time, the median of {arguments.runs} runs, on {hardware()}.")
     print(f"Each input is of {arguments.size:,} MB. Memory is the highest peak.\n")
     with tempfile.TemporaryDirectory(prefix="tracekit-bench-") as folder:
         compare = compare_sizes if arguments.scaling else compare_with_peers
         compare(jobs, arguments.size, folder, arguments.runs)
-        if not (arguments.scaling or arguments.only):
+        if with_start:
             time_the_start(folder, arguments.runs)
 
 

@@ -34,9 +34,10 @@ def in_parts(
     for batch, own, complete in zip(batches, parts, lowest_to_come[1:], strict=True):
         for part, rows in rows_by_key(own):
             if 0 <= part < count:
+                # Only parts that will be yielded next are sure to be few.
                 share = [in_plain_text(batch.take(nullable(rows)))]
                 waiting[part].append(
-                    share if part < complete else SpooledRows(schema, share, spool)
+                    share if part <= complete else SpooledRows(schema, share, spool)
                 )
         yield from map(joined, range(done, complete))
         done = complete

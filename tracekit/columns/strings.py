@@ -76,6 +76,9 @@ def in_hex(column: pa.Array) -> pa.Array:
 
 def used_text(column: pa.Array) -> tuple[Array, pa.Array]:
     """Return a code for each row, and the strings that the codes stand for. Null reads as ''."""
+    if column.type == pa.string():
+        text = (column.fill_null("") if column.null_count else column).dictionary_encode()
+        return to_numpy(text.indices), text.dictionary
     text = as_text(column)
     codes, firsts = distinct(text)
     used = text.dictionary.take(text.indices.take(nullable(firsts)))

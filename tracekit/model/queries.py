@@ -4,7 +4,6 @@ DuckDB spills a lone sort well, but fails on several joins and aggregates at onc
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,14 @@ from tracekit.columns.arrow import (
     Array,
     Int64s,
     filtered,
+    in_plain_text,
     narrowed,
     nullable,
     to_numpy,
 )
 from tracekit.columns.budget import working_bytes
 from tracekit.columns.groups import IdSet, rows_by_key
+from tracekit.columns.parallel import ordered_map
 from tracekit.columns.parts import in_parts
 from tracekit.columns.spool import Spool, SpooledRows
 from tracekit.model.tables import Tables
@@ -106,14 +107,14 @@ def leading_rows(
     keys: Callable[[pa.RecordBatch], Sequence[Array]],
 ) -> list[dict[str, Any]]:
     """Return the `count` rows with the lowest `keys`, the first of which decides first."""
-    leading: list[tuple[list[int], dict[str, Any]]] = []
-    for batch in tables.batches(table, columns):
-        own = keys(batch)
-        rows = np.lexsort(own[::-1])[:count]
-        ranks = np.stack([key[rows] for key in own], axis=1).tolist()
-        leading += zip(ranks, batch.take(nullable(rows)).to_pylist(), strict=True)
-        leading = sorted(leading, key=itemgetter(0))[:count]
-    return [row for _, row in leading]
+
+    def leading(rows: pa.RecordBatch) -> pa.RecordBatch:
+        return in_plain_text(rows.take(nullable(np.lexsort(keys(rows)[::-1])[:count])))
+
+    best: list[pa.RecordBatch] = []
+    for batch in ordered_map(leading, tables.batches(table, columns)):
+        best = [leading(pa.concat_batches([*best, batch]))]
+    return [row for rows in best for row in rows.to_pylist()]
 
 
 def exchanges_by_id(tables: Tables, ids: Int64s, columns: Sequence[str]) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 
+from tracekit.columns.parallel import ordered_map
 from tracekit.correlate.spans.callers import with_callers
 from tracekit.correlate.spans.calls import calls_by_trace
 from tracekit.correlate.spans.rebuilt import rebuilt_spans
@@ -34,10 +35,14 @@ def derive_spans(tables: Tables, sink: DerivedSink, correlate: bool) -> None:
     has_files = tables.has_rows("spans")
     schema = pa.schema([field for field in tables.schema("spans") if field.name not in _CARRIERS])
     reported = pa.RecordBatchReader.from_batches(schema, tables.batches("spans", schema.names))
-    for batch in calls_by_trace(tables, correlate, has_files):
+
+    def rebuilt(batch: pa.RecordBatch) -> tuple[dict[str, pa.Array], dict[str, pa.Array]]:
         calls = with_callers(batch)
+        return calls, rebuilt_spans(calls, machines)
+
+    for calls, spans in ordered_map(rebuilt, calls_by_trace(tables, correlate, has_files)):
         sink.report(INFERRED, calls["parent_inferred"].true_count)
-        sink.emit("spans", rebuilt_spans(calls, machines))
+        sink.emit("spans", spans)
         for side, span_id in ("client", "span_id"), ("server", "server_id"):
             columns = {
                 "trace_id": "trace_id",
