@@ -7,7 +7,7 @@ KERNELS := $(shell find tracekit formats converters -name '*.pyx')
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
-.PHONY: demo install test exhaustive lint lowest bench fuzz docs clean
+.PHONY: demo install test exhaustive lint lowest bench fuzz docs pictures clean
 
 demo: install
 	$(BIN)/tracekit convert samples/ -o sample.pftrace
@@ -50,6 +50,9 @@ fuzz: install
 docs: install
 	$(BIN)/python -m tests.support.table_docs > docs/tables.md
 	$(BIN)/python -m tests.support.diagnostic_docs > docs/diagnostics.md
+
+pictures: install
+	$(BIN)/python -m tests.support.pictures
 
 clean:
 	rm -rf .venv build dist *.egg-info sample.pftrace

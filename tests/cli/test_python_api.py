@@ -1,11 +1,15 @@
 """`Trace` gives what the commands print, and the commands explain their tables."""
 
 import json
+import shutil
+from html import unescape
 
+import pyarrow.parquet as pq
 import pytest
 
 import tracekit
 from tests.support.command import run_tracekit
+from tests.support.environment import unpacked
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +33,21 @@ def test_latency_and_profile_are_the_commands_rows(trace, store):
     assert trace.profile().to_pylist() == printed("profile", store)
     by_layer = printed("profile", store, "--by", "machine,layer", "--total")
     assert trace.profile("machine,layer", total=True).to_pylist() == by_layer
+
+
+def test_the_notebook_the_index_and_the_triage_give_the_first_verdict(trace, tmp_path):
+    (verdict,) = trace.table("verdicts").to_pylist()
+    assert verdict["message"] in unescape(trace._repr_html_())
+    (tmp_path / "in").mkdir()
+    for name, cause in {"a": "nagle", "b": "nagle", "c": "none"}.items():
+        shutil.copy(unpacked("causes") / f"causes/{cause}.pcap", tmp_path / f"in/{name}.pcap")
+    run_tracekit("batch", tmp_path / "in", "-o", tmp_path / "out", "--jobs", 1)
+    index = pq.read_table(tmp_path / "out/index.parquet")
+    assert index["cause"].to_pylist() == ["nagle", "nagle", "healthy"]
+    assert "Nagle" in index["verdict"][0].as_py()
+    triage = printed("query", "causes", "--archive", tmp_path / "out")
+    assert [(row["cause"], row["traces"]) for row in triage] == [("nagle", 2), ("healthy", 1)]
+    assert triage[1]["trace"].startswith("c")
 
 
 def test_parameters_are_values_and_never_sql(trace):

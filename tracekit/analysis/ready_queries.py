@@ -82,7 +82,7 @@ READY_QUERIES = {
         "Which causes come first in how many traces, and where is each at its worst?",
         f"""select cause, count(*) as traces, sum(delay_ns)::bigint as delay_ns,
         first({_per_trace("dst", "dst_port", "culprit")} order by delay_ns desc, message)
-            as 'worst_\\1'
+            as '\\1'
         from verdicts where rank = 1 group by cause
         order by cause = 'healthy', traces desc, delay_ns desc, cause""",
     ),
