@@ -7,7 +7,7 @@ MAX_HEADERS = 64
 # pcapng defines fewer than 20 options for any block.
 MAX_OPTIONS = 256
 # Budgets for memory: each of these holds up to about a kilobyte.
-MAX_INTERFACES = MAX_CONNECTIONS = MAX_OPEN_QUERIES = MAX_JOINED_NETWORKS = 1 << 16
+MAX_INTERFACES = MAX_CONNECTIONS = MAX_OPEN_QUERIES = 1 << 16
 # Segments that wait for missing bytes. This is Linux's largest send buffer by default.
 MAX_HELD_BYTES = 4 << 20
 MAX_HELD_PIECES = 4096

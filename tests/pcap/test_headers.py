@@ -9,7 +9,7 @@ import pytest
 
 from tests.pcap import tshark
 from tests.pcap.reading import column, diagnostics
-from tests.support import pcaps
+from tests.support import internals, pcaps
 from tests.support.environment import run_peer
 from tests.support.pcaps import DATAGRAM, FRAME, MACS, ethernet, ipv4, ipv6, tcp, udp
 
@@ -194,7 +194,10 @@ def in_vxlan(frame, network):
 
 
 @pytest.mark.parametrize("wrap", [tagged, in_vxlan])
-def test_ids_tell_networks_apart_unless_a_connection_spans_them(tmp_path, wrap):
+@pytest.mark.parametrize("chunk_bytes", [16, 1 << 20])
+def test_ids_tell_flows_apart_unless_one_spans_them(tmp_path, monkeypatch, wrap, chunk_bytes):
+    internals.patch(monkeypatch, pcap_chunk_bytes=chunk_bytes)
+
     def exchange(seq):
         flow = pcaps.Flow()
         return flow.tcp(seq, 50, b"ask"), flow.reverse().tcp(50, seq + 3, b"answer")
