@@ -4,5 +4,5 @@
 `solver/` turns the links into the rows of `clocks`.
 
 A threshold follows from physics or a format, or is a "Budget" of time or memory, or is "Chosen": a
-round value with no derivation, at which the recordings in docs/clocks.md pass tests/clocks.
+round value with no derivation, at which the recordings in docs/accuracy.md pass tests/clocks.
 """
