@@ -15,6 +15,7 @@ from tracekit.cli.commands import (
     outliers,
     profile,
     query,
+    record_script,
     report,
 )
 from tracekit.version import VERSION
@@ -28,7 +29,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for module in (convert, open_trace, info, query, latency, profile, report, batch, outliers):
+_READING = (convert, open_trace, info, query, latency, profile, report, batch, outliers)
+for module in (*_READING, record_script):
     app.command(module.NAME, epilog=f"Example: {module.EXAMPLE}")(module.command)
 
 
