@@ -85,10 +85,13 @@ class Lab:
             assert line, f"{command} ended before it was ready"
         return process
 
+    def serve(self):
+        return self._start("server", sys.executable, "-I", _TRAFFIC, "serve")
+
     @contextmanager
     def capturing(self, *taps):
         """Each tap is a host, an interface, and any further arguments for tcpdump."""
-        self._start("server", sys.executable, "-I", _TRAFFIC, "serve")
+        self.serve()
         dumps = []
         for host, name, *more in taps:
             options = "-i", name, "-w", self.folder / f"{name}.pcap", *_TCPDUMP_OPTIONS.split()

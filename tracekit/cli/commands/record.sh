@@ -36,20 +36,18 @@ while getopts t:i:f:p:wgno:h option; do
     esac
 done
 [ "$OPTIND" -gt $# ] || { usage >&2; exit 2; }
-case $seconds in '' | *[!0-9]*) fail "-t takes whole seconds, not '$seconds'" ;; esac
+case $seconds in '' | 0* | *[!0-9]*) fail "-t takes whole seconds from 1, not '$seconds'" ;; esac
 case $pid in *[!0-9]*) fail "-p takes a process id, not '$pid'" ;; esac
 [ -z "$pid" ] || [ -d "/proc/$pid" ] || fail "there is no process $pid"
 [ "$(id -u)" = 0 ] || fail "run this as root"
 [ ! -e "$archive" ] || fail "$archive exists; choose another with -o"
-set -f
+[ -d "$(dirname "$archive")" ] || fail "there is no folder $(dirname "$archive")"
 
 # What kind of machine this is.
 if [ -n "$pid" ]; then kind="process $pid"
 elif grep -qs control_d /proc/xen/capabilities; then kind="a Xen dom0"
-elif find /proc -maxdepth 3 -path '/proc/[0-9]*/fd/*' -lname 'anon_inode:kvm-vm' 2>/dev/null | grep -q .; then
-    kind="a KVM host"
-elif find /sys/class/net -maxdepth 1 \( -name 'veth*' -o -name 'cali*' -o -name 'lxc*' \) | grep -q .; then
-    kind="a container host"
+elif grep -qs anon_inode:kvm-vcpu /proc/[0-9]*/maps; then kind="a KVM host"
+elif grep -Eq '^ *(veth|cali|lxc)' /proc/net/dev; then kind="a container host"
 elif [ -s /sys/hypervisor/type ] || grep -qsw hypervisor /proc/cpuinfo; then kind="a guest"
 else kind="a Linux machine"
 fi
@@ -61,9 +59,9 @@ if [ -n "$pid" ] && [ "$(readlink "/proc/$pid/ns/net")" != "$(readlink /proc/sel
     enter="nsenter -t $pid -n"
 fi
 if [ -z "$interfaces" ] && [ -z "$pid" ] && [ "$kind" != "a container host" ]; then
-    for name in $(find /sys/class/net -maxdepth 1 -type l | sed 's,.*/,,' | sort); do
-        [ $(($(cat "/sys/class/net/$name/flags") & 1)) = 1 ] || continue
-        [ -d "/sys/class/net/$name/bridge" ] || interfaces="$interfaces $name"
+    for device in /sys/class/net/*/; do
+        [ $(($(cat "$device/flags") & 1)) = 1 ] || continue # It is down.
+        [ -d "$device/bridge" ] || interfaces="$interfaces $(basename "$device")"
     done
     [ "$(echo "$interfaces" | wc -w)" -le 32 ] || fail "there are many interfaces; choose with -i"
 fi
@@ -117,14 +115,20 @@ each_recorder() {
     fi
 }
 show() { shift; echo "    $*"; }
+# A recorder gets a session of its own, so that Ctrl-C reaches only this script.
 start() {
-    log=$1.log
+    log=$1
     shift
-    "$@" >"../$log" 2>&1 &
+    setsid "$@" >"../$log" 2>&1 </dev/null &
     recorders="$recorders $!:$log"
 }
+is_running() { grep -qs '^State:.[^Z]' "/proc/${1%%:*}/status"; }
+# Only SIGINT makes trace-cmd write its file, and it ignores the signal while it starts.
 stop() {
-    for each in $recorders; do kill -INT "${each%%:*}" 2>/dev/null || true; done
+    for each in $recorders; do
+        if [ "${each#*:}" != trace-cmd ]; then kill "${each%%:*}" 2>/dev/null || true; continue; fi
+        while is_running "$each" && [ ! -e trace.dat ]; do kill -INT "${each%%:*}"; sleep 1; done
+    done
     for each in $recorders; do wait "${each%%:*}" 2>/dev/null || true; done
     recorders=''
 }
@@ -138,7 +142,7 @@ if [ "$tracer" = perf ] && perf record -q -N --all-cgroups -e dummy -o "$work/pr
 fi
 plan=$(each_recorder show)
 [ -n "$plan" ] || fail "none of tcpdump, perf and trace-cmd is installed"
-echo "Recording $kind for $seconds s, with:"
+echo "This is $kind. To record it for $seconds s, these will run:"
 echo "$plan"
 has tcpdump || echo "tcpdump is not installed, so no request will be seen."
 [ -n "$tracer" ] || echo "perf is not installed, so no scheduling will be seen."
@@ -155,23 +159,27 @@ case $archive in /*) ;; *) archive=$PWD/$archive ;; esac
 mkdir "$work/$host"
 cd "$work/$host"
 each_recorder start
-sleep "$seconds" &
-sleeper=$!
-trap 'kill "$sleeper" 2>/dev/null || true' INT TERM HUP
-wait "$sleeper" || true
 for each in $recorders; do
-    kill -0 "${each%%:*}" 2>/dev/null || grep -Eq 'packets captured|Captured and wrote' "../${each#*:}" ||
-        { echo "A recorder ended early:" >&2; cat "../${each#*:}" >&2; }
+    while [ "${each#*:}" = perf ] && is_running "$each" && [ ! -s perf.data ]; do sleep 1; done
+done
+trap 'seconds=0' INT TERM HUP
+echo "Recording now. Ctrl-C ends it early."
+while [ "$seconds" -gt 0 ]; do sleep 1 || true; seconds=$((seconds - 1)); done
+trap '' INT TERM HUP
+sleep 1 # The kernel holds packets back from tcpdump for up to a second.
+for each in $recorders; do
+    is_running "$each" || { echo "${each#*:} ended early:"; tail -n 5 "../${each#*:}"; } >&2
 done
 stop
+(cd .. && grep -Hs '^[1-9].* dropped by kernel' tcpdump-* >&2) || true
 
 [ -z "$tracer" ] || cat /proc/kallsyms >kallsyms
 if [ "$kind" = "a Xen dom0" ] && has xl; then
     xl info >xl-info.txt && xl list -c >xl-list.txt || echo "xl failed, so domains have no names." >&2
 elif [ "$kind" = "a KVM host" ]; then
     ps -ww -eLo pid,tid,comm,args | awk 'NR == 1 || /[q]emu|[k]vm|[v]host/' >ps.txt
-    find /proc -maxdepth 3 -path '/proc/[0-9]*/fdinfo/*' -exec grep -Hs '^iff:' {} + >tap-owners.txt 2>/dev/null || true
+    for process in /proc/[0-9]*; do grep -Hs '^iff:' "$process"/fdinfo/* || true; done >tap-owners.txt
 fi
-[ -n "$(find . -size +0 \( -name '*.pcap' -o -name '*.dat*' -o -name '*.bin' \))" ] || fail "nothing was recorded"
+find . -name '*.pcap' -o -name '*.dat*' -o -name '*.bin' | grep -q . || fail "nothing was recorded"
 tar -C "$work" -czf "$archive" "$host"
 echo "Wrote $archive. Read it with: tracekit latency $(basename "$archive")"
