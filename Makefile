@@ -50,6 +50,8 @@ fuzz: install
 docs: install
 	$(BIN)/python -m tests.support.table_docs > docs/tables.md
 	$(BIN)/python -m tests.support.diagnostic_docs > docs/diagnostics.md
+	$(BIN)/python -m tests.support.cause_docs > docs/causes.md
+	$(BIN)/python -m tests.support.manual
 
 pictures: install
 	$(BIN)/python -m tests.support.pictures

@@ -1,5 +1,6 @@
 """The manual's commands and code run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
@@ -9,17 +10,18 @@ from typer.testing import CliRunner
 
 import tracekit
 from tests.support.environment import ROOT, SAMPLES, shared, unpacked
+from tests.support.manual import EXAMPLE, PAGES, with_current_output
 from tests.support.samples import lay_out
 from tracekit.cli.app import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-COMMAND = re.compile(r'^(?:    \$ |    |\$ )(?:\.venv/bin/)?tracekit ((?:"[^"]*"|[^"\n])+)$', re.M)
+COMMAND = re.compile(r'^    (?:\.venv/bin/)?tracekit ((?:"[^"]*"|[^"\n])+)$', re.M)
 
 # These are no commands, or need what only their own tests provide.
 NOT_RUN_HERE = re.compile(
     r"\[--"  # a synopsis
     r"|^open "  # a browser: tests/viewing
-    r"|--scheduler|load\.log|windows/"  # a cluster, a plug-in, cut stores: tests/archives
+    r"|--scheduler|load\.log"  # a cluster, a plug-in: tests/archives
+    r"|^record-script >"  # a shell: tests/cli
 )
 
 
@@ -86,11 +88,20 @@ def test_the_config_example_takes_effect(users_folder):
     assert [tuple(row.values()) for row in machines.to_pylist()] == [("dom0", 0), ("frontend", 1)]
 
 
-def test_the_readme_opens_with_what_latency_prints():
-    readme = (ROOT / "README.md").read_text()
-    for capture, shown in ((ROOT / "docs/examples/nagle.pcap", 5), (SAMPLES, 1)):
-        printed = CliRunner().invoke(app, ["latency", str(capture)]).stdout.splitlines()
-        assert all(line in readme for line in printed[:shown])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_the_output_shown_is_what_is_printed(page):
+    assert page.read_text() == with_current_output(page), "run `make docs`"
+
+
+def test_the_archive_walkthrough_gives_its_table(users_folder):
+    page = ROOT / "docs/walkthroughs.md"
+    batch, query = commands_in(page)[-2:]
+    CliRunner().invoke(app, batch)
+    rows = json.loads(CliRunner().invoke(app, [*query, "--format", "json"]).stdout)
+    shown = re.findall(r"^\| `(.+)` \| `(.+)` \|$", page.read_text(), re.M)
+    assert [(row["trace"], row["cause"]) for row in rows] == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

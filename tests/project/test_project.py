@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import diagnostic_docs, table_docs
+from tests.support import cause_docs, diagnostic_docs, table_docs
 from tests.support.environment import ROOT, SAMPLES, exhaustive, peer
 
 SETUPTOOLS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
@@ -37,12 +37,12 @@ def test_every_package_and_kernel_is_declared():
     assert all((ROOT / path).with_suffix(".pyi").exists() for path in kernels)
 
 
-def test_the_table_reference_is_current():
-    assert (ROOT / "docs/tables.md").read_text() == table_docs.render(), "run `make docs`"
-
-
-def test_the_list_of_diagnostics_is_current():
-    assert (ROOT / "docs/diagnostics.md").read_text() == diagnostic_docs.render(), "run `make docs`"
+@pytest.mark.parametrize(
+    ("page", "source"),
+    [("tables", table_docs), ("diagnostics", diagnostic_docs), ("causes", cause_docs)],
+)
+def test_the_generated_pages_are_current(page, source):
+    assert (ROOT / f"docs/{page}.md").read_text() == source.render(), "run `make docs`"
 
 
 @pytest.mark.parametrize("kernels", ["reused", *exhaustive(["compiled"])])

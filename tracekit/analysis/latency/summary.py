@@ -233,7 +233,7 @@ def _why_no_verdict(tables: Tables, whole: Tables, is_filtered: bool) -> str:
         return "No packet could be followed: none is IP with a time, or --no-correlate is set."
     return (
         "There are no packets here, so there is no latency to explain. Add a capture of the "
-        "traffic: `tcpdump -i IFACE --time-stamp-precision=nano -w IFACE.pcap`."
+        "traffic: `tracekit record-script` prints a script that makes one."
     )
 
 

@@ -87,9 +87,9 @@ _SETBACKS = {
 # The one recording that would settle what is unexplained, by its reason.
 _TO_EXPLAIN_MORE = {
     "not_recorded": "Record the scheduling of the server's machine, and of its hypervisor if it "
-    "has one, beside the packets.",
-    "beyond_captures": "Nothing shows that the server is in a recorded machine. Capture on the "
-    "server too, or add net:* tracepoints to its perf.data.",
+    "has one. `tracekit record-script` prints a script for that.",
+    "beyond_captures": "Nothing shows that the server is in a recorded machine. Record the server's "
+    "too, with `tracekit record-script`.",
     "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
     "`tracekit info` says why.",
     "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
@@ -279,7 +279,7 @@ def to_settle(wait: Cause, tables: Tables) -> str | None:
         topology = Topology(tables)
         if any(not topology.is_host(row["machine"]) for row in tables.rows("_sampled_events")):
             return "See what the guest ran then, with `tracekit profile --slowest 10`."
-        return "Record the guest's kernel with `perf record -a -g`, to see what it ran then."
+        return "Record the guest too, with `tracekit record-script`, to see what it ran then."
     return _TO_EXPLAIN_MORE.get(wait.reason or "")
 
 

@@ -147,7 +147,7 @@ def _print_path(path: CriticalPath) -> None:
     if not path.has_scheduling:
         print(
             "\nNo capture shows this trace's scheduling, so any wait for a CPU counts as work or "
-            "network.\nAdd a pcap with a xentrace or `perf record -e 'sched:*'` to tell them apart."
+            "network.\nTo tell them apart, record its machines with `tracekit record-script`."
         )
 
 

@@ -259,7 +259,7 @@ _KINDS = (
         phrase="{who} {was} asleep",
         brief="{who} asleep",
         colour="mist",
-        advice="Record stacks on sched_switch to see where it slept.",
+        advice="To see where it slept, run the script of `tracekit record-script` with -g.",
         phrases={
             "not_yet_woken": "{who} {was} not yet woken",
             "uninterruptible": "{who} {was} waiting in the kernel",
@@ -314,8 +314,8 @@ _KINDS = (
         phrase="the server had the request and sent nothing",
         brief="server",
         colour="olive",
-        advice="Look inside the server: its logs for these requests, or a recording of its "
-        "machine's scheduling beside the packets.",
+        advice="Look inside the server: read its logs for these requests, or record its machine "
+        "with `tracekit record-script`.",
         phrases={"undivided": "the server, or the path to it, had the request"},
         is_own_time=True,
     ),
