@@ -88,8 +88,8 @@ _SETBACKS = {
 _TO_EXPLAIN_MORE = {
     "not_recorded": "Record the scheduling of the server's machine, and of its hypervisor if it "
     "has one. `tracekit record-script` prints a script for that.",
-    "beyond_captures": "Nothing shows that the server is in a recorded machine. Record the server's "
-    "too, with `tracekit record-script`.",
+    "beyond_captures": "Nothing shows that the server is in a recorded machine. Record the "
+    "server's too, with `tracekit record-script`.",
     "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
     "`tracekit info` says why.",
     "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
