@@ -1,9 +1,12 @@
 """Who held up a KVM guest's requests, against what the lab injected and measured."""
 
+import shutil
+
 import numpy as np
 import pytest
 
-from tests.support.kvm import ask, every_set, loaded, rows_of, truth
+import tracekit
+from tests.support.kvm import ask, every_set, folder, loaded, rows_of, truth
 
 MS = 10**6
 PARTS = pytest.mark.parametrize("part", ["whole", "host", "bare"])
@@ -107,3 +110,20 @@ def test_seen_from_the_host_alone_the_servers_work_is_its_own():
     inside = spent("whole", "machine = 'web' and kind != 'vcpu_runnable' and exchange > 0")
     assert max(inside.values()) > 3 * MS
     assert spent("host", "kind = 'server'") == pytest.approx(inside, abs=MS / 2)
+
+
+@pytest.mark.parametrize(
+    ("capture", "saved_as"),
+    [
+        ("host/vnet0.pcap", "host/vnet0.pcap"),
+        ("host/vnet0.pcap", "host/capture.pcap"),
+        ("host/veth-client.pcap", "host/veth-client.pcap"),
+        ("web/eth0.pcap", "web/eth0.pcap"),
+    ],
+)
+def test_any_one_pcap_serves_whatever_it_is_called(tmp_path, capture, saved_as):
+    for original, copy in (("host/perf.data",) * 2, ("host/ps.txt",) * 2, (capture, saved_as)):
+        (tmp_path / copy).parent.mkdir(exist_ok=True)
+        shutil.copyfile(folder("noisy-guest") / "captures" / original, tmp_path / copy)
+    query = "select kind, _holder from waits group by all order by max(dur) desc limit 1"
+    assert ask(tracekit.load(tmp_path), query) == [("vcpu_runnable", "hog")]

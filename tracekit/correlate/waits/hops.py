@@ -55,7 +55,9 @@ def read_hops(rows: pa.RecordBatch, tables: Tables, topology: Topology) -> Hops:
     points = tables.rows("points")
     names = Names(row["point"] for row in points)
     layers = np.array([Layer.__members__.get(row["layer"].upper(), 0) for row in points])
-    guests = np.array([topology.guest_behind(row["machine"], row["interface"]) for row in points])
+    guests = np.array(
+        [topology.guest_behind(p["machine"], p["_device"] or p["interface"]) for p in points]
+    )
 
     def read_end(end: str, times: Int64s) -> End:
         point = names.encode(rows[f"{end}_point"])

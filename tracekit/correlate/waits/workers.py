@@ -29,9 +29,19 @@ def through_workers(
     segments: Segments, hops: Hops, topology: Topology, scheduling: Scheduling
 ) -> Segments:
     """Divide the segments that start or end at a tap."""
-    if not topology.workers:
+    if not topology.guest_threads:
         return segments
     hop = hops[segments.hop]
+    # A guest's own capture does not say whether the server is there. Either way, a wait of its
+    # vCPU that ends as the reply passes has held that reply.
+    is_unowned = (
+        segments.is_turn & (segments.machine == NONE) & _is_guest(hop.last.machine, topology)
+    )
+    segments = replace(
+        segments,
+        machine=np.where(is_unowned, hop.last.machine, segments.machine),
+        certainty=np.where(is_unowned, Certainty.ARRIVING, segments.certainty),
+    )
     is_local = segments.certainty != Certainty.ARRIVING
     enters = is_local & topology.is_on_kvm[hop.first.guest] & (segments.machine == hop.first.guest)
     enters &= hop.is_turn | ~hop.is_sending
@@ -44,6 +54,11 @@ def through_workers(
     )
     every = Segments.joined([segments[~chosen], *(part[part.start < part.end] for part in divided)])
     return every[np.lexsort((every.start, every.hop))]
+
+
+def _is_guest(machines: Int64s, topology: Topology) -> Mask:
+    is_guest: Mask = topology.is_on_kvm[machines] & (topology.domain[machines] != NONE)
+    return is_guest
 
 
 def _running_worker(tap: End, topology: Topology, scheduling: Scheduling) -> Int64s:

@@ -8,6 +8,7 @@ from tracekit.columns.rows import NONE
 from tracekit.columns.strings import map_to_ids
 from tracekit.correlate.scheduling import State
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Parts, first_true
+from tracekit.correlate.waits.segments import Certainty
 
 NEEDS = ("exchanges",)
 
@@ -67,7 +68,8 @@ def _is_unrecorded(parts: Parts, context: Context) -> Mask:
     # A KVM host sees its guest's whole turn. What it did not hold up itself is the server's.
     topology, tables = context.index.topology, context.index.tables
     seen = [n for n, name in enumerate(topology.sources) if tables.has_rows("thread_states", name)]
-    is_opaque = topology.is_on_kvm[machine] & ~np.isin(machine, topology.machine_of_source[seen])
+    is_opaque = ~np.isin(machine, topology.machine_of_source[seen])
+    is_opaque |= context.segments.certainty[parts.segment] == Certainty.ARRIVING
     is_opaque &= context.scheduling.vcpus.state[parts.vcpu] != State.LOST
-    unrecorded |= is_opaque & context.segments.is_turn[parts.segment]
+    unrecorded |= is_opaque & topology.is_on_kvm[machine] & context.segments.is_turn[parts.segment]
     return unrecorded
