@@ -23,6 +23,7 @@ class MachineWriter:
         self, canvas: Canvas, name: str, number: int, sequences: Iterator[int], origin: int
     ) -> None:
         self._name = name
+        self._topology = canvas.topology
         self._number = number
         self._sequences = sequences
         self._origin = origin
@@ -57,7 +58,9 @@ class MachineWriter:
         sequence = next(self._sequences)
         return {"trusted_packet_sequence_id": sequence, "machine_id": self._number or None}
 
-    def _process_name(self, comm: str | None, cgroup: str | None) -> str:
+    def _process_name(self, comm: str | None, cgroup: str | None, tid: int) -> str:
+        if thread := self._topology.guest_threads.get((self._name, tid)):
+            return f"{self._name}: guest {self._topology.names[thread.guest]}"
         container = f" ({container_name(cgroup)})" if cgroup and cgroup != "/" else ""
         return f"{self._name}: {comm or 'unknown'}{container}"
 
@@ -70,7 +73,7 @@ class MachineWriter:
         order = np.lexsort((pid != tid, pid))
         pids, firsts = np.unique(pid[order], return_index=True)
         main = rows.take(nullable(order[firsts]))
-        names = map_to_text(self._process_name, main["comm"], main["cgroup"])
+        names = map_to_text(self._process_name, main["comm"], main["cgroup"], main["tid"])
         # Without a second argument, Perfetto would cut the name at its first space.
         processes = {"pid": pids, "cmdline": [names.dictionary_decode(), ""]}
         threads = {"tid": tid, "tgid": pid, "name": rows["comm"].dictionary_decode()}

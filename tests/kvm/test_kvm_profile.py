@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.support.kvm import ask, every_set, folder, loaded
+from tests.support.perf_files import GUEST_KERNEL, KERNEL, PerfFile
 from tests.support.perfetto import open_trace
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.analysis.profile.hypervisor import exit_summary
@@ -69,3 +70,23 @@ def test_the_timeline_names_each_run_after_its_guest(tmp_path):
         groups = trace.tuples("select distinct name from track")
     assert {"db v0", "db QEMU", "web v1", "idle-job"} <= {name for (name,) in names}
     assert {"KVM host host", "db (QEMU 181)"} <= {name for (name,) in groups}
+
+
+def test_with_samples_alone_a_guest_still_counts_once(tmp_path):
+    host, guest = PerfFile(), PerfFile()
+    host.comm(0, 7, "CPU 0/KVM")
+    for time in range(1000, 11_000, 1000):
+        host.sample(time, pid=7, mode=GUEST_KERNEL if time > 2000 else KERNEL)
+        guest.sample(time, pid=3)
+    for name, file in ("host", host), ("web", guest):
+        (tmp_path / name).mkdir()
+        file.write(tmp_path / name / "perf.data")
+    (tmp_path / "host/ps.txt").write_text("PID COMMAND\n7 qemu-kvm -name web\n")
+
+    def web_time(folder):
+        machines = build_profile(load_trace([folder], {}).tables).machines
+        return {each.machine: each.cpu_ns for each in machines if each.cpu_ns}
+
+    # Each sample has a period of 7.
+    assert web_time(tmp_path / "host") == {"web": 70}
+    assert web_time(tmp_path) == {"web": 70 + 14}

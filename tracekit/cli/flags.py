@@ -76,7 +76,8 @@ def _trace_flags(
         list[str] | None, Option(metavar="GLOB=NAME", help="Say which machine recorded sources.")
     ] = None,
     domain: Annotated[
-        list[str] | None, Option(metavar="MACHINE=ID", help="Say which Xen domain a machine is.")
+        list[str] | None,
+        Option(metavar="MACHINE=ID", help="Say which domain or QEMU a machine is."),
     ] = None,
     tsc_hz: Annotated[
         str | None, Option(metavar="HZ", help="The rate of the xentrace's cycle counter.")

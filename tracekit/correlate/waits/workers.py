@@ -25,6 +25,17 @@ class _Signals(Intervals):
     target: Int64s
 
 
+class _Next:
+    """Looks up the value of a key's first row at or after a time, or else `NEVER`."""
+
+    def __init__(self, keys: Int64s, times: Int64s, values: Int64s) -> None:
+        self._rows = History(keys, -times, np.arange(len(keys)))
+        self._values = np.append(values, NEVER)
+
+    def since(self, keys: Int64s, times: Int64s) -> Int64s:
+        return self._values[np.where(keys < 0, NONE, self._rows.at(keys, -times))]
+
+
 def through_workers(
     segments: Segments, hops: Hops, topology: Topology, scheduling: Scheduling
 ) -> Segments:
@@ -93,7 +104,7 @@ def _divide(
     # A guest cannot answer before it has run, however long its worker had been waiting.
     runs = scheduling.vcpus[scheduling.vcpus.state == State.RUNNING]
     vcpus = key_of(guests, first)
-    seen = _next(key_of(runs.machine, runs.vcpu), runs.end, runs.start, vcpus, delivered + 1)
+    seen = _Next(key_of(runs.machine, runs.vcpu), runs.end, runs.start).since(vcpus, delivered + 1)
     seen = np.where(enters & (seen < whole.end), np.maximum(seen, delivered), delivered)
     kicked = np.where(leaves, np.clip(kicked, seen, whole.end), whole.end)
     handed = np.where(first == last, delivered, seen)
@@ -123,11 +134,12 @@ def _delivery(
     threads = scheduling.threads
     runs = threads[threads.state == State.RUNNING]
     copies = scheduling.read(ThreadRows, "_net_events", kind=["copy"])
+    next_run = _Next(key_of(runs.machine, runs.tid), runs.end, runs.start)
+    next_copy = _Next(key_of(copies.machine, copies.tid), copies.start, copies.start)
     tids, times = np.full(len(tap), NONE), np.full(len(tap), NEVER)
     for rows, tid in _workers(tap, topology):
         keys, starts = key_of(tap.machine[rows], tid), tap.ts[rows]
-        ran = _next(key_of(runs.machine, runs.tid), runs.end, runs.start, keys, starts)
-        copied = _next(key_of(copies.machine, copies.tid), copies.start, copies.start, keys, starts)
+        ran, copied = next_run.since(keys, starts), next_copy.since(keys, starts)
         took = np.maximum(np.where(copied <= ends[rows], copied, ran), starts)
         is_first = took < times[rows]
         tids[rows[is_first]], times[rows[is_first]] = tid, took[is_first]
@@ -135,8 +147,8 @@ def _delivery(
 
     signals, keys = scheduling.read(_Signals, "_vcpu_signals"), key_of(tap.machine, tids)
     senders = key_of(signals.machine, signals.tid)
-    is_prompt = _next(senders, signals.start, signals.start, keys, times) <= times + PROMPT_NS
-    targets = _next(senders, signals.start, signals.target, keys, times)
+    is_prompt = _Next(senders, signals.start, signals.start).since(keys, times) <= times + PROMPT_NS
+    targets = _Next(senders, signals.start, signals.target).since(keys, times)
     return tids, times, np.where(is_prompt, targets, NONE)
 
 
@@ -161,13 +173,6 @@ def _workers(tap: End, topology: Topology) -> list[tuple[Int64s, int]]:
         for guest, rows in rows_by_key(tap.guest)
         for tid in topology.workers.get(guest, ())
     ]
-
-
-def _next(keys: Int64s, times: Int64s, values: Int64s, asked: Int64s, since: Int64s) -> Int64s:
-    """Return the value of each asked key's first row at or after a time, or `NEVER`."""
-    rows = History(keys, -times, np.arange(len(keys))).at(asked, -since)
-    found: Int64s = np.append(values, NEVER)[np.where(asked < 0, NONE, rows)]
-    return found
 
 
 def _first_known(*choices: Int64s) -> Int64s:

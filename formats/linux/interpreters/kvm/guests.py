@@ -14,7 +14,7 @@ from tracekit.formats.sidefiles.ps import Processes
 
 # What QEMU with `debug-threads=on`, Firecracker, crosvm and kvmtool call a vCPU's thread.
 _VCPU_NAME = re.compile(r"(?:CPU (?=\d+/KVM$)|fc_vcpu |crosvm_vcpu|kvm-vcpu-)(\d{1,5})")
-# Named after their owner. Before Linux 6.4 a vhost worker is a kernel thread, with its own pid.
+# Named after the thread that made them. Before Linux 6.4 a vhost worker has a pid of its own.
 _VHOST_NAME = re.compile(r"vhost-(\d{1,7})$")
 _OWNED_NAME = re.compile(r"(?:vhost-|kvm-pit/)(\d{1,7})$")
 # The threads that may be a guest's. Proxmox calls QEMU `kvm`.
@@ -69,7 +69,7 @@ class Census:
         owners = listed.pid_of_thread | self.pids
         for tid, name in self.names.items():
             if owned := _OWNED_NAME.match(name):
-                owners[tid] = int(owned[1])
+                owners[tid] = owners.get(int(owned[1]), int(owned[1]))
         owners = self._group_the_rest(owners)
         guests = {pid: Guest(pid) for pid in sorted({owners[tid] for tid in self.vcpus})}
         for tid, pid in sorted(({pid: pid for pid in guests} | owners).items()):
