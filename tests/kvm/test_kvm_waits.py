@@ -88,6 +88,7 @@ def test_the_verdict_is_the_injected_cause(name, part):
     ("name", "message", "advice"),
     [
         ("noisy-guest", "with hog, another guest", "virsh vcpupin"),
+        ("noisy-guest", "requests to 192.0.2.10:9000 (web) were slow", "web's weight"),
         ("throttled-busy", "db's vCPU was throttled", "virsh schedinfo db"),
         ("throttled", "in every 50", "virsh schedinfo web"),
         ("host-process", "web's vhost worker in host waited", "virsh emulatorpin web"),

@@ -16,6 +16,7 @@ from tracekit.columns.groups import IdSet, distinct_by_hash, distinct_values, ha
 from tracekit.columns.rows import NONE, unique
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
+from tracekit.model.topology import Topology
 
 
 @dataclass
@@ -92,9 +93,7 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
         durations = to_numpy(batch["dur"], 0)
         for key, rows in rows_by_key(numbers.astype(np.int64) << 32 | to_numpy(batch["finding"])):
             groups[key >> 32].findings[key & 0xFFFFFFFF] += int(durations[rows].sum())
-    for each in evidence:
-        ran = (cause.thread for cause in each.usual.causes if cause.kind == "running")
-        each.service.program = None if each.service.host else next(ran, None)
+    _name_programs(evidence, whole)
     _add_streams(evidence, services, connections, whole)
     _mark_backends(evidence, whole, group_of)
     return Traffic(exchanges, connections, evidence, services.count)
@@ -187,6 +186,26 @@ def _by_group(
     for batch in tables.batches(table, ["exchange", *columns]):
         numbers = _at(group_of, to_numpy(batch["exchange"]))
         yield filtered(batch, numbers != NONE), numbers[numbers != NONE]
+
+
+def _name_programs(evidence: Sequence[Evidence], tables: Tables) -> None:
+    """A service without a name is known by the thread that ran most, or by its KVM guest."""
+    topology = Topology(tables)
+    behind = {
+        row["point"]: topology.guest_behind(row["machine"], row["_device"] or row["interface"])
+        for row in tables.rows("points")
+    }
+    for each in evidence:
+        service = each.service
+        if service.host:
+            continue
+        ran = (cause.thread for cause in each.usual.causes if cause.kind == "running")
+        service.program = next(ran, None)
+        for (_, server_point), _ in service.routes.most_common(1):
+            guest = behind.get(server_point, NONE)
+            # Seen at the tap alone, it is the guest's only if its worker ran in the server's turn.
+            if service.program and topology.is_on_kvm[guest]:
+                service.program = topology.names[guest]
 
 
 def _add_streams(

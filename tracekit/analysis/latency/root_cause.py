@@ -122,9 +122,12 @@ class RootCause:
         return [] if chain == [self._main.holder] else chain
 
     def _limit(self) -> str:
-        for batch in self._tables.batches("_throttles", ["name", "period_ns", "quota_ns"]):
-            for name, period, quota in distinct_values(batch, batch.schema.names)[1]:
-                if name == self._main.holder and period:
+        for batch in self._tables.batches(
+            "_throttles", ["name", "period_ns", "quota_ns", "domain"]
+        ):
+            for name, period, quota, guest in distinct_values(batch, batch.schema.names)[1]:
+                # A guest's limit has a finding, which says as much.
+                if name == self._main.holder and period and guest is None:
                     used = f", after about {format_latency(quota)} of CPU time" if quota else ""
                     return f"Its waits end every {format_latency(period)}{used}: that is its limit."
         return ""

@@ -64,7 +64,7 @@ def with_host_samples(
                 copies += [e if e.kind == "clock" else replace(e, ns_per_period=None) for e in own]
                 continue
             copies += own
-            costs = handling.get((domain.host.name, domain.domain), {})
+            costs = handling.get((domain.host.name, domain.domain), Counter())
             in_guest = domain.ns_by_state["running"] - sum(costs.values())
             is_elsewhere = name in self_sampled or not sees_guests
             budgets[name, None] += domain.cpu_ns - in_guest * is_elsewhere

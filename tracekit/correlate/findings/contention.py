@@ -117,10 +117,8 @@ class XenFindings:
             "machine": self._names[machine],
             "holder": and_others(holder, int(np.count_nonzero(held)) - 1),
             "domain": self._topology.domain[machine],
-            "pool": (pool := self._topology.pools.get(int(machine))) or "POOL",
+            "pool": self._topology.pools.get(int(machine)) or "POOL",
         }
-        if "{pool}" in advice and not pool:
-            advice += " `xl list -c` names {machine}'s CPU pool."
         cause, advice = cause.format(**facts), advice.format(**facts)
         return Finding(code, self._names[machine], delays, cause, delays.toll(), advice)
 
