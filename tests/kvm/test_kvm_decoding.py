@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import tracekit
-from tests.support.environment import ROOT
+from tests.support.command import run_tracekit
 from tests.support.kvm import ask, every_set, folder, loaded, rows_of, truth
 from tests.support.perf_files import PerfFile
 
@@ -68,11 +68,12 @@ def test_polling_is_the_part_of_a_threads_run_that_follows_a_halt():
     assert ask(trace, unexplained) == []
 
 
-def test_the_manuals_events_are_those_that_made_the_recording():
-    manual = (ROOT / "docs/recording.md").read_text()
+def test_the_manuals_script_records_all_that_made_the_recording():
+    script = run_tracekit("record-script").stdout
     recorded = (folder("throttled-busy") / "truth/host/commands.txt").read_text()
     events = re.compile(r"\b(?:sched|net|skb|irq|kvm):\w+|--all-cgroups")
-    assert set(events.findall(manual)) == set(events.findall(recorded))
+    assert set(events.findall(recorded)) - set(events.findall(script)) == set()
+    assert "ps -ww -eLo pid,tid,comm,args" in script
 
 
 def ftrace_text(folder, *events):

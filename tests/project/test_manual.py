@@ -40,7 +40,6 @@ def users_folder(tmp_path, monkeypatch):
     for name in ("samples", "incident"):
         shutil.copytree(SAMPLES, tmp_path / name)
     shutil.copytree(ROOT / "docs/examples", tmp_path / "docs/examples")
-    shutil.copytree(unpacked("kvm") / "kvm-noisy-guest/captures/host", tmp_path / "kvm-host")
     (tmp_path / "web").mkdir()
     shutil.copy(unpacked("applications") / "node.json", tmp_path / "web")
     shutil.copy(unpacked("ftrace") / "v6.dat", tmp_path / "trace.dat")
