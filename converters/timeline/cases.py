@@ -69,7 +69,7 @@ def find_cases(tables: Tables) -> list[Case]:
         problems = [row for row in verdicts if row["cause"] != "healthy"][:_MOST_VERDICTS]
         if cases := _TrafficCases(tables, problems, first).all():
             return cases
-    return list(_span_cases(tables, first.get("dst"))) if tables.has_rows("spans") else []
+    return list(_span_cases(tables, first)) if tables.has_rows("spans") else []
 
 
 class _TrafficCases:
@@ -239,14 +239,16 @@ def _around(parts: Sequence[Part], name: str, colour: Colour, arguments: Row) ->
     return Part(name, start, end - start, colour, arguments, parts)
 
 
-def _span_cases(tables: Tables, service: str | None) -> Iterator[Case]:
-    """Explain the longest traces by their critical paths, those of `service` first."""
+def _span_cases(tables: Tables, verdict: Row) -> Iterator[Case]:
+    """Explain traces by their critical paths: a verdict's worst, then its service's longest."""
 
     def keys(spans: pa.RecordBatch) -> list[Array]:
         dur = to_numpy(spans["dur"])
-        is_own = is_in(spans["service"], service or "")
+        is_own = is_in(spans["service"], verdict.get("dst") or "")
+        is_worst = is_in(spans["trace_id"], verdict.get("_trace_id") or "")
         is_timed = (dur > 0) & is_valid(spans["ts"])
-        return [~is_timed, ~is_own, -dur, to_numpy(spans["ts"]), ~is_in(spans["kind"], "server")]
+        is_server = is_in(spans["kind"], "server")
+        return [~is_timed, ~is_worst, ~is_own, -dur, to_numpy(spans["ts"]), ~is_server]
 
     columns = ["ts", "dur", "trace_id", "service", "name", "kind"]
     roots: dict[str, Row] = {}

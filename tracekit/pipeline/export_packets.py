@@ -34,7 +34,7 @@ _ROWS = pa.schema(_COPIED | {"comment": TEXT, "file": INT32, "interface": INT32,
 def write_packets(tables: Tables, originals: Originals, output: Output) -> None:
     sources = [row for row in tables.rows("sources") if tables.has_rows("packets", row["source"])]
     if not sources:
-        raise TracekitError("there are no packets to write; only pcap and pcapng files hold any")
+        raise TracekitError("there are no packets to write; `tracekit info` shows what there is")
     with originals.opened([row["source"] for row in sources]) as paths:
         plan = _Plan(tables, sources, output)
         rows = SpooledRows(_ROWS, plan.rows(paths))
