@@ -1,11 +1,12 @@
 """Requests through nginx, an application and its backends, judged by the workloads' own logs."""
 
+import re
 from collections import Counter
 
 import pytest
 
 from tests.support.containers import MS, recorded
-from tests.support.environment import exhaustive
+from tests.support.environment import ROOT, exhaustive
 from tracekit.model.catalog.waits import KINDS
 
 CULPRITS = {
@@ -82,6 +83,14 @@ def test_a_quiet_host_has_no_finding(name):
 )
 def test_the_verdict_says_where_the_cause_lies(name, words):
     assert words in recorded(name).tables.rows("verdicts")[0]["message"]
+
+
+def test_the_manuals_example_is_what_latency_says():
+    page = (ROOT / "docs/linux.md").read_text()
+    shown, query = (re.search(f"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("text", "sql"))
+    tables = recorded("throttled").tables
+    assert tables.rows("verdicts")[0]["message"].startswith(" ".join(shown.split()))
+    assert tables.sql(query)["exchange"][0].as_py() == 281
 
 
 def test_a_socket_that_closes_drops_nothing():
