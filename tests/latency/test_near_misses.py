@@ -3,6 +3,7 @@
 import pytest
 
 from tests.latency.staging import Stage, time_by
+from tracekit.analysis.latency.causes import cause_of
 
 MS = 1000
 
@@ -155,3 +156,12 @@ def test_on_a_server_that_is_never_idle_calls_that_fill_their_requests_have_one(
         call(stage, start + MS, start + 39 * MS, "192.0.2.20")
     calls = stage.derive().rows("exchanges")[1::2]
     assert [row["parent"] for row in calls] == [row["exchange"] - 1 for row in calls]
+
+
+@pytest.mark.parametrize(("waker", "cause"), [(0, "unknown"), (5, "cpu_contention")])
+def test_one_wait_beside_an_idle_cpu_is_no_contention(waker, cause):
+    """Only the idle task's wake-up shows that all of the CPU's threads were recorded."""
+    stage = Stage()
+    stage.exchange(("far/socket", 0, 0, 7), ("far/socket", 51 * MS, 0, 7))
+    state(stage, 7, "runnable", 0, 50 * MS, waker_tid=waker)
+    assert cause_of(stage.derive().rows("waits")[0]).cause == cause

@@ -98,6 +98,25 @@ def test_a_socket_that_closes_drops_nothing():
     assert "dropped" not in {row["outcome"] for row in recorded("pool").tables.rows("journeys")}
 
 
+@pytest.mark.parametrize(
+    ("name", "culprit", "words"),
+    [
+        ("lock-go", "GET /refresh/{id} in shop-api", "That is inferred"),
+        ("throttled-db", "postgres (podman:", "end every 100 ms, after about 2."),
+    ],
+)
+def test_a_lock_in_go_and_a_backends_small_quota(name, culprit, words):
+    first = recorded(name).tables.rows("verdicts")[0]
+    assert (first["dst_port"], first["cause"]) == (80, recorded(name).cause)
+    assert first["culprit"].startswith(culprit)
+    assert words in first["message"]
+
+
+@pytest.mark.parametrize("name", ["tls-redis", "qdisc", "lab/grpc"])
+def test_requests_that_only_overlap_are_no_convoy(name):
+    assert "convoy" not in {row["kind"] for row in recorded(name).tables.rows("waits")}
+
+
 def test_throttling_implies_its_period_and_quota():
     rows = recorded("throttled").tables.rows("_throttles")
     assert {row["period_ns"] for row in rows} == {100 * MS}

@@ -71,8 +71,8 @@ def test_the_python_examples_run(users_folder):
 
 def test_the_sql_examples_run():
     trace = tracekit.load(SAMPLES)
-    # The SQL in perfetto.md is for Perfetto.
-    pages = [page for page in PAGES if page.name != "perfetto.md"]
+    # The SQL in perfetto.md is for Perfetto, and that in linux.md is run on its own recording.
+    pages = [page for page in PAGES if page.name not in ("perfetto.md", "linux.md")]
     queries = [block for page in pages for block in blocks_in(page, "sql")]
     assert queries
     for query in queries:

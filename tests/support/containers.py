@@ -9,6 +9,7 @@ from tests.support.environment import shared, unpacked
 from tracekit.pipeline.load import load_trace
 
 MS = 10**6
+RUNTIMES = ("lock-go", "throttled-db")
 _CAUSES = {"none": "healthy", "neighbour": "cpu_contention", "qdisc": "queueing"}
 _CAUSES |= {"slow_method": "server"}
 
@@ -57,6 +58,8 @@ class Recorded:
 @cache
 def recorded(name, pcap_only=False):
     """`lab/NAME` is a whole recording in `../shared`, and any other name a checked-in part."""
-    is_whole = name.startswith("lab/")
-    folder = shared(f"labs/linux/{name[4:]}") if is_whole else unpacked("root-causes") / name
+    if name.startswith("lab/"):
+        folder = shared(f"labs/linux/{name[4:]}")
+    else:
+        folder = unpacked("root-causes-runtimes" if name in RUNTIMES else "root-causes") / name
     return Recorded(folder, {"only": ("*.pcap",)} if pcap_only else {})

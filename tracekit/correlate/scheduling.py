@@ -39,6 +39,8 @@ DECISION_NS = 100 * MICROSECOND
 # The longest that an effect may follow its cause, such as a wake-up its packet. That takes tens of
 # µs on an idle machine, and the shortest waits that are worth a finding take 1 ms.
 PROMPT_NS = 500 * MICROSECOND
+# A CPU leaves idle within 0.25 ms in every recording, so it does not idle this long with work.
+SLOWEST_WAKE_NS = MILLISECOND
 # A wait from this long on is a stall. The longest of the lab's healthy services was 2.1 ms.
 STALL_NS = 5 * MILLISECOND
 # Xen's default for `sched_ratelimit_us`.

@@ -13,22 +13,28 @@ from tracekit.columns.arrow import Int64s, Mask, is_in, null_if_negative, to_num
 from tracekit.columns.groups import distinct_by_hash, rows_by_key
 from tracekit.columns.intervals import MILLISECOND, Stretches, key_of
 from tracekit.columns.rows import NO_ROWS, NONE, Rows
-from tracekit.correlate.scheduling import SWITCH_NS, Scheduling, State, StateIndex, spans_of
+from tracekit.correlate.scheduling import (
+    SLOWEST_WAKE_NS,
+    SWITCH_NS,
+    Scheduling,
+    State,
+    StateIndex,
+    spans_of,
+)
 from tracekit.model.tables import DerivedSink
 
-# A CPU leaves idle within 0.25 ms in every recording, so it does not idle this long with work.
-_SHORTEST_NS = MILLISECOND
 # The kernel's default period, and the others that people set. It allows 1 ms to 1 s.
 _DEFAULT_PERIOD_NS = 100 * MILLISECOND
 _PERIODS_NS = np.array([1000, 500, 250, 200, 100, 50, 40, 25, 20, 10, 5]) * MILLISECOND
-# How late a period's timer can be: 3 ms on the lab's emulated host. At most an eighth of a period.
-_LATEST_TIMER_NS = 3 * MILLISECOND
+# How late a period's timer can be: 6 ms on a loaded emulator. For a short period, an eighth of it.
+_LATEST_TIMER_NS = 6 * MILLISECOND
 # The share of the intervals between ends that must be whole periods, and how many of them rule out
 # chance: for the default period, for any other, and where no CPU was ever idle.
 _ON_GRID = 0.85
 _FEWEST_AT_DEFAULT, _FEWEST_AT_OTHER, _FEWEST_IF_BUSY = 1, 6, 4
-# A cgroup overruns its quota by up to a tick on each CPU. The lab's 20 ms came to 18.5 to 21.5.
-_QUOTA_SPREAD = 0.3
+# A cgroup overruns its quota by up to a tick on each CPU. The lab's 20 ms came to 18.5 to 21.5, and
+# a quota as small as the usual tick of 4 ms can come to twice itself.
+_QUOTA_SPREAD, _TICK_NS = 0.3, 4 * MILLISECOND
 # These bound the work and the memory.
 _PERIODS_MEASURED, _BATCH_WAITS = 32, 1 << 14
 
@@ -77,15 +83,16 @@ def derive_throttles(index: StateIndex, sink: DerivedSink) -> None:
 
 def _judge(waits: _Waits, index: StateIndex) -> tuple[Mask, int | None, int | None]:
     """Tell which of a group's waits were throttling, and the period and quota if they show."""
-    idle = waits.was_idle
+    idle, is_long = waits.was_idle, waits.end - waits.start > _TICK_NS
     if idle.any():
-        ends = waits.end[idle]
+        # A short wait may be a late wake-up, and would only blur the grid.
+        ends = waits.end[idle & is_long]
         fewest = np.where(_PERIODS_NS == _DEFAULT_PERIOD_NS, _FEWEST_AT_DEFAULT, _FEWEST_AT_OTHER)
         periods = [
             p for p, n in zip(_PERIODS_NS.tolist(), fewest, strict=True) if _fits(ends, p, n)
         ]
     else:
-        ends = waits.end[waits.end - waits.start > 2 * _LATEST_TIMER_NS]
+        ends = waits.end[is_long]
         fits = _fits(ends, _DEFAULT_PERIOD_NS, _FEWEST_IF_BUSY) and waits.displaced.mean() > 0.5
         periods = [_DEFAULT_PERIOD_NS] * int(fits)
     if not periods:
@@ -100,8 +107,8 @@ def _judge(waits: _Waits, index: StateIndex) -> tuple[Mask, int | None, int | No
 
 
 def _fits(ends: Int64s, period: int, fewest: int) -> bool:
-    steps: Int64s = np.diff(np.sort(ends))
-    steps = steps[steps > _LATEST_TIMER_NS]
+    steps = np.diff(np.sort(ends)).astype(np.int64)
+    steps = steps[steps > min(_LATEST_TIMER_NS, period // 2)]
     return len(steps) >= fewest and _is_whole_periods(steps, period).mean() >= _ON_GRID
 
 
@@ -121,7 +128,9 @@ def _quota(waits: _Waits, ends: Int64s, period: int, index: StateIndex) -> int |
         for end in ends
     ]
     low, median, high = np.percentile(used, (20, 50, 80))
-    return int(median) if high - low < _QUOTA_SPREAD * median else None
+    # Only the default period is likely enough to need no more proof than that.
+    spread = max(_QUOTA_SPREAD * median, _TICK_NS * (period == _DEFAULT_PERIOD_NS))
+    return int(median) if high - low < spread else None
 
 
 def _long_waits(index: StateIndex) -> Iterator[_Waits]:
@@ -132,7 +141,7 @@ def _long_waits(index: StateIndex) -> Iterator[_Waits]:
             "thread_states", ["ts", "dur", "state", "waker_tid"], name
         ):
             starts, ends = spans_of(batch)
-            is_long = is_in(batch["state"], "runnable") & (ends - starts >= _SHORTEST_NS)
+            is_long = is_in(batch["state"], "runnable") & (ends - starts >= SLOWEST_WAKE_NS)
             spans.append((starts[is_long], ends[is_long]))
             if not to_numpy(batch["waker_tid"]).all():
                 whole.add(source)
@@ -154,15 +163,15 @@ def _without_own_runs(scheduling: Scheduling, chosen: Mask) -> _Waits:
     rows = np.flatnonzero(chosen & (cpus >= 0))
     own_runs = threads.timeline(queues, threads.state == State.RUNNING)
     pieces = own_runs.cut(queues[rows], threads.start[rows], threads.end[rows])
-    kept = (pieces.row == NONE) & (pieces.end - pieces.start >= _SHORTEST_NS)
+    kept = (pieces.row == NONE) & (pieces.end - pieces.start >= SLOWEST_WAKE_NS)
     rows, starts, ends = rows[pieces.whole[kept]], pieces.start[kept], pieces.end[kept]
     waiter, cpus = threads[rows], cpus[rows]
     before, last = (scheduling.holders[holders.at(cpus, times - 1)] for times in (starts, ends))
-    fell_idle = holders.covered(cpus, starts, starts + _SHORTEST_NS) <= SWITCH_NS
+    fell_idle = holders.covered(cpus, starts, starts + SLOWEST_WAKE_NS) <= SWITCH_NS
     last_state = threads.state[scheduling.by_thread.at(key_of(waiter.machine, last.tid), ends)]
     return _Waits(
         *(starts, ends, waiter.source, waiter.tid, waiter.group, waiter.cgroup, waiter.comm),
-        ends - starts - holders.covered(cpus, starts, ends) >= _SHORTEST_NS,
+        ends - starts - holders.covered(cpus, starts, ends) >= SLOWEST_WAKE_NS,
         fell_idle & (before.tid == waiter.tid),
         last_state == State.RUNNABLE,
     )

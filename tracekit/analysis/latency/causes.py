@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import to_numpy
+from tracekit.columns.arrow import to_numpy, with_columns
 from tracekit.columns.groups import distinct_values
 from tracekit.model.catalog.waits import KINDS
+from tracekit.model.tables import Tables
 from tracekit.text import and_others
 
 WAIT_LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
@@ -37,7 +38,8 @@ class Cause:
     @property
     def cause(self) -> str:
         """Its `cause` in `verdicts`."""
-        return KINDS[self.kind].cause
+        kind = KINDS[self.kind]
+        return kind.causes.get(self.reason or "", kind.cause)
 
     @property
     def is_contention(self) -> bool:
@@ -51,7 +53,7 @@ class Cause:
     def who(self) -> str:
         if KINDS[self.kind].stops_vcpu(self.reason):
             return f"{self.machine}'s vCPU"
-        return f"{self.thread or 'a thread'} in {self.machine}"
+        return (self.thread or "a thread") + (f" in {self.machine}" if self.machine else "")
 
     @property
     def clause(self) -> str:
@@ -65,7 +67,7 @@ class Cause:
     def label(self) -> str:
         """Such as "web behind hog"."""
         kind = KINDS[self.kind]
-        return kind.fill(kind.brief, f"{self.thread or self.machine}", self.holder)
+        return kind.fill(kind.brief, self.thread or self.machine or "a thread", self.holder)
 
 
 class CauseTotals:
@@ -93,6 +95,13 @@ class CauseTotals:
             for key, times in reasons.items()
         ]
         return sorted(causes, key=lambda cause: -cause.total)
+
+
+def without_lone_machine(waits: pa.RecordBatch, tables: Tables) -> pa.RecordBatch:
+    """Clear `machine` where the trace has only one, so that no sentence needs to name it."""
+    if len(tables.rows("machines")) > 1 or tables.has_rows("_domains"):
+        return waits
+    return with_columns(waits, machine=pa.nulls(len(waits), waits["machine"].type))
 
 
 def cause_of(wait: Mapping[str, Any]) -> Cause:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals
+from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals, without_lone_machine
 from tracekit.analysis.latency.exchanges import read_exchanges
 from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Services
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
@@ -84,7 +84,7 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
     groups = [group for each in evidence for group in (each.usual, each.slow)]
     group_of = _sort_exchanges(services, exchanges, connections, groups)
     for batch, numbers in _by_group(whole, "waits", (*WAIT_LABELS, "dur"), group_of):
-        rows = batch.append_column("group", nullable(numbers))
+        rows = without_lone_machine(batch, whole).append_column("group", nullable(numbers))
         found, values = distinct_values(rows, ["group", *WAIT_LABELS])
         totals = np.bincount(found, to_numpy(rows["dur"])).tolist()
         for (number, *labels), total in zip(values, totals, strict=True):
@@ -93,7 +93,7 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
         durations = to_numpy(batch["dur"], 0)
         for key, rows in rows_by_key(numbers.astype(np.int64) << 32 | to_numpy(batch["finding"])):
             groups[key >> 32].findings[key & 0xFFFFFFFF] += int(durations[rows].sum())
-    _name_programs(evidence, whole)
+    _name_programs(evidence, whole, group_of)
     _add_streams(evidence, services, connections, whole)
     _mark_backends(evidence, whole, group_of)
     return Traffic(exchanges, connections, evidence, services.count)
@@ -188,23 +188,32 @@ def _by_group(
         yield filtered(batch, numbers != NONE), numbers[numbers != NONE]
 
 
-def _name_programs(evidence: Sequence[Evidence], tables: Tables) -> None:
-    """A service without a name is known by the thread that ran most, or by its KVM guest."""
-    topology = Topology(tables)
+def _name_programs(evidence: Sequence[Evidence], tables: Tables, group_of: Array) -> None:
+    """A service without a name is known by the threads that read its requests, or its KVM guest."""
+    topology, points = Topology(tables), tables.rows("points")
+    sockets = [row["point"] for row in points if row["layer"] == "socket"]
+    comms = {(row["machine"], row["tid"]): row["comm"] for row in tables.rows("_threads")}
+    readers: list[Counter[str | None]] = [Counter() for _ in evidence]
+    columns = ("to_point", "_to_machine", "_to_tid")
+    for batch, numbers in _by_group(tables, "hops", columns, group_of) if sockets else ():
+        rows = batch.append_column("service", nullable(numbers >> 1))
+        rows = filtered(rows, is_in(rows["to_point"], *sockets))
+        found, values = distinct_values(rows, ["service", *columns[1:]])
+        for (number, machine, tid), count in zip(values, np.bincount(found).tolist(), strict=True):
+            readers[number][comms.get((machine, tid))] += count
     behind = {
         row["point"]: topology.guest_behind(row["machine"], row["_device"] or row["interface"])
-        for row in tables.rows("points")
+        for row in points
     }
-    for each in evidence:
+    for each, names in zip(evidence, readers, strict=True):
         service = each.service
         if service.host:
             continue
-        ran = (cause.thread for cause in each.usual.causes if cause.kind == "running")
-        service.program = next(ran, None)
+        service.program = max(names, key=names.__getitem__, default=None)
         for (_, server_point), _ in service.routes.most_common(1):
             guest = behind.get(server_point, NONE)
             # Seen at the tap alone, it is the guest's only if its worker ran in the server's turn.
-            if service.program and topology.is_on_kvm[guest]:
+            if topology.is_on_kvm[guest] and any(c.kind == "running" for c in each.usual.causes):
                 service.program = topology.names[guest]
 
 

@@ -45,7 +45,7 @@ class Service:
     clients: str = ""
     # The server as a reader knows it: by its machine, its name in TLS or DNS, or its address.
     host: str = ""
-    # The thread that ran longest for its requests, if the server has no name.
+    # The guest or the threads that took its requests, if the server has no name.
     program: str | None = None
     application: str | None = None
     connections: int = 0

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.causes import (
-    WAIT_COLUMNS,
     Cause,
     cause_of,
     total_causes,
     with_holders_joined,
+    without_lone_machine,
 )
 from tracekit.analysis.latency.code import code_of_exchange
 from tracekit.analysis.latency.findings import (
@@ -62,13 +62,15 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     ids = np.array([exchange])
     hops = {row["hop"]: row for row in _rows(tables, "hops", exchange).to_pylist()}
     waits, names = _rows(tables, "waits", exchange), StepNames(tables)
+    told = [without_lone_machine(batch, tables) for batch in waits.to_batches()]
     moments = [
         Moment(
             row["ts"], row["hop"], names.name(*map(hops[row["hop"]].get, STEP_KEY)), cause_of(row)
         )
-        for row in waits.to_pylist()
+        for batch in told
+        for row in batch.to_pylist()
     ]
-    causes = total_causes(waits.select(WAIT_COLUMNS).to_batches())
+    causes = total_causes(told)
     delays = delay_by_finding(tables, IdSet([ids]))
     findings = [finding for finding in all_findings(tables) if finding.id in delays]
     why = explaining_finding(findings, delays, causes)

@@ -93,6 +93,8 @@ _TO_EXPLAIN_MORE = {
     "unaligned": "Scheduling was recorded, but its clock is not tied to that of the packets; "
     "`tracekit info` says why.",
     "lost": "Scheduling records were lost. Record with larger buffers (xentrace -S, perf -m).",
+    "idle_cpu": "A CPU quota or a hypervisor may have held it. See whether nr_throttled rises in "
+    "its cgroup's cpu.stat, or steal in `vmstat`; a longer recording would show a quota's period.",
     "in_transit": "Capture at points between the two machines, or record their hypervisor.",
     "late_ack": "Capture at both ends at once, to tell a slow path from a paused machine.",
     "no_handshake": "Capture again from before the connection opens, as its handshake holds the "
@@ -270,7 +272,7 @@ def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
 
 def to_settle(wait: Cause, tables: Tables) -> str | None:
     """Name the recording that would explain a wait, unless the input has it."""
-    if wait.kind != "unexplained":
+    if wait.kind != "unexplained" and wait.cause == KINDS[wait.kind].cause:
         kind = KINDS[wait.kind]
         return kind.fill(kind.advice, wait.who, wait.culprit) or None
     if wait.reason == "lost" and not tables.has_rows("losses"):

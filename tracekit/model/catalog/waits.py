@@ -33,6 +33,8 @@ class WaitKind:
     phrases: Mapping[str, str] = field(default_factory=dict)
     # Whom to blame for some of its reasons. Otherwise that is the holder.
     culprits: Mapping[str, str] = field(default_factory=dict)
+    # The cause for some of its reasons.
+    causes: Mapping[str, str] = field(default_factory=dict)
     # Its `cause` on a span's critical path, and that in words. By default both are its name.
     step: tuple[str, str] | None = None
     # On that path it counts as the span's own work, or as network.
@@ -176,7 +178,7 @@ _KINDS = (
         "Or that vCPU could not, for its guest's quota or cap",
         rule="throttled",
         cause="throttled",
-        phrase="{who} {was} throttled[ by the CPU quota of {holder}]",
+        phrase="[{holder}|{who}] {was} throttled by its CPU quota",
         brief="{who} throttled",
         advice="Raise or remove the CPU limit[ of {holder}] (cpu.max, `docker update --cpus`, "
         "resources.limits.cpu), or let it burst (cpu.max.burst).",
@@ -249,6 +251,8 @@ _KINDS = (
         brief="{who} [behind {holder}|waking]",
         advice="Give {who} CPUs apart from [{holder}|other work] (`taskset`, cpuset.cpus), or a "
         "higher priority (`chrt`, `renice`, cpu.weight).",
+        phrases={"idle_cpu": "{who} {waited} for {cpu}, although that was idle"},
+        causes={"idle_cpu": "unknown"},
         step=("thread_wait", "waiting thread"),
     ),
     WaitKind(
@@ -358,7 +362,7 @@ REASONS = {
     "woken": "runnable: it had been asleep",
     "resumed": "runnable: the vCPU had been offline",
     "rate_limit": "runnable: the vCPU was woken, but Xen's rate limit let the holder run on",
-    "idle_cpu": "runnable: nobody held the physical CPU, which had yet to leave idle",
+    "idle_cpu": "runnable: nobody held the CPU, which had yet to leave idle",
     "vcpu_quota": "throttled: the KVM guest's cgroup had used up its quota",
     "cap": "throttled: the Xen domain had used up its cap, so its vCPU was parked",
     "not_yet_woken": "blocked: the packet had not reached the thread",

@@ -1,14 +1,11 @@
-"""A thread that ran, waited for a CPU, or slept for a reason that no earlier rule knows.
-
-A recording of some processes only can lack the holder, so a CPU without one is not called idle.
-"""
+"""A thread that ran, waited for a CPU, or slept for a reason that no earlier rule knows."""
 
 import numpy as np
 
 from tracekit.columns.arrow import Int64s
 from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NONE
-from tracekit.correlate.scheduling import State
+from tracekit.correlate.scheduling import SLOWEST_WAKE_NS, State
 from tracekit.correlate.waits.locating import sleeps_on_something_else
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Labels, Parts, first_true
 
@@ -24,6 +21,9 @@ def claim(parts: Parts, context: Context) -> Claim:
     parts, holders, cpus = parts.cut_with(cpus, scheduling.holders_by_cpu, keys)
     state = _states(parts, context)
     runs, queues = state == State.RUNNING, state == State.RUNNABLE
+    # Only a recording of whole CPUs has the idle task among its wakers.
+    is_idle = np.isin(threads.source[parts.thread], threads.source[threads.waker_tid == 0])
+    is_idle &= (holders == NONE) & (parts.end - parts.start > SLOWEST_WAKE_NS)
     labels: Labels = {
         "kind": first_true(
             KIND["thread_blocked"], (runs, KIND["running"]), (queues, KIND["thread_runnable"])
@@ -32,6 +32,7 @@ def claim(parts: Parts, context: Context) -> Claim:
             REASON["not_yet_woken"],
             (threads.state[parts.thread] == State.LOST, REASON["inferred"]),
             (runs, NONE),
+            (queues & is_idle, REASON["idle_cpu"]),
             (queues & (threads.waker_tid[parts.thread] != NONE), REASON["woken"]),
             (queues, REASON["preempted"]),
             (state == State.UNINTERRUPTIBLE, REASON["uninterruptible"]),
