@@ -10,6 +10,7 @@ from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
 from tracekit.columns.arrow import Array, Int64s, to_numpy
+from tracekit.model.frames import Frame
 
 # Each box is an element of the page, so these keep the report small and quick to open.
 _MOST_BOXES = 2500
@@ -25,8 +26,12 @@ class Box:
     depth: int
     start: int
     weight: int
-    # Counts the machines from 0.
-    machine: int
+    # Counts from 0 what colours tell apart: the machines, or a lone machine's processes.
+    group: int
+
+    @property
+    def in_kernel(self) -> bool:
+        return Frame(module=self.module, symbol=self.name).in_kernel
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,14 @@ def flame_graph(profile: Profile) -> FlameGraph | None:
     # Callers come first and weigh no less, so a stable sort never keeps a box without its caller.
     nodes = nodes[np.argsort(-nodes[:, -1], kind="stable")]
     frames = found.frames.take(order[nodes[:_MOST_BOXES, 0]]).to_pylist()
-    machine_starts = np.sort(nodes[nodes[:, 1] == 0, 2])
-    machines = np.searchsorted(machine_starts, nodes[:_MOST_BOXES, 2], side="right") - 1
+    group_depth = int((nodes[:, 1] == 0).sum() == 1)
+    group_starts = np.sort(nodes[nodes[:, 1] == group_depth, 2])
+    groups = np.searchsorted(group_starts, nodes[:_MOST_BOXES, 2], side="right")
+    groups = np.where(nodes[:_MOST_BOXES, 1] < group_depth, 0, groups - 1 + group_depth)
     boxes = [
-        Box(frame["name"], frame["module"], depth, start, weight, int(machine))
-        for frame, (_, depth, start, weight), machine in zip(
-            frames, nodes[:_MOST_BOXES].tolist(), machines, strict=True
+        Box(frame["name"], frame["module"], depth, start, weight, int(group))
+        for frame, (_, depth, start, weight), group in zip(
+            frames, nodes[:_MOST_BOXES].tolist(), groups, strict=True
         )
     ]
     left_out = [each.machine for each in profile.machines if not measure.covers(profile, each)]

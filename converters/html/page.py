@@ -10,20 +10,26 @@ from markupsafe import Markup
 
 from tracekit.analysis.latency.summary import Latency, summarise_latency
 from tracekit.analysis.overview import start_of, summarise_sources
-from tracekit.analysis.profile.accounting import build_profile
+from tracekit.analysis.profile.accounting import UNATTRIBUTED, build_profile
 from tracekit.analysis.profile.hosts import SHOWN_PREFIX
 from tracekit.analysis.profile.off_cpu import build_off_cpu_profile, has_switch_stacks
 from tracekit.analysis.profile.tally import tally
 from tracekit.analysis.requests.endpoints import endpoints
 from tracekit.converters.html import plots, thinning
+from tracekit.converters.html.colours import COLOURS, WAIT_COLOURS
+from tracekit.converters.html.connections import connections_that_matter
 from tracekit.converters.html.flames import FlameGraph, flame_graph
+from tracekit.converters.html.hotspots import hotspots
 from tracekit.converters.html.occupancy import vcpu_occupancy
+from tracekit.converters.html.waterfall import waterfall
 from tracekit.model.tables import Tables, selected_windows, unselected
 from tracekit.model.writing import Output, WriteOptions
 from tracekit.text import (
     counted,
+    format_bytes,
     format_count,
     format_date,
+    format_endpoint,
     format_latency,
     format_ms,
     format_percent,
@@ -36,7 +42,7 @@ _LONGEST_TEXT = 1000
 
 
 def write(tables: Tables, output: Output, options: WriteOptions, where: str | None) -> None:
-    script = files(__package__).joinpath("templates/zoom.js").read_text()
+    script = files(__package__).joinpath("templates/flames.js").read_text()
     page = _templates().get_template("page.html.j2")
     text = page.render(
         _contents(tables, output, where, options.off_cpu),
@@ -56,6 +62,8 @@ def _contents(tables: Tables, output: Output, where: str | None, off_cpu: bool) 
     for entry in profile.log:
         output.report(entry.problem, entry.count, **entry.details)
     occupancy = vcpu_occupancy(profile)
+    first = next(iter(latency.verdicts), None)
+    connections = connections_that_matter(tables, latency.verdicts)
     return {
         "windows": selected_windows(tables),
         "where": where,
@@ -64,11 +72,17 @@ def _contents(tables: Tables, output: Output, where: str | None, off_cpu: bool) 
         "sources": sources,
         "machines": list(dict.fromkeys(source.machine for source in sources)),
         "latency": latency,
+        "has_requests": where is not None or any(map(whole.has_rows, ("packets", "spans"))),
+        "waterfall": waterfall(tables, first) if first or where is None else None,
+        "connections": connections,
+        "connection_facts": {name for row in connections for name, value in row.items() if value},
+        "hotspots": None if first else hotspots(profile),
         "round_trips": _round_trips(latency, origin),
         "endpoints": endpoints(tables) if tables.has_rows("spans") else None,
         "profile": profile,
         "occupancy": occupancy,
-        "occupancy_plot": occupancy and plots.occupancy_plot(occupancy, origin),
+        "occupancy_plots": occupancy
+        and [plots.occupancy_plot(occupancy, origin, is_narrow) for is_narrow in (False, True)],
         "flames": flame_graph(profile),
         "off_cpu_flames": _off_cpu_flames(tables, off_cpu),
         "losses": _losses(tables),
@@ -86,8 +100,10 @@ def _round_trips(latency: Latency, origin: int) -> dict[str, Any] | None:
         return None
     service = latency.services[0]
     ts, dur = thinning.points_to_draw(latency.round_trips, service)
-    plot = plots.round_trip_plot((ts - origin) / 1e9, dur, service)
-    return {"plot": plot, "drawn": len(ts), "slowest_kept": thinning.SLOWEST_KEPT}
+    both = [
+        plots.round_trip_plot((ts - origin) / 1e9, dur, service, each) for each in (False, True)
+    ]
+    return {"plots": both, "drawn": len(ts), "slowest_kept": thinning.SLOWEST_KEPT}
 
 
 def _off_cpu_flames(tables: Tables, is_wanted: bool) -> FlameGraph | None:
@@ -123,8 +139,16 @@ def _templates() -> Environment:
         "counted": counted,
         "percent": format_percent,
         "grouped": format_count,
+        "bytes": format_bytes,
+        "endpoint": format_endpoint,
+        "right": ">{}".format,
     }
-    templates.globals |= {"version": VERSION, "colours": plots.COLOURS}
+    templates.globals |= {
+        "version": VERSION,
+        "colours": COLOURS,
+        "wait_colours": WAIT_COLOURS,
+        "unattributed": UNATTRIBUTED,
+    }
     return templates
 
 

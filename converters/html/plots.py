@@ -1,4 +1,7 @@
-"""The report's plots, as SVG. No text from a capture enters them: the page sets names beside."""
+"""The report's plots, as SVG. No text from a capture enters them: the page sets names beside.
+
+Each is drawn twice: wide, and narrow for a phone. The narrow one's marks are a small bitmap.
+"""
 
 import io
 from collections.abc import Iterator
@@ -14,17 +17,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from tracekit.analysis.latency.services import Service
 from tracekit.columns.arrow import Array, Int64s
+from tracekit.converters.html.colours import COLOURS
 from tracekit.converters.html.occupancy import Occupancy
-
-# The page's style sheet gets these too, for its legends and bars.
-COLOURS = {
-    "usual": "#3b74b8",
-    "slow": "#d9542b",
-    "running": "#7fa6d4",
-    "runnable": "#d9542b",
-    "lost": "#6b6f76",
-    "idle": "#e9edf2",
-}
 
 _MUTED, _RULE = "#5c6672", "#e3e7ec"
 _STYLE: dict[Any, Any] = {
@@ -53,21 +47,23 @@ _LANE_INCHES = _AXIS_INCHES = 0.5
 _LANE_FILL = 0.85
 
 
-def round_trip_plot(seconds: Array, drawn: Int64s, service: Service) -> Markup:
+def round_trip_plot(seconds: Array, drawn: Int64s, service: Service, is_narrow: bool) -> Markup:
     """Plot the round trips `drawn` at `seconds`, beside the distribution of all."""
     assert service.round_trip is not None
     assert service.slow_ns is not None
     every = service.times
     low, high = max(every.min, _SHORTEST_NS) / 1.25, max(every.max, _SHORTEST_NS) * 1.25
-    with _figure(10, 3.6) as figure:
+    with _figure(*((3.8, 2.9) if is_narrow else (10, 3.6))) as figure:
         over_time, spread = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
-        figure.subplots_adjust(left=0.075, right=0.96, top=0.97, bottom=0.14, wspace=0.04)
+        left, right = (0.18, 0.91) if is_narrow else (0.075, 0.96)
+        figure.subplots_adjust(left=left, right=right, top=0.96, bottom=0.16, wspace=0.06)
         edges = np.geomspace(low, high, _HISTOGRAM_BINS + 1)
         for kind, is_slow in (("usual", False), ("slow", True)):
             own = (drawn > service.slow_ns) == is_slow
             dots = drawn[own].clip(min=_SHORTEST_NS)
             size = 4 if len(drawn) < 1000 else 3
-            over_time.plot(seconds[own], dots, "o", ms=size, mew=0, alpha=0.75, c=COLOURS[kind])
+            marks = {"ms": size, "mew": 0, "alpha": 0.75, "rasterized": is_narrow}
+            over_time.plot(seconds[own], dots, "o", c=COLOURS[kind], **marks)
         times, is_late = every.values.clip(min=_SHORTEST_NS), every.values > service.slow_ns
         counts = np.histogram(times, edges, weights=every.counts)[0]
         slow = np.histogram(times, edges, weights=every.counts * is_late)[0]
@@ -77,8 +73,9 @@ def round_trip_plot(seconds: Array, drawn: Int64s, service: Service) -> Markup:
         _time_axis(over_time, low, high)
         _mark_percentiles(over_time, spread, service.round_trip.p50, service.round_trip.p99)
         over_time.set_xlabel(_TIME_LABEL)
-        spread.set_xlabel("exchanges")
-        spread.xaxis.set_major_locator(MaxNLocator(2, integer=True))
+        over_time.xaxis.set_major_locator(MaxNLocator(3 if is_narrow else 9, prune="upper"))
+        spread.set_xlabel("requests")
+        spread.xaxis.set_major_locator(NullLocator() if is_narrow else MaxNLocator(2, integer=True))
         spread.xaxis.set_major_formatter("{x:,.0f}")
         spread.grid(axis="y")
         return _svg(figure)
@@ -102,12 +99,14 @@ def _mark_percentiles(over_time: Axes, spread: Axes, p50: int, p99: int) -> None
         spread.text(1.02, level, name, transform=spread.get_yaxis_transform(), c=_MUTED, va=side)
 
 
-def occupancy_plot(occupancy: Occupancy, origin: int) -> Markup:
+def occupancy_plot(occupancy: Occupancy, origin: int, is_narrow: bool) -> Markup:
     """Stack each vCPU's shares in a lane of its own, the first on top."""
     seconds, count = (occupancy.edges - origin) / 1e9, len(occupancy.lanes)
     height = count * _LANE_INCHES + _AXIS_INCHES
-    with _figure(8, height) as figure:
-        axes = figure.add_axes((0.015, _AXIS_INCHES / height, 0.97, 1 - _AXIS_INCHES / height))
+    with _figure(2.4 if is_narrow else 8, height) as figure:
+        axes = figure.add_axes((0.03, _AXIS_INCHES / height, 0.94, 1 - _AXIS_INCHES / height))
+        axes.set_rasterization_zorder(1.2 if is_narrow else None)
+        axes.set_axisbelow(False)
         for place, lane in enumerate(reversed(occupancy.lanes)):
             ceiling = place + _LANE_FILL * lane.traced
             axes.stairs(ceiling, seconds, baseline=place, fill=True, color=COLOURS["idle"], lw=0)
@@ -131,6 +130,6 @@ def _figure(width: float, height: float) -> Iterator[Figure]:
 def _svg(figure: Figure) -> Markup:
     text = io.StringIO()
     nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(text, format="svg", transparent=True, metadata=nothing)
+    figure.savefig(text, format="svg", transparent=True, dpi=200, metadata=nothing)
     document = text.getvalue()
     return Markup(document[document.index("<svg") :])

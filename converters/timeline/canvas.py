@@ -55,7 +55,7 @@ class Canvas:
 
     @cached_property
     def cases(self) -> list[Case]:
-        return find_cases(self.tables)
+        return find_cases(self.tables, self.tables.rows("verdicts"))
 
     def batches(
         self, table: str, columns: Sequence[str], source: str | None = None

@@ -61,9 +61,8 @@ def wait_colour(kind: str) -> Colour:
     return Colour.GREEN if kind == "running" else Colour.MIST
 
 
-def find_cases(tables: Tables) -> list[Case]:
+def find_cases(tables: Tables, verdicts: Sequence[Row]) -> list[Case]:
     """Only what the selection holds can be a case."""
-    verdicts = tables.rows("verdicts")
     first = verdicts[0] if verdicts else {}
     if tables.has_rows("exchanges") or tables.has_rows("connections"):
         problems = [row for row in verdicts if row["cause"] != "healthy"][:_MOST_VERDICTS]
@@ -256,7 +255,7 @@ def _span_cases(tables: Tables, verdict: Row) -> Iterator[Case]:
         if span["ts"] is not None and (span["dur"] or 0) > 0:
             roots.setdefault(span["trace_id"], span)
     for trace_id, root in list(roots.items())[:_MOST_CASES]:
-        path = critical_path(tables, trace_id)
+        path = critical_path(tables, trace_id, (root["ts"], root["ts"] + root["dur"]))
         parts = [
             _around(list(_merged(list(own), _step_part)), name or "no span", Colour.MIST, {})
             for name, own in groupby(path.steps, attrgetter("service"))

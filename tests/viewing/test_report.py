@@ -11,19 +11,33 @@ import pyarrow as pa
 import pytest
 
 import tracekit
+from tests.spans.documents import load, traffic, zipkin
 from tests.support.command import run_tracekit
-from tests.support.environment import SAMPLES, shared
+from tests.support.environment import SAMPLES, shared, unpacked
 from tests.support.internals import patch
 from tests.support.samples import lay_out, sample_bytes
 from tracekit.analysis.latency.distribution import Distribution
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.columns.spool import SpooledRows
 from tracekit.converters.html import flames, thinning
+from tracekit.converters.html.colours import WAIT_COLOURS
 from tracekit.converters.html.occupancy import vcpu_occupancy
+from tracekit.model.catalog.waits import KINDS
 from tracekit.pipeline.load import load_trace
 
 PCAP = SAMPLES / "dom0/veth-client.pcap.zst"
-HOST_SECTIONS = ["diagnosis", "latency", "hops", "occupancy", "flames", "clocks", "losses"]
+HOST_SECTIONS = [
+    "diagnosis",
+    "waterfall",
+    "latency",
+    "hops",
+    "occupancy",
+    "flames",
+    "clocks",
+    "losses",
+]
+OVERFLOWING_JS = """[...document.querySelectorAll('html, .scroll')]
+    .filter(each => each.scrollWidth > each.clientWidth).map(each => each.innerText)"""
 MARKUP = "<img src=x onerror=alert(1)>\"'$x^$&amp;{{7*7}}"
 
 
@@ -36,7 +50,9 @@ def shown(browser, path):
     page.on("request", lambda request: requests.append(request.url))
     page.goto(path.as_uri())
     yield page
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(OVERFLOWING_JS) == []
     page.close()
     assert (noticed, requests) == ([], [path.as_uri()])
 
@@ -84,9 +100,66 @@ def test_a_quiet_host(browser, tmp_path):
 def test_a_lone_pcap(browser, tmp_path):
     run_tracekit("report", PCAP, "-o", tmp_path / "report.html")
     with shown(browser, tmp_path / "report.html") as page:
-        assert sections(page) == ["diagnosis", "latency", "clocks"]
+        assert sections(page) == ["diagnosis", "waterfall", "latency", "clocks"]
         policy = page.get_attribute("meta[http-equiv=Content-Security-Policy]", "content")
         assert policy.startswith("default-src 'none';")
+
+
+def waterfall_rows(page):
+    return [" ".join(row.split()) for row in page.locator(".waterfall li").all_inner_texts()]
+
+
+def test_a_pcap_with_loss_shows_the_worst_request_and_its_connection(browser, tmp_path):
+    trace = tracekit.load(unpacked("causes") / "causes/loss.pcap")
+    trace.write(tmp_path / "report.html")
+    (verdict,) = trace.table("verdicts").to_pylist()
+    lost = trace.sql(
+        "select sum(dur) from waits where exchange = ? and reason = 'lost_near_client'",
+        [verdict["exchange"]],
+    )[0][0].as_py()
+    with shown(browser, tmp_path / "report.html") as page:
+        assert " ".join(page.inner_text(".verdict").split()).startswith(verdict["message"])
+        assert f"client's side, and sent again {lost / 1e6:.0f} ms" in "|".join(
+            waterfall_rows(page)
+        )
+        assert f"--exchange {verdict['exchange']}" in page.inner_text("#waterfall")
+        assert "worst" in page.inner_text("#connections tbody tr")
+
+
+def test_a_span_file_leads_with_its_verdict_and_critical_path(browser, tmp_path):
+    load(tmp_path, traffic(query=200)).write(tmp_path / "report.html")
+    with shown(browser, tmp_path / "report.html") as page:
+        assert sections(page)[:4] == ["diagnosis", "waterfall", "services", "latency"]
+        assert "it waited for cart, which waited for db" in page.inner_text(".verdict.alarming")
+        assert "SELECT (untraced) 201 ms" in waterfall_rows(page)
+        assert re.match(r"cart\s+backend 5 of 50", page.inner_text("#services tbody tr"))
+
+
+def test_a_request_that_its_trace_did_not_wait_for_has_its_own_path(tmp_path):
+    spans = [zipkin(1, None, 0, 1000), zipkin(2, 1, 5000, 300_000, "mailer", kind="CONSUMER")]
+    load(tmp_path, spans).write(tmp_path / "report.html")
+    assert re.search(r"mailer s2\s+took 300 ms", (tmp_path / "report.html").read_text())
+
+
+def test_a_lone_profile_leads_with_its_summary_and_can_be_searched(browser, tmp_path):
+    perf = SAMPLES / "web/perf.data.zst"
+    rows = tracekit.load(perf).profile(by="process").to_pylist()
+    times = {row["process"]: row["cpu_ns"] for row in rows if row["cpu_ns"]}
+    with shown(browser, report(tmp_path, perf)) as page:
+        assert sections(page)[:3] == ["diagnosis", "profile", "flames"]
+        assert "went to the process burn" in page.inner_text(".verdict")
+        assert "no packets" not in page.inner_text("main")
+        cut = page.locator(".flames").bounding_box()["height"]
+        page.fill("#flames [type=search]", "UDP_SERVER")
+        share = float(page.inner_text("#flames output").partition("%")[0]) / 100
+        assert share == pytest.approx(times["udp_server"] / times["burn"], rel=0.1)
+        assert page.locator(".flames").bounding_box()["height"] > cut
+        page.fill("#flames [type=search]", "no such function")
+        assert page.inner_text("#flames output") == "No box matches"
+
+
+def test_no_two_kinds_of_wait_share_a_colour():
+    assert len(set(WAIT_COLOURS.values())) == len(KINDS)
 
 
 def test_names_from_captures_stay_text(browser, tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -135,23 +135,24 @@ def derive_verdicts(tables: Tables, sink: DerivedSink) -> None:
     if not verdicts and (traced := _explain_spans(tables, tables)):
         verdicts, count = traced.verdicts, traced.count
     sink.report(MANY_SERVICES, max(count - MOST_SERVICES, 0))
-    rows = [
-        {
-            "rank": rank,
-            "protocol": service.protocol or None,
-            "dst": service.dst,
-            "dst_port": service.dst_port,
-            "exchanges": service.count,
-            **{name: getattr(verdict, name) for name in _VERDICT_FIELDS},
-            "message": f"{verdict.headline} {verdict.details}".strip(),
-            "_connection": verdict.connection,
-            "_trace_id": verdict.trace_id,
-        }
-        for rank, verdict in enumerate(verdicts, start=1)
-        for service in [verdict.evidence.service]
-    ]
+    rows = [verdict_row(verdict) | {"rank": rank} for rank, verdict in enumerate(verdicts, start=1)]
     table = pa.RecordBatch.from_pylist(rows, tables.schema("verdicts"))
     sink.emit("verdicts", dict(zip(table.schema.names, table.columns, strict=True)))
+
+
+def verdict_row(verdict: Verdict) -> dict[str, Any]:
+    """Return its row of `verdicts`, but for the rank."""
+    service = verdict.evidence.service
+    return {
+        "protocol": service.protocol or None,
+        "dst": service.dst,
+        "dst_port": service.dst_port,
+        "exchanges": service.count,
+        **{name: getattr(verdict, name) for name in _VERDICT_FIELDS},
+        "message": f"{verdict.headline} {verdict.details}".strip(),
+        "_connection": verdict.connection,
+        "_trace_id": verdict.trace_id,
+    }
 
 
 def summarise_latency(

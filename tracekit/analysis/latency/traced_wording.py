@@ -35,7 +35,7 @@ _UNEXPLAINED = {
     ),
     UNALIGNED: (
         "in calls whose two sides disagree about the time",
-        "Keep the services' clocks in step, or give each its own host.name or service.instance.id.",
+        "Keep the services' clocks in step, and give each a host.name in its resource.",
     ),
     UNFINISHED: ("in spans without an end", "Export the spans again once these have ended."),
 }

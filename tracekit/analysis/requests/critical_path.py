@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
 from tracekit.columns.arrow import in_plain_text
+from tracekit.columns.intervals import Window
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model import span_ids
 from tracekit.model.catalog.waits import KINDS
@@ -84,13 +85,18 @@ class Node:
     children: list["Node"] = field(default_factory=list)
 
 
-def critical_path(tables: Tables, trace_id: str) -> CriticalPath:
-    """`trace_id` is as the user wrote it."""
+def critical_path(tables: Tables, trace_id: str, request: Window | None = None) -> CriticalPath:
+    """`trace_id` is as the user wrote it.
+
+    If the roots did not wait for the span whose times are `request`, the path is that span's.
+    """
     spans = _spans_of(tables, trace_id)
     rows = spans.to_pylist()
     roots = forest(rows, parent_rows(spans).tolist())
     if not roots:
         raise TracekitError(f"no span of trace {trace_id} has both a start and an end")
+    if request and not any(root.start <= request[0] and request[1] <= root.end for root in roots):
+        roots = _with_caller(roots, request) or roots
     whole = Node(min(n.start for n in roots), max(n.end for n in roots), defaultdict(type(None)))
     whole.children = roots
     waits = _waits_of(tables, {row["exchange"] for row in rows} - {None})
@@ -102,6 +108,18 @@ def critical_path(tables: Tables, trace_id: str) -> CriticalPath:
         sorted(steps, key=lambda step: step.ts),
         any(wait["kind"] != "unexplained" for own in waits.values() for wait in own),
     )
+
+
+def _with_caller(roots: Sequence[Node], times: Window) -> list[Node]:
+    """Find the span that has these times, or its client's if that encloses it."""
+    unvisited = list(roots)
+    while unvisited:
+        if (node := unvisited.pop()).start == times[0] and node.end == times[1]:
+            above = node.above
+            is_call = above and above.span["kind"] == "client" and above.end >= node.end
+            return [above if above and is_call else node]
+        unvisited += node.children
+    return []
 
 
 def _spans_of(tables: Tables, trace_id: str) -> pa.RecordBatch:
