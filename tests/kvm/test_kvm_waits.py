@@ -128,3 +128,19 @@ def test_any_one_pcap_serves_whatever_it_is_called(tmp_path, capture, saved_as):
         shutil.copyfile(folder("noisy-guest") / "captures" / original, tmp_path / copy)
     query = "select kind, _holder from waits group by all order by max(dur) desc limit 1"
     assert ask(tracekit.load(tmp_path), query) == [("vcpu_runnable", "hog")]
+
+
+@pytest.mark.parametrize(
+    "hidden", [(b"kvm_",), (b"net_dev_", b"netif_", b"skb_"), (b"kvm_", b"net_dev_", b"netif_")]
+)
+def test_the_scheduler_and_side_files_are_enough(tmp_path, hidden):
+    host = folder("noisy-guest") / "captures/host"
+    for name in ("vnet0.pcap", "ps.txt", "tap-owners.txt"):
+        shutil.copyfile(host / name, tmp_path / name)
+    recording = (host / "perf.data").read_bytes()
+    for prefix in hidden:
+        assert b"name: " + prefix in recording
+        recording = recording.replace(b"name: " + prefix, b"name: " + prefix.upper())
+    (tmp_path / "perf.data").write_bytes(recording)
+    query = "select cause, culprit, share > 0.95 from verdicts"
+    assert ask(tracekit.load(tmp_path), query) == [("cpu_contention", "hog", True)]
