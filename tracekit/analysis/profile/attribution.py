@@ -101,7 +101,8 @@ def plan_attribution(
             ]
             run_times.append(RunTime(machine, None, domain.cpu_ns))
         else:
-            timing = _with_worth(timing, tick_ns[min(domain.host.sources)])
+            host = domain.host
+            timing = _with_worth(timing, None if host.runs_kvm else tick_ns[min(host.sources)])
             if _is_aligned(timing, domain, errors):
                 hull = domain.host.spans[0][0], domain.host.spans[-1][1]
                 timing = aligned[machine] = [replace(each, window=hull) for each in timing]
@@ -144,10 +145,14 @@ def _without_states(
     return clocks
 
 
-def _with_worth(timing: Sequence[SampledEvent], ns_per_cycle: float) -> list[SampledEvent]:
-    """Give each event its `ns_per_period`. A cycle is worth one tick of the host's counter."""
+def _with_worth(timing: Sequence[SampledEvent], ns_per_cycle: float | None) -> list[SampledEvent]:
+    """Give each event its `ns_per_period`. A cycle is worth one tick of Xen's counter.
+
+    A KVM host's capture does not give that rate. There, cycles get time only if they divide it all.
+    """
     has_cpus = all(each.has_cpus for each in timing)
     is_exhaustive = has_cpus and all(each.label == CYCLES for each in timing)
+    ns_per_cycle = ns_per_cycle or float(is_exhaustive)
     return [
         replace(
             each,

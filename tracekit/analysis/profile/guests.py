@@ -65,12 +65,15 @@ def with_host_samples(
                 continue
             copies += own
             costs = handling.get((domain.host.name, domain.domain), Counter())
-            in_guest = domain.ns_by_state["running"] - sum(costs.values())
-            is_elsewhere = name in self_sampled or not sees_guests
-            budgets[name, None] += domain.cpu_ns - in_guest * is_elsewhere
-            for vcpu, cost in costs.items() if name in self_sampled else ():
-                key = name, vcpu if (name, vcpu) in budgets else None
-                budgets[key] = max(budgets[key] - cost, 0)
+            budgets[name, None] += domain.cpu_ns
+            if name in self_sampled or not sees_guests:
+                # The host's samples are left with exits, polling, QEMU and vhost.
+                budgets[name, None] -= domain.ns_by_state["running"] - costs.total()
+            if name in self_sampled:
+                # The guest's own are left with the time between entries and exits.
+                for vcpu, cost in costs.items():
+                    key = name, vcpu if (name, vcpu) in budgets else None
+                    budgets[key] = max(budgets[key] - cost, 0)
     return [*events, *copies], [RunTime(*key, ns) for key, ns in budgets.items()]
 
 

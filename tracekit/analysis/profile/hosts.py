@@ -29,6 +29,7 @@ class Host:
     sources: frozenset[str]
     cpus: int
     spans: Sequence[Window]
+    runs_kvm: bool
 
     @property
     def dur(self) -> int:
@@ -51,7 +52,8 @@ class Domain:
 
 def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
     """Map the name of each machine whose vCPUs have states to its times, edges included."""
-    hosts, topology = _hosts(tables), Topology(tables)
+    topology = Topology(tables)
+    hosts = _hosts(tables, topology)
     keys = [*VCPU, "state"]
     batches = vcpu_state_batches(tables, [*keys, "dur"])
     domains: dict[str, Domain] = {}
@@ -61,8 +63,8 @@ def traced_domains(tables: Tables, prefix: str) -> dict[str, Domain]:
             domain = domains.setdefault(name, Domain(hosts[host], number))
             domain.vcpus.add(vcpu)
             domain.ns_by_state[state] += total["dur"]
-    for name, host in hosts.items():
-        if topology.hypervisor_of_host[name] == "kvm":
+    for host in hosts.values():
+        if host.runs_kvm:
             _add_threads(tables, topology, host, domains)
     return domains
 
@@ -87,7 +89,7 @@ def _add_threads(
                 owner.ns_by_state[THREADS] += total["dur"]
 
 
-def _hosts(tables: Tables) -> dict[str, Host]:
+def _hosts(tables: Tables, topology: Topology) -> dict[str, Host]:
     cpus = defaultdict(list)
     for row in tables.rows("_physical_cpus"):
         if row["dur"] is not None:
@@ -98,6 +100,7 @@ def _hosts(tables: Tables) -> dict[str, Host]:
             frozenset(row["source"] for row in rows),
             len({row["cpu"] for row in rows}),
             union((row["ts"], row["ts"] + row["dur"]) for row in rows),
+            topology.hypervisor_of_host[name] == "kvm",
         )
         for name, rows in cpus.items()
     }
