@@ -55,7 +55,16 @@ class Canvas:
 
     @cached_property
     def cases(self) -> list[Case]:
-        return find_cases(self.tables, self.tables.rows("verdicts"))
+        """Packets that were not followed, as with `--no-correlate`, are drawn undiagnosed."""
+        tables, streams = self.tables, self.packet_sources
+        others = (source for source in self.machine_of if source not in streams)
+        if (
+            tables.has_rows("connections")
+            or tables.has_rows("exchanges")
+            or any(tables.has_rows("spans", source) for source in others)
+        ):
+            return find_cases(tables, tables.rows("verdicts"))
+        return []
 
     def batches(
         self, table: str, columns: Sequence[str], source: str | None = None

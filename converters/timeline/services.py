@@ -144,6 +144,8 @@ def _main_services(tables: Tables) -> tuple[Array, list[dict[str, Any]]]:
         groups, firsts = distinct_by_hash(keys)
         keys = keys[firsts]
         packets = np.bincount(groups, np.append(packets, to_numpy(rows["packets"])))
+    if not len(keys):
+        return keys, []
     verdicts = tables.table("verdicts", ["dst", "dst_port", "rank"])
     judged = find(endpoint_keys(verdicts, "dst"), keys)
     ranks = lowest(judged[judged >= 0], to_numpy(verdicts["rank"])[judged >= 0], len(keys))

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct, rows_by_key
-from tracekit.columns.rows import Fields, lookup, spread, take
+from tracekit.columns.rows import Fields, lookup, marked, spread, take
 from tracekit.columns.strings import Names
 from tracekit.formats.binary.interning import Interner, first_rows, intern_rows
 from tracekit.formats.perf import constants, layouts, limits
@@ -97,13 +97,14 @@ def find_sites(samples: Samples, spaces: AddressSpaces, deferred: DeferredChains
 def _deferred_parts(samples: Samples, deferred: DeferredChains) -> tuple[Mask, Array]:
     """Tell which chains end with a cookie, and return the user chain that it names, or -1."""
     lengths = samples.rows["chain_length"]
-    last = samples.rows["chain_at"] + (lengths - 1) * ENTRY_SIZE
+    rows = np.flatnonzero(lengths >= 2)
+    last = samples.rows["chain_at"][rows] + (lengths[rows] - 1) * ENTRY_SIZE
     markers = samples.chunk.read(layouts.CALLCHAIN_ENTRY, last - ENTRY_SIZE)["address"]
-    is_deferred = (markers == constants.USER_DEFERRED) & (lengths >= 2)
-    cookies = samples.chunk.read(layouts.CALLCHAIN_ENTRY, last[is_deferred])["address"]
+    rows, last = (column[markers == constants.USER_DEFERRED] for column in (rows, last))
+    cookies = samples.chunk.read(layouts.CALLCHAIN_ENTRY, last)["address"]
     chains = np.full(len(samples), -1, np.int32)
-    chains[is_deferred] = deferred.named_by(cookies.view(np.int64))
-    return is_deferred, chains
+    chains[rows] = deferred.named_by(cookies.view(np.int64))
+    return marked(len(samples), rows), chains
 
 
 def _callers(chunk: Chunk, sites: Fields, starts: Int64s, lengths: Int64s) -> tuple[Array, ...]:

@@ -164,9 +164,14 @@ class _Reading:
             "name": event.name,
             "code": event.only_code or event.codes,
             "cpu": event.cpus,
-            "_order": np.add(event.rows, event.chunk.first, dtype=self._rank_type),
+            # Only the view `events` reads this, and it needs all records.
+            "_order": self._ranks(event) if self._kept is KeptEvents.ALL else None,
             **public_fields(event, self._dialect),
         }
+
+    def _ranks(self, event: Event) -> Array:
+        ranks: Array = np.add(event.rows, event.chunk.first, dtype=self._rank_type)
+        return ranks
 
     def _owner_columns(self, event: Event, owners: Array) -> dict[str, Values]:
         """Give guests' records the vCPU that was running."""

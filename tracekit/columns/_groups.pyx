@@ -18,6 +18,13 @@ ctypedef fused word:
     int32_t
     int64_t
 
+cdef extern from *:
+    void __builtin_prefetch(const void *address) nogil
+
+cdef enum:
+    # A large table misses the cache, so each slot is asked of memory this many rows before its turn.
+    PREFETCH_ROWS = 12
+
 cdef uint64_t MULTIPLIER = 0x9E3779B97F4A7C15
 
 
@@ -66,6 +73,8 @@ def number(const uint64_t[::1] keys):
     cdef uint32_t[::1] slots = np.zeros(mask + 1, np.uint32)
     with nogil:
         for row in range(rows):
+            if row + PREFETCH_ROWS < rows:
+                __builtin_prefetch(&slots[scrambled(keys[row + PREFETCH_ROWS]) & mask])
             slot = scrambled(keys[row]) & mask
             while slots[slot] and keys[slots[slot] - 1] != keys[row]:
                 slot = (slot + 1) & mask

@@ -49,7 +49,7 @@ class Cursor:
         if wanted.all():
             return self
         chosen = wanted.nonzero()[0]
-        positions = self.at[chosen], self.stated_end[chosen], self.captured_end[chosen]
+        positions = (ends.take(chosen) for ends in (self.at, self.stated_end, self.captured_end))
         return Cursor(self.data, within(self.rows, chosen), *positions, self.inside_ip, self.inner)
 
     def skip(self, sizes: Array | int) -> "Cursor":
