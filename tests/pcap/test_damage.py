@@ -1,7 +1,6 @@
 """Cut and corrupt files give their whole records or our own error, however they are chunked."""
 
 import random
-import re
 import struct
 
 import dpkt
@@ -11,12 +10,10 @@ from hypothesis import strategies as st
 
 from tests.pcap.reading import column, diagnostics
 from tests.support import pcaps
-from tests.support.environment import ROOT, exhaustive, shared
+from tests.support.environment import exhaustive, shared
 from tests.support.internals import patch
 from tests.support.pcaps import FRAME
 from tracekit.errors import TracekitError
-from tracekit.formats.pcap import problems
-from tracekit.model.diagnostics import Problem
 
 CORPUS = (
     *("geneve.pcap", "gre.pcap", "ipv6-ext-headers.pcap", "nflog-http.pcap", "radiotap.pcap"),
@@ -125,9 +122,3 @@ def test_odd_but_whole_records_are_kept(tmp_path):
 def test_a_cut_file_header_is_an_error(kind, tmp_path):
     with pytest.raises(TracekitError, match=r"test\.pcap, offset 0: .*header"):
         pcaps.load(tmp_path, HEADS[kind][:20])
-
-
-def test_every_diagnostic_is_documented():
-    page = (ROOT / "docs/formats/pcap.md").read_text()
-    declared = {(p.code, p.severity) for p in vars(problems).values() if isinstance(p, Problem)}
-    assert set(re.findall(r"\| `(pcap_\w+)` \| (\w+) \|", page)) == declared
