@@ -36,6 +36,8 @@ _PLACES = {
     "spool_has_room": "tracekit.columns.spool._has_room",
     "buffer_batch_rows": "tracekit.store.memory.buffer.BATCH_ROWS",
     "query_bytes": "tracekit.store.sql.database.working_bytes",
+    "exchanges_per_part": "tracekit.model.queries.WIDE_BATCH_ROWS",
+    "spans_per_part": "tracekit.converters.timeline.spans.WIDE_BATCH_ROWS",
     # Correlation
     "derivations": "tracekit.pipeline.load.derivations",
     "link_captures": "tracekit.correlate.clocks.evidence.causality._link",
