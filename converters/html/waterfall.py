@@ -59,7 +59,7 @@ def _rows(parts: Sequence[Part], whole: Part, depth: int) -> Iterator[Row]:
         colour = COLOURS["step"] if shown.parts else colour or css_colour(shown.colour.name.lower())
         longest = sorted(own, key=lambda part: -part.dur)[:_MOST_BARS]
         bars = sorted((part.ts - whole.ts, part.dur) for part in longest)
-        yield Row(depth, name, only and only.name, dur, bars, colour)
+        yield Row(depth, name, only.name if only else None, dur, bars, colour)
         yield from _rows([] if only else inner, whole, depth + 1)
 
 

@@ -12,6 +12,7 @@ from tracekit.converters.timeline import (
     events,
     intervals,
     journeys,
+    overview,
     samples,
     spans,
     threads,
@@ -27,6 +28,7 @@ Layer = Callable[[Canvas], Iterator[Shape]]
 
 LAYERS: tuple[Layer, ...] = (
     diagnosis.draw,
+    overview.draw,
     vcpus.draw,
     threads.draw,
     threads.draw_stolen,

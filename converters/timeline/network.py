@@ -31,6 +31,7 @@ from tracekit.converters.timeline.services import ServiceRows, looked_up, values
 from tracekit.converters.timeline.shapes import Colour, Counters, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.diagnostics import Problem
+from tracekit.model.tables import Abridgement
 
 NOT_A_NUMBER = Problem(
     "counter_values_not_drawn", "warning", "{count} counter values are not finite and are not drawn"
@@ -85,7 +86,9 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
             arguments["interface"] = rows["interface"]
         colour = np.where(is_trouble, Colour.RED, Colour.MIST)
         yield Slices("packet", track, to_numpy(rows["ts"]), None, names, arguments, colour)
-    yield from throughput.shapes()
+    # Between the windows of an abridged trace it would read 0. The overview has the true rates.
+    if not isinstance(canvas.tables, Abridgement):
+        yield from throughput.shapes()
     for source, rows in canvas.by_source("counters", ["track", "value"]):
         if len(rows := finite_counters(canvas, rows)):
             track = map_to_ids(partial(_counter_track, canvas, places, source), rows["track"])

@@ -239,18 +239,23 @@ def test_usage_errors(converted, tmp_path):
     assert "http://" in refused(converted, status=2, ui="perfetto")
 
 
-def test_a_trace_too_large_for_a_tab_gets_three_choices(monkeypatch, tmp_path):
-    def convert(**options):
-        trace = load_trace([PCAP], options)
-        return link.convert_for_viewing(trace, [PCAP], WriteOptions(), list, Progress())
+def test_a_trace_too_large_for_a_tab_is_abridged_and_opens_on_the_same_request(
+    monkeypatch, tmp_path
+):
+    def convert():
+        trace, notes = load_trace([PCAP], {}), []
+        view = link.convert_for_viewing(trace, [PCAP], WriteOptions(), notes.extend, Progress())
+        with view.file:
+            return len(view.file.read()), view.position, [note.problem.code for note in notes]
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    patch(monkeypatch, browser_tab_bytes=10_000)
-    with pytest.raises(tracekit.TracekitError, match=r"--slowest.*--start.*trace_processor"):
-        convert()
+    size, position, notes = convert()
+    assert notes == []
+    patch(monkeypatch, browser_tab_bytes=size // 2)
+    smaller, same_position, notes = convert()
+    assert (same_position, notes) == (position, ["trace_abridged"])
+    assert smaller <= size // 2
     assert list(tmp_path.iterdir()) == []
-    with convert(slowest=1).file as file:
-        assert 0 < len(file.read()) <= 10_000
 
 
 @pytest.mark.parametrize(

@@ -105,8 +105,18 @@ class Excerpt(Tables):
     windows: Sequence[Window] | None
 
 
+class Abridgement(Excerpt):
+    """The slowest requests of `whole`, and all of it in `windows`. A timeline adds an overview."""
+
+    # Says in words what is kept, and what is not.
+    left_out: str
+    # The tables that lost no row, and the room that the overview has.
+    kept_whole: frozenset[str]
+    overview_bytes: int
+
+
 def unselected(tables: Tables) -> Tables:
-    return tables.whole if isinstance(tables, Excerpt) else tables
+    return unselected(tables.whole) if isinstance(tables, Excerpt) else tables
 
 
 def selected_windows(tables: Tables) -> Sequence[Window] | None:

@@ -1,7 +1,7 @@
 """What `--exchange` and `--connection` keep: their traffic, wherever it was seen."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,39 +22,39 @@ def of_connection(tables: Tables, connection: int) -> tuple[Traffic, Window]:
     """Each capture has its own row for a connection. Their packets share journeys."""
     _row(tables, "connection", connection)
     connections = _at_every_point(tables, _ids([connection]))
-    frames = _frames(_having(tables, "packets", "connection", connections, ["source", "frame"]))
-    exchanges = _having(tables, "exchanges", "connection", connections, ["exchange"])
+    frames = frames_in(having(tables, "packets", "connection", connections, ["source", "frame"]))
+    exchanges = having(tables, "exchanges", "connection", connections, ["exchange"])
     traffic = Traffic(
-        connections, _column(exchanges, "exchange"), _journeys_of(tables, frames), frames
+        connections, ids_in(exchanges, "exchange"), _journeys_of(tables, frames), frames
     )
-    return traffic, _span(_having(tables, "connections", "connection", connections, ["ts", "dur"]))
+    return traffic, _span(having(tables, "connections", "connection", connections, ["ts", "dur"]))
 
 
 def of_exchange(tables: Tables, exchange: int) -> tuple[Traffic, Window]:
     """Over TCP it also has its connection's ACKs and repeats, until it is answered or that ends."""
     row, exchanges = _row(tables, "exchange", exchange), _ids([exchange])
-    journeys = _column(_having(tables, "journeys", "_exchange", exchanges, ["journey"]), "journey")
+    journeys = ids_in(having(tables, "journeys", "_exchange", exchanges, ["journey"]), "journey")
     # A segment that carries several requests names only one of them.
     journeys.add(np.array([row["request_journey"] or -1, row["reply_journey"] or -1]))
-    for hops in _having(tables, "hops", "exchange", exchanges, ["journey"]):
+    for hops in having(tables, "hops", "exchange", exchanges, ["journey"]):
         journeys.add(to_numpy(hops["journey"]))
     connections = _at_every_point(tables, _ids([row["connection"] or -1]))
     if row["protocol"] == "TCP" and row["connection"]:
         end = NEVER if row["dur"] is None else row["ts"] + row["dur"]
-        own = _having(tables, "packets", "connection", connections, ["source", "frame"])
-        around = _journeys_of(tables, _frames(own))
-        for batch in _having(tables, "journeys", "journey", around, ["ts", "_exchange"]):
+        own = having(tables, "packets", "connection", connections, ["source", "frame"])
+        around = _journeys_of(tables, frames_in(own))
+        for batch in having(tables, "journeys", "journey", around, ["ts", "_exchange"]):
             ts, is_free = to_numpy(batch["ts"]), to_numpy(batch["_exchange"]) < 0
             journeys.add(to_numpy(batch["journey"])[is_free & (row["ts"] <= ts) & (ts <= end)])
-    frames = _frames(_having(tables, "sightings", "journey", journeys, ["source", "frame"]))
-    span = _span(_having(tables, "journeys", "journey", journeys, ["ts", "dur"]))
+    frames = frames_in(having(tables, "sightings", "journey", journeys, ["source", "frame"]))
+    span = _span(having(tables, "journeys", "journey", journeys, ["ts", "dur"]))
     return Traffic(connections, exchanges, journeys, frames), span
 
 
 def _row(tables: Tables, noun: str, wanted: int) -> dict[str, Any]:
     """Find a row of `exchanges` or `connections`, whose ids run from 1."""
     table = f"{noun}s"
-    for batch in _having(tables, table, noun, _ids([wanted]), tables.schema(table).names):
+    for batch in having(tables, table, noun, _ids([wanted]), tables.schema(table).names):
         return dict(batch.to_pylist()[0])
     last = max((to_numpy(batch[noun]).max() for batch in tables.batches(table, [noun])), default=0)
     known = f"they run from 1 to {last}" if last else "this trace has none"
@@ -62,19 +62,19 @@ def _row(tables: Tables, noun: str, wanted: int) -> dict[str, Any]:
 
 
 def _at_every_point(tables: Tables, connections: IdSet) -> IdSet:
-    here = _frames(_having(tables, "packets", "connection", connections, ["source", "frame"]))
+    here = frames_in(having(tables, "packets", "connection", connections, ["source", "frame"]))
     journeys = _journeys_of(tables, here)
-    anywhere = _frames(_having(tables, "sightings", "journey", journeys, ["source", "frame"]))
+    anywhere = frames_in(having(tables, "sightings", "journey", journeys, ["source", "frame"]))
     for batch in _at(tables, "packets", anywhere, "connection"):
         connections.add(to_numpy(batch["connection"]))
     return connections
 
 
 def _journeys_of(tables: Tables, frames: Frames) -> IdSet:
-    return _column(_at(tables, "sightings", frames, "journey"), "journey")
+    return ids_in(_at(tables, "sightings", frames, "journey"), "journey")
 
 
-def _having(
+def having(
     tables: Tables, table: str, key: str, ids: IdSet, columns: Sequence[str]
 ) -> Iterator[pa.RecordBatch]:
     for batch in tables.batches(table, [key, *columns]):
@@ -87,7 +87,7 @@ def _at(tables: Tables, table: str, frames: Frames, column: str) -> Iterator[pa.
         yield filtered(batch, among_frames(batch, frames))
 
 
-def _frames(batches: Iterator[pa.RecordBatch]) -> Frames:
+def frames_in(batches: Iterable[pa.RecordBatch]) -> Frames:
     frames: dict[str, IdSet] = defaultdict(IdSet)
     for batch in batches:
         for (source,), rows in rows_by_group(batch, ["source"]):
@@ -99,7 +99,7 @@ def _ids(ids: Sequence[int]) -> IdSet:
     return IdSet([np.array(ids)])
 
 
-def _column(batches: Iterator[pa.RecordBatch], name: str) -> IdSet:
+def ids_in(batches: Iterator[pa.RecordBatch], name: str) -> IdSet:
     return IdSet(to_numpy(batch[name]) for batch in batches)
 
 

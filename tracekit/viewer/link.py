@@ -14,12 +14,13 @@ from tracekit.converters import CHROME, PERFETTO
 from tracekit.converters.perfetto.writer import clock_origin, write_shapes
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import draw
-from tracekit.errors import TracekitError, writing_temporary_files
-from tracekit.model.diagnostics import DiagnosticLog, Problem
+from tracekit.errors import writing_temporary_files
+from tracekit.model.diagnostics import DiagnosticLog
 from tracekit.model.reading import HEAD_BYTES
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 from tracekit.pipeline.export import Destination, export
+from tracekit.pipeline.fitting import fitted
 from tracekit.pipeline.load import LoadedTrace
 from tracekit.pipeline.progress import Progress
 from tracekit.pipeline.registry import readers
@@ -28,6 +29,8 @@ from tracekit.viewer.server import LOOPBACK
 
 # A tab holds about 2 GB, and a loaded trace takes up to four times its size.
 TAB_BYTES = 500_000_000
+# A trace that must be abridged anyway may as well load quickly.
+_ABRIDGED_BYTES = 100_000_000
 
 _HEAD_BYTES = 1 << 16
 # Captures may have these suffixes too: spans come as JSON, and pcapng starts as protobuf does.
@@ -80,9 +83,8 @@ def _head(path: Path) -> bytes:
 
 def too_large(subject: str) -> str:
     return (
-        f"{subject} is over {TAB_BYTES / 1e6:g} MB, more than a browser tab usually holds; from "
-        "the captures, keep the slowest exchanges (--slowest 20) or a time window (--start 10s "
-        "--end 12s), or convert all of it to FILE.pftrace and give that to Perfetto's native "
+        f"{subject} is over {TAB_BYTES / 1e6:g} MB, more than a browser tab usually holds; open "
+        "its captures instead, convert them with --max-size 100MB, or give it to Perfetto's native "
         "trace processor (trace_processor --httpd FILE.pftrace)"
     )
 
@@ -99,28 +101,14 @@ def convert_for_viewing(
 
     def write(tables: Tables, output: Output, options: WriteOptions) -> None:
         canvas = Canvas(tables, output, options)
-        write_shapes(canvas, draw(canvas), _TabSizedOutput(output))
+        write_shapes(canvas, draw(canvas), output)
+        position.clear()
         position.update(landing(canvas, clock_origin(canvas)))
 
     with writing_temporary_files(), tempfile.TemporaryDirectory(prefix="tracekit-") as folder:
         path = Path(folder, "trace.pftrace")
-        converter = replace(PERFETTO, write=write)
+        converter = fitted(
+            replace(PERFETTO, write=write), TAB_BYTES, min(TAB_BYTES, _ABRIDGED_BYTES)
+        )
         export(trace, Destination(path, converter), options, review, progress)
         return View(path.open("rb"), f"{Path(inputs[0]).resolve().name}.pftrace", position)
-
-
-class _TabSizedOutput:
-    """Stops a conversion as soon as it has outgrown a tab."""
-
-    def __init__(self, output: Output) -> None:
-        self._output = output
-        self._bytes_left = TAB_BYTES
-
-    def write(self, data: bytes | memoryview, /) -> None:
-        self._bytes_left -= memoryview(data).nbytes
-        if self._bytes_left < 0:
-            raise TracekitError(too_large("the trace"))
-        self._output.write(data)
-
-    def report(self, problem: Problem, count: int = 1, **details: object) -> None:
-        self._output.report(problem, count, **details)

@@ -40,12 +40,25 @@ def command(
         ),
     ] = None,
     all_events: AllEventsFlag = False,
+    max_size: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="Stay within this size, such as 100MB, with an overview of everything and full "
+            "detail around the slowest requests.",
+        ),
+    ] = None,
 ) -> None:
     """Write captures as a Perfetto trace, a Chrome trace, a profile, packets or a store."""
     from tracekit.pipeline.export import choose_destination, refuse_to_replace
 
     refuse_to_replace(output, map(Path, inputs))
-    write_trace(flags, inputs, choose_destination(output, to), all_events)
+    destination = choose_destination(output, to)
+    if max_size is not None:
+        from tracekit.pipeline.fitting import within_max_size
+
+        destination = within_max_size(destination, max_size)
+    write_trace(flags, inputs, destination, all_events)
 
 
 def write_trace(

@@ -6,13 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Mask, filtered, is_in, is_valid, narrowed, nullable, to_numpy
+from tracekit.columns.arrow import (
+    Int64s,
+    Mask,
+    filtered,
+    is_in,
+    is_valid,
+    narrowed,
+    nullable,
+    to_numpy,
+)
 from tracekit.columns.groups import IdSet, rows_by_group
 from tracekit.columns.intervals import Window
 from tracekit.columns.rows import ranges
 from tracekit.model.catalog import TABLES
 from tracekit.model.rotation import TABLES_BY_PIECE
-from tracekit.model.tables import BATCH_ROWS, Excerpt
+from tracekit.model.tables import BATCH_ROWS, Abridgement, Excerpt
 from tracekit.store.memory.layer import Layer
 
 # The columns that say whose traffic a row is. Of two ids, the first that is not null decides.
@@ -88,7 +97,7 @@ class SelectedTables(Layer, Excerpt):
         if self.windows is not None:
             deciding += ["ts", "dur", "_first_ts", "_last_ts"]
         if self._selection.traffic:
-            deciding += _TRAFFIC_KEYS.get(name, ())
+            deciding += self._traffic_keys(name)
         wanted = narrowed(whole, schema.names + [c for c in deciding if c in whole.names])
         return (
             kept.slice(start, BATCH_ROWS).select(schema.names)
@@ -96,6 +105,9 @@ class SelectedTables(Layer, Excerpt):
             for kept in [self._keep(name, batch)]
             for start in range(0, kept.num_rows, BATCH_ROWS)
         )
+
+    def _traffic_keys(self, name: str) -> Sequence[str]:
+        return _TRAFFIC_KEYS.get(name, ())
 
     def _keep(self, name: str, batch: pa.RecordBatch) -> pa.RecordBatch:
         hidden, windows = self._selection.hidden_sources, self.windows
@@ -114,20 +126,60 @@ class SelectedTables(Layer, Excerpt):
         return _inside(batch, windows, clip=name in TABLES and TABLES[name].clipped)
 
 
-def _inside(batch: pa.RecordBatch, windows: Sequence[Window], clip: bool) -> pa.RecordBatch:
-    """Keep the rows that overlap a window: whole, or once for each window and cut to it."""
+@dataclass(frozen=True)
+class Detail:
+    """All that lies in `windows`, and beyond them some traffic, traces of spans, and tables."""
+
+    windows: Sequence[Window]
+    traffic: Traffic
+    trace_ids: Sequence[str]
+    tables: frozenset[str]
+
+
+class AbridgedTables(SelectedTables, Abridgement):
+    def __init__(self, base: Layer, detail: Detail, overview_bytes: int) -> None:
+        super().__init__(base, Selection(windows=detail.windows, traffic=detail.traffic))
+        self._detail, self.kept_whole = detail, detail.tables | {"sources"}
+        self.overview_bytes = overview_bytes
+
+    def _traffic_keys(self, name: str) -> Sequence[str]:
+        return [*super()._traffic_keys(name), *["trace_id"] * (name == "spans")]
+
+    def _keep(self, name: str, batch: pa.RecordBatch) -> pa.RecordBatch:
+        detail, is_timed = self._detail, "ts" in batch.schema.names
+        if name in self.kept_whole or not is_timed:
+            return batch
+        if name not in _TRAFFIC_KEYS:
+            return _inside(batch, detail.windows, clip=name in TABLES and TABLES[name].clipped)
+        held = detail.traffic.holds(name, batch)
+        if name == "spans":
+            held &= is_valid(batch["exchange"])
+            held |= is_in(batch["trace_id"], *detail.trace_ids) if detail.trace_ids else False
+        return filtered(batch, held | (_overlaps(batch, detail.windows)[1] > 0))
+
+
+def _overlaps(batch: pa.RecordBatch, windows: Sequence[Window]) -> tuple[Int64s, Int64s]:
+    """Return the first window that each row overlaps, and how many it does."""
     starts, ends = np.array(windows, np.int64).reshape(-1, 2).T
     ts = to_numpy(batch["ts"], 0)
     end = ts + to_numpy(batch["dur"], 0) if "dur" in batch.schema.names else ts
     first = np.searchsorted(ends, ts, side="right")
     overlaps = np.searchsorted(starts, np.maximum(end, ts + 1)) - first
     overlaps[~is_valid(batch["ts"])] = 0
+    return first, overlaps
+
+
+def _inside(batch: pa.RecordBatch, windows: Sequence[Window], clip: bool) -> pa.RecordBatch:
+    """Keep the rows that overlap a window: whole, or once for each window and cut to it."""
+    first, overlaps = _overlaps(batch, windows)
     if not clip:
         return batch if overlaps.all() else batch.filter(overlaps > 0)
     window, rows = ranges(first, overlaps)
     kept = batch.take(rows)
-    cut_ts = np.maximum(ts[rows], starts[window])
-    cut_dur = np.minimum(end[rows], ends[window]) - cut_ts
+    starts, ends = np.array(windows, np.int64).reshape(-1, 2)[window].T
+    ts = to_numpy(kept["ts"])
+    cut_ts = np.maximum(ts, starts)
+    cut_dur = np.minimum(ts + to_numpy(kept["dur"], 0), ends) - cut_ts
     kept = _replaced(kept, "ts", nullable(cut_ts))
     return _replaced(kept, "dur", nullable(cut_dur, is_valid(kept["dur"])))
 
