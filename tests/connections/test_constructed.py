@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.command import run_tracekit
 from tests.support.internals import patch
+from tests.support.messages import command
 from tests.support.pcaps import ACK, FIN, PSH, RST, SYN, Flow, Tap, get, load, pcap, record
 
 MS = 1000
@@ -142,3 +143,18 @@ def test_closing_idle_connections_early_changes_nothing(tmp_path, monkeypatch):
     patch(monkeypatch, connections_kept=4, buffer_batch_rows=64, traffic_window_rows=128)
     assert tables() == whole
     assert whole[1].num_rows == 200
+
+
+@pytest.mark.parametrize(("slow", "cause"), [(b"BRPOP", "healthy"), (b"KEYS", "server")])
+def test_a_command_that_waits_by_design_is_not_slow(slow, cause, tmp_path):
+    script, sent = Script().open(), 0
+    for number in range(40):
+        name, took = (b"GET", 21 * MS) if number % 8 else (slow, 900 * MS)
+        time, request = (number + 1) * 1000 * MS, command(name, b"jobs")
+        script.client(time, sent, request, 5 * number)
+        sent += len(request)
+        script.server(time + 20 * MS, 5 * number, 0, sent)
+        script.server(time + took, 5 * number, b"$-1\r\n", sent)
+    (verdict,) = loaded(tmp_path, script).table("verdicts").to_pylist()
+    assert verdict["cause"] == cause
+    assert ("5 requests were left out" in verdict["message"]) == (cause == "healthy")

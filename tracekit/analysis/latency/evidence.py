@@ -18,6 +18,12 @@ from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology
 
+# Redis holds these until there is work, as a job queue's idle workers want.
+_BLOCKING_COMMANDS = (
+    *("BLPOP", "BRPOP", "BLMOVE", "BLMPOP", "BRPOPLPUSH", "BZPOPMIN", "BZPOPMAX", "BZMPOP"),
+    *("XREAD", "XREADGROUP"),
+)
+
 
 @dataclass
 class Group:
@@ -47,7 +53,7 @@ class Evidence:
     slow: Group = field(default_factory=Group)
     setbacks: Sequence[Setback] = ()
     setup: Setup = field(default_factory=Setup)
-    # Requests without a reply that are no failures: `cut_off`, and `cancelled`.
+    # Requests that are neither slow nor failures: `cut_off`, `cancelled` and `blocking`.
     left_out: Counter[str] = field(default_factory=Counter)
     # Of a service without exchanges: how long its connections lasted, and stood still, by stall.
     streamed_ns: int = 0
@@ -70,6 +76,7 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
     """`tables` may be a selection of `whole`, in which its exchanges have all of their parts."""
     exchanges = read_exchanges(tables, EXCHANGE_COLUMNS, where)
     connections = _connections(tables, whole, exchanges, where is None)
+    exchanges, blocking = _without_blocking(exchanges)
     services = Services(exchanges, connections, whole)
     setbacks = find_setbacks(services, exchanges, connections, whole)
     evidence = [
@@ -81,6 +88,10 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
         )
         for number, service in enumerate(services.all)
     ]
+    for batch in blocking:
+        for number, rows in rows_by_key(services.numbers(batch)):
+            if number != NONE:
+                evidence[number].left_out["blocking"] += len(rows)
     groups = [group for each in evidence for group in (each.usual, each.slow)]
     group_of = _sort_exchanges(services, exchanges, connections, groups)
     for batch, numbers in _by_group(whole, "waits", (*WAIT_LABELS, "dur"), group_of):
@@ -97,6 +108,16 @@ def gather(tables: Tables, whole: Tables, where: str | None) -> Traffic:
     _add_streams(evidence, services, connections, whole)
     _mark_backends(evidence, whole, group_of)
     return Traffic(exchanges, connections, evidence, services.count)
+
+
+def _without_blocking(exchanges: SpooledRows) -> tuple[SpooledRows, SpooledRows]:
+    """Set apart the requests that ask their server to wait, whose time is no delay."""
+    marks = [is_in(batch["_endpoint"], *_BLOCKING_COMMANDS) for batch in exchanges]
+    blocking = SpooledRows(exchanges.schema)
+    if not any(mark.any() for mark in marks):
+        return exchanges, blocking
+    blocking.extend(map(filtered, exchanges, marks))
+    return SpooledRows(exchanges.schema, map(filtered, exchanges, map(np.invert, marks))), blocking
 
 
 def _connections(

@@ -84,6 +84,12 @@ _SETBACKS = {
     ),
 }
 
+_LEFT_OUT = {
+    "cut_off": "cut off by the capture's end",
+    "cancelled": "cancelled",
+    "blocking": "left out for waiting by design, as BLPOP does",
+}
+
 # The one recording that would settle what is unexplained, by its reason.
 _TO_EXPLAIN_MORE = {
     "not_recorded": "Record the scheduling of the server's machine, and of its hypervisor if it "
@@ -303,6 +309,6 @@ def _besides(verdict: Verdict) -> Iterator[str]:
             if each.cause not in told and lost >= _NOTABLE_SHARE * verdict.delay_ns:
                 told.add(each.cause)
                 yield f"For another {format_percent(lost, verdict.delay_ns)}, {each.clause}."
-    for reason, words in (("cut_off", "cut off by the capture's end"), ("cancelled", "cancelled")):
+    for reason, words in _LEFT_OUT.items():
         if count := evidence.left_out[reason]:
             yield f"{counted(count, 'request')} {'was' if count == 1 else 'were'} {words}."

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, Mask, codes_and_names, is_valid, to_numpy
-from tracekit.columns.groups import hashed
+from tracekit.columns.groups import distinct_by_hash, hashed
 from tracekit.columns.rows import NONE, Rows, in_time_order
 from tracekit.columns.strings import Names
 from tracekit.correlate.identity import endpoint, innermost
@@ -59,7 +60,7 @@ class HeaderReader:
         self._protocols, self._interfaces = Names(TRANSPORTS), Names()
 
     def read(self, batch: pa.RecordBatch) -> tuple[Headers, Int64s | slice]:
-        """Return the dated IP packets in time order, and their rows in the batch."""
+        """Return the dated IP packets, each flow's in time order, and their rows in the batch."""
         addresses = [innermost(batch, end, self.addresses.encode) for end in ("src", "dst")]
         src, dst = map(endpoint, addresses, (innermost(batch, f"{e}_port") for e in ("src", "dst")))
         protocol = self._protocols.encode(batch["protocol"])
@@ -92,7 +93,7 @@ class HeaderReader:
         )
         # A TCP header that the snap length cut says nothing that can be followed.
         is_usable = (addresses[0] != NONE) & is_valid(batch["ts"]) & (is_datagram | (seq != NONE))
-        rows = in_time_order(headers.ts)
+        rows = _each_in_time_order(headers)
         if not is_usable.all():
             rows = np.arange(len(batch))[rows][is_usable[rows]]
         return headers[rows], rows
@@ -100,6 +101,16 @@ class HeaderReader:
     def _ways(self, batch: pa.RecordBatch) -> Array:
         codes, names = codes_and_names(batch["direction"])
         return np.array([1 + (name == "out") for name in names] + [0], np.int32).take(codes)
+
+
+def _each_in_time_order(headers: Headers) -> Int64s | slice:
+    """Each flow keeps its places in the file, so that its id does not depend on the batches."""
+    by_time = in_time_order(headers.ts)
+    if isinstance(by_time, slice):
+        return by_time
+    flows, rows = distinct_by_hash(headers.key)[0], np.empty_like(by_time)
+    rows[order_by(flows)] = by_time[order_by(flows[by_time])]
+    return rows
 
 
 def is_tls_alert(batch: pa.RecordBatch) -> Mask:
