@@ -152,7 +152,7 @@ def test_slowest_keeps_whole_exchanges_and_lists_that_many(store):
 def test_one_capture_point_says_what_to_record_next():
     screen = prose(latency(SAMPLES / "dom0/veth-client.pcap.zst"))
     assert screen.startswith("33 of 201 UDP requests to 192.0.2.10:9000 were slow: the server, or")
-    assert "a recording of its machine's scheduling" in screen
+    assert "record its machine with `tracekit record-script`" in screen
     assert "veth-client:" not in screen
 
 

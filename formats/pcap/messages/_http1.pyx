@@ -17,10 +17,13 @@ cdef enum Part:
     HEAD, CHUNK_SIZE, TRAILER, END
 
 cdef enum:
+    NO_CODE = -1
     SWITCHING_PROTOCOLS = 101, OK = 200, NO_CONTENT = 204, REDIRECTION = 300, NOT_MODIFIED = 304
 
 cdef int64_t UNTIL_OPENING = _tcp.UNTIL_OPENING, UNTIL_CLOSE = 1LL << 62
 cdef object MAY_BE_HEAD = re.compile(rb"[A-Z_-]{3,20}[ /]|[A-Z_-]{1,20}\Z")
+# A snap length of 96 leaves this much of a reply over IPv6. After a 1, the real reply is to come.
+cdef object CUT_STATUS = re.compile(rb"HTTP/1\.[01](?: (?:[2-5]\d?)?)?\Z")
 cdef object SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*[;\r\n]")
 
 
@@ -109,14 +112,17 @@ cdef class Http1:
                 self.end_message(side)
         # These bytes could not be read, and may have been the reply.
         if framer.unwanted == UNTIL_OPENING and self.waiting and self.answered is None:
-            if self.waiting[0].route is not self.conversation.routes[side]:
-                self.waiting[0].expects_reply = False
+            for request in self.waiting[0], self.waiting[len(self.waiting) - 1]:
+                request.expects_reply &= request.route is self.conversation.routes[side]
 
     def close(self, bint ended):
         cdef int side
         for side in range(2):
             # Nothing says that a reply of unknown length had more to come.
-            is_over = ended or not 0 <= self.framer(side).unwanted < UNTIL_CLOSE // 2
+            unwanted = self.framer(side).unwanted
+            is_over = not 0 <= unwanted < UNTIL_CLOSE // 2
+            # One that ends short of its stated length broke off, unless the capture missed the rest.
+            is_over |= ended and (not unwanted or self.conversation.missed_replies)
             self.give_up(side)
             if is_over:
                 self.end_message(side)
@@ -184,6 +190,8 @@ cdef class Http1:
         start, framer.start = framer.start, None
         if (reply := read_reply(head)) is not None:
             return self.on_reply(side, reply[0], reply[1], start, framer.start_at)
+        if not is_whole and CUT_STATUS.match(head):
+            return self.on_reply(side, NO_CODE, UNKNOWN_LENGTH, start, framer.start_at)
         if (read := read_request(head)) is None:
             return UNKNOWN_LENGTH
         (method, target, host, trace_id, span_id, parent_id), body, is_simple = read
@@ -218,7 +226,7 @@ cdef class Http1:
             self.problems[problems.FORGOTTEN] += 1
 
     cdef on_reply(self, int side, int code, body, start, int64_t at):
-        if code < OK and code != SWITCHING_PROTOCOLS:
+        if NO_CODE < code < OK and code != SWITCHING_PROTOCOLS:
             return 0
         if not self.conversation.is_recognised:
             self.conversation.recognise("HTTP/1", start)
@@ -228,7 +236,8 @@ cdef class Http1:
             self.problems[problems.STRAY_REPLIES] += 1
             self.framer(side).skipped_blindly = True
         else:
-            request.code, request.error = code, http1.is_error(code)
+            if code != NO_CODE:
+                request.code, request.error = code, http1.is_error(code)
             request.expects_reply = True
             request.begin_reply(start)
             if self.framer(1 - side).request is request:

@@ -13,7 +13,7 @@ from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Servic
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import IdSet, distinct_by_hash, distinct_values, hashed, rows_by_key
-from tracekit.columns.rows import NONE, unique
+from tracekit.columns.rows import NEVER, NONE, unique
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology
@@ -34,6 +34,8 @@ class Group:
     # Their connections' round trips, whole and from the capture point to the client.
     rtt: int = 0
     rtt_to_client: int = 0
+    # Without a handshake: the most of their time that the path to the server can have taken.
+    path_bound: int = 0
     reply_bytes: int = 0
     # The id of the slowest, its time, and its connection.
     worst: tuple[int, int, int | None] = (NONE, NONE, None)
@@ -160,7 +162,9 @@ def _sort_exchanges(
 ) -> Array:
     """Fill the groups, and return each answered exchange's by its id. Any other's is `NONE`."""
     rtts = np.zeros((2, _id_count(connections, "connection")), np.int64)
+    bounds = np.full(rtts.shape[1], NEVER)
     for batch in connections:
+        bounds[to_numpy(batch["connection"])] = to_numpy(batch["_server_ack_ns"], NEVER)
         halves = [to_numpy(batch[f"_{end}_rtt_ns"], 0) for end in ("server", "client")]
         rtts[:, to_numpy(batch["connection"])] = halves[0] + halves[1], halves[1]
     group_of = np.full(_id_count(exchanges, "exchange"), NONE, np.int16)
@@ -181,6 +185,7 @@ def _sort_exchanges(
                     group.total + int(dur[rows].sum()),
                 )
                 group.rtt, group.rtt_to_client = group.rtt + rtt, group.rtt_to_client + to_client
+                group.path_bound += int(np.minimum(_at(bounds, connection[rows]), dur[rows]).sum())
                 group.reply_bytes += int(sizes[rows].sum())
                 if dur[worst] > group.worst[1]:
                     group.worst = (

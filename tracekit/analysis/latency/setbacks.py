@@ -21,7 +21,8 @@ CONNECTION_COLUMNS = (
     *("connection", "ts", "dur", "protocol", "src", "src_port", "dst", "dst_port", "application"),
     *("server_name", "dns_dur", "connect_dur", "tls_dur", "retransmissions", "outcome", "source"),
     *("_server_rtt_ns", "_client_rtt_ns", "_ended_ts", "_ended_by_client", "_resolver"),
-    "_turns_from",
+    *("_turns_from", "_server_ack_ns", "_client_pause_ns", "_loss_ts", "_replied_ts"),
+    "zero_windows",
 )
 
 # People notice a delay from about here on.
@@ -30,6 +31,8 @@ NOTICEABLE_NS = 100 * MILLISECOND
 _PATIENCE_NS = SECOND
 # A client that tries again later than this was not backing off, and had given up.
 _LONGEST_BACK_OFF_NS = 5 * SECOND
+# Servers give up on a request after this long at the earliest.
+_SHORTEST_TIMEOUT_NS = 5 * SECOND
 # TLS 1.2 shakes hands in two round trips, and a resolver may have to ask three other servers.
 _TLS_ROUND_TRIPS, _DNS_ROUND_TRIPS = 2, 3
 
@@ -159,7 +162,10 @@ def _of_connections(
     late = connect - rtt
     yield cases(np.where(is_repeated, _KIND["syn_repeated"], _KIND["syn_late"]), late, late > bar)
     late = tls - _TLS_ROUND_TRIPS * rtt
-    yield cases(np.where(has_repeats, _KIND["tls_lossy"], _KIND["tls_slow"]), late, late > bar)
+    is_lossy = to_numpy(batch["_loss_ts"], NEVER) <= ts + connect + tls + rtt
+    # The client checks the certificate before its second turn.
+    late -= np.where(is_lossy, 0, to_numpy(batch["_client_pause_ns"], 0))
+    yield cases(np.where(is_lossy, _KIND["tls_lossy"], _KIND["tls_slow"]), late, late > bar)
     lasted = to_numpy(batch["dur"])
     yield cases(_KIND["refused"], lasted, is_in(batch["outcome"], "refused"))
     is_overdue = has_repeats | (_capture_ends(batch, ends) - ts > _PATIENCE_NS)
@@ -203,10 +209,14 @@ def _of_requests(
     places = _places_of_drops(ids, tables, texts)
     is_cut_off = (ended == NEVER) & (has_begun | (waited <= np.maximum(slowest, _PATIENCE_NS)))
     is_prompt = waited <= np.maximum(2 * usual, NOTICEABLE_NS)
-    is_cancelled = (ended != NEVER) & ~by_server & (has_begun | is_prompt)
+    # Only HTTP/1 states how long a reply is. Any other that has begun may be an endless stream.
+    has_stalled = is_in(own["application"], "HTTP/1") & (to_numpy(own["zero_windows"]) == 0)
+    has_stalled &= ended - to_numpy(own["_replied_ts"], 0) > _PATIENCE_NS
+    is_cancelled = (ended != NEVER) & ~by_server & ((has_begun & ~has_stalled) | is_prompt)
     is_reset = by_server & is_in(own["outcome"], "reset")
     # In an unknown protocol, a last message that the server answers by closing is a goodbye.
-    is_cancelled |= by_server & ~is_reset & is_prompt & (to_numpy(own["_turns_from"]) == 0)
+    is_goodbye = (to_numpy(own["_turns_from"]) == 0) & (waited < _SHORTEST_TIMEOUT_NS)
+    is_cancelled |= by_server & ~is_reset & is_goodbye
     is_failure = ~is_cut_off & ~is_cancelled | (places != NONE)
     for reason, chosen in (("cut_off", is_cut_off), ("cancelled", is_cancelled)):
         for number, rows in rows_by_key(service[chosen & ~is_failure]):

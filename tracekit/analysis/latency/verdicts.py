@@ -26,6 +26,8 @@ _WEIGHTY_SHARE = 0.05
 _FAILURE_RATE = 0.01
 # A lookup, two handshakes and a reply of a few segments take up to this many.
 _FEW_ROUND_TRIPS = 6
+# Even by satellite.
+_LONGEST_ROUND_TRIP_NS = SECOND
 # These take some of every request's time, so they must take long to be a problem.
 _ORDINARY_CAUSES = ("server", "backend", "network", "dns", "disk", "unknown")
 
@@ -65,7 +67,7 @@ class Verdict:
     @property
     def cause(self) -> str:
         if not self.lost:
-            return "healthy"
+            return "healthy" if self.evidence.service.answered else "unknown"
         cause, lost = self.lost.most_common(1)[0]
         return cause if 2 * lost > self.delay_ns else "unknown"
 
@@ -114,6 +116,7 @@ def judge(evidence: Sequence[Evidence]) -> list[Verdict]:
         verdicts,
         key=lambda each: (
             not each.lost,
+            not each.lost and not each.evidence.service.answered,
             each.evidence.is_backend,
             -each.delay_ns,
             -each.evidence.service.times.total,
@@ -158,7 +161,9 @@ def _tail(evidence: Evidence) -> Counter[str]:
     if _is_contended(slow, whole):
         return excess
     round_trips = _FEW_ROUND_TRIPS if cause == "network" else 2
-    is_long = each >= max(_JITTER_NS, round_trips * slow.rtt / slow.count)
+    # One request alone, often the first, shows no pattern.
+    least = NOTICEABLE_NS if slow.count == 1 and cause in _ORDINARY_CAUSES else _JITTER_NS
+    is_long = each >= max(least, round_trips * slow.rtt / slow.count)
     return excess if is_long and (total >= _WEIGHTY_SHARE * whole or each >= SECOND) else Counter()
 
 
@@ -168,8 +173,13 @@ def _all_alike(evidence: Evidence) -> Counter[str]:
     if not usual.count:
         return Counter()
     own = _by_cause(usual.causes)
+    undivided = sum(each.total for each in usual.causes if each.reason == "undivided")
+    if (doubtful := min(undivided, usual.path_bound)) < _LONGEST_ROUND_TRIP_NS * usual.count:
+        own.update(server=-doubtful, unknown=doubtful)
     # The client also waited for its handshakes, and for the path up to the capture point.
-    own["network"] += evidence.setup.round_trips * usual.count // service.answered
+    # A connection that was opened in advance, and never used, held nobody up.
+    users = max(service.answered, service.connections)
+    own["network"] += evidence.setup.round_trips * usual.count // users
     own["network"] += usual.rtt_to_client
     cause, spent = own.most_common(1)[0]
     least = NOTICEABLE_NS if cause in _ORDINARY_CAUSES else _JITTER_NS

@@ -103,8 +103,9 @@ _TO_EXPLAIN_MORE = {
     "its cgroup's cpu.stat, or steal in `vmstat`; a longer recording would show a quota's period.",
     "in_transit": "Capture at points between the two machines, or record their hypervisor.",
     "late_ack": "Capture at both ends at once, to tell a slow path from a paused machine.",
-    "no_handshake": "Capture again from before the connection opens, as its handshake holds the "
-    "window's scale and the round trip.",
+    "timeout_or_pause": "Capture at the sender, where every retransmission shows.",
+    "no_handshake": "Capture again from before the connection opens, with a snap length of at "
+    "least 128, as its handshake holds the window's scale and the round trip.",
 }
 
 
@@ -115,7 +116,7 @@ def word(verdict: Verdict, findings: Mapping[int, Finding], culprits: Culprits) 
         did, evidence, advice = (_filled(text, setback) for text in _SETBACKS[setback.kind])
         verdict.headline = f"{victims_of(setback, service)} {did}."
         verdict.culprit, verdict.advice, sentences = setback.culprit, advice, [evidence]
-    elif verdict.cause == "healthy":
+    elif not verdict.lost:
         verdict.headline, *sentences = healthy(verdict)
     elif not verdict.waits:
         verdict.headline = f"Clients of {service.name} were held up in several ways."

@@ -5,35 +5,64 @@
 
 # Linux's least retransmission timeout, and a little under its least delay of an ACK.
 cdef int64_t LEAST_RTO = 200 * MS, DELAYED_ACK = 30 * MS
+# The longest delays of an ACK. Linux's is a round trip, if that is more. The TTL tells the systems.
+cdef int64_t UNIX_ACK_DELAY = 40 * MS, WINDOWS_ACK_DELAY = 200 * MS, UNIX_TTL = 64
+# Every path carries a segment of this length, and timestamps take some of each full one.
+cdef int64_t SHORT_SEGMENT = 512, TIMESTAMP_BYTES = 12
+# By RFC 7323.
+cdef int64_t LARGEST_SCALE = 14
 # What a loaded machine may take to react to a packet.
 cdef int64_t REACTION = 2 * MS
 # Shorter stalls bear on no verdict, and would double the rows.
 cdef int64_t SHORTEST_STALL = 100 * US
 
 
+cdef inline bint is_scale_known(Side *one, Side *other) noexcept nogil:
+    return min(one.scale, other.scale) >= 0 or NO_OPTION in (one.scale, other.scale)
+
+
+cdef inline void note_round_trip(Side *end, int64_t sample, bint is_bare) noexcept nogil:
+    """Keep the least. A NAT or proxy nearby may acknowledge for a server, but cannot answer."""
+    if is_bare and end.syn_ts and not end.stall.is_client and sample < min(REACTION, end.rtt // 16):
+        end.doubtful_rtt = max(sample, 1)
+    elif end.doubtful_rtt and not is_bare and 2 * sample < end.rtt:
+        end.rtt = min(sample, end.doubtful_rtt)
+    elif end.rtt == UNKNOWN or sample < end.rtt:
+        end.rtt = sample
+
+
 cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acked) noexcept nogil:
     """Take what an ACK from `peer` says about `sender`'s bytes, and about its window."""
-    cdef int64_t sample, mss = segment_size(sender, peer)
-    cdef bint has_scale = min(sender.scale, peer.scale) >= 0
-    cdef bint is_scale_known = has_scale or NO_OPTION in (sender.scale, peer.scale)
+    cdef int64_t mss = segment_size(sender, peer)
     cdef int64_t window = packet.window
-    if has_scale and not packet.flags & SYN:
-        window <<= min(peer.scale, 14)
+    if min(sender.scale, peer.scale) >= 0 and not packet.flags & SYN:
+        window <<= min(peer.scale, LARGEST_SCALE)
     if sender.timed_end and acked >= sender.timed_end:
-        peer.latest_rtt = sample = packet.ts - sender.timed_ts
-        peer.rtt = sample if peer.rtt == UNKNOWN else min(peer.rtt, sample)
+        peer.latest_rtt = packet.ts - sender.timed_ts
+        note_round_trip(peer, peer.latest_rtt, not packet.length)
         sender.timed_end = 0
+    if acked > sender.acked and sender.data_ts:
+        sender.acked_ts = packet.ts
+        peer.sends_bare_acks |= not packet.length
+        if acked < sender.next:
+            sender.partly_acked_ts = packet.ts
     if acked > sender.acked or acked + window > sender.edge:
         sender.ack_ts, sender.is_ack_pure = packet.ts, not packet.length
         if not sender.sampled_ts:
             # Until this ACK has had its effect, the sender is bound by the edge before it.
             sender.sampled_edge, sender.sampled_ts = sender.edge, packet.ts
+            sender.sampled_window = sender.edge - sender.acked
     sender.acked = max(sender.acked, acked)
-    sender.edge, sender.widest = acked + window, max(sender.widest, window)
+    sender.edge = acked + window
+    # The window of a SYN is never scaled, and often promises more than the buffer keeps.
+    if not packet.flags & SYN:
+        sender.widest = max(sender.widest, window)
 
     # A reader that falls behind may leave a sliver open, which no sender uses.
     cdef bint is_shut = not window or (
-        is_scale_known and sender.next + mss > sender.edge and 8 * window <= sender.widest
+        8 * window <= sender.widest
+        and sender.next + mss > sender.edge
+        and is_scale_known(sender, peer)
     )
     if sender.is_shut and not is_shut:
         sender.opened_ts = packet.ts
@@ -43,10 +72,15 @@ cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acke
 
 cdef inline void settle_edge(Side *me, Side *peer, int64_t ts) noexcept nogil:
     """Decide whether the sender had filled the window, once the sampled ACK has reached it."""
-    if me.sampled_ts and ts >= me.sampled_ts + max(me.rtt, 0) * 3 // 4:
-        # Senders leave some of a window unused, rather than send a runt.
-        me.is_at_edge = me.next + segment_size(me, peer) + me.widest // 8 > me.sampled_edge
-        me.sampled_ts = 0
+    if not me.sampled_ts or ts < me.sampled_ts + max(me.rtt, 0) * 3 // 4:
+        return
+    cdef int64_t window = me.sampled_window, flight = me.next - me.sampled_edge + window
+    if window > 0 and me.acked_ts and not is_scale_known(me, peer):
+        while window << me.least_scale < flight * 3 // 4 and me.least_scale < LARGEST_SCALE:
+            me.least_scale += 1
+    # Senders leave some of a window unused, rather than send a runt.
+    me.is_at_edge = flight + segment_size(me, peer) > (window - me.widest // 8) << me.least_scale
+    me.sampled_ts = 0
 
 
 cdef inline bint is_full(Side *me, Side *peer, Packet *packet) noexcept nogil:
@@ -54,64 +88,91 @@ cdef inline bint is_full(Side *me, Side *peer, Packet *packet) noexcept nogil:
     if not packet.flags & PSH:
         if not me.full_length or packet.length < me.full_length:
             me.full_length = packet.length
-        return packet.length >= 512
-    # Timestamps take 12 bytes of each segment, and offload joins many.
+        return packet.length >= SHORT_SEGMENT
+    # Offload joins many.
     cdef int64_t mss = segment_size(me, peer)
     return (
         packet.length % mss == 0
-        or (mss > 12 and packet.length % (mss - 12) == 0)
-        or (me.full_length >= 512 and packet.length % me.full_length == 0)
+        or (mss > TIMESTAMP_BYTES and packet.length % (mss - TIMESTAMP_BYTES) == 0)
+        or (me.full_length >= SHORT_SEGMENT and packet.length % me.full_length == 0)
     )
 
 
 cdef inline int32_t why_silent(
-    Side *me, Side *peer, int64_t ts, bint is_next_full, bint has_skipped_ids
+    Side *me, Side *peer, Packet *packet, bint has_steady_ids, bint has_skipped_ids
 ) noexcept nogil:
-    """Name what held back new data until `ts`."""
-    cdef int64_t gap = ts - max(me.data_ts, peer.fresh_ts)
+    """Name what held back the new data in `packet`."""
+    cdef int64_t ts = packet.ts, gap = ts - max(me.data_ts, peer.fresh_ts)
     if me.was_shut and (me.is_shut or me.opened_ts > ts - gap):
         return ZERO_WINDOW
     if has_skipped_ids and gap >= LEAST_RTO:
         return LOST_UNSEEN
+    cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0), window = me.edge - me.acked
+    # Without ids, a segment that was lost before the capture point leaves only its timeout. That
+    # is the round trip plus the least, and a probe of the tail adds a second round trip.
+    if me.loss_ts and not has_steady_ids and 0 <= gap - LEAST_RTO <= 4 * (near + far) + DELAYED_ACK:
+        return TIMEOUT_OR_PAUSE
     if peer.fresh_ts > me.data_ts or not me.data_ts:
         return OWN_TIME
 
-    cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0), since_ack = ts - me.ack_ts
-    cdef bint is_prompt = since_ack <= near * 3 // 2 + REACTION
-    if not (me.has_more and is_next_full) and is_held_by_nagle(me, peer, ts):
+    cdef bint is_prompt = me.rtt == UNKNOWN or ts - me.ack_ts <= near * 3 // 2 + REACTION
+    cdef bint has_edge = is_scale_known(me, peer)
+    # A window may end within a segment, so a long one that is not full may also leave more.
+    cdef bint may_have_more = me.has_more or me.last_length >= SHORT_SEGMENT
+    # A lost segment holds the window's edge still until it is repaired.
+    if is_prompt and me.is_at_edge and me.is_recovering and me.acked <= me.recover:
+        return RECOVERY
+    # What only fills a queue beyond the capture point is not what limits the transfer.
+    cdef int64_t queued = peer.latest_rtt - far - REACTION if me.acked < me.next else 0
+    if is_prompt and me.is_at_edge and (has_edge or may_have_more):
+        # A reader that keeps up announces its window again as soon as that has doubled.
+        if 2 * window < me.widest:
+            return ZERO_WINDOW
+        if 2 * queued <= near + far or me.widest << me.least_scale <= 4 * 1460:
+            return WINDOW_LIMITED if has_edge else NO_HANDSHAKE
+    if is_prompt and may_have_more and 4 * window < me.widest:
+        return ZERO_WINDOW
+    if is_held_by_nagle(me, peer, packet):
         return NAGLE
-    if me.is_at_edge and is_prompt:
-        # A lost segment holds the window's edge still until it is repaired.
-        if me.is_recovering and me.acked <= me.recover:
-            return RECOVERY
-        if min(me.scale, peer.scale) == UNKNOWN:
-            return NO_HANDSHAKE if me.has_more else OWN_TIME
-        # A window that only fills a queue on the path is not what limits the transfer.
-        if peer.latest_rtt <= far + (near + far) // 2 + REACTION or me.widest <= 4 * 1460:
-            return WINDOW_LIMITED
     if not me.has_more:
         return OWN_TIME
-
-    cdef bint stands_out = 2 * gap > 3 * me.usual_gap
-    if me.rtt == UNKNOWN:
-        return NO_HANDSHAKE
-    if is_prompt or me.acked < me.next:
-        if stands_out and 4 * gap > near + far:
-            return RECOVERY if me.is_recovering else ROUND_TRIP
+    if not is_prompt and me.acked >= me.next:
+        # All was acknowledged long ago. A slow link leaves such gaps within a write, too.
+        return OWN_TIME if gap > 8 * me.inner_gap else BANDWIDTH
+    if 2 * gap <= 3 * me.usual_gap or (4 * queued > near + far and gap < near + far):
         return BANDWIDTH
-    # All was acknowledged long ago. On a slow link every gap is like this one.
-    return OWN_TIME if gap > 8 * me.usual_gap else BANDWIDTH
+    if me.is_recovering and (4 * gap > near + far or gap > 4 * me.usual_gap):
+        return RECOVERY
+    if 4 * gap <= near + far:
+        return BANDWIDTH
+    return ROUND_TRIP if me.syn_ts else NO_HANDSHAKE
 
 
-cdef inline bint is_held_by_nagle(Side *me, Side *peer, int64_t ts) noexcept nogil:
+cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept nogil:
     """Nagle's algorithm sends a short segment the moment that all earlier ones are acknowledged."""
-    cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0), since_ack = ts - me.ack_ts
-    if me.acked < me.next or not me.is_ack_pure or me.ack_ts < me.data_ts:
+    cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0)
+    cdef int64_t since_ack = packet.ts - me.ack_ts, until_ack = me.ack_ts - me.data_ts
+    if me.has_no_delay or packet.length >= segment_size(me, peer) - TIMESTAMP_BYTES:
         return False
-    # Without a handshake, the round trips are only upper bounds.
-    if not me.syn_ts:
-        return me.ack_ts - me.data_ts >= DELAYED_ACK and since_ack <= min(near, REACTION) + MS
-    if me.ack_ts - me.data_ts >= far + DELAYED_ACK:
-        return near // 2 <= since_ack <= near * 3 // 2 + REACTION
+    if me.acked < me.next or not me.is_ack_pure or until_ack < 0:
+        return False
+    if since_ack > near * 3 // 2 + REACTION:
+        return False
+    if not (me.syn_ts and peer.syn_ts):
+        # Both round trips are only upper bounds.
+        return until_ack >= max(DELAYED_ACK, 2 * since_ack)
+    if until_ack >= far + DELAYED_ACK:
+        return since_ack >= near // 2
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.
     return not me.has_more and near + far > 5 * MS and abs(since_ack - near) <= MS + near // 10
+
+
+cdef inline bint is_ack_overdue(Side *me, Side *peer, int64_t waited) noexcept nogil:
+    """Tell whether `me` was silent for longer than a kernel is, however busy its program.
+
+    That takes a capture that holds its bare ACKs.
+    """
+    cdef int64_t near = max(me.rtt, 0), delay = max(UNIX_ACK_DELAY, near + max(peer.rtt, 0))
+    if me.ttl > UNIX_TTL:
+        delay = WINDOWS_ACK_DELAY
+    return me.sends_bare_acks and waited > near + delay * 3 // 2

@@ -13,7 +13,7 @@ cdef enum:
 cdef enum:
     # In the order of `STALLS`, in `model/catalog/connections.py`.
     OWN_TIME = -1, ROUND_TRIP, BANDWIDTH, LOST_BEYOND, LOST_BEFORE, LOST_UNSEEN, RECOVERY
-    ZERO_WINDOW, WINDOW_LIMITED, NAGLE, LATE_ACK, NO_HANDSHAKE
+    ZERO_WINDOW, WINDOW_LIMITED, NAGLE, LATE_ACK, NO_HANDSHAKE, TIMEOUT_OR_PAUSE
 
 cdef enum:
     UNKNOWN = -1, NO_OPTION = -2
@@ -29,7 +29,7 @@ cdef struct Packet:
 
 cdef struct Stall:
     int64_t connection, start, end
-    # Of a loss: the run of retransmissions that it belongs to.
+    # The run of retransmissions, or of full windows, that it belongs to.
     int64_t episode
     int32_t kind, is_client
 
@@ -51,24 +51,40 @@ cdef struct Side:
     int32_t recent_point[RECENT]
     int32_t recent_count, ip_id, ip_id_step
     int64_t syn_ts, packet_ts
-    int32_t scale, mss
+    int32_t scale, mss, ttl
 
     # The time from the capture point to this end and back: the least seen, and the latest.
     int64_t rtt, latest_rtt, timed_end, timed_ts
+    # A far shorter round trip than the handshake's, which may be a proxy's. 0 if there is none.
+    int64_t doubtful_rtt
+    # The last ACK of more of its bytes, and the last that left some outstanding.
+    int64_t acked_ts, partly_acked_ts
     # The window that its peer offers: the position of its edge, and the most that it ever was.
     int64_t edge, widest, sampled_edge, sampled_ts
     int32_t is_at_edge, is_shut, was_shut
     int64_t opened_ts
+    # Where the window's scale is unknown: the least that fits all that it has had in flight.
+    int64_t least_scale, sampled_window
+    # The current episode of full windows, with its start and the widest window until then.
+    int64_t full_episode, full_ts, full_width
 
     # Its last segment of data, its last new one, and the last ACK that let it send more.
-    int64_t data_ts, fresh_ts, ack_ts, usual_gap
-    int32_t has_more, full_length, is_ack_pure, is_pushing
+    int64_t data_ts, fresh_ts, ack_ts
+    # Its usual gap after a full segment, and after one in the middle of a write.
+    int64_t usual_gap, inner_gap
+    int32_t last_length, was_pushed, has_more, full_length, is_ack_pure, is_pushing
+    # It has sent an ACK without data, or two short segments that Nagle's algorithm would part.
+    int32_t sends_bare_acks, has_no_delay
+    # How often it began to send, and how long it took over its second turn.
+    int64_t turns, second_pause
     Stall stall
     int64_t absorbed
 
     # The current episode of loss: it ends once `recover` is acknowledged.
     int64_t episode, episode_start, episode_ts, recover
     int32_t unproved_resends, is_recovering
+    # When its data was first seen to have been lost.
+    int64_t loss_ts
 
 cdef struct Connection:
     uint64_t key

@@ -16,6 +16,10 @@ cdef enum:
     # IANA's system ports, and the start of Linux's range for clients.
     WELL_KNOWN_PORTS = 1024, FIRST_EPHEMERAL_PORT = 32768
     SERVER_SLOTS = 4093
+    # Random IP ids do not rise by one this often.
+    STEADY_STEPS = 3
+    # A receiver that tunes its buffer measures a round trip or two before each step.
+    TUNING_ROUND_TRIPS = 8
 
 # How soon a mirror port or a second interface shows a packet again. Without an IP id, a longer
 # allowance would swallow packets that are merely alike.
@@ -44,8 +48,8 @@ cdef class Tracker:
     cdef int32_t[:, ::1] id_steps
     cdef Stall[::1] stalls
     cdef int64_t[:, ::1] repairs
-    cdef int64_t[::1] needless
-    cdef Py_ssize_t stall_count, repair_count, needless_count
+    cdef int64_t[::1] revoked
+    cdef Py_ssize_t stall_count, repair_count, revoked_count
     cdef int64_t rows_before
 
     def __init__(self, first_id, const int64_t[::1] servers):
@@ -59,7 +63,7 @@ cdef class Tracker:
         cdef const int64_t[::1] src = rows.src, dst = rows.dst, sack = rows.sack
         cdef const int32_t[::1] flags = rows.flags, length = rows.length, window = rows.window
         cdef const int32_t[::1] protocol = rows.protocol, point = rows.point
-        cdef const int32_t[::1] scale = rows.scale, mss = rows.mss
+        cdef const int32_t[::1] scale = rows.scale, mss = rows.mss, ttl = rows.ttl
         cdef const uint8_t[::1] is_quic = rows.is_quic
         cdef const uint64_t[::1] key = rows.key
         cdef Py_ssize_t row, total = len(rows)
@@ -95,6 +99,7 @@ cdef class Tracker:
                 if own.protocol == TCP:
                     if packet.flags & SYN:
                         me.scale, me.mss = scale[row], mss[row]
+                    me.ttl = ttl[row]
                     mark_of[row] = self._segment(own, me, peer, &packet, sack[row])
                 else:
                     me.bytes += packet.length
@@ -105,21 +110,21 @@ cdef class Tracker:
         found = (
             np.array(self.stalls[: self.stall_count], STALL),
             np.array(self.repairs[: self.repair_count]),
-            np.array(self.needless[: self.needless_count]),
+            np.array(self.revoked[: self.revoked_count]),
         )
-        self.stall_count = self.repair_count = self.needless_count = 0
+        self.stall_count = self.repair_count = self.revoked_count = 0
         return found
 
     cdef _make_room(self, rows, slots):
-        """A packet opens at most one connection, and ends at most one stall."""
+        """A packet opens at most one connection, and ends at most two stalls and two episodes."""
         wanted = self.count + (np.asarray(slots) < 0).sum() + np.count_nonzero(rows.flags & SYN)
         if wanted >= len(self.table):
             grown = np.empty(wanted * 5 // 4 + 1, CONNECTION)
             grown.view(np.uint8)[: self.table.nbytes] = self.table.view(np.uint8)
             self.table = grown
-        self.stalls = np.empty(len(rows) + 1, STALL)
+        self.stalls = np.empty(2 * len(rows) + 1, STALL)
         self.repairs = np.empty((len(rows) + 1, 2), np.int64)
-        self.needless = np.empty(len(rows) + 1, np.int64)
+        self.revoked = np.empty(2 * len(rows) + 1, np.int64)
         missing = (int(rows.src.max(initial=0)) >> 20) + 1 - self.id_steps.shape[0]
         if missing > 0:
             self.id_steps = np.pad(self.id_steps, ((0, 2 * missing), (0, 0)))
@@ -219,10 +224,14 @@ cdef class Tracker:
     cdef bint _has_steady_ids(self, Side *me, Packet *packet) noexcept nogil:
         """Linux counts each connection's IPv4 packets. Other stacks count all, or use chance."""
         cdef int32_t *steps = &self.id_steps[me.address, 0]
-        return packet.ip_id > 0 and steps[0] >= 3 and steps[0] > 4 * steps[1]
+        return packet.ip_id > 0 and steps[0] >= STEADY_STEPS and steps[0] > 4 * steps[1]
 
     cdef int32_t _id_step(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
         """Return 1 if packets are missing before this one, -1 if it was overtaken, and else 0."""
+        cdef int32_t *steps = &self.id_steps[me.address, 0]
+        # Linux shows itself by the id 0 of its SYN-ACK.
+        if not packet.ip_id and packet.flags & (SYN | ACK) == SYN | ACK:
+            steps[0] = max(steps[0], STEADY_STEPS)
         if packet.ip_id <= 0 or packet.flags & SYN:
             return 0
         cdef int32_t step = <int16_t>(packet.ip_id - me.ip_id), usual = me.ip_id_step
@@ -230,32 +239,63 @@ cdef class Tracker:
         if is_steady and usual and -1024 < step < 0:
             return -1
         if usual and packet.ts - me.packet_ts > MS:
-            self.id_steps[me.address, not 0 < step <= usual] += 1
+            steps[not 0 < step <= usual] += 1
         # A segment that offload will cut, or has joined, takes an id for each of its pieces.
         me.ip_id = packet.ip_id
-        me.ip_id_step = 1 + max(packet.length - 1, 0) // max(segment_size(me, peer) - 12, 1)
+        me.ip_id_step = 1 + max(packet.length - 1, 0) // max(segment_size(me, peer) - TIMESTAMP_BYTES, 1)
         return is_steady and usual and usual < step <= usual + 64
 
     cdef void _send(
         self, Side *me, Side *peer, Packet *packet, int64_t end, bint has_skipped_ids
     ) noexcept nogil:
-        cdef int64_t ts = packet.ts, since = max(me.data_ts, peer.fresh_ts)
-        cdef bint has_more = is_full(me, peer, packet)
-        cdef int32_t kind = why_silent(me, peer, ts, has_more, has_skipped_ids)
-        if kind == ZERO_WINDOW and not me.is_shut:
+        cdef int64_t ts = packet.ts, since = max(me.data_ts, peer.fresh_ts), gap = ts - since
+        cdef int32_t kind = why_silent(
+            me, peer, packet, self._has_steady_ids(me, packet), has_skipped_ids
+        )
+        cdef bint is_turn = peer.fresh_ts > me.data_ts or not me.data_ts
+        if kind == ZERO_WINDOW and not me.is_shut and me.opened_ts > since:
             ts = min(ts, me.opened_ts + max(me.rtt, 0) * 3 // 2 + REACTION)
-        self._stall(me, since, ts, kind, 0)
-        if peer.fresh_ts > me.data_ts:
-            me.is_recovering = me.is_at_edge = me.is_pushing = False
-        elif kind == OWN_TIME and ts - since >= PUSH_PAUSE and not me.stall.is_client:
+        if kind == OWN_TIME and is_turn and since and not me.stall.is_client:
+            self._await_request(me, peer, packet)
+        else:
+            self._stall(me, since, ts, kind, full_episode(me, peer, packet, kind))
+        if is_turn:
+            # A pause of a timeout's length starts the congestion window afresh (RFC 5681).
+            me.is_recovering &= packet.ts - me.data_ts < LEAST_RTO + max(me.rtt + peer.rtt, 0)
+            me.is_at_edge = me.is_pushing = False
+            me.turns += 1
+            if me.turns == 2:
+                me.second_pause = max(gap - max(me.rtt, 0), 0)
+        elif kind == OWN_TIME and gap >= PUSH_PAUSE and not me.stall.is_client:
             me.is_pushing = True
         elif me.has_more:
-            me.usual_gap += (packet.ts - since - me.usual_gap) // 4
-        me.is_recovering |= kind == LOST_UNSEEN
+            me.usual_gap += (gap - me.usual_gap) // 4
+            if not me.was_pushed:
+                me.inner_gap += (gap - me.inner_gap) // 4
+        elif me.acked < me.next and max(me.last_length, packet.length) < SHORT_SEGMENT:
+            me.has_no_delay |= not packet.flags & FIN
+        if kind == LOST_UNSEEN:
+            me.is_recovering, me.loss_ts = True, me.loss_ts or packet.ts
         me.data_ts = me.fresh_ts = packet.ts
-        me.has_more, me.was_shut = has_more, me.is_shut
+        me.has_more, me.was_shut = is_full(me, peer, packet), me.is_shut
+        me.last_length, me.was_pushed = packet.length, packet.flags & PSH
         if not me.timed_end:
             me.timed_end, me.timed_ts = end, packet.ts
+
+    cdef void _await_request(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
+        """Take from a server's turn the time in which its kernel still lacked the request."""
+        cdef int64_t since = peer.fresh_ts, acked_ts = peer.acked_ts
+        if peer.unproved_resends:
+            since = peer.data_ts
+        if peer.acked < peer.next:
+            acked_ts = packet.ts if position(peer, packet.ack) >= peer.next else 0
+        if me.doubtful_rtt:
+            note_round_trip(me, packet.ts - since, False)
+        if peer.partly_acked_ts > since + max(me.rtt, 0) + REACTION:
+            self._stall(me, since, peer.partly_acked_ts, BANDWIDTH, 0)
+            since = peer.partly_acked_ts
+        if is_ack_overdue(me, peer, acked_ts - since):
+            self._stall(me, since, acked_ts, LATE_ACK, 0)
 
     cdef void _repair(
         self, Side *me, Side *peer, Packet *packet, int64_t start, int32_t kind
@@ -264,6 +304,7 @@ cdef class Tracker:
         if me.acked >= me.recover:
             me.episode, me.episode_start, me.episode_ts = packet.row + 1, start, packet.ts
             me.recover, me.unproved_resends = me.next, 0
+        me.loss_ts = me.loss_ts or packet.ts
         me.unproved_resends += start == me.episode_start and kind == LOST_BEYOND
         if me.was_shut:
             kind = ZERO_WINDOW
@@ -286,10 +327,16 @@ cdef class Tracker:
                 sender.unproved_resends = 0
             if not sender.unproved_resends:
                 sender.is_recovering = False
-                self.needless[self.needless_count] = sender.episode
-                self.needless_count += 1
+                self._revoke(sender.episode)
         if acked >= sender.acked:
             note_ack(sender, peer, packet, acked)
+        if sender.full_episode and 2 * sender.widest >= 3 * sender.full_width:
+            self._revoke(sender.full_episode)
+            sender.full_episode = 0
+
+    cdef void _revoke(self, int64_t episode) noexcept nogil:
+        self.revoked[self.revoked_count] = episode
+        self.revoked_count += 1
 
     cdef void _stall(
         self, Side *me, int64_t start, int64_t end, int32_t kind, int64_t episode
@@ -323,6 +370,15 @@ def last_stalls(Connection[::1] closed):
         stalls[count] = closed[row].server.stall
         count += is_worth_a_row(&stalls[count])
     return found[:count]
+
+
+cdef inline int64_t full_episode(Side *me, Side *peer, Packet *packet, int32_t kind) noexcept nogil:
+    """Return the episode of a stall at a full window. It is revoked if the window soon grows."""
+    if kind != WINDOW_LIMITED:
+        return 0
+    if not me.full_episode or packet.ts - me.full_ts > TUNING_ROUND_TRIPS * (me.rtt + peer.rtt):
+        me.full_episode, me.full_ts, me.full_width = packet.row + 1, packet.ts, me.widest
+    return me.full_episode
 
 
 cdef inline bint is_worth_a_row(Stall *stall) noexcept nogil:

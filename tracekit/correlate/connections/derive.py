@@ -8,7 +8,7 @@ from tracekit.columns.budget import working_bytes
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import SECOND
 from tracekit.columns.parallel import made_ahead
-from tracekit.columns.rows import NO_ROWS, NONE
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE
 from tracekit.columns.spool import SpooledRows
 from tracekit.correlate.connections._tracking import CONNECTION, Tracker, last_stalls
 from tracekit.correlate.connections.headers import COLUMNS, TRANSPORTS, HeaderReader, is_tls_alert
@@ -39,7 +39,10 @@ _LINGER_NS, _DATAGRAM_IDLE_NS = 5 * SECOND, 120 * SECOND
 _STALL_FIELDS = ("connection", "start", "end", "episode", "kind", "is_client")
 _STALL_ROWS = pa.schema(dict.fromkeys(_STALL_FIELDS, pa.int64()))
 _COUNTS = ("retransmissions", "zero_windows", "resets")
-_LATE_ACK = list(STALLS).index("late_ack")
+# What a stall was, once its episode is revoked: the repeat was needless, or the window grew.
+_IF_REVOKED = np.array(
+    [list(STALLS).index("round_trip" if s == "window_limited" else "late_ack") for s in STALLS]
+)
 
 
 def derive_connections(tables: Tables, sink: DerivedSink) -> None:
@@ -60,7 +63,7 @@ class _Capture:
         self._naming = Naming(tables, source, self._reader.addresses, first_id)
         self._tracker = Tracker(first_id, self._naming.servers)
         self._stalls = SpooledRows(_STALL_ROWS)
-        self._needless = [NO_ROWS]
+        self._revoked = [NO_ROWS]
         self._next_sweep = 2 * _ALWAYS_KEPT
 
     def follow(self) -> int:
@@ -76,10 +79,10 @@ class _Capture:
             ids, marks = np.full(len(batch), NONE), np.zeros(len(batch), np.uint8)
             ids[rows], marks[rows] = tracker.track(headers, groups[count:], slots)
             marks[is_tls_alert(batch)] |= np.uint8(Mark.ASIDE)
-            stalls, repairs, needless = tracker.drain()
+            stalls, repairs, revoked = tracker.drain()
             marked.append((marks, np.arange(len(batch))[rows][repairs[:, 0]], repairs[:, 1]))
             self._keep_stalls(stalls)
-            self._needless.append(needless)
+            self._revoked.append(revoked)
             self._sink.fill("packets", {"connection": null_if_negative(ids)}, self._source)
             self._naming.add(self._open[count:], to_numpy(batch["frame"]), ids)
             if tracker.count > self._next_sweep:
@@ -119,7 +122,9 @@ class _Capture:
         is_tcp = field("protocol") == 0
         ts, opened, established = field("first_ts"), field("opened_ts"), field("established_ts")
         ended, by_client = field("ended_ts"), field("ended_by_client") != 0
-        has_rtt = field("rtt") != NONE
+        has_rtt, server_rtt = field("rtt") != NONE, field("rtt", "server")
+        losses = np.stack([field("loss_ts", side) for side in ("client", "server")])
+        loss_ts = losses.min(axis=0, where=losses != 0, initial=NEVER)
         was_reset = field("ended_by_reset") != 0
         is_unaccepted = (opened != 0) & (field("syn_ts", "server") == 0)
         is_unaccepted &= field("bytes", "client") + field("bytes", "server") == 0
@@ -141,8 +146,12 @@ class _Capture:
             "outcome": labels(outcome, list(OUTCOMES)),
             "source": self._source,
             "machine": self._machine,
-            "_server_rtt_ns": nullable(field("rtt", "server"), has_rtt),
+            "_server_rtt_ns": nullable(server_rtt, has_rtt),
             "_client_rtt_ns": nullable(field("rtt", "client"), has_rtt),
+            "_server_ack_ns": nullable(server_rtt, ~has_rtt & (server_rtt != NONE)),
+            "_client_pause_ns": field("second_pause", "client"),
+            "_loss_ts": nullable(loss_ts, loss_ts != NEVER),
+            "_replied_ts": field("data_ts", "server"),
             "_ended_ts": nullable(ended, ended != 0),
             "_ended_by_client": nullable(by_client, ended != 0),
         }
@@ -159,16 +168,16 @@ class _Capture:
 
     def _write_late(self, marked: list[tuple[Array, Int64s, Int64s]]) -> None:
         """`marked` holds each batch's marks, and the rows and episodes of its repairs."""
-        needless = np.concatenate(self._needless)
+        revoked = np.concatenate(self._revoked)
         for marks, rows, episodes in marked:
-            marks[rows[np.isin(episodes, needless)]] &= ~np.uint8(Mark.REPAIR)
+            marks[rows[np.isin(episodes, revoked)]] &= ~np.uint8(Mark.REPAIR)
             self._sink.fill("packets", {"_marks": marks}, self._source)
             self._sink.report(
                 MIRRORED, int(np.count_nonzero(marks & np.uint8(Mark.MIRRORED))), self._source
             )
         for batch in self._stalls:
             connection, start, end, episode, kind, is_client = map(to_numpy, batch.columns)
-            kind = np.where(np.isin(episode, needless), _LATE_ACK, kind)
+            kind = np.where(np.isin(episode, revoked), _IF_REVOKED[kind], kind)
             self._sink.emit(
                 "_tcp_stalls",
                 {

@@ -25,7 +25,7 @@ _OF_TCP = ("tcp_seq", "tcp_ack", "tcp_flags")
 COLUMNS = [
     *("ts", "frame", "interface", "direction", "protocol", "_segment", "_quic", "_fingerprint"),
     *("tcp_window", "_tcp_scale", "_tcp_mss", "_sack_left", "_tls_type", "_tls_length"),
-    *("_dns_id", "_echo_seq", "_fragment_offset"),
+    *("_dns_id", "_echo_seq", "_fragment_offset", "_ttl"),
     *(prefix + name for prefix in ("", "inner_") for name in (*_OF_EACH_LAYER, *_OF_TCP)),
 ]
 
@@ -48,6 +48,7 @@ class Headers(Rows):
     window: Array
     scale: Array
     mss: Array
+    ttl: Array
     sack: Int64s
     is_quic: Array
 
@@ -88,6 +89,7 @@ class HeaderReader:
             window,
             to_numpy(batch["_tcp_scale"], _NO_OPTION).astype(np.int32),
             to_numpy(batch["_tcp_mss"]),
+            to_numpy(batch["_ttl"]).astype(np.int32, copy=False),
             to_numpy(batch["_sack_left"]),
             is_valid(batch["_quic"]).view(np.uint8),
         )

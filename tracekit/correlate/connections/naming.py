@@ -103,7 +103,7 @@ class _Lookups:
         self._topic = _key(clients, names.encode(answers["name"]))
 
         schema = tables.schema("_requests")
-        columns = ["ts", "dur", "src", "target", "method", "protocol"]
+        columns = ["ts", "dur", "src", "src_port", "target", "method", "protocol", "identity"]
         batches = tables.batches("_requests", columns, source)
         queries = pa.Table.from_batches(
             (filtered(batch, is_in(batch["protocol"], "DNS")) for batch in batches),
@@ -115,6 +115,10 @@ class _Lookups:
         ends = np.where(
             durations == NONE, np.minimum(tries, starts + _LONGEST_TRY_NS), starts + durations
         )
+        # A query that comes again with the same port and id had an answer that never arrived.
+        same = hashed(topics, to_numpy(queries["src_port"]), to_numpy(queries["identity"]))
+        repeats = _next_of_kind(same, starts)
+        ends = np.where(repeats <= starts + _LONGEST_TRY_NS, np.maximum(ends, repeats), ends)
         order = np.lexsort((starts, topics))
         topics, self._starts = topics[order], starts[order]
         self._reach = running_max(topics, ends[order])

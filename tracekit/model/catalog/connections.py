@@ -45,6 +45,10 @@ CONNECTIONS = Table(
         *ORIGIN,
         Column("_server_rtt_ns", INT64, "The least round trip from this point to the server"),
         Column("_client_rtt_ns", INT64, "And to the client. Both are null without a handshake"),
+        Column("_server_ack_ns", INT64, "Without a handshake: the server's quickest ACK"),
+        Column("_client_pause_ns", INT64, "How long the client took to start its second turn"),
+        Column("_loss_ts", INT64, "When lost data was first made good"),
+        Column("_replied_ts", INT64, "When the server last sent data; 0 if it sent none"),
         Column("_ended_ts", INT64, "The time of its first FIN or RST"),
         Column("_ended_by_client", BOOL, "The client sent that"),
         Column("_resolver", TEXT, "The address that answered its lookup"),
@@ -60,11 +64,12 @@ STALLS = {
     "lost_before": "a segment was missing at the capture point, until it was sent again",
     "lost_unseen": "the sender's IP ids skip packets that the capture lacks, after a timeout",
     "recovery": "the sender awaited an ACK with the smaller window that a loss left it",
-    "zero_window": "the receiver's window was shut",
+    "zero_window": "the receiver's window was shut, or narrowed by unread data",
     "window_limited": "the sender had filled the receiver's window, and awaited an ACK",
     "nagle": "the sender held a short segment back until the last was acknowledged",
-    "late_ack": "a segment was sent again, though only its ACK was late",
-    "no_handshake": "more was to come, but without the handshake nothing says what held it",
+    "late_ack": "an ACK came later than any kernel sends it, or after a needless repeat",
+    "no_handshake": "more was to come, but without the window's scale nothing says what held it",
+    "timeout_or_pause": "a sender that has lost data before was silent for about one timeout",
 }
 
 # Each stall's kind of wait, and its reason if the server is the sender, or if the client is.
@@ -80,6 +85,7 @@ STALL_WAITS = {
     "nagle": ("nagle", "by_server", "by_client"),
     "late_ack": ("unexplained", "late_ack", "late_ack"),
     "no_handshake": ("unexplained", "no_handshake", "no_handshake"),
+    "timeout_or_pause": ("unexplained", "timeout_or_pause", "timeout_or_pause"),
 }
 
 TCP_STALLS = Table(
