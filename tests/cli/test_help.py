@@ -1,6 +1,7 @@
 """Every command explains itself, and completes in a shell."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -19,7 +20,7 @@ COMMANDS = [command.name for command in app.registered_commands]
 def test_each_command_has_an_example_and_a_place_in_the_manual(name):
     shown = " ".join(CliRunner().invoke(app, [name, "--help"]).output.split())
     assert f"Example: tracekit {name} " in shown
-    assert f"| `{name} " in (ROOT / "docs/commands.md").read_text()
+    assert re.search(rf"^\| `{name}[ `]", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
 
 
 @pytest.mark.parametrize(

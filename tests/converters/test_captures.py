@@ -19,7 +19,7 @@ CASES = {
     **{name: (f"{name}/captures", False, EVERY_LAYER) for name in CAPTURE_SETS},
     "hvm": ("extras/xentrace-hvm", False, XEN | {"vmexit", "hypercall"}),
     "xentrace-lost": ("extras/xentrace-lost", False, XEN | {"loss", "irq", "hypercall"}),
-    "perf-lost": ("extras/perf-variants/lost.data", False, THREADS | {"loss"}),
+    "perf-lost": ("extras/perf-variants/lost.data", False, THREADS | {"loss", "sample"}),
     "syscalls": ("extras/perf-variants/syscalls.data", True, {"syscall", "process", "sample"}),
     "window": (None, True, EVERY_LAYER - {"capture_edge"} | {"event"}),
 }

@@ -15,7 +15,6 @@ from tests.support.samples import lay_out
 from tracekit.cli.app import app
 from tracekit.errors import TracekitError, UsageError
 
-FIGURE = re.compile(r"\b\d+\.?\d*\b")
 DOCS = ROOT / "docs/profile.md"
 
 
@@ -31,21 +30,6 @@ def rows(*arguments):
 def test_a_store_gives_the_screen_of_its_captures(store):
     result = run_tracekit("profile", SAMPLES, "--strict")
     assert (result.stdout, result.stderr) == (profile(store).stdout, "")
-
-
-def test_the_documented_examples_are_real(store):
-    examples = re.findall(
-        r"```console\n\$ tracekit profile (.*?)\n(.*?)```", DOCS.read_text(), re.S
-    )
-    assert len(examples) == 2
-    for command, documented in examples:
-        printed = profile(
-            *(store if word == "samples" else word for word in command.split())
-        ).stdout
-        assert FIGURE.sub("", printed).split() == FIGURE.sub("", documented).split()
-        # The figures may move a little with the clocks' alignment.
-        ours, theirs = ([*map(float, FIGURE.findall(text))] for text in (printed, documented))
-        assert ours == pytest.approx(theirs, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -69,16 +69,18 @@ def test_the_python_examples_run(users_folder):
     assert names["exchanges"].num_rows > 0
 
 
-def test_the_sql_examples_run():
-    trace = tracekit.load(SAMPLES)
-    # The SQL in perfetto.md is for Perfetto, and that in linux.md is run on its own recording.
-    pages = [page for page in PAGES if page.name not in ("perfetto.md", "linux.md")]
-    queries = [block for page in pages for block in blocks_in(page, "sql")]
-    assert queries
-    for query in queries:
-        answer = trace.sql(query)
-        assert answer.num_rows, query
-        assert all(column.null_count < len(column) for column in answer.columns), query
+def test_the_sql_examples_run(store):
+    inputs = {"connections.md": "nagle.pcap", "linux.md": "container-host.tar.xz"}
+    # The SQL in perfetto.md is for Perfetto.
+    pages = [page for page in PAGES if page.name != "perfetto.md" and blocks_in(page, "sql")]
+    assert pages
+    for page in pages:
+        path = ROOT / "docs/examples" / inputs[page.name] if page.name in inputs else store
+        trace = tracekit.load(path)
+        for query in blocks_in(page, "sql"):
+            answer = trace.sql(query)
+            assert answer.num_rows, query
+            assert all(column.null_count < len(column) for column in answer.columns), query
 
 
 def test_the_config_example_takes_effect(users_folder):

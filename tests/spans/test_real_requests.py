@@ -22,7 +22,8 @@ CORPUS = (
 )
 FIELDS = (
     "http.request.method http.request.uri http.response.code dns.qry.name dns.flags.rcode "
-    "dns.id udp.srcport http2.streamid http2.headers.method http2.headers.path http2.headers.status"
+    "dns.id udp.srcport ip.dst "
+    "http2.streamid http2.headers.method http2.headers.path http2.headers.status"
 )
 
 
@@ -36,12 +37,12 @@ def test_requests_and_statuses_equal_tsharks(name):
     expected = Counter()
     queries = set()
     for line in lines.splitlines():
-        method, uri, code, question, rcode, number, port, stream, *of_stream = line.split("\t")
-        # A query that is sent again is one request.
+        method, uri, code, question, rcode, number, port, dst, stream, *of_stream = line.split("\t")
+        # A query that is sent again to the same resolver is one request.
         if question and not rcode:
-            if (question, number, port) in queries:
+            if (question, number, port, dst) in queries:
                 continue
-            queries.add((question, number, port))
+            queries.add((question, number, port, dst))
         # The request that asks for an upgrade ends with the 101, before its stream's headers.
         if any(of_stream) and "1" not in stream.split(","):
             method, uri, code = of_stream
@@ -113,7 +114,7 @@ def test_the_critical_path_holds_the_exchanges_waits(http_set, store):
 
 
 def test_latency_lists_the_endpoint(store):
-    assert "web.example  GET /item/{id}" in run_tracekit("latency", store).stdout
+    assert re.search(r"GET /item/\{id\} +183 ", run_tracekit("latency", store).stdout)
     (row,) = json.loads(run_tracekit("latency", store, "--endpoints", "--format", "json").stdout)
     assert (row["requests"], row["errors"]) == (183, 0)
     assert 0 < row["vcpu_share"] < 1

@@ -49,8 +49,11 @@ class Cursor:
         if wanted.all():
             return self
         chosen = wanted.nonzero()[0]
-        positions = (ends.take(chosen) for ends in (self.at, self.stated_end, self.captured_end))
-        return Cursor(self.data, within(self.rows, chosen), *positions, self.inside_ip, self.inner)
+        at, stated, captured = (
+            a.take(chosen) for a in (self.at, self.stated_end, self.captured_end)
+        )
+        rows = within(self.rows, chosen)
+        return Cursor(self.data, rows, at, stated, captured, self.inside_ip, self.inner)
 
     def skip(self, sizes: Array | int) -> "Cursor":
         return replace(self, at=self.at + sizes)

@@ -169,19 +169,17 @@ def _parts(exchange: SlowExchange) -> str:
 
 
 def _print_endpoints(endpoints: Sequence[Endpoint]) -> None:
-    """One endpoint without errors says nothing new."""
-    if len(endpoints) > 1 or any(each.errors for each in endpoints):
-        rows = [
-            (
-                shortened(each.name, _LONGEST_NAME),
-                *map(format_count, (each.count, each.slow, each.errors)),
-                *(_ms(ns) for ns in (each.total / each.count, each.longest)),
-            )
-            for each in endpoints[:_MOST_ENDPOINTS]
-        ]
-        _print_rows(("endpoint (ms)", "requests", "slow", "errors", "mean", "max"), rows)
-        if len(endpoints) > _MOST_ENDPOINTS:
-            _print_wrapped(f"--endpoints lists all {len(endpoints):,}.", style="dim")
+    rows = [
+        (
+            shortened(each.name, _LONGEST_NAME),
+            *map(format_count, (each.count, each.slow, each.errors)),
+            *(_ms(ns) for ns in (each.total / each.count, each.longest)),
+        )
+        for each in endpoints[:_MOST_ENDPOINTS]
+    ]
+    _print_rows(("endpoint (ms)", "requests", "slow", "errors", "mean", "max"), rows)
+    if len(endpoints) > _MOST_ENDPOINTS:
+        _print_wrapped(f"--endpoints lists all {len(endpoints):,}.", style="dim")
 
 
 def _print_other_services(latency: Latency) -> None:
