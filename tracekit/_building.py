@@ -1,6 +1,7 @@
 """How setuptools builds the kernels. Only `pyproject.toml` refers to this."""
 
 import os
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools.command.build_ext import build_ext
@@ -16,6 +17,7 @@ class BuildKernels(build_ext):
             self.extensions,
             nthreads=cores,
             build_dir=self.build_temp,
+            include_path=[self._installed_names()],
             shared_utility_qualified_name="tracekit._kernel_support",
         )
         sources = {kernel.name: kernel.sources for kernel in translated}
@@ -25,3 +27,11 @@ class BuildKernels(build_ext):
                 # Python's own flags ask for debug information, which costs a third of the time.
                 kernel.extra_compile_args = ["-g0"]
         super().build_extensions()
+
+    def _installed_names(self) -> str:
+        """Return a folder in which `cimport` finds `formats/` as `tracekit.formats`."""
+        folder = Path(self.build_temp, "include")
+        (link := folder / "tracekit/formats").parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("formats").resolve())
+        return str(folder)

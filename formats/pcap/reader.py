@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from tracekit.columns.arrow import Array
 from tracekit.columns.parallel import ordered_map
 from tracekit.errors import InputError
 from tracekit.formats.binary.chunks import ByteFile
@@ -12,7 +13,7 @@ from tracekit.formats.pcap import classic
 from tracekit.formats.pcap.decoding import Decoded, decode
 from tracekit.formats.pcap.frames import Frames, within
 from tracekit.formats.pcap.magic import is_pcap
-from tracekit.formats.pcap.messages.rebuilding import Rebuilder
+from tracekit.formats.pcap.messages.rebuilding import Rebuilder, openings
 from tracekit.formats.pcap.networks import Networks
 from tracekit.formats.pcap.ng import sections
 from tracekit.formats.pcap.ng.drops import DropLedger
@@ -36,9 +37,10 @@ def read(capture: Capture, sink: Sink) -> None:
             requests.finish()
             requests = Rebuilder(sink)
         count = 0
-        for decoded in map(networks.label, _decoded(piece, name, ledgers)):
+        for unlabelled, opens in _decoded(piece, name, ledgers):
+            decoded = networks.label(unlabelled)
             _emit(decoded, throughput, piece.sink)
-            requests.add(_numbered_on(decoded, before))
+            requests.add(_numbered_on(decoded, before), opens)
             count += len(decoded.frames)
         piece.sink.describe(count)
         before += count
@@ -55,13 +57,20 @@ def read_frames(
     return sections.read_frames(file, Interfaces(name, piece.sink, ledgers), piece.sink)
 
 
-def _decoded(piece: Piece, name: str, ledgers: dict[str, DropLedger]) -> Iterator[Decoded]:
+def _decoded(
+    piece: Piece, name: str, ledgers: dict[str, DropLedger]
+) -> Iterator[tuple[Decoded, Array]]:
     with ByteFile(piece.path) as file:
         try:
-            yield from ordered_map(decode, read_frames(file, piece, name, ledgers))
+            yield from ordered_map(_decode, read_frames(file, piece, name, ledgers))
         except MalformedError as error:
             advice = "copy or record the file again"
             raise InputError(piece.source, error.cause, advice, error.offset) from error
+
+
+def _decode(frames: Frames) -> tuple[Decoded, Array]:
+    decoded = decode(frames)
+    return decoded, openings(decoded)
 
 
 def _numbered_on(decoded: Decoded, before: int) -> Decoded:

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 
 from tracekit.columns.arrow import Array, Int64s
-from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages._conversation import Piece
 from tracekit.formats.pcap.messages.rows import RouteFields, Rows
 
 class Question:

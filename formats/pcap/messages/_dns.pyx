@@ -1,14 +1,15 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, nonecheck=True
 """Pair DNS queries with their replies, and read the addresses in those."""
 
+cimport cython
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memchr
+
+from tracekit.formats.pcap.messages._conversation cimport Piece, Request
 
 from tracekit.formats.binary.layout import offset_of, size_of
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import layouts, problems
-from tracekit.formats.pcap.messages._request import Request
-from tracekit.formats.pcap.messages._tcp import Piece
 from tracekit.formats.pcap.messages.rows import make_room
 from tracekit.formats.pcap.protocols.transport import DNS_PORT
 
@@ -44,8 +45,9 @@ cdef class Question:
         self.folded = name and name.lower()
 
 
+@cython.no_gc
 cdef class Query:
-    cdef object request
+    cdef Request request
     cdef Question question
     cdef int64_t last_try
 
@@ -79,7 +81,7 @@ cdef class Queries:
                 self.rows.add_datagram_flow(route, "DNS", columns[2, row], columns[3, row])
         make_room(self.flows)
 
-    cpdef bint read(self, route, bytes message, first, last) except -1:
+    cpdef bint read(self, route, bytes message, Piece first, Piece last) except -1:
         cdef const uint8_t *text = message
         cdef int64_t size = len(message), end = 0
         if size < HEADER:
@@ -125,7 +127,7 @@ cdef class Queries:
                 self.rows.add(query.request)
         return sum(map(len, groups))
 
-    cdef ask(self, route, int64_t number, Question question, first, last):
+    cdef ask(self, route, int64_t number, Question question, Piece first, Piece last):
         cdef int64_t time = first.first_time
         cdef Query query
         key = route[4], route[0], question.title

@@ -1,5 +1,4 @@
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import Parser
+from tracekit.formats.pcap.messages._conversation import Parser, Piece
 
 class Http1(Parser):
     """HTTP/0.9 to 1.1. Bodies are passed over by their length, and never read.

@@ -1,16 +1,18 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, nonecheck=True
 """HTTP/1: where each message begins and ends, and which reply answers which request."""
 
 import re
 
+cimport cython
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memchr
+
+from tracekit.formats.pcap.messages._conversation cimport Conversation, Parser, Piece, Request
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import _tcp, http1, problems
 from tracekit.formats.pcap.messages._heads import CHUNKED, UNKNOWN_LENGTH, UNSTATED
 from tracekit.formats.pcap.messages._heads import read_reply, read_request
-from tracekit.formats.pcap.messages._request import Request
 
 cdef enum Part:
     # What comes after the unwanted bytes.
@@ -21,12 +23,15 @@ cdef enum:
     SWITCHING_PROTOCOLS = 101, OK = 200, NO_CONTENT = 204, REDIRECTION = 300, NOT_MODIFIED = 304
 
 cdef int64_t UNTIL_OPENING = _tcp.UNTIL_OPENING, UNTIL_CLOSE = 1LL << 62
+cdef int FIRST_SERVER_ERROR = http1.FIRST_SERVER_ERROR
 cdef object MAY_BE_HEAD = re.compile(rb"[A-Z_-]{3,20}[ /]|[A-Z_-]{1,20}\Z")
 # A snap length of 96 leaves this much of a reply over IPv6. After a 1, the real reply is to come.
 cdef object CUT_STATUS = re.compile(rb"HTTP/1\.[01](?: (?:[2-5]\d?)?)?\Z")
 cdef object SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*[;\r\n]")
 
 
+@cython.final
+@cython.no_gc
 cdef class Framer:
     """One direction. Where bytes that it needs are missing, it waits for an opening."""
 
@@ -35,10 +40,11 @@ cdef class Framer:
     # Set when bytes were passed over in which whole messages may have been.
     cdef bint skipped_blindly
     # The piece in which the current head began, and the unfinished head or line.
-    cdef object start
+    cdef Piece start
     cdef bytearray partial
     # The latest piece, and the request that is being sent.
-    cdef object last, request
+    cdef Piece last
+    cdef Request request
 
     def __cinit__(self):
         self.partial = bytearray()
@@ -71,20 +77,22 @@ cdef int64_t find_end(const char *text, int64_t size, int64_t at, bint until_emp
     return 0
 
 
-cdef class Http1:
-    cdef object conversation, problems, answered
+@cython.final
+cdef class Http1(Parser):
+    cdef object problems
+    cdef Request answered
     cdef tuple framers
     cdef list waiting
     cdef int server
 
-    def __init__(self, conversation):
+    def __init__(self, Conversation conversation):
         self.conversation, self.problems = conversation, conversation.rows.problems
         self.framers, self.waiting = (Framer(), Framer()), []
 
-    def unwanted(self, bint side):
+    cpdef int64_t unwanted(self, bint side) except -2:
         return self.framer(side).unwanted
 
-    def take(self, bint side, piece):
+    cpdef take(self, bint side, Piece piece):
         cdef Framer framer = self.framer(side)
         cdef bytes data = piece.data
         cdef int64_t at = 0, length = piece.length, passed
@@ -115,7 +123,7 @@ cdef class Http1:
             for request in self.waiting[0], self.waiting[len(self.waiting) - 1]:
                 request.expects_reply &= request.route is self.conversation.routes[side]
 
-    def close(self, bint ended):
+    cpdef int64_t close(self, bint ended) except -1:
         cdef int side
         for side in range(2):
             # Nothing says that a reply of unknown length had more to come.
@@ -134,7 +142,7 @@ cdef class Http1:
     cdef inline Framer framer(self, int side):
         return <Framer>self.framers[side]
 
-    cdef read_head(self, int side, piece, bytes data, int64_t *at):
+    cdef read_head(self, int side, Piece piece, bytes data, int64_t *at):
         cdef Framer framer = self.framer(side)
         if framer.start is None:
             if (<const char *>data)[at[0]] in b"\r\n":
@@ -187,7 +195,9 @@ cdef class Http1:
     cdef on_head(self, int side, bytes head, bint is_whole):
         """Return the length of the body, `CHUNKED` or `UNKNOWN_LENGTH`."""
         cdef Framer framer = self.framer(side)
-        start, framer.start = framer.start, None
+        cdef Piece start = framer.start
+        cdef Request request
+        framer.start = None
         if (reply := read_reply(head)) is not None:
             return self.on_reply(side, reply[0], reply[1], start, framer.start_at)
         if not is_whole and CUT_STATUS.match(head):
@@ -199,7 +209,7 @@ cdef class Http1:
             self.problems[problems.CUT_HEADS] += 1
         if not self.conversation.is_recognised:
             self.conversation.recognise("HTTP/1", start)
-        name = http1.request_name(method, target)
+        name = f"{method} {target}" if target else method
         request = Request(self.conversation.routes[side], "HTTP/1", name, start, framer.start_at)
         request.method, request.target, request.host = method, target, host
         if trace_id is not None:
@@ -209,7 +219,7 @@ cdef class Http1:
         self.on_request(side, request, is_simple)
         return 0 if body == UNSTATED else body
 
-    cdef on_request(self, int side, request, bint is_simple):
+    cdef on_request(self, int side, Request request, bint is_simple):
         cdef Framer replies = self.framer(1 - side)
         if replies.unwanted == UNTIL_OPENING:
             # Once the client asks again, later bytes cannot be counted to the last reply.
@@ -225,7 +235,8 @@ cdef class Http1:
             self.write_off()
             self.problems[problems.FORGOTTEN] += 1
 
-    cdef on_reply(self, int side, int code, body, start, int64_t at):
+    cdef on_reply(self, int side, int code, body, Piece start, int64_t at):
+        cdef Request request
         if NO_CODE < code < OK and code != SWITCHING_PROTOCOLS:
             return 0
         if not self.conversation.is_recognised:
@@ -237,7 +248,7 @@ cdef class Http1:
             self.framer(side).skipped_blindly = True
         else:
             if code != NO_CODE:
-                request.code, request.error = code, http1.is_error(code)
+                request.code, request.error = code, code >= FIRST_SERVER_ERROR
             request.expects_reply = True
             request.begin_reply(start)
             if self.framer(1 - side).request is request:
@@ -251,7 +262,7 @@ cdef class Http1:
             return 0
         return UNTIL_CLOSE if body == UNSTATED and request is not None else body
 
-    cdef request_for(self, int side, start, int64_t at):
+    cdef Request request_for(self, int side, Piece start, int64_t at):
         """Where messages may have been missed, order alone would pair all later ones wrongly."""
         cdef int64_t first_ack, second_ack
         while self.framer(side).skipped_blindly and len(self.waiting) > 1:
@@ -259,7 +270,7 @@ cdef class Http1:
             # A client that asked again after receiving more had been given its answer.
             if <int32_t>(second_ack - first_ack) <= 0:
                 break
-            if <int32_t>(<int64_t>start.seq + at - second_ack) < 0:
+            if <int32_t>(start.seq + at - second_ack) < 0:
                 break
             self.write_off()
         self.framer(side).skipped_blindly = False

@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import construct as c
 
-from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages._conversation import Piece
 
 # What a kind of record can be, other than wanted: part of a message, part of none, or impossible.
 PASS: int

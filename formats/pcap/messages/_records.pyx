@@ -1,21 +1,18 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, nonecheck=True
 """Walk a stream of records whose headers give their lengths."""
 
 from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
+from tracekit.formats.pcap.messages._conversation cimport Piece
+
 cdef enum:
-    C_PASS = -1, C_IGNORE = -2, C_INVALID = -3, LONGEST_HEADER = 16
+    C_PASS = -1, C_IGNORE = -2, C_INVALID = -3
 
 PASS, IGNORE, INVALID = C_PASS, C_IGNORE, C_INVALID
 
 
 cdef class Framing:
-    cdef readonly int header_size, length_at, length_size, kind_at, uncounted
-    cdef readonly bint little_endian
-    cdef int64_t largest
-    cdef int64_t[256] wanted
-
     def __init__(self, layout, wanted, others, largest, counts_itself=False, little_endian=False):
         places, at = {}, 0
         for field in layout.subcons:
@@ -53,17 +50,6 @@ cdef class Framing:
 
 
 cdef class Records:
-    cdef public Framing framing
-    cdef public object start
-    cdef public bint is_lost
-    cdef readonly int64_t start_at, size, previous_size
-    cdef object on_record, on_lost, resumes
-    # The current record: where it began, its header so far, and then what is kept of it.
-    cdef object first
-    cdef int64_t first_at, known, left, missing
-    cdef uint8_t[LONGEST_HEADER] header
-    cdef bytes kept
-
     def __init__(self, Framing framing not None, on_record, on_lost, resumes):
         self.framing = framing
         self.on_record, self.on_lost, self.resumes = on_record, on_lost, resumes
@@ -72,15 +58,15 @@ cdef class Records:
     def unwanted(self):
         return 0 if self.missing else self.left
 
-    def skip(self, int64_t count):
+    cpdef skip(self, int64_t count):
         self.left, self.missing, self.known = count, 0, 0
         self.kept, self.start, self.is_lost = None, None, False
 
-    def stop(self):
+    cpdef stop(self):
         self.skip(1LL << 62)
         self.on_record = self.on_lost = self.resumes = None
 
-    def take(self, piece):
+    cpdef take(self, Piece piece):
         cdef bytes data = piece.data
         cdef int64_t at = 0, length = piece.length, passed, wanted
         if self.is_lost:
@@ -112,7 +98,7 @@ cdef class Records:
             at[0] += count
         return self.known >= size
 
-    cdef bint read_header(self, piece, bytes data, int64_t *at) except -1:
+    cdef bint read_header(self, Piece piece, bytes data, int64_t *at) except -1:
         """Return whether it is whole and sound."""
         cdef Framing framing = self.framing
         if not self.known:

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 
-from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages._conversation import Piece
 
 class Values:
     """One direction, cut into values, as `Records` does for records.

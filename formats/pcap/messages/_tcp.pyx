@@ -1,24 +1,41 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, nonecheck=True
 """Put both directions of a TCP connection in order, and hand them to the parser of its protocol."""
 
+import re
 from heapq import heappop, heappush
 from itertools import islice
 
 import numpy as np
 
+cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
+
+from tracekit.formats.pcap.messages._conversation cimport Conversation, Parser, Piece
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import problems
+from tracekit.formats.pcap.messages.conversation import Opening
+from tracekit.formats.pcap.messages.rows import Route
+
+cdef packed struct Segment:
+    # As `segments.SEGMENT` describes it.
+    int64_t time, frame, start, seq, ack
+    int32_t length, captured
+    uint16_t opens
+    uint8_t side, flags
 
 cdef enum:
-    # The columns of `segments`, in the order of `segments.Segment`.
-    SIDE, SEQ, ACK, OPENS, IS_SYN, IS_FIN, IS_RESET, LENGTH, START, CAPTURED, TIME, FRAME, COLUMNS
+    FIN = 1, SYN = 2, RST = 4
 
 # Linux, Windows and macOS all choose a client's port from here up.
 cdef int64_t FIRST_EPHEMERAL_PORT = 32768, PORTS = 1 << 16, EVERY_PROTOCOL = -1
 cdef int64_t UNKNOWN = -1, ANY_UNTIL_OPENING = -1
 UNTIL_OPENING = ANY_UNTIL_OPENING
+
+# HAProxy's PROXY protocol: a line of text in version 1, a signature and a length in version 2.
+cdef object PROXY = re.compile(
+    rb"PROXY (?:TCP[46]|UNKNOWN)[ -~]{0,96}\r\n|\r\n\r\n\0\r\nQUIT\n[\x20\x21].(..)", re.DOTALL
+)
 
 
 cdef inline int32_t distance(int64_t later, int64_t earlier) noexcept:
@@ -26,30 +43,22 @@ cdef inline int32_t distance(int64_t later, int64_t earlier) noexcept:
     return <int32_t>(later - earlier)
 
 
-cdef class Piece:
-    cdef readonly int64_t seq, length, first_time, last_time, frame, last_frame, ack, opens
-    cdef readonly bytes data
-
-    def __init__(self, bytes data, int64_t time, int64_t frame):
-        self.data, self.length, self.ack = data, len(data), UNKNOWN
-        self.first_time = self.last_time = time
-        self.frame = self.last_frame = frame
-
-    cdef advance(self, int64_t count):
-        self.seq += count
-        self.length -= count
-        self.data = self.data[count:]
-
-
+@cython.final
+@cython.no_gc
 cdef class Stream:
     """One direction. `due` is the next sequence number, and does not wrap."""
 
     cdef int64_t due, acked, time, frame, syn, fin, held_bytes
+    # A heap, once any piece has come early.
     cdef list held
 
     def __cinit__(self):
+        self.clear()
+
+    cdef void clear(self) noexcept:
         self.due = self.acked = self.syn = self.fin = UNKNOWN
-        self.held = []
+        self.time = self.frame = self.held_bytes = 0
+        self.held = None
 
     cdef bint is_next(self, Piece piece):
         """Pass a piece that is due, and hold any other."""
@@ -61,6 +70,7 @@ cdef class Stream:
             self.time, self.frame = piece.last_time, piece.last_frame
             return True
         if ahead + piece.length > 0:
+            self.held = self.held or []
             heappush(self.held, (self.due + ahead, piece.frame, piece))
             self.held_bytes += len(piece.data)
         return False
@@ -116,38 +126,37 @@ cdef class Stream:
         return self.acked != UNKNOWN and distance(self.acked, self.due) > 1
 
 
+@cython.final
 cdef class Connection:
     """What passes between two ports. Side 0 sends along `route`."""
 
-    cdef object route, rebuilder, conversation, parser, protocol
+    cdef tuple route
+    cdef object rebuilder, protocol
+    cdef Conversation conversation
+    cdef Parser parser
     cdef tuple streams
     # The client's side, once there is a conversation; and the side that sent the first SYN.
     cdef int client, opener
     cdef bint was_closed
 
-    def __init__(self, route, rebuilder):
+    def __cinit__(self, tuple route, rebuilder):
         self.route, self.rebuilder, self.opener = route, rebuilder, UNKNOWN
         self.streams = Stream(), Stream()
 
-    cdef add(
-        self, const uint8_t[::1] data, const int64_t[:, ::1] segments, Py_ssize_t row,
-        Py_ssize_t stop, bint swapped
-    ):
+    cdef add(self, const char *data, const Segment *segment, const Segment *stop, bint swapped):
         cdef int side
-        cdef Stream other
-        while row < stop:
-            side = (segments[row, SIDE] != 0) ^ swapped
-            if segments[row, IS_RESET]:
+        while segment < stop:
+            side = (segment.side != 0) ^ swapped
+            if segment.flags & RST:
                 self.close(True)
-                row += 1
+                segment += 1
                 continue
-            if segments[row, IS_SYN]:
-                self.begin(side, segments[row, SEQ], segments[row, ACK] != UNKNOWN)
+            if segment.flags & SYN:
+                self.begin(side, segment.seq, segment.ack != UNKNOWN)
             if self.parser is not None:
-                other = self.streams[1 - side]
-                other.acknowledge(segments[row, ACK])
+                (<Stream>self.streams[1 - side]).acknowledge(segment.ack)
                 self.drain(1 - side, False)
-            row = self.add_piece(side, data, segments, row, stop)
+            segment = self.add_piece(side, data, segment, stop)
             if (<Stream>self.streams[0]).is_over() and (<Stream>self.streams[1]).is_over():
                 self.close()
 
@@ -167,54 +176,52 @@ cdef class Connection:
             self.conversation.close()
             self.was_closed = True
         self.conversation = self.parser = self.protocol = None
-        self.streams, self.opener = (Stream(), Stream()), UNKNOWN
+        self.opener = UNKNOWN
+        for side in range(2):
+            (<Stream>self.streams[side]).clear()
         return unfinished
 
     cdef begin(self, int side, int64_t seq, bint is_answer):
-        cdef Stream stream = self.streams[side]
+        cdef Stream stream = <Stream>self.streams[side]
         if not (is_answer or stream.syn == stream.due == seq):
             self.close(True)
-            stream = self.streams[side]
         stream.syn, self.opener, self.was_closed = seq, side ^ is_answer, False
         if stream.due == UNKNOWN:
             stream.due = seq
 
-    cdef Py_ssize_t add_piece(
-        self, int side, const uint8_t[::1] data, const int64_t[:, ::1] segments, Py_ssize_t row,
-        Py_ssize_t stop
-    ) except -1:
+    cdef const Segment *add_piece(
+        self, int side, const char *data, const Segment *first, const Segment *stop
+    ) except NULL:
         """Make a piece of a segment and of those after it that need not be seen either."""
-        cdef Stream stream = self.streams[side]
+        cdef Stream stream = <Stream>self.streams[side]
         cdef Piece piece = Piece.__new__(Piece)
-        cdef const int64_t *first = &segments[row, 0]
+        cdef const Segment *last = first
         cdef int64_t unseen = -2
-        if not 0 <= first[CAPTURED] <= data.shape[0] - first[START] or first[START] < 0:
-            raise ValueError("a segment lies outside the data")
-        piece.seq, piece.ack, piece.opens = first[SEQ], first[ACK], first[OPENS]
-        piece.length, piece.first_time, piece.frame = first[LENGTH], first[TIME], first[FRAME]
-        piece.data = (<const char *>&data[0] + first[START])[: first[CAPTURED]]
-        while row + 1 < stop and continues(piece, &segments[row, 0]):
+        piece.seq, piece.ack, piece.opens = first.seq, first.ack, first.opens
+        piece.length, piece.first_time, piece.frame = first.length, first.time, first.frame
+        piece.data = (data + first.start)[: first.captured]
+        while last + 1 < stop and continues(piece, last):
             if unseen < ANY_UNTIL_OPENING:
                 unseen = self.unseen(side, piece)
-            if unseen != ANY_UNTIL_OPENING and piece.length + segments[row + 1, LENGTH] > unseen:
+            if unseen != ANY_UNTIL_OPENING and piece.length + last[1].length > unseen:
                 break
-            if unseen == ANY_UNTIL_OPENING and segments[row + 1, OPENS]:
+            if unseen == ANY_UNTIL_OPENING and last[1].opens:
                 break
-            row += 1
-            piece.length += segments[row, LENGTH]
-        piece.last_time, piece.last_frame = segments[row, TIME], segments[row, FRAME]
-        if first[IS_FIN]:
+            last += 1
+            piece.length += last.length
+        piece.last_time, piece.last_frame = last.time, last.frame
+        if first.flags & FIN:
             stream.fin = piece.seq + piece.length
         if piece.length and (self.conversation is not None or piece.opens or stream.syn != UNKNOWN):
             if stream.is_next(piece):
                 self.deliver(side, piece)
             else:
                 self.drain(side, False)
-        return row + 1
+        return last + 1
 
     cdef int64_t unseen(self, int side, Piece piece) except -2:
         """Tell how many bytes, from the piece's first on, the parser has no use for."""
-        cdef Stream stream = self.streams[side]
+        cdef Stream stream = <Stream>self.streams[side]
         cdef int64_t ahead = 0 if stream.due == UNKNOWN else distance(piece.seq, stream.due)
         cdef int64_t unwanted = ANY_UNTIL_OPENING
         if self.parser is not None:
@@ -225,7 +232,7 @@ cdef class Connection:
         return 0 if piece.opens or ahead > 0 else ANY_UNTIL_OPENING
 
     cdef drain(self, int side, bint everything):
-        cdef Stream stream = self.streams[side]
+        cdef Stream stream = <Stream>self.streams[side]
         while stream.held and (piece := stream.release(everything)) is not None:
             self.deliver(side, piece)
 
@@ -257,10 +264,11 @@ cdef class Connection:
         cdef bint is_client = own_port > other_port or own_port >= FIRST_EPHEMERAL_PORT
         if is_known or self.opener != UNKNOWN:
             is_client = side == (self.client if is_known else self.opener)
-        if self.parser is None and (size := self.rebuilder.proxy_header_size(piece)):
+        if self.parser is None and (size := proxy_header_size(piece)):
             piece.advance(min(size, piece.length))
             piece.opens = EVERY_PROTOCOL
-        protocol, sender = self.rebuilder.detect(piece, is_client, is_known, own_port, other_port)
+        opening = tuple.__new__(Opening, (piece, is_client, (own_port, other_port)))
+        protocol, sender = opened(self.rebuilder.protocols, opening, piece.opens, is_known)
         # What a server sends after a reset still belongs to the connection that was reset.
         if protocol is None or protocol is self.protocol or (sender and self.was_closed):
             return
@@ -270,13 +278,37 @@ cdef class Connection:
             self.parser.close(True)
         if not is_known:
             self.client = side ^ <int>sender
-            self.conversation = self.rebuilder.converse(self.route, self.client)
+            src, dst, src_port, dst_port, network = self.route
+            there = tuple.__new__(Route, self.route)
+            back = tuple.__new__(Route, (dst, src, dst_port, src_port, network))
+            routes = (back, there) if self.client else (there, back)
+            self.conversation = Conversation(routes, self.rebuilder.rows)
             self.conversation.saw_start = self.opener != UNKNOWN
         self.conversation.is_handed_over = False
         self.protocol, self.parser = protocol, protocol.parser(self.conversation)
         (<Stream>self.streams[1 - side]).acknowledge(piece.ack)
 
 
+cdef int64_t proxy_header_size(Piece piece) except -1:
+    if not piece.data.startswith((b"PR", b"\r")) or not (header := PROXY.match(piece.data)):
+        return 0
+    return header.end() + int.from_bytes(header[1] or b"")
+
+
+cdef tuple opened(tuple protocols, opening, int64_t possible, bint follows):
+    """Return the protocol that a piece opens and the side that sent it.
+
+    `follows` tells that another protocol has handed the connection over.
+    """
+    for protocol in protocols:
+        if possible & 1 and (not follows or protocol.can_follow):
+            if (sender := protocol.sender(opening)) is not None:
+                return protocol, sender
+        possible >>= 1
+    return None, None
+
+
+@cython.final
 cdef class Connections:
     cdef object rebuilder
     # By the route from its lower port. The one that has been idle longest comes first.
@@ -288,12 +320,15 @@ cdef class Connections:
         self.rebuilder, self.open = rebuilder, {}
         self.counts = self.busy_ports = np.zeros(PORTS, np.int32)
 
-    def add(self, const uint8_t[::1] data, const int64_t[:, ::1] segments, groups):
+    def add(self, const uint8_t[::1] data, const Segment[::1] segments, groups):
         cdef Connection connection
         cdef Py_ssize_t row = 0, stop
         cdef bint swapped
-        if segments.shape[1] != COLUMNS:
-            raise ValueError("the segments have other columns")
+        cdef const Segment *each
+        for stop in range(segments.shape[0]):
+            each = &segments[stop]
+            if not 0 <= each.captured <= data.shape[0] - each.start or each.start < 0:
+                raise ValueError("a segment lies outside the data")
         for (src, dst, src_port, dst_port, network), stop, opens in groups:
             if not row <= stop <= segments.shape[0]:
                 raise ValueError("a group lies outside the segments")
@@ -303,7 +338,7 @@ cdef class Connections:
             if (connection := self.remove(route)) is None and opens:
                 connection = Connection(route, self.rebuilder)
             if connection is not None:
-                connection.add(data, segments, row, stop, swapped)
+                connection.add(<const char *>&data[0], &segments[row], &segments[stop], swapped)
                 if connection.conversation is not None:
                     self.open[route] = connection
                     self.count(route, 1)
@@ -326,11 +361,11 @@ cdef class Connections:
         self.counts[<uint16_t>route[3]] += change
 
 
-cdef inline bint continues(Piece piece, const int64_t *last) noexcept:
+cdef inline bint continues(Piece piece, const Segment *last) noexcept:
     """Tell whether the segment after `last` is plain data that follows on from the piece."""
-    cdef const int64_t *following = last + COLUMNS
+    cdef const Segment *following = last + 1
     return (
-        following[SIDE] == last[SIDE]
-        and not distance(following[SEQ], piece.seq + piece.length)
-        and not (last[IS_FIN] or following[IS_SYN] or following[IS_FIN] or following[IS_RESET])
+        following.side == last.side
+        and not distance(following.seq, piece.seq + piece.length)
+        and not (last.flags & FIN or following.flags & (SYN | FIN | RST))
     )

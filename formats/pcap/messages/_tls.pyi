@@ -1,5 +1,4 @@
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import Parser
+from tracekit.formats.pcap.messages._conversation import Parser, Piece
 
 class Tls(Parser):
     """Hands each record to the handshake while that lasts, and then to the turns."""

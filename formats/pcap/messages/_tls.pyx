@@ -1,10 +1,14 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, nonecheck=True
 """TLS records: where the handshake ends, and the turns that stand in for requests."""
+
+cimport cython
+from libc.stdint cimport int64_t, uint8_t
+
+from tracekit.formats.pcap.messages._conversation cimport Conversation, Parser, Piece, Request
+from tracekit.formats.pcap.messages._records cimport Records
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import problems, tls
-from tracekit.formats.pcap.messages._records import Records
-from tracekit.formats.pcap.messages._request import Request
 from tracekit.formats.pcap.messages._tcp import UNTIL_OPENING
 
 cdef enum:
@@ -38,6 +42,7 @@ CONTROL_RECORDS = {
 cdef int HTTPS_PORT = 443
 
 
+@cython.final
 cdef class Handshake:
     """The records from the ClientHello to the later Finished.
 
@@ -45,12 +50,14 @@ cdef class Handshake:
     `TLS handshake` ends earlier, with the server's last part.
     """
 
-    cdef object conversation, request, last
+    cdef Conversation conversation
+    cdef Request request
+    cdef Piece last
     cdef bytes hello
     cdef bint has_hello, has_server_hello, changed_cipher, is_full
     cdef int records_left
 
-    def __init__(self, conversation, first):
+    def __init__(self, Conversation conversation, Piece first):
         self.conversation = conversation
         conversation.raw_hello = first.first_time
         self.request = Request(conversation.routes[CLIENT], "TLS", "TLS handshake", first)
@@ -60,7 +67,7 @@ cdef class Handshake:
         self.last = None
         self.records_left = LONGEST_LAST_FLIGHT
 
-    cdef bint take(self, int side, bytes record, int size, first, last) except -1:
+    cdef bint take(self, int side, bytes record, int size, Piece first, Piece last) except -1:
         """Return whether the record is part of the handshake."""
         cdef bint is_alert = record[0] == ALERT or size == DISGUISED_ALERT
         if self.last is None:
@@ -85,7 +92,7 @@ cdef class Handshake:
         request.host = conversation.server_name or conversation.host
         conversation.abandon(request)
 
-    cdef bint from_client(self, bytes record, int size, piece) except -1:
+    cdef bint from_client(self, bytes record, int size, Piece piece) except -1:
         cdef int kind = record[0]
         if not self.request.reply_frame:
             self.request.send(piece)
@@ -108,7 +115,7 @@ cdef class Handshake:
             return False
         return True
 
-    cdef bint from_server(self, bytes record, first, last) except -1:
+    cdef bint from_server(self, bytes record, Piece first, Piece last) except -1:
         self.request.begin_reply(first)
         self.request.end(last)
         self.read_hello()
@@ -121,7 +128,7 @@ cdef class Handshake:
                 self.conversation.tls_version, self.conversation.alpn = choice
         return True
 
-    cdef secure(self, piece, int size):
+    cdef secure(self, Piece piece, int size):
         self.last, self.request.error = piece, None
         self.conversation.raw_secured = max(piece.last_time, self.request.raw_ts)
         self.records_left = 0 if size in FINISHED else self.records_left - 1
@@ -140,17 +147,21 @@ cdef class Handshake:
             self.has_hello, self.hello = True, b""
 
 
+@cython.final
 cdef class Turns:
     """A turn is what the client sends, and what the server sends until the client sends again.
 
     Sizes tell the records that belong to neither: session tickets and HTTP/2's control frames.
     """
 
-    cdef object conversation, control, turn, doubtful, ticket_piece
+    cdef Conversation conversation
+    cdef Request turn
+    cdef Piece ticket_piece
+    cdef object control, doubtful
     cdef bint multiplexed, is_small
     cdef int tickets_left, ticket_size, count
 
-    def __init__(self, conversation, bint saw_handshake):
+    def __init__(self, Conversation conversation, bint saw_handshake):
         self.conversation = conversation
         version, offered = conversation.tls_version, conversation.alpn_offered
         self.multiplexed = conversation.alpn == "h2" or (version == "1.3" and offered == "h2")
@@ -167,7 +178,7 @@ cdef class Turns:
         # The first and last piece of a lone record that is a ticket only if a reply follows.
         self.doubtful = None
 
-    cdef take(self, int side, int size, first, last):
+    cdef take(self, int side, int size, Piece first, Piece last):
         if self.control and size in self.control[side]:
             self.multiplexed |= side == CLIENT and size == min(self.control[side])
         elif side == CLIENT:
@@ -189,10 +200,13 @@ cdef class Turns:
             return 0
         turn.multiplexed = self.multiplexed
         self.count += 1
-        (self.conversation.add if turn.end_frame else self.conversation.abandon)(turn)
+        if turn.end_frame:
+            self.conversation.add(turn)
+        else:
+            self.conversation.abandon(turn)
         return not turn.end_frame
 
-    cdef ask(self, bint is_small, first, last):
+    cdef ask(self, bint is_small, Piece first, Piece last):
         turn, conversation = self.turn, self.conversation
         # In HTTP/2, a small record that got no answer was no part of the next request.
         was_control = turn and self.control and self.is_small and first.frame != turn.frame
@@ -203,7 +217,7 @@ cdef class Turns:
         self.is_small &= is_small
         turn.send(last)
 
-    cdef bint is_ticket(self, int size, first, last) except -1:
+    cdef bint is_ticket(self, int size, Piece first, Piece last) except -1:
         if size == UNREAD and first is self.ticket_piece:
             # The snap length cut off the second record's header.
             size = first.length - self.ticket_size - 2 * HEADER
@@ -217,33 +231,34 @@ cdef class Turns:
         return True
 
 
-cdef class Tls:
-    cdef object conversation
+@cython.final
+cdef class Tls(Parser):
     cdef tuple sides
     cdef bint has_begun
     cdef Handshake handshake
     cdef Turns turns
 
-    def __init__(self, conversation):
+    def __init__(self, Conversation conversation):
         self.conversation = conversation
         self.sides = (
-            Records(tls.RECORDS, self.on_client_record, self.on_client_lost, tls.starts_record),
-            Records(tls.RECORDS, self.on_server_record, self.on_server_lost, tls.starts_record),
+            Records(tls.RECORDS, self.on_client_record, self.on_client_lost, starts_record),
+            Records(tls.RECORDS, self.on_server_record, self.on_server_lost, starts_record),
         )
 
-    def unwanted(self, bint side):
-        records = self.sides[side]
+    cpdef int64_t unwanted(self, bint side) except -2:
+        cdef Records records = self.sides[side]
         return UNTIL_OPENING if records.is_lost else records.unwanted
 
-    def take(self, bint side, piece):
+    cpdef take(self, bint side, Piece piece):
         if not self.has_begun:
             self.has_begun = True
             self.conversation.recognise("TLS", piece)
             if tls.is_hello(piece):
                 self.handshake = Handshake(self.conversation, piece)
-        self.sides[side].take(piece)
+        (<Records>self.sides[side]).take(piece)
 
-    def close(self, bint ended):
+    cpdef int64_t close(self, bint ended) except -1:
+        cdef Records records
         cdef int unfinished = 0, count = self.handshake is not None
         for records in self.sides:
             records.stop()
@@ -255,35 +270,43 @@ cdef class Tls:
         self.conversation.rows.problems[problems.TIMING_ONLY] += count
         return unfinished
 
-    def on_client_record(self, bytes record, piece):
+    def on_client_record(self, bytes record, Piece piece):
         self.on_record(CLIENT, record, piece)
 
-    def on_server_record(self, bytes record, piece):
+    def on_server_record(self, bytes record, Piece piece):
         self.on_record(SERVER, record, piece)
 
-    def on_client_lost(self, piece):
+    def on_client_lost(self, Piece piece):
         self.on_lost(CLIENT, piece)
 
-    def on_server_lost(self, piece):
+    def on_server_lost(self, Piece piece):
         self.on_lost(SERVER, piece)
 
-    cdef on_record(self, int side, bytes record, piece):
-        records = self.sides[side]
+    cdef on_record(self, int side, bytes record, Piece piece):
+        cdef Records records = self.sides[side]
         first, records.start = records.start, None
         self.read(side, record, <int>records.size - HEADER, first, piece)
 
-    cdef on_lost(self, int side, piece):
+    cdef on_lost(self, int side, Piece piece):
         """Bytes whose record header was not captured count as data."""
         if piece.frame:
             self.read(side, b"\x17", UNREAD, piece, piece)
 
-    cdef read(self, int side, bytes record, int size, first, last):
+    cdef read(self, int side, bytes record, int size, Piece first, Piece last):
         if self.handshake is not None and self.handshake.take(side, record, size, first, last):
             return
         if record[0] == DATA and size != DISGUISED_ALERT:
             if self.turns is None:
                 self.turns = Turns(self.conversation, self.handshake is not None)
             self.turns.take(side, size, first, last)
+
+
+def starts_record(Piece piece):
+    """Tell whether the type, the version and the length's high byte are all possible."""
+    cdef const uint8_t *at = piece.data
+    return piece.opens != 0 and len(piece.data) >= HEADER - 1 and (
+        CHANGE_CIPHER <= at[0] <= DATA and at[1] == 3 and at[2] <= 4 and at[3] <= 0x48
+    )
 
 
 cdef bint is_whole_hello(bytes record, int size) except -1:

@@ -7,10 +7,9 @@ from typing import Protocol, TypeVar
 
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import problems
+from tracekit.formats.pcap.messages._conversation import Conversation, Parser, Piece, Request
 from tracekit.formats.pcap.messages._records import Framing
-from tracekit.formats.pcap.messages._request import Request
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Conversation, Parser
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER
 
 # Space, parentheses and comments, then a word that is seen to end. MySQL runs what is in `/*!`.
 # PostgreSQL's comments nest, and no word inside one may pass for the keyword.

@@ -11,17 +11,10 @@ import numpy as np
 from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap.decoding import Decoded
 from tracekit.formats.pcap.messages import layouts
+from tracekit.formats.pcap.messages._conversation import Conversation, Parser, Piece
 from tracekit.formats.pcap.messages._dns import Queries, Question
 from tracekit.formats.pcap.messages._records import Framing, Records
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import (
-    CLIENT,
-    SERVER,
-    Conversation,
-    Opening,
-    Parser,
-    Protocol,
-)
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening, Protocol
 from tracekit.formats.pcap.messages.rows import Rows
 from tracekit.formats.pcap.messages.segments import Starts, in_time_order, ports_of, routes
 from tracekit.formats.pcap.protocols.transport import DNS_PORT

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from tracekit.columns.arrow import Mask
-from tracekit.formats.pcap.messages._tcp import Piece
+from tracekit.formats.pcap.messages._conversation import Piece
 from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening
 from tracekit.formats.pcap.messages.segments import Starts
 from tracekit.model import span_ids
@@ -20,7 +20,7 @@ _STARTS = (
 _LETTERS = 4
 # A segment may be as short as one byte.
 _PREFIXES = {start[: count + 1] for start in _STARTS for count in range(_LETTERS)}
-_FIRST_SERVER_ERROR = 500
+FIRST_SERVER_ERROR = 500
 
 # These are the arguments of `other_ids`.
 OTHER_ID_HEADERS = (b"b3", b"uber-trace-id", b"x-b3-traceid", b"x-b3-spanid", b"x-b3-parentspanid")
@@ -57,7 +57,7 @@ def sender(opening: Opening) -> int | None:
 
 
 def is_error(code: int) -> bool:
-    return code >= _FIRST_SERVER_ERROR
+    return code >= FIRST_SERVER_ERROR
 
 
 def request_name(method: str, path: str | None) -> str:

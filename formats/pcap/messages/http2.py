@@ -9,18 +9,10 @@ from tracekit.columns.arrow import Mask
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import http1, layouts, problems
+from tracekit.formats.pcap.messages._conversation import Conversation, Parser, Piece, Request
 from tracekit.formats.pcap.messages._heads import read_ids
 from tracekit.formats.pcap.messages._records import IGNORE, Framing, Records
-from tracekit.formats.pcap.messages._request import Request
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import (
-    CLIENT,
-    SERVER,
-    Conversation,
-    Opening,
-    Parser,
-    Protocol,
-)
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening, Protocol
 from tracekit.formats.pcap.messages.segments import Starts
 
 if TYPE_CHECKING:

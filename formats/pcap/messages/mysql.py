@@ -7,16 +7,9 @@ from functools import partial
 from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._conversation import Conversation, Piece, Request
 from tracekit.formats.pcap.messages._records import PASS, Framing, Records
-from tracekit.formats.pcap.messages._request import Request
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import (
-    CLIENT,
-    SERVER,
-    Conversation,
-    Opening,
-    Protocol,
-)
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening, Protocol
 from tracekit.formats.pcap.messages.databases import (
     Database,
     fills,

@@ -5,16 +5,9 @@ import re
 from tracekit.columns.arrow import Mask
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._conversation import Conversation, Piece, Request
 from tracekit.formats.pcap.messages._records import IGNORE, INVALID, PASS, Framing, Records
-from tracekit.formats.pcap.messages._request import Request
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import (
-    CLIENT,
-    SERVER,
-    Conversation,
-    Opening,
-    Protocol,
-)
+from tracekit.formats.pcap.messages.conversation import CLIENT, SERVER, Opening, Protocol
 from tracekit.formats.pcap.messages.databases import (
     Database,
     fills,

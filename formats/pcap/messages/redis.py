@@ -3,9 +3,9 @@
 import re
 
 from tracekit.columns.arrow import Mask
+from tracekit.formats.pcap.messages._conversation import Conversation, Piece
 from tracekit.formats.pcap.messages._resp import Values
-from tracekit.formats.pcap.messages._tcp import Piece
-from tracekit.formats.pcap.messages.conversation import CLIENT, Conversation, Opening, Protocol
+from tracekit.formats.pcap.messages.conversation import CLIENT, Opening, Protocol
 from tracekit.formats.pcap.messages.databases import Database, in_capitals, never
 from tracekit.formats.pcap.messages.segments import Starts
 

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import as_text, labels, null_if_negative, nullable
+from tracekit.columns.arrow import labels, null_if_negative, nullable
 from tracekit.formats.pcap import limits
-from tracekit.formats.pcap.messages._request import Request, tabulate
+from tracekit.formats.pcap.messages._conversation import (
+    CONVERSATION_FIELDS,
+    Request,
+    coded,
+    tabulate,
+)
 from tracekit.model.catalog.spans import CONVERSATIONS, DNS_ANSWERS, REQUESTS
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Sink, Values
@@ -20,12 +24,7 @@ RouteFields = tuple[str, str, int, int, int]
 
 _ROUTE_COLUMNS = ("src", "dst", "src_port", "dst_port", "_segment")
 _ANSWER_COLUMNS = ("raw_ts", "_raw_end", "src", "dst", "_segment", "name", "address")
-_CONVERSATION_COLUMNS = (
-    *("raw_ts", "frame", "application", "server_name", "alpn", "alpn_offered", "tls_version"),
-    *("raw_hello", "raw_secured", "until_frame", "lost_frame"),
-)
-_fields_of_conversation = attrgetter(*_CONVERSATION_COLUMNS)
-_UNKNOWN_OF_FLOW = (None,) * (len(_CONVERSATION_COLUMNS) - 3)
+_UNKNOWN_OF_FLOW = (None,) * (len(CONVERSATION_FIELDS) - 3)
 _PROTOCOLS = {"HTTP/1": "HTTP", "gRPC": "HTTP/2"}
 # An address's earlier names matter only to the connections in the chunk that renamed it.
 _NAMES_KEPT = 8
@@ -43,20 +42,17 @@ class Rows:
     """Collects finished rows, and counts problems, until they are flushed to a sink."""
 
     def __init__(self) -> None:
-        self._requests: list[Request] = []
-        self._conversations: list[tuple[object, ...]] = []
+        self.requests: list[Request] = []
+        self.conversations: list[tuple[object, ...]] = []
         self._answers: list[tuple[object, ...]] = []
         # For a network, a client and an address: each name that led there, and since when.
         self._names: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
-        self.add = self._requests.append
+        self.add = self.requests.append
         self.problems: Counter[Problem] = Counter()
-
-    def add_conversation(self, route: Route, conversation: object) -> None:
-        self._conversations.append(route + _fields_of_conversation(conversation))
 
     def add_datagram_flow(self, route: RouteFields, application: str, *first: int) -> None:
         """Add a conversation of which only the first packet's time and frame are known."""
-        self._conversations.append((*route, *first, application, *_UNKNOWN_OF_FLOW))
+        self.conversations.append((*route, *first, application, *_UNKNOWN_OF_FLOW))
 
     def add_answer(
         self, route: RouteFields, name: str, address: str, asked: int, answered: int
@@ -80,11 +76,11 @@ class Rows:
         for problem, count in self.problems.items():
             sink.report(problem, count)
         self.problems.clear()
-        if self._requests:
-            sink.emit(REQUESTS.name, _request_columns(self._requests))
-            self._requests.clear()
+        if self.requests:
+            sink.emit(REQUESTS.name, _request_columns(self.requests))
+            self.requests.clear()
         for table, names, rows in (
-            (CONVERSATIONS, _ROUTE_COLUMNS + _CONVERSATION_COLUMNS, self._conversations),
+            (CONVERSATIONS, _ROUTE_COLUMNS + CONVERSATION_FIELDS, self.conversations),
             (DNS_ANSWERS, _ANSWER_COLUMNS, self._answers),
         ):
             if rows:
@@ -100,11 +96,11 @@ def make_room(remembered: dict[Any, Any]) -> list[Any]:
 
 
 def _columns(
-    table: Table, names: Sequence[str], rows: Sequence[tuple[object, ...]]
+    table: Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
 ) -> dict[str, pa.Array]:
     kinds = (table.schema.field(name).type for name in names)
     return {
-        name: as_text(pa.array(values, pa.string())) if kind == TEXT else pa.array(values, kind)
+        name: labels(*coded(values)) if kind == TEXT else pa.array(values, kind)
         for name, kind, values in zip(names, kinds, zip(*rows, strict=True), strict=True)
     }
 
@@ -114,7 +110,7 @@ def _request_columns(requests: list[Request]) -> dict[str, Values]:
     chosen = nullable(numbers.pop("route"))
     columns: dict[str, Any] = dict(numbers)
     columns |= {n: v.take(chosen) for n, v in _columns(REQUESTS, _ROUTE_COLUMNS, routes).items()}
-    columns |= {n: as_text(pa.array(v, pa.string())) for n, v in texts.items() if any(v)}
+    columns |= {n: labels(*text) for n, text in texts.items() if any(text[1])}
     application = columns["application"]
     protocols = [_PROTOCOLS.get(name, name) for name in application.dictionary.to_pylist()]
     names, codes = np.unique(protocols, return_inverse=True)

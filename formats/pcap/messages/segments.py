@@ -1,7 +1,6 @@
 """Choosing the TCP segments of a chunk that matter, and sorting them by connection."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import construct as c
 import numpy as np
@@ -58,36 +57,38 @@ class Starts:
 Detectors = Sequence[Callable[[Starts], Mask]]
 
 
-class Segment(NamedTuple):
-    """The columns that the kernel takes. `captured` bytes lie in the chunk from `start` on."""
+# What the kernel takes. `captured` bytes lie in the chunk from `start` on. `seq` is that of the
+# first byte of data, which in a SYN is one more than the header says. `ack` is -1 without the flag.
+# Bit `i` of `opens` is set if detector `i` accepted it.
+SEGMENT = np.dtype(
+    [(name, np.int64) for name in ("time", "frame", "start", "seq", "ack")]
+    + [("length", np.int32), ("captured", np.int32)]
+    + [("opens", np.uint16), ("side", np.uint8), ("flags", np.uint8)]
+)
 
-    side: Array
-    # That of its first byte of data, which in a SYN is one more than the header says.
-    seq: Array
-    # -1 without the ACK flag.
-    ack: Array
-    # Bit `i` is set if detector `i` accepted it.
-    opens: Array
-    is_syn: Array
-    is_fin: Array
-    is_reset: Array
-    length: Array
-    start: Array
-    captured: Array
-    time: Array
-    frame: Array
+
+def detected(decoded: Decoded, detectors: Detectors) -> Array:
+    """Return the `opens` of every packet."""
+    has_data = (decoded.innermost("tcp_flags") >= 0) & (decoded.payloads.lengths > 0)
+    timed = decoded.frames.timed
+    rows = np.flatnonzero(has_data if timed is None else has_data & timed)
+    starts, bits = Starts(decoded, rows, ports_of(decoded)), np.zeros(len(rows), np.uint16)
+    for number, detect in enumerate(detectors):
+        bits |= detect(starts).astype(np.uint16) << number
+    opens = np.zeros(len(has_data), np.uint16)
+    opens[rows] = bits
+    return opens
 
 
 def by_connection(
-    decoded: Decoded, busy_ports: Array, detectors: Detectors
-) -> tuple[Int64s, Iterable[tuple[RouteFields, int, bool]]] | None:
+    decoded: Decoded, busy_ports: Array, opens: Array
+) -> tuple[Array, Iterable[tuple[RouteFields, int, bool]]] | None:
     """Return the segments that may be on a connection that we read, as `Connections` takes them.
 
     `busy_ports` is not zero for both ports of every connection that is being read already.
     """
     flags, ports = decoded.innermost("tcp_flags"), ports_of(decoded)
-    rows, opens = _chosen(decoded, flags, ports, busy_ports, detectors)
-    if not len(rows):
+    if not len(rows := _chosen(decoded, flags, ports, busy_ports, opens)):
         return None
     rows = in_time_order(decoded, rows)
     src, dst = (
@@ -98,9 +99,9 @@ def by_connection(
     groups, firsts = distinct_by_hash(np.minimum(src, dst), np.maximum(src, dst), networks)
     order, stops = order_by(groups), np.cumsum(np.bincount(groups))
     sides, chosen = (src != src[firsts][groups])[order], rows[order]
-    segment = _columns(decoded, chosen, sides, opens[chosen], flags[chosen])
-    any_opens = np.bincount(groups, opens[rows]) > 0
-    return np.stack(segment, axis=1, dtype=np.int64), zip(
+    segments = _segments(decoded, chosen, sides, opens[chosen], flags[chosen])
+    any_opens = np.maximum.reduceat(segments["opens"], np.append(0, stops[:-1])) > 0
+    return segments, zip(
         routes(decoded, rows[firsts], ports), stops.tolist(), any_opens.tolist(), strict=True
     )
 
@@ -126,43 +127,26 @@ def routes(decoded: Decoded, rows: Int64s, ports: tuple[Array, Array]) -> Iterab
 
 
 def _chosen(
-    decoded: Decoded,
-    flags: Array,
-    ports: tuple[Array, Array],
-    busy_ports: Array,
-    detectors: Detectors,
-) -> tuple[Int64s, Array]:
-    """Return the rows with data, SYN, FIN or RST between ports in use, and all rows' `opens`."""
-    lengths = decoded.payloads.lengths
-    matters = (flags >= 0) & (lengths >= (flags & (FIN | SYN | RST) == 0))
+    decoded: Decoded, flags: Array, ports: tuple[Array, Array], busy_ports: Array, opens: Array
+) -> Int64s:
+    """Return the rows with data, SYN, FIN or RST between ports in use."""
+    matters = (flags >= 0) & (decoded.payloads.lengths >= (flags & (FIN | SYN | RST) == 0))
     if decoded.frames.timed is not None:
         matters &= decoded.frames.timed
-    rows = np.flatnonzero(matters & (lengths > 0))
-    starts, bits = Starts(decoded, rows, ports), np.zeros(len(rows), np.uint16)
-    for number, detect in enumerate(detectors):
-        bits |= detect(starts).astype(np.uint16) << number
-    opens = np.zeros(len(flags), np.uint16)
-    opens[rows] = bits
-    wanted = busy_ports != 0
+    wanted, opening = busy_ports != 0, np.flatnonzero(opens != 0)
     for port in ports:
-        wanted[port[rows[bits != 0]]] = True
-    return np.flatnonzero(matters & wanted.take(ports[0]) & wanted.take(ports[1])), opens
+        wanted[port[opening]] = True
+    return np.flatnonzero(matters & wanted.take(ports[0]) & wanted.take(ports[1]))
 
 
-def _columns(decoded: Decoded, rows: Int64s, sides: Array, opens: Array, flags: Array) -> Segment:
+def _segments(decoded: Decoded, rows: Int64s, sides: Array, opens: Array, flags: Array) -> Array:
     payloads, frames = decoded.payloads, decoded.frames
-    return Segment(
-        side=sides,
-        seq=decoded.innermost("tcp_seq")[rows] + (flags & SYN != 0),
-        ack=np.where(flags & ACK, decoded.innermost("tcp_ack")[rows], -1),
-        opens=opens,
-        is_syn=flags & SYN,
-        is_fin=flags & FIN,
-        is_reset=flags & RST,
-        length=payloads.lengths[rows],
-        # An empty payload may start beyond the bytes that were captured.
-        start=np.minimum(payloads.starts[rows], len(frames.data)),
-        captured=np.minimum(payloads.captured[rows], payloads.lengths[rows]),
-        time=frames.times[rows],
-        frame=rows + frames.first_frame,
-    )
+    segments, lengths = np.empty(len(rows), SEGMENT), payloads.lengths[rows]
+    segments["side"], segments["opens"], segments["flags"] = sides, opens, flags
+    segments["time"], segments["frame"] = frames.times[rows], rows + frames.first_frame
+    segments["seq"] = decoded.innermost("tcp_seq")[rows] + (flags & SYN != 0)
+    segments["ack"] = np.where(flags & ACK, decoded.innermost("tcp_ack")[rows], -1)
+    segments["length"], segments["captured"] = lengths, np.minimum(payloads.captured[rows], lengths)
+    # An empty payload may start beyond the bytes that were captured.
+    segments["start"] = np.minimum(payloads.starts[rows], len(frames.data))
+    return segments

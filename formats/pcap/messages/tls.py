@@ -6,8 +6,8 @@ from functools import lru_cache
 from tracekit.columns.arrow import Mask
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.pcap.messages import layouts
+from tracekit.formats.pcap.messages._conversation import Piece
 from tracekit.formats.pcap.messages._records import INVALID, Framing
-from tracekit.formats.pcap.messages._tcp import Piece
 from tracekit.formats.pcap.messages.conversation import (
     CLIENT,
     SERVER,
@@ -32,10 +32,6 @@ _RECORD_START = re.compile(rb"[\x14-\x17]\x03[\x00-\x04][\x00-\x48]")
 _CLIENT_HELLO = re.compile(rb"\x16....\x01", re.DOTALL)
 _HOST = re.compile(rb"[a-z0-9._-]{1,253}")
 _PROTOCOL_ID = re.compile(rb"[!-+\--~]+")
-
-
-def starts_record(piece: Piece) -> bool:
-    return bool(piece.opens and _RECORD_START.match(piece.data))
 
 
 def is_hello(piece: Piece) -> bool:
