@@ -9,20 +9,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.columns.arrow import (
+    TEXT,
     Array,
     Mask,
+    as_text,
     filtered,
     is_in,
     is_valid,
     labels,
     null_if_negative,
     nullable,
+    plain,
     to_numpy,
 )
-from tracekit.columns.groups import distinct, rows_by_group
+from tracekit.columns.groups import distinct_by_hash, rows_by_group
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NONE
-from tracekit.columns.strings import endpoints, joined, map_to_ids, map_to_text
+from tracekit.columns.strings import endpoints, joined, known_joined, map_to_ids, map_to_text
 from tracekit.converters import marks
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.connections import Throughput
@@ -139,26 +142,31 @@ def _named(packets: tuple[str, pa.RecordBatch]) -> tuple[str, pa.RecordBatch, pa
 def _names(packets: pa.RecordBatch, marked: pa.Array) -> pa.Array:
     """Name packets like `TCP 10.0.0.1:40000 → 10.0.0.2:80 [SYN]`, by their innermost layer."""
     parts = ["src", "dst", "src_port", "dst_port", "tcp_flags"]
-    packets = packets.select(["protocol", *parts, *(f"inner_{part}" for part in parts)])
-    packets = packets.append_column("mark", marked)
-    groups, firsts = distinct(*packets.columns)
+    src, dst, src_port, dst_port, flags = (_innermost(packets, part) for part in parts)
+    columns = [marked, packets["protocol"], src, dst, src_port, dst_port, flags]
+    numbers = (to_numpy(c.indices if c.type == TEXT else c) for c in columns)
+    groups, firsts = distinct_by_hash(*numbers)
     # A scan has as many flows as packets, so even the distinct rows stay in columns.
-    flows = packets.take(nullable(firsts))
-    tunnelled = flows["inner_src"].is_valid()
-    src, dst, src_port, dst_port, flags = (
-        pc.if_else(tunnelled, _plain(flows[f"inner_{part}"]), _plain(flows[part])) for part in parts
+    mark, protocol, src, dst, src_port, dst_port, flags = (
+        column.take(nullable(firsts)) for column in columns
     )
-    route = joined(" ", endpoints(src, src_port), " → ", endpoints(dst, dst_port))
-    protocol = _plain(flows["protocol"]).fill_null("packet")
-    mark = joined(_plain(flows["mark"]), ": ").fill_null("")
-    names = joined(mark, protocol, route.fill_null(""), _plain(map_to_text(_flag_names, flags)))
+    names = known_joined(
+        joined(mark, ": "),
+        map_to_text(lambda name: name or "packet", protocol),
+        joined(" ", endpoints(src, src_port), " → ", endpoints(dst, dst_port)),
+        map_to_text(_flag_names, flags),
+    )
     return labels(groups, names)
+
+
+def _innermost(packets: pa.RecordBatch, name: str) -> pa.Array:
+    outer, inner = packets[name], packets[f"inner_{name}"]
+    if packets["inner_src"].null_count == len(packets):
+        return outer
+    chosen = pc.if_else(packets["inner_src"].is_valid(), plain(inner), plain(outer))
+    return as_text(chosen) if outer.type == TEXT else chosen
 
 
 def _flag_names(flags: int | None) -> str:
     names = [name for bit, name in enumerate(_TCP_FLAGS) if (flags or 0) >> bit & 1]
     return f" [{', '.join(names)}]" if names else ""
-
-
-def _plain(column: pa.Array) -> pa.Array:
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

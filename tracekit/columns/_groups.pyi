@@ -9,6 +9,9 @@ def hash_ranges(data: Array, bounds: Int64s) -> Array:
 def number(keys: Array) -> tuple[Int64s, Int64s]:
     """Number distinct uint64 keys by first appearance. Return each row's, and each one's first."""
 
+def first_rows(keys: Array, among: Array) -> Int64s:
+    """Return the first row of `among` that holds each uint64 key, or -1."""
+
 def order_by(groups: Array) -> Int64s:
     """Return the stable order of rows by group. Groups are small numbers, from 0."""
 

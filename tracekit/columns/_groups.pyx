@@ -56,12 +56,24 @@ def hash_ranges(const uint8_t[::1] data, const int64_t[::1] bounds):
                 raise ValueError("a range lies outside the data")
             state = scrambled(end - at)
             while at < end:
-                word = 0
-                memcpy(&word, &data[at], min(end - at, 8))
+                if end - at >= 8:
+                    memcpy(&word, &data[at], 8)
+                else:
+                    word = 0
+                    memcpy(&word, &data[at], end - at)
                 state = scrambled(state + MULTIPLIER + word)
                 at += 8
             hashes[row] = state
     return result
+
+
+cdef inline uint64_t slot_for(
+    uint64_t key, const uint64_t *keys, const uint32_t *slots, uint64_t mask
+) noexcept nogil:
+    cdef uint64_t slot = scrambled(key) & mask
+    while slots[slot] and keys[slots[slot] - 1] != key:
+        slot = (slot + 1) & mask
+    return slot
 
 
 def number(const uint64_t[::1] keys):
@@ -75,15 +87,33 @@ def number(const uint64_t[::1] keys):
         for row in range(rows):
             if row + PREFETCH_ROWS < rows:
                 __builtin_prefetch(&slots[scrambled(keys[row + PREFETCH_ROWS]) & mask])
-            slot = scrambled(keys[row]) & mask
-            while slots[slot] and keys[slots[slot] - 1] != keys[row]:
-                slot = (slot + 1) & mask
+            slot = slot_for(keys[row], &keys[0], &slots[0], mask)
             if slots[slot]:
                 ids[row] = ids[slots[slot] - 1]
             else:
                 slots[slot], ids[row], first_rows[count] = row + 1, count, row
                 count += 1
     return numbers, firsts[:count]
+
+
+def first_rows(const uint64_t[::1] keys, const uint64_t[::1] among):
+    cdef Py_ssize_t row
+    cdef uint64_t slot, mask = (<uint64_t>4 << max(int(among.shape[0]).bit_length(), 8)) - 1
+    result = np.empty(keys.shape[0], np.int64)
+    cdef int64_t[::1] found = result
+    # As in `number`, but so empty that a key that is absent seldom meets another.
+    cdef uint32_t[::1] slots = np.zeros(mask + 1, np.uint32)
+    with nogil:
+        for row in range(among.shape[0]):
+            if row + PREFETCH_ROWS < among.shape[0]:
+                __builtin_prefetch(&slots[scrambled(among[row + PREFETCH_ROWS]) & mask])
+            slot = slot_for(among[row], &among[0], &slots[0], mask)
+            slots[slot] = slots[slot] or row + 1
+        for row in range(keys.shape[0]):
+            if row + PREFETCH_ROWS < keys.shape[0]:
+                __builtin_prefetch(&slots[scrambled(keys[row + PREFETCH_ROWS]) & mask])
+            found[row] = <int64_t>slots[slot_for(keys[row], &among[0], &slots[0], mask)] - 1
+    return result
 
 
 def order_by(const word[::1] groups):
@@ -192,7 +222,7 @@ def latest(
         raise ValueError("keys and times differ in length")
     result = np.empty(keys.shape[0], np.int32)
     cdef int32_t[::1] found = result
-    cdef Py_ssize_t row, middle, high, low = 0, count = known_keys.shape[0]
+    cdef Py_ssize_t row, middle, half, left, low = 0, count = known_keys.shape[0]
     cdef int64_t key, time
     with nogil:
         for row in range(keys.shape[0]):
@@ -202,16 +232,17 @@ def latest(
                 (low == 0 or not is_after(known_keys[low - 1], known_times[low - 1], key, time))
                 and (low == count or is_after(known_keys[low], known_times[low], key, time))
             ):
-                low, high = 0, count
-                while low < high:
-                    middle = (low + high) >> 1
-                    if is_after(known_keys[middle], known_times[middle], key, time):
-                        high = middle
-                    else:
-                        low = middle + 1
+                # Halving takes no branch, which would be mispredicted half of the time.
+                low, left = 0, count
+                while left > 1:
+                    half = left >> 1
+                    middle = low + half
+                    low += half * (not is_after(known_keys[middle], known_times[middle], key, time))
+                    left -= half
+                low += not is_after(known_keys[low], known_times[low], key, time)
             found[row] = low - 1 if low > 0 and known_keys[low - 1] == key else -1
     return result
 
 
 cdef inline bint is_after(int64_t key, int64_t time, int64_t other, int64_t then) noexcept nogil:
-    return key > other or (key == other and time > then)
+    return (key > other) | (key == other) & (time > then)

@@ -5,3 +5,6 @@ def pack(values: Array) -> Array:
 
 def unpack(packed: Array, values: Array) -> None:
     """Fill `values`, which has the type and length of what was packed."""
+
+def fill_nulls(values: Array, valid: Array, null: int) -> None:
+    """Put `null` in place of the unsigned `values` whose bit in Arrow's bitmap `valid` is 0."""

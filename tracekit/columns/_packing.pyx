@@ -81,3 +81,16 @@ def unpack(const uint8_t[::1] packed, word[::1] values):
                 memcpy(&distance, at, MOVE)
                 own[row] = <word>(base + (distance & mask))
                 at += width
+
+
+def fill_nulls(word[::1] values, const uint8_t[::1] valid, word null):
+    cdef Py_ssize_t byte, bit
+    cdef word keep
+    if values.shape[0] != 8 * valid.shape[0]:
+        raise ValueError("the columns differ in length")
+    with nogil:
+        for byte in range(valid.shape[0]):
+            if valid[byte] != 0xFF:
+                for bit in range(8):
+                    keep = -<word>(valid[byte] >> bit & 1)
+                    values[8 * byte + bit] = values[8 * byte + bit] & keep | null & ~keep

@@ -1,11 +1,14 @@
 """Moving columns between NumPy and Arrow without a Python object per row."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from tracekit.columns._packing import fill_nulls
 
 # Text is dictionary-encoded on every bulk path. Users and Parquet files see plain strings.
 TEXT = pa.dictionary(pa.int32(), pa.string())
@@ -42,19 +45,44 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, null: int | float = -1) -> Arra
     """Return a numeric column as a read-only NumPy array, with `null` in place of nulls."""
     array = contiguous(column)
     if array.null_count:
-        # `to_pandas_dtype` would need pandas before pyarrow 26.
-        kind = array[:0].to_numpy(zero_copy_only=False).dtype
-        array = array.fill_null(nullable(np.array([null]).astype(kind))[0])
+        return _filled(array, null)
     values: Array = array.to_numpy(zero_copy_only=False)
     return values
+
+
+def _filled(array: pa.Array, null: int | float) -> Array:
+    kind = _numpy_type(array.type)
+    filler = np.array([null]).astype(kind)
+    if array.null_count == len(array):
+        return np.full(len(array), filler[0])
+    if kind == np.bool_:
+        return np.where(is_valid(array), _bits(array, 1), filler)
+    # The kernel works on whole bytes of the bitmap.
+    (skipped, offset), (bitmap, data) = divmod(array.offset, 8), array.buffers()
+    rows, word = offset + len(array), f"u{kind.itemsize}"
+    valid = np.frombuffer(bitmap, np.uint8, -(-rows // 8), skipped)
+    values = np.empty(8 * len(valid), word)
+    values[:rows] = np.frombuffer(data, word, rows, 8 * skipped * kind.itemsize)
+    fill_nulls(values, valid, int(filler.view(word)[0]))
+    return values[offset:rows].view(kind)
+
+
+@cache
+def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    # `to_pandas_dtype` would need pandas before pyarrow 26.
+    found: np.dtype[Any] = pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype
+    return found
 
 
 def is_valid(column: pa.Array | pa.ChunkedArray) -> Mask:
     """Tell which rows are not null."""
     if column.null_count in (0, len(column)):
         return np.full(len(column), column.null_count == 0)
-    array = contiguous(column)
-    bitmap = np.frombuffer(array.buffers()[0], np.uint8)[array.offset // 8 :]
+    return _bits(contiguous(column), 0)
+
+
+def _bits(array: pa.Array, buffer: int) -> Mask:
+    bitmap = np.frombuffer(array.buffers()[buffer], np.uint8)[array.offset // 8 :]
     skipped = array.offset % 8
     return np.unpackbits(bitmap, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
 
@@ -96,6 +124,19 @@ def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 def plain_schema(schema: pa.Schema) -> pa.Schema:
     """Replace `TEXT` with the plain strings that users see."""
     return pa.schema([(f.name, pa.string() if f.type == TEXT else f.type) for f in schema])
+
+
+def plain(column: pa.Array) -> pa.Array:
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def known_or(column: pa.Array, others: pa.Array) -> pa.Array:
+    """Fill in the nulls of a column from `others`. Text stays encoded if either has it all."""
+    import pyarrow.compute as pc
+
+    if column.null_count in (0, len(column)):
+        return others if column.null_count else column
+    return pc.coalesce(plain(column), plain(others))
 
 
 def in_plain_text(batch: pa.RecordBatch) -> pa.RecordBatch:

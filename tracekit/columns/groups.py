@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns._groups import mix, number, order_by, split
+from tracekit.columns._groups import first_rows, mix, number, order_by, split
 from tracekit.columns.arrow import Array, Int64s, Mask, contiguous, is_valid, nullable, to_numpy
 from tracekit.columns.rows import NEVER, NONE
 
@@ -56,15 +56,17 @@ def hashed(*columns: Array) -> Array:
 
 def distinct_by_hash(*columns: Array) -> tuple[Int64s, Int64s]:
     """Do as `distinct` does, in one pass for many groups, by trusting a 64-bit hash."""
-    is_key = len(columns) == 1 and columns[0].itemsize == 8
-    return number(columns[0].view(np.uint64) if is_key else hashed(*columns))
+    return number(_as_key(columns[0]) if len(columns) == 1 else hashed(*columns))
+
+
+def _as_key(column: Array) -> Array:
+    wide = column if column.itemsize == 8 else column.astype(np.int64)
+    return np.ascontiguousarray(wide).view(np.uint64)
 
 
 def find(keys: Array, among: Array) -> Int64s:
     """Return the first row of `among` that holds each key, or `NONE`."""
-    groups, firsts = distinct_by_hash(np.concatenate([among, keys]))
-    rows = firsts[groups[len(among) :]]
-    return np.where(rows < len(among), rows, NONE)
+    return first_rows(_as_key(keys), _as_key(among))
 
 
 def highest(groups: Int64s, values: Array, count: int, default: int = NONE) -> Int64s:

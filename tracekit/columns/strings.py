@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.columns._groups import hash_ranges
+from tracekit.columns._strings import concatenate
 from tracekit.columns.arrow import (
+    TEXT,
     Array,
     Int64s,
     Mask,
@@ -19,29 +21,75 @@ from tracekit.columns.arrow import (
     is_valid,
     labels,
     nullable,
+    plain,
     to_numpy,
 )
-from tracekit.columns.groups import distinct, hashed
+from tracekit.columns.groups import distinct, distinct_by_hash, hashed
 from tracekit.columns.rows import NONE, lookup
 
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+# Each type of plain text, and its form with 64-bit bounds.
+_LARGE = {
+    **dict.fromkeys((pa.string(), pa.large_string()), pa.large_string()),
+    **dict.fromkeys((pa.binary(), pa.large_binary()), pa.large_binary()),
+}
 
 
 def joined(*parts: pa.Array | str) -> pa.Array:
-    """Concatenate constants and columns of one type. A row is null if any of its parts is."""
-    import pyarrow.compute as pc
+    """Concatenate constants and columns of text or integers. A row is null if any part is.
 
-    kind = next(part.type for part in parts if isinstance(part, pa.Array))
-    texts = [pa.scalar(part, kind) if isinstance(part, str) else part for part in (*parts, "")]
-    return pc.binary_join_element_wise(*texts)
+    The result is plain text, of the type of the first part that is.
+    """
+    return _concatenated(parts, needs_all=True)
+
+
+def known_joined(*parts: pa.Array | str) -> pa.Array:
+    """Do as `joined` does, but leave out the parts that are null."""
+    return _concatenated(parts, needs_all=False)
+
+
+def _concatenated(parts: Sequence[pa.Array | str], needs_all: bool) -> pa.Array:
+    columns = [part for part in parts if not isinstance(part, str)]
+    rows = len(columns[0])
+    data, bounds, valid = concatenate(list(map(_coded_bytes, parts)), rows, needs_all)
+    bitmap = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    buffers = [bitmap, pa.py_buffer(bounds), pa.py_buffer(data)]
+    kind = next((each.type for each in columns if each.type in _LARGE), pa.string())
+    return pa.Array.from_buffers(_LARGE[kind], rows, buffers).cast(kind)
+
+
+def _coded_bytes(part: pa.Array | str) -> tuple[Array, Int64s, Array | None]:
+    if isinstance(part, str):
+        data = np.frombuffer(part.encode(), np.uint8)
+        return data, np.array([0, len(data)]), None
+    if part.type == TEXT and not part.dictionary.null_count:
+        return *byte_ranges(part.dictionary), to_numpy(part.indices)
+    codes = np.arange(len(part), dtype=np.int32)
+    texts = part if part.type in _LARGE else part.cast(pa.large_string())
+    if texts.null_count:
+        codes[~is_valid(texts)] = NONE
+    return *byte_ranges(texts), codes
+
+
+def of_each_text(function: Callable[[pa.Array], pa.Array], column: pa.Array) -> pa.Array:
+    """Map plain text to plain text, working on the dictionary if that is shorter than the rows."""
+    if column.type != TEXT or len(column.dictionary) >= len(column):
+        return function(plain(column))
+    texts = function(column.dictionary)
+    if texts.null_count:
+        return texts.take(column.indices)
+    return pa.DictionaryArray.from_arrays(column.indices, texts, safe=False)
 
 
 def endpoints(addresses: pa.Array, ports: pa.Array) -> pa.Array:
-    """Do as `text.format_endpoint` does, on plain strings."""
+    """Do as `text.format_endpoint` does."""
     import pyarrow.compute as pc
 
-    hosts = pc.if_else(pc.match_substring(addresses, ":"), joined("[", addresses, "]"), addresses)
-    return pc.coalesce(joined(hosts, ":", ports.cast(pa.string())), addresses)
+    def bracketed(texts: pa.Array) -> pa.Array:
+        return pc.if_else(pc.match_substring(texts, ":"), joined("[", texts, "]"), texts)
+
+    both = joined(of_each_text(bracketed, addresses), ":", ports)
+    return pc.coalesce(both, plain(addresses)) if ports.null_count else both
 
 
 def byte_ranges(column: pa.Array) -> tuple[Array, Int64s]:
@@ -68,7 +116,7 @@ def endpoint_keys(rows: pa.RecordBatch | pa.Table, *ends: str) -> Array:
 def in_hex(column: pa.Array) -> pa.Array:
     """Spell out bytes as text, with two digits for each."""
     data, bounds = byte_ranges(column)
-    digits = _HEX_PAIRS[data[bounds[0] : bounds[-1]]]
+    digits = _HEX_PAIRS.take(data[bounds[0] : bounds[-1]])
     valid = np.packbits(is_valid(column), bitorder="little")
     buffers = [pa.py_buffer(part) for part in (valid, 2 * (bounds - bounds[0]), digits)]
     return pa.Array.from_buffers(pa.large_string(), len(column), buffers).cast(pa.string())
@@ -77,15 +125,25 @@ def in_hex(column: pa.Array) -> pa.Array:
 def used_text(column: pa.Array) -> tuple[Array, pa.Array]:
     """Return a code for each row, and the strings that the codes stand for. Null reads as ''."""
     if column.type == pa.string():
-        text = (column.fill_null("") if column.null_count else column).dictionary_encode()
-        return to_numpy(text.indices), text.dictionary
+        return _distinct_texts(column)
     text = as_text(column)
     codes, firsts = distinct(text)
-    used = text.dictionary.take(text.indices.take(nullable(firsts)))
-    merged = (used.fill_null("") if used.null_count else used).dictionary_encode()
-    if len(merged.dictionary) < len(used):
-        codes = to_numpy(merged.indices)[codes]
-    return codes, merged.dictionary
+    merged, texts = _distinct_texts(text.dictionary.take(text.indices.take(nullable(firsts))))
+    return merged[codes] if len(texts) < len(merged) else codes, texts
+
+
+def _distinct_texts(texts: pa.Array) -> tuple[Array, pa.Array]:
+    texts = texts.fill_null("") if texts.null_count else texts
+    codes, firsts = distinct_by_hash(hash_ranges(*byte_ranges(texts)))
+    kept = texts if len(firsts) == len(texts) else texts.take(nullable(firsts))
+    return codes.astype(np.int32), kept
+
+
+def encoded(texts: pa.Array) -> pa.Array:
+    """Do as `as_text` does, but sooner for text that seldom repeats, by trusting a 64-bit hash."""
+    if texts.type != pa.string() or texts.null_count:
+        return as_text(texts)
+    return labels(*_distinct_texts(texts))
 
 
 def _for_each_distinct(

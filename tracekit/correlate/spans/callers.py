@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import is_valid, nullable, to_numpy
+from tracekit.columns.arrow import is_valid, known_or, nullable, plain, to_numpy
 from tracekit.columns.groups import find, hashed
 from tracekit.columns.rows import NONE, run_numbers
 
@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
 def with_callers(calls: pa.RecordBatch) -> dict[str, pa.Array]:
     """Make each call a child of its caller's server span. `calls` holds whole traces, in order."""
-    traces = calls["trace_id"]
+    traces = plain(calls["trace_id"])
     same = to_numpy(pc.equal(traces[1:], traces[:-1]))
     in_company = np.append(same, False) | np.append(False, same)
     rows = np.flatnonzero(in_company & to_numpy(calls["has_header"]))
@@ -53,10 +53,11 @@ def with_callers(calls: pa.RecordBatch) -> dict[str, pa.Array]:
     is_tied = (tied != NONE) & (found != NONE) & (inferred | ~is_valid(calls["parent_id"]))
     callers[is_tied], inferred[is_tied] = found[is_tied], True
     chosen = nullable(callers, callers >= 0)
-    service = pc.coalesce(calls["server_service"].take(chosen), calls["client_service"])
+    renamed = nullable(callers, (callers >= 0) & ~to_numpy(calls["client_reported"]))
+    service = known_or(calls["server_service"].take(renamed), calls["client_service"])
     return dict(zip(calls.schema.names, calls.columns, strict=True)) | {
-        "parent_id": pc.coalesce(calls["server_id"].take(chosen), calls["parent_id"]),
-        "client_service": pc.if_else(calls["client_reported"], calls["client_service"], service),
+        "parent_id": known_or(calls["server_id"].take(chosen), calls["parent_id"]),
+        "client_service": service,
         "parent_inferred": nullable(inferred & ~to_numpy(calls["client_reported"])),
     }
 

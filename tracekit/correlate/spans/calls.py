@@ -3,30 +3,30 @@
 Most requests of a lone capture have nothing to be joined with. Only the others go through SQL.
 """
 
-from collections.abc import Callable, Iterator
-from hashlib import md5
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tracekit.columns.arrow import (
+    Array,
     Int64s,
-    Mask,
     filtered,
     in_plain_text,
     is_valid,
+    known_or,
     null_if_negative,
     nullable,
     small_batches,
     to_numpy,
     whole_groups,
 )
-from tracekit.columns.groups import IdSet, hashed
-from tracekit.columns.rows import NO_ROWS
+from tracekit.columns.groups import IdSet, find, hashed
+from tracekit.columns.rows import NO_ROWS, NONE, changes, lookup
 from tracekit.columns.spool import SpooledRows
-from tracekit.columns.strings import hashed_text, in_hex, joined
+from tracekit.columns.strings import byte_ranges, endpoints, hashed_text, in_hex, joined
+from tracekit.correlate.spans._md5 import md5
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
@@ -39,6 +39,8 @@ _KEPT = (
     *("application", "name", "error", "status"),
 )
 _READ = (*_KEY, *_SIGHTING, *_KEPT, "host", "trace_id", "span_id")
+# A request has nothing to be joined with, may share a trace, or has an identity that recurs.
+_ALONE, _IN_COMPANY, _RECURRING = range(3)
 
 # An identity can recur, as a DNS id does. Then its sightings belong together only if they are
 # much nearer in time than any two in one capture, other than the two sides of a NAT.
@@ -115,53 +117,44 @@ def calls_by_trace(tables: Tables, correlate: bool, has_files: bool) -> Iterator
 
     The files' spans are read to their end before the first batch comes.
     """
-    seen = _Seen(tables, correlate)
     is_reported = correlate and has_files
     trees = tables.batches("_calls", ["exchange", "root"]) if correlate else ()
     in_trees = IdSet(to_numpy(column) for batch in trees for column in batch.columns)
-
-    def has_company(rows: pa.RecordBatch) -> Mask:
-        company: Mask = is_valid(rows["trace_id"]) | in_trees.contains(to_numpy(rows["exchange"]))
-        return company | is_reported
-
-    if calls := _as_reader(map(_named, chain(_merged(tables, seen), _alone(seen, has_company)))):
+    seen = _Seen(tables, correlate, in_trees, is_reported)
+    named = map(_named, chain(_merged(tables, seen), _alone(seen, _IN_COMPANY)))
+    if calls := _as_reader(named):
         is_nested = correlate and tables.has_rows("_calls")
         yield from whole_groups(_in_traces(tables, calls, is_nested, is_reported), "trace_id")
-    yield from map(_named, _alone(seen, lambda rows: ~has_company(rows)))
+    yield from map(_named, _alone(seen, _ALONE))
 
 
 class _Seen:
     """The rows of `_requests`, with the exchange that each is if captures are correlated."""
 
-    def __init__(self, tables: Tables, correlate: bool) -> None:
+    def __init__(self, tables: Tables, correlate: bool, in_trees: IdSet, has_files: bool) -> None:
         self._tables = tables
-        self._recurring = NO_ROWS
+        batches = tables.batches("_requests", [*_KEY, "trace_id"])
+        own = [(_keys(b), to_numpy(b["identity"]), is_valid(b["trace_id"])) for b in batches]
+        keys, identities, has_header = map(np.concatenate, zip(*own, strict=True))
         carried = tables.batches("_request_exchanges", [*_KEY, *_CARRIERS]) if correlate else ()
         parts = [(_keys(rows), *(to_numpy(rows[name]) for name in _CARRIERS)) for rows in carried]
-        keys, *carriers = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
-        order = np.argsort(keys)
-        self._keys = np.append(keys[order], 0)
-        self._carriers = [np.append(column[order], -1) for column in carriers]
+        known, *carriers = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
+        places = find(keys, known)
+        self._carriers = [lookup(column, places) for column in carriers]
+        has_company = has_header | in_trees.contains(self._carriers[0]) | has_files
+        self._sorts = np.where(has_company, np.int8(_IN_COMPANY), np.int8(_ALONE))
         if correlate:
-            identities = np.sort(to_numpy(tables.table("_requests", ["identity"])["identity"]))
-            self._recurring = identities[1:][identities[1:] == identities[:-1]]
+            ordered = np.sort(identities)
+            self._sorts[find(identities, ordered[~changes(ordered)]) != NONE] = _RECURRING
 
-    def recurs(self, rows: pa.RecordBatch) -> Mask:
-        identities, known = to_numpy(rows["identity"]), self._recurring
-        found: Mask = np.searchsorted(known, identities) < np.searchsorted(
-            known, identities, "right"
-        )
-        return found
-
-    def where(self, wanted: Callable[[pa.RecordBatch], Mask]) -> Iterator[pa.RecordBatch]:
-        """Stream some rows, as plain text. No batch is empty."""
-        for rows in self._tables.batches("_requests", _READ):
-            keys = _keys(rows)
-            places = np.searchsorted(self._keys[:-1], keys)
+    def of_sort(self, sort: int) -> Iterator[pa.RecordBatch]:
+        """Stream some rows. No batch is empty."""
+        wanted, end = self._sorts == sort, 0
+        for rows in self._tables.batches("_requests", _READ) if wanted.any() else ():
+            own, end = slice(end, end + len(rows)), end + len(rows)
             for name, column in zip(_CARRIERS, self._carriers, strict=True):
-                values = np.where(self._keys[places] == keys, column[places], -1)
-                rows = rows.append_column(name, null_if_negative(values))
-            yield from map(in_plain_text, small_batches([filtered(rows, wanted(rows))]))
+                rows = rows.append_column(name, null_if_negative(column[own]))
+            yield from small_batches([filtered(rows, wanted[own])])
 
 
 def _keys(rows: pa.RecordBatch) -> Int64s:
@@ -171,13 +164,13 @@ def _keys(rows: pa.RecordBatch) -> Int64s:
 
 def _merged(tables: Tables, seen: _Seen) -> Iterator[pa.RecordBatch]:
     """Stream the calls whose identity was seen more than once."""
-    if recurring := _as_reader(seen.where(seen.recurs)):
+    if recurring := _as_reader(seen.of_sort(_RECURRING)):
         yield from by_partition(tables, _ACROSS_CAPTURES, "identity", seen=recurring)
 
 
-def _alone(seen: _Seen, wanted: Callable[[pa.RecordBatch], Mask]) -> Iterator[pa.RecordBatch]:
+def _alone(seen: _Seen, sort: int) -> Iterator[pa.RecordBatch]:
     """Stream some of the other calls, whose one sighting is of both sides."""
-    for rows in seen.where(lambda rows: wanted(rows) & ~seen.recurs(rows)):
+    for rows in seen.of_sort(sort):
         sighting = rows.select(_SIGHTING).to_struct_array()
         yield rows.append_column("client", sighting).append_column("server", sighting)
 
@@ -185,27 +178,29 @@ def _alone(seen: _Seen, wanted: Callable[[pa.RecordBatch], Mask]) -> Iterator[pa
 def _named(calls: pa.RecordBatch) -> pa.RecordBatch:
     """Ids that no header gave come from a hash, so that the same captures always give the same."""
     numbers = calls["identity"], calls["src_port"], calls["client"].field("raw_ts")
-    rows = zip(*(to_numpy(column).tolist() for column in numbers), strict=True)
-    hashes = b"".join([md5(b"%d %d %d" % row, usedforsecurity=False).digest() for row in rows])
-    digests = in_hex(pa.Array.from_buffers(pa.binary(16), len(calls), [None, pa.py_buffer(hashes)]))
-    dst, nobody = calls["dst"], nullable(np.zeros(len(calls), np.bool_))
-    address = pc.if_else(pc.match_substring(dst, ":"), joined("[", dst, "]"), dst)
-    endpoint = joined(address, ":", calls["dst_port"].cast(pa.string()))
+    identity, port, ts = (nullable(to_numpy(column)) for column in numbers)
+    hashes = md5(*byte_ranges(joined(identity, " ", port, " ", ts)))
+    nobody = nullable(np.zeros(len(calls), np.bool_))
     return pa.record_batch(
         {
             **{name: calls[name] for name in (*_KEPT, *_CARRIERS)},
             **{f"{s}_{n}": calls[s].field(n) for s in ("client", "server") for n in _SIGHTING},
-            "trace_id": pc.coalesce(calls["trace_id"], digests),
+            "trace_id": known_or(calls["trace_id"], _in_hex(hashes)),
             "has_header": calls["trace_id"].is_valid(),
             "caller": pa.nulls(len(calls), pa.int64()),
-            "span_id": pc.coalesce(calls["span_id"], pc.utf8_slice_codeunits(digests, 0, 16)),
-            "server_id": pc.utf8_slice_codeunits(digests, 16, 32),
+            "span_id": known_or(calls["span_id"], _in_hex(hashes[:, :8])),
+            "server_id": _in_hex(hashes[:, 8:]),
             "client_service": calls["src"],
-            "server_service": pc.coalesce(calls["host"], endpoint),
+            "server_service": known_or(calls["host"], endpoints(calls["dst"], calls["dst_port"])),
             "client_reported": nobody,
             "server_reported": nobody,
         }
     )
+
+
+def _in_hex(rows: Array) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(rows).ravel())
+    return in_hex(pa.Array.from_buffers(pa.binary(rows.shape[1]), len(rows), [None, data]))
 
 
 def _in_traces(
@@ -226,7 +221,8 @@ def _in_traces(
 
 
 def _as_reader(batches: Iterator[pa.RecordBatch]) -> pa.RecordBatchReader | None:
-    """Return None if there are no rows, and so no need to load DuckDB."""
+    """Return plain text, or None if there are no rows, and so no need to load DuckDB."""
+    batches = map(in_plain_text, batches)
     if (first := next(batches, None)) is None:
         return None
     return pa.RecordBatchReader.from_batches(first.schema, chain([first], batches))

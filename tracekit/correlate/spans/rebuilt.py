@@ -8,15 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.columns.arrow import (
-    as_text,
+    Mask,
     codes_and_names,
     is_in,
     is_valid,
     labels,
     nullable,
+    plain,
     to_numpy,
 )
-from tracekit.columns.strings import joined
+from tracekit.columns.strings import encoded, hashed_text, joined, known_joined, of_each_text
 from tracekit.model.catalog.spans import SPAN_STATUSES
 
 Calls = Mapping[str, pa.Array]
@@ -24,6 +25,7 @@ Calls = Mapping[str, pa.Array]
 # A server's span fails by its protocol's rule. An HTTP client's also fails from this status on.
 _FIRST_CLIENT_ERROR = 400
 _SIDES = ("client", "server")
+_RPC_PATH = "^/(?P<service>[^/]+)/(?P<procedure>[^/]+)$"
 
 _HTTP = {"http.request.method": "method", "url.path": "target", "http.response.status_code": "code"}
 _DATABASE = {"db.operation.name": "method", "db.response.status_code": "status"}
@@ -61,8 +63,8 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> dict[str, pa.Arr
     call, side = np.nonzero(~is_reported)
 
     def column(client: pa.Array, server: pa.Array | None = None) -> pa.Array:
-        values = client if server is None else pa.concat_arrays([client, server])
-        values = as_text(values) if values.type == pa.string() else values
+        values = client if server is None else _one_after_another(client, server)
+        values = encoded(values) if values.type == pa.string() else values
         return values.take(nullable(call if server is None else call + count * side))
 
     columns = {name: column(calls[name]) for name in ("name", "trace_id", "exchange", "connection")}
@@ -70,9 +72,10 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> dict[str, pa.Arr
         columns[name] = column(calls[f"client_{name}"], calls[f"server_{name}"])
     columns["span_id"] = column(calls["span_id"], calls["server_id"])
     columns["parent_id"] = column(calls["parent_id"], calls["span_id"])
-    plain, inferred = _attributes(calls, False), calls["parent_inferred"]
+    stated = _attributes(calls, np.zeros(count, np.bool_))
+    inferred = to_numpy(calls["parent_inferred"])
     columns["attributes"] = (
-        column(_attributes(calls, inferred), plain) if inferred.true_count else column(plain)
+        column(_attributes(calls, inferred), stated) if inferred.any() else column(stated)
     )
     is_refused = is_in(calls["application"], "HTTP/1", "HTTP/2")
     is_refused &= to_numpy(calls["code"]) >= _FIRST_CLIENT_ERROR
@@ -85,39 +88,47 @@ def rebuilt_spans(calls: Calls, machines: Mapping[str, str]) -> dict[str, pa.Arr
     }
 
 
-def _attributes(calls: Calls, inferred: pa.Array | bool) -> pa.Array:
+def _one_after_another(first: pa.Array, second: pa.Array) -> pa.Array:
+    both = [first, second] if first.type == second.type else [plain(first), plain(second)]
+    return pa.concat_arrays(both)
+
+
+def _attributes(calls: Calls, inferred: Mask) -> pa.Array:
     parts: list[pa.Array | str] = []
     for application, (fixed, varying) in _ATTRIBUTES.items():
         if (rows := is_in(calls["application"], application)).any():
-            members = [joined(f',"{key}":', _values(calls, name)) for key, name in varying.items()]
-            for member in json.dumps(fixed, separators=(",", ":"))[:-1], *members:
-                parts.append(member if rows.all() else pc.if_else(nullable(rows), member, None))
+            parts.append(_only(rows, json.dumps(fixed, separators=(",", ":"))[:-1]))
+            for key, name in varying.items():
+                parts.append(joined(_only(rows, f',"{key}":'), _values(calls, name)))
     for side, end in ("client", "src"), ("server", "dst"):
-        parts += [f',"{side}.address":"', calls[end], f'","{side}.port":']
-        parts.append(_digits(calls[f"{end}_port"]))
+        parts += [f',"{side}.address":"', calls[end], f'","{side}.port":', calls[f"{end}_port"]]
     # A request of which nothing is known is named after its application.
-    is_unnamed = pc.or_(
-        pc.equal(calls["name"], calls["application"]), pc.equal(calls["application"], "TLS")
-    )
-    parts.append(pc.if_else(is_unnamed, ',"tracekit.timing_only":true', ""))
-    parts.append(pc.if_else(inferred, ',"tracekit.parent_inferred":true}', "}"))
-    return _any_of(*parts)
+    is_unnamed = hashed_text(calls["name"]) == hashed_text(calls["application"])
+    is_unnamed |= is_in(calls["application"], "TLS")
+    parts.append(_only(is_unnamed, ',"tracekit.timing_only":true'))
+    return known_joined(*parts, _only(inferred, ',"tracekit.parent_inferred":true'), "}")
+
+
+def _only(rows: Mask, text: str) -> pa.Array:
+    return labels(np.where(rows, 0, -1), [text])
 
 
 def _values(calls: Calls, name: str) -> pa.Array:
     """Return a column as JSON, or a part of one."""
     if name == "code":
-        return _digits(calls["code"])
+        return calls["code"]
     if name in ("grpc_status", "reset"):
-        status = calls["status"]
+        status = plain(calls["status"])
         is_number = pc.ascii_is_decimal(status)
         if name == "reset":
             return pc.if_else(is_number, None, _quoted(status))
-        return _digits(pc.if_else(is_number, status, None).cast(pa.int32()))
+        return pc.if_else(is_number, status, None).cast(pa.int32())
     if name in ("service", "procedure"):
-        parts = pc.extract_regex(calls["target"], "^/(?P<service>[^/]+)/(?P<procedure>[^/]+)$")
-        return _quoted(pc.struct_field(parts, name))
-    return _quoted(calls[name])
+        return of_each_text(
+            lambda paths: _quoted(pc.struct_field(pc.extract_regex(paths, _RPC_PATH), name)),
+            calls["target"],
+        )
+    return of_each_text(_quoted, calls[name])
 
 
 def _quoted(texts: pa.Array) -> pa.Array:
@@ -126,12 +137,3 @@ def _quoted(texts: pa.Array) -> pa.Array:
     escaped = [json.dumps(text, ensure_ascii=False) for text in texts.filter(odd).to_pylist()]
     quoted = joined('"', texts, '"')
     return pc.replace_with_mask(quoted, odd, pa.array(escaped)) if escaped else quoted
-
-
-def _digits(values: pa.Array) -> pa.Array:
-    return values.cast(pa.string())
-
-
-def _any_of(*parts: pa.Array | str) -> pa.Array:
-    """Join the parts that are not null."""
-    return pc.binary_join_element_wise(*parts, "", null_handling="replace")

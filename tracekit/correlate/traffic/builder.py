@@ -11,10 +11,15 @@ from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NEVER, NONE, marked, run_numbers
 from tracekit.correlate.identity import is_group, is_link_wide
 from tracekit.correlate.traffic.drops import CaptureCoverage, DropClassifier
-from tracekit.correlate.traffic.journeys import Assembled, JourneyBatch, assemble
+from tracekit.correlate.traffic.journeys import (
+    Assembled,
+    JourneyBatch,
+    assemble,
+    assemble_at_one_point,
+)
 from tracekit.correlate.traffic.kernel_path import EventReader, Events
 from tracekit.correlate.traffic.lookalikes import LONGEST_HOP
-from tracekit.correlate.traffic.matching import match
+from tracekit.correlate.traffic.matching import match, roots_at_one_point
 from tracekit.correlate.traffic.nat import Translations
 from tracekit.correlate.traffic.packets import PacketReader, Packets
 from tracekit.correlate.traffic.points import Points, list_captures
@@ -95,23 +100,28 @@ class JourneyBuilder:
         self._events_left.clear()
         if len(self.points.capture_points) > 1:
             packets = self._translations.undo(packets)
-        assembled, traced = self._assemble(packets, events, end)
-        journeys = assembled.batch.journeys
+        if events is None and len(self.points.capture_points) == 1:
+            roots = roots_at_one_point(packets, self.points)
+            batch, seen = assemble_at_one_point(packets, roots, self._next_id, self.points)
+        else:
+            assembled, traced = self._assemble(packets, events, end)
+            batch, seen = assembled.batch, assembled.sightings
+        journeys = batch.journeys
         if journeys.ts[0] < self._latest_start:
-            assembled.batch.start_no_earlier_than(self._latest_start)
+            batch.start_no_earlier_than(self._latest_start)
         cut = self._cut(packets, end)
         count = int(np.searchsorted(journeys.ts, cut))
         self._next_id += count
         self._latest_start = int(journeys.ts[:count].max(initial=self._latest_start))
-        sightings = assembled.sightings[: np.searchsorted(assembled.sightings.journey, count)]
+        sightings = seen[: np.searchsorted(seen.journey, count)]
         if end != NEVER:
-            left = assembled.sightings.packet[len(sightings) :]
+            left = seen.packet[len(sightings) :]
             self._packets_left.append(packets[np.sort(left[left != NONE])])
             if events is not None:
                 spent = marked(len(events), traced.used[assembled.row_of[traced.owner] < count])
                 self._events_left.append(events[~spent & (events.ts >= cut - _EVENT_MARGIN)])
         frames = np.where(sightings.packet == NONE, NONE, packets.frame[sightings.packet])
-        return JourneyWindow(assembled.batch.first(count), sightings, frames, cut)
+        return JourneyWindow(batch.first(count), sightings, frames, cut)
 
     def _assemble(
         self, packets: Packets, events: Events | None, end: int

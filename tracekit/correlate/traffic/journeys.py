@@ -180,6 +180,44 @@ def assemble(
     return Assembled(JourneyBatch(journeys, stops), sightings, captured, row_of)
 
 
+def assemble_at_one_point(
+    packets: Packets, roots: Int64s, first_id: int, points: Points
+) -> tuple[JourneyBatch, Sightings]:
+    """Do as `assemble` does where each journey has one stop, and so nearly each has one packet."""
+    rows = np.arange(len(packets))
+    is_root = roots == rows
+    heads, others = packets[is_root], np.flatnonzero(~is_root)
+    count, journey = len(heads), run_numbers(is_root) if len(others) else rows
+    journey[others] = owners = journey[roots[others]]
+    last_ts, is_parsed = heads.ts.copy(), heads.is_parsed.copy()
+    np.maximum.at(last_ts, owners, packets.ts[others])
+    is_parsed[owners[packets.is_parsed[others]]] = True
+    capture_point = packets.capture_point[0]
+    order = order_by(journey) if len(others) else slice(None)
+    point = np.full(len(packets), points.point_of[capture_point])
+    source = np.full(len(packets), points.source_of[capture_point])
+    first, no = np.zeros(count, np.int32), np.zeros(count, np.bool_)
+    journeys = Journeys(
+        heads.ts.copy(),
+        np.arange(first_id, first_id + count),
+        np.arange(count),
+        np.ones(count, np.int64),
+        first,
+        first,
+        no,
+        no,
+        heads.connection,
+        heads.marks,
+        is_parsed,
+        replace(heads.content, length=np.maximum(heads.content.length, 0)),
+        _no_conclusions(count),
+    )
+    stops = Stops(heads.ts.copy(), last_ts, point[:count], source[:count], _unhandled(count))
+    places = np.zeros(len(packets), np.int64)
+    sightings = Sightings(packets.ts[order], journey[order], places, point, source, rows[order])
+    return JourneyBatch(journeys, stops), sightings
+
+
 def _in_order(traced: Traced) -> tuple[Sightings, Handling | None, Int64s]:
     """Renumber journeys by the time at their first point, and sort the sightings to match."""
     sightings, handling = traced.sightings, traced.handling

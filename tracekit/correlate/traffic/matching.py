@@ -6,9 +6,9 @@ import numpy as np
 
 from tracekit.columns._groups import connect, order_by
 from tracekit.columns.arrow import Array, Int64s, Mask
-from tracekit.columns.groups import distinct_by_hash, hashed
+from tracekit.columns.groups import distinct_by_hash, find, hashed
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND
-from tracekit.columns.rows import NO_ROWS, changes, marked, ranges
+from tracekit.columns.rows import NO_ROWS, NONE, changes, marked, ranges
 from tracekit.correlate.traffic.lookalikes import LONGEST_HOP, Clusters, cluster, fragments, repeats
 from tracekit.correlate.traffic.packets import TCP, Packets
 from tracekit.correlate.traffic.points import Points
@@ -37,13 +37,10 @@ def match(packets: Packets, routes: Routes, points: Points) -> Matches:
     links = _Links(packets, routes, points)
     later_fragments, first_fragments = fragments(packets)
     links.add(later_fragments, first_fragments)
-    repeated = NO_ROWS
-    several_points = packets.capture_point.min() != packets.capture_point.max()
-    if several_points or points.is_undivided[packets.capture_point[0]] or packets.is_mirrored.any():
-        keys = _identities(packets, routes.flow)
-        repeated, originals = repeats(packets, keys, points)
-        links.add(repeated, originals)
-    if several_points:
+    keys = _identities(packets, routes.flow)
+    repeated, originals = repeats(packets, keys, points)
+    links.add(repeated, originals)
+    if packets.capture_point.min() != packets.capture_point.max():
         leads = ~marked(len(packets), np.append(repeated, later_fragments))
         links.match(np.flatnonzero(leads), keys[leads])
         recut = np.flatnonzero(leads & _incomplete_segments(packets, routes, links.roots()))
@@ -51,6 +48,19 @@ def match(packets: Packets, routes: Routes, points: Points) -> Matches:
             links.doubtful_origin[recut] = links.doubtful_fate[recut] = False
             links.match(*common_pieces(packets, recut))
     return Matches(links.roots(), links.doubtful_origin, links.doubtful_fate)
+
+
+def roots_at_one_point(packets: Packets, points: Points) -> Int64s:
+    """Return each packet's `root` where only fragments and repeats can share a journey."""
+    links, flows = [fragments(packets)], packets.content.flow
+    may_repeat = points.is_undivided[packets.capture_point[0]] | packets.is_mirrored
+    if may_repeat.any():
+        rows = np.flatnonzero(find(flows, flows[may_repeat]) != NONE)
+        some = packets[rows]
+        keys = _identities(some, distinct_by_hash(some.content.flow)[0])
+        repeated, originals = repeats(some, keys, points)
+        links.append((rows[repeated], rows[originals]))
+    return connect(len(packets), *map(np.concatenate, zip(*links, strict=True)))
 
 
 def _identities(packets: Packets, flow: Int64s) -> Array:
