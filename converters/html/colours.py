@@ -1,7 +1,7 @@
 """The colours of the page and its plots."""
 
-from collections import Counter
-
+from tracekit.converters.timeline.cases import wait_colour
+from tracekit.converters.timeline.shapes import Colour
 from tracekit.model.catalog.waits import KINDS
 
 COLOURS = {
@@ -14,40 +14,28 @@ COLOURS = {
     "step": "#8793a3",
 }
 
-# The hue, saturation and lightness of each of a timeline's colours.
-_TIMELINE = {
-    "blue": (213, 55, 50),
-    "purple": (270, 42, 52),
-    "teal": (178, 55, 38),
-    "pink": (330, 62, 62),
-    "brown": (22, 35, 38),
-    "lilac": (250, 60, 76),
-    "olive": (72, 45, 42),
-    "orange": (24, 85, 56),
-    "green": (135, 38, 48),
-    "amber": (38, 88, 52),
-    "mist": (210, 22, 70),
-    "red": (2, 68, 50),
-    None: (0, 0, 80),
+# Each of a timeline's colours, about as Perfetto paints it.
+TIMELINE_COLOURS = {
+    Colour.BLUE: "#3f7ad6",
+    Colour.PURPLE: "#9a3fd0",
+    Colour.TEAL: "#3aa5a3",
+    Colour.PINK: "#ec7fb6",
+    Colour.BROWN: "#8a5e2b",
+    Colour.LILAC: "#c397ec",
+    Colour.OLIVE: "#959c40",
+    Colour.ORANGE: "#f28a55",
+    Colour.GREEN: "#45a557",
+    Colour.AMBER: "#eda229",
+    Colour.MIST: "#b4c3d3",
+    Colour.RED: "#d3352f",
+    Colour.INDIGO: "#4f4bd0",
+    Colour.SAND: "#e3c594",
+    Colour.NAVY: "#2a6280",
+    Colour.MAGENTA: "#d13cc4",
+    Colour.PLUM: "#9f2d6f",
+    Colour.ROSE: "#f2a8b9",
+    Colour.YELLOW: "#d3c53a",
+    Colour.FOREST: "#296b3b",
+    Colour.CYAN: "#57ccd3",
 }
-# How far the kinds of wait that share one of those stand from it, in hue and in lightness.
-_SHADES = ((0, 0), (8, -18), (-18, 14), (14, 18), (-22, -8), (0, -28), (0, 28))
-
-
-def css_colour(name: str | None, shade: int = 0) -> str:
-    (hue, saturation, lightness), (turn, lift) = _TIMELINE[name], _SHADES[shade % len(_SHADES)]
-    return f"hsl({hue + turn} {saturation}% {lightness + lift}%)"
-
-
-def _wait_colours() -> dict[str, str]:
-    """Give each kind a shade of its colour on a timeline, and no two kinds the same."""
-    taken: Counter[str | None] = Counter()
-    colours = {}
-    for name, kind in KINDS.items():
-        family = "green" if name == "running" else kind.colour
-        colours[name] = css_colour(family, taken[family])
-        taken[family] += 1
-    return colours
-
-
-WAIT_COLOURS = _wait_colours()
+WAIT_COLOURS = {kind: TIMELINE_COLOURS[wait_colour(kind)] for kind in KINDS}

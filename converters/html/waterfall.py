@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tracekit.analysis.latency.summary import verdict_row
 from tracekit.analysis.latency.verdicts import Verdict
-from tracekit.converters.html.colours import COLOURS, WAIT_COLOURS, css_colour
+from tracekit.converters.html.colours import COLOURS, TIMELINE_COLOURS
 from tracekit.converters.timeline.cases import Case, Part, find_cases
 from tracekit.model.tables import Tables
 
@@ -55,8 +55,7 @@ def _rows(parts: Sequence[Part], whole: Part, depth: int) -> Iterator[Row]:
         main = max(_by_name(inner).values(), key=_length, default=[])
         only = main[0] if main and not main[0].parts and dur - _length(main) < smallest else None
         shown = only or own[0]
-        colour = WAIT_COLOURS.get(str(shown.arguments.get("kind")))
-        colour = COLOURS["step"] if shown.parts else colour or css_colour(shown.colour.name.lower())
+        colour = COLOURS["step"] if shown.parts else TIMELINE_COLOURS[shown.colour]
         longest = sorted(own, key=lambda part: -part.dur)[:_MOST_BARS]
         bars = sorted((part.ts - whole.ts, part.dur) for part in longest)
         yield Row(depth, name, only.name if only else None, dur, bars, colour)

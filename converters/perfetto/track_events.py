@@ -47,6 +47,15 @@ _ID_OF_COLOUR = {
     Colour.AMBER: 12,
     Colour.MIST: 101,
     Colour.RED: 2341,
+    Colour.INDIGO: 1088,
+    Colour.SAND: 15136,
+    Colour.NAVY: 399,
+    Colour.MAGENTA: 900,
+    Colour.PLUM: 690,
+    Colour.ROSE: 2805,
+    Colour.YELLOW: 13006,
+    Colour.FOREST: 231,
+    Colour.CYAN: 9863,
 }
 _CORRELATION_IDS = np.array([_ID_OF_COLOUR[colour] for colour in Colour], np.int32)
 

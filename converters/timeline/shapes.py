@@ -27,6 +27,16 @@ class Colour(IntEnum):
     AMBER = auto()
     MIST = auto()
     RED = auto()
+    # With these, each kind of wait has a colour of its own.
+    INDIGO = auto()
+    SAND = auto()
+    NAVY = auto()
+    MAGENTA = auto()
+    PLUM = auto()
+    ROSE = auto()
+    YELLOW = auto()
+    FOREST = auto()
+    CYAN = auto()
 
 
 # The colours that only tell things apart. The rest mean working, waiting, resting and wrong.

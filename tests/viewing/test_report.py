@@ -22,6 +22,7 @@ from tracekit.columns.spool import SpooledRows
 from tracekit.converters.html import flames, thinning
 from tracekit.converters.html.colours import WAIT_COLOURS
 from tracekit.converters.html.occupancy import vcpu_occupancy
+from tracekit.converters.timeline.cases import wait_colour
 from tracekit.model.catalog.waits import KINDS
 from tracekit.pipeline.load import load_trace
 
@@ -159,7 +160,7 @@ def test_a_lone_profile_leads_with_its_summary_and_can_be_searched(browser, tmp_
 
 
 def test_no_two_kinds_of_wait_share_a_colour():
-    assert len(set(WAIT_COLOURS.values())) == len(KINDS)
+    assert len(set(WAIT_COLOURS.values())) == len(set(map(wait_colour, KINDS))) == len(KINDS)
 
 
 def test_names_from_captures_stay_text(browser, tmp_path):

@@ -26,7 +26,7 @@ class WaitKind:
     # A clause for sentences and slices, and a few words for a cell of a table.
     phrase: str
     brief: str
-    # Its slices' `Colour` on a timeline. Without one it is not drawn.
+    # Its slices' `Colour` on a timeline, which no other kind has. Without one it is not drawn.
     colour: str | None = "amber"
     advice: str = ""
     # The phrase for some of its reasons.
@@ -147,7 +147,7 @@ _KINDS = (
         cause="backend",
         phrase="the server {waited} for [{holder}|a backend]",
         brief="[{holder}|backend]",
-        colour="purple",
+        colour="indigo",
         advice="Look at the slow requests to [{holder}|that backend], or call it less often.",
         # On a critical path, the call has a span of its own.
         is_own_time=True,
@@ -170,6 +170,7 @@ _KINDS = (
         cause="unknown",
         phrase="{who} {was} offline",
         brief="{who} offline",
+        colour="sand",
         is_own_time=True,
     ),
     WaitKind(
@@ -180,6 +181,7 @@ _KINDS = (
         cause="throttled",
         phrase="[{holder}|{who}] {was} throttled by its CPU quota",
         brief="{who} throttled",
+        colour="orange",
         advice="Raise or remove the CPU limit[ of {holder}] (cpu.max, `docker update --cpus`, "
         "resources.limits.cpu), or let it burst (cpu.max.burst).",
         phrases={
@@ -194,6 +196,7 @@ _KINDS = (
         cause="queueing",
         phrase="packets {waited} in the queue of [{holder}|a device]",
         brief="queued[ on {holder}]",
+        colour="navy",
         advice="See what shapes [{holder}|the device] with `tc -s qdisc`. Raise its rate, or put "
         "fq_codel under it so that bulk traffic cannot hold up the rest.",
     ),
@@ -215,7 +218,7 @@ _KINDS = (
         cause="lock",
         phrase="{who} {waited} for a lock[, held by a thread of {holder}]",
         brief="{who} on lock",
-        colour="pink",
+        colour="magenta",
         advice="Move the slow work out from under the lock, or add workers if all were busy.",
         phrases={
             "pool": "the request {waited} for a free worker[ of {holder}]",
@@ -229,7 +232,7 @@ _KINDS = (
         cause="lock",
         phrase="requests piled up behind one[ in {holder}], as at a lock",
         brief="in a convoy",
-        colour="pink",
+        colour="plum",
         advice="Look for a lock that is held during slow work, with the runtime's own profiler.",
     ),
     WaitKind(
@@ -239,7 +242,7 @@ _KINDS = (
         cause="backend",
         phrase="the server {waited} for [{holder}|another process]",
         brief="[{holder}|another process]",
-        colour="purple",
+        colour="rose",
         advice="See what [{holder}|that process] did with `tracekit profile --slowest 10`.",
     ),
     WaitKind(
@@ -249,6 +252,7 @@ _KINDS = (
         cause="cpu_contention",
         phrase="{who} {waited} for {cpu}[, held by {holder}]",
         brief="{who} [behind {holder}|waking]",
+        colour="yellow",
         advice="Give {who} CPUs apart from [{holder}|other work] (`taskset`, cpuset.cpus), or a "
         "higher priority (`chrt`, `renice`, cpu.weight).",
         phrases={"idle_cpu": "{who} {waited} for {cpu}, although that was idle"},
@@ -262,7 +266,7 @@ _KINDS = (
         cause="server",
         phrase="{who} {was} asleep",
         brief="{who} asleep",
-        colour="mist",
+        colour="cyan",
         advice="To see where it slept, run the script of `tracekit record-script` with -g.",
         phrases={
             "not_yet_woken": "{who} {was} not yet woken",
@@ -330,7 +334,7 @@ _KINDS = (
         cause="unknown",
         phrase="the client {was} slow to send the rest of its request",
         brief="client",
-        colour="brown",
+        colour="forest",
         advice="Look inside the client, at what feeds its request.",
         is_own_time=True,
     ),
