@@ -1,5 +1,6 @@
 """Gathering the analyses, and filling the page's templates with them."""
 
+import re
 from base64 import b64encode
 from hashlib import sha256
 from importlib.resources import files
@@ -39,6 +40,8 @@ from tracekit.version import VERSION
 
 _SLOWEST_LISTED = 8
 _LONGEST_TEXT = 1000
+# A command in backticks stands apart, as a word does. Any other backtick is a part of a name.
+_CODE = re.compile(r"(?<![^\s(])`((?:(?![\s(]`).)+?)`(?![^\s).,;:])")
 
 
 def write(tables: Tables, output: Output, options: WriteOptions, where: str | None) -> None:
@@ -96,7 +99,8 @@ def _contents(tables: Tables, output: Output, where: str | None, off_cpu: bool) 
 
 
 def _round_trips(latency: Latency, origin: int) -> dict[str, Any] | None:
-    if latency.round_trips is None:
+    """A lone request has no percentiles and no course over time."""
+    if latency.round_trips is None or latency.services[0].answered < 2:
         return None
     service = latency.services[0]
     ts, dur = thinning.points_to_draw(latency.round_trips, service)
@@ -141,6 +145,7 @@ def _templates() -> Environment:
         "grouped": format_count,
         "bytes": format_bytes,
         "endpoint": format_endpoint,
+        "split_at_code": _CODE.split,
         "right": ">{}".format,
     }
     templates.globals |= {

@@ -61,7 +61,7 @@ def round_trip_plot(seconds: Array, drawn: Int64s, service: Service, is_narrow: 
         for kind, is_slow in (("usual", False), ("slow", True)):
             own = (drawn > service.slow_ns) == is_slow
             dots = drawn[own].clip(min=_SHORTEST_NS)
-            size = 4 if len(drawn) < 1000 else 3
+            size = 7 if len(drawn) < 50 else 4 if len(drawn) < 1000 else 3
             marks = {"ms": size, "mew": 0, "alpha": 0.75, "rasterized": is_narrow}
             over_time.plot(seconds[own], dots, "o", c=COLOURS[kind], **marks)
         times, is_late = every.values.clip(min=_SHORTEST_NS), every.values > service.slow_ns
@@ -74,7 +74,8 @@ def round_trip_plot(seconds: Array, drawn: Int64s, service: Service, is_narrow: 
         _mark_percentiles(over_time, spread, service.round_trip.p50, service.round_trip.p99)
         over_time.set_xlabel(_TIME_LABEL)
         over_time.xaxis.set_major_locator(MaxNLocator(3 if is_narrow else 9, prune="upper"))
-        spread.set_xlabel("requests")
+        # With no ticks, the label would rise to the other plot's.
+        spread.set_xlabel("requests", labelpad=20 if is_narrow else 4)
         spread.xaxis.set_major_locator(NullLocator() if is_narrow else MaxNLocator(2, integer=True))
         spread.xaxis.set_major_formatter("{x:,.0f}")
         spread.grid(axis="y")

@@ -14,6 +14,8 @@ from tracekit.model.tables import Tables
 _MOST_ROWS, _MOST_BARS = 24, 200
 # A shorter part of a step would be less than a pixel or two wide.
 _SMALLEST_SHARE = 0.002
+# A step is named by one wait if the others have less of it than this.
+_NEGLIGIBLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def _rows(parts: Sequence[Part], whole: Part, depth: int) -> Iterator[Row]:
         if depth and dur < smallest:
             continue
         main = max(_by_name(inner).values(), key=_length, default=[])
-        only = main[0] if main and not main[0].parts and dur - _length(main) < smallest else None
+        is_all = dur - _length(main) < min(smallest, _NEGLIGIBLE_SHARE * dur)
+        only = main[0] if main and not main[0].parts and is_all else None
         shown = only or own[0]
         colour = COLOURS["step"] if shown.parts else TIMELINE_COLOURS[shown.colour]
         longest = sorted(own, key=lambda part: -part.dur)[:_MOST_BARS]

@@ -179,6 +179,13 @@ def test_names_from_captures_stay_text(browser, tmp_path):
         assert "</i><svg>\\x1b" in page.text_content("#flames")
 
 
+def test_a_backtick_in_a_name_is_kept(tmp_path):
+    load(tmp_path, [zipkin(1, None, 0, 900_000, "a`b")]).write(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "request to a`b was slow" in page
+    assert "<dt>p50" not in page
+
+
 def test_a_selection_keeps_its_exchanges_whole(tmp_path):
     def slowest_row(*flags):
         page = run_tracekit("report", SAMPLES, "-o", "-", *flags).stdout

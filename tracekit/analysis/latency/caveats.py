@@ -77,6 +77,6 @@ def _losses(tables: Tables) -> str:
     for batch in tables.batches("losses", ["source"]):
         gaps[batch["source"][0].as_py()] += len(batch)
     if not gaps:
-        return "No capture reports a loss."
+        return "No capture reports a gap."
     listed = ", ".join(f"{source} ({counted(count, 'gap')})" for source, count in gaps.items())
     return f"Records were lost in {listed}."
