@@ -31,6 +31,8 @@ from tracekit.viewer.server import origin_of
 UI = "http://127.0.0.1:1"
 PCAP = SAMPLES / "dom0/veth-client.pcap.zst"
 CHROME_TRACE = b'{"traceEvents": [{"ph": "X", "ts": 1, "dur": 2, "name": "a"}]}'
+# One packet, with a time and a sequence.
+PERFETTO_TRACE = b"\n\x04\x40\x01\x50\x01"
 NO_BROWSER = {
     name: value
     for name, value in os.environ.items()
@@ -156,6 +158,15 @@ def test_the_link_to_a_span_file_lands_on_its_critical_path(browser, tmp_path):
         assert {"shop checkout", "stock", "reserve items"} <= set(labels_on_screen(page))
 
 
+def test_without_requests_the_link_opens_the_host_and_its_guests():
+    given = [SAMPLES / "dom0/xentrace.bin.zst"]
+    view = link.convert_for_viewing(load_trace(given, {}), given, WriteOptions(), list, Progress())
+    view.file.close()
+    (command,) = json.loads(view.position["startupCommands"])
+    assert command["id"] == "dev.perfetto.ExpandTracksByRegex"
+    assert all(re.match(command["args"][0], name) for name in ("Xen host host", "Domain 2"))
+
+
 def test_a_long_wait_says_what_to_check(converted):
     with opened(converted) as run:
         assert run.ask(Origin="http://127.0.0.1:2")[0] == 403
@@ -190,14 +201,14 @@ def test_only_the_ui_gets_only_that_file(converted):
 
 def test_a_broken_download_can_be_tried_again(tmp_path):
     path = tmp_path / "large.pftrace"
-    path.write_bytes(b"\n\0" * 20_000_000)
+    path.write_bytes(PERFETTO_TRACE * 7_000_000)
     with opened(path) as run:
         with socket.create_connection(("127.0.0.1", run.url.port)) as client:
             request = f"GET {run.url.path} HTTP/1.1\r\nHost: localhost\r\nOrigin: {UI}\r\n\r\n"
             client.sendall(request.encode())
             assert b" 200 " in client.recv(100)
             client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        assert len(run.ask(Origin=UI)[2]) == 40_000_000
+        assert len(run.ask(Origin=UI)[2]) == 42_000_000
         run.finish()
 
 
@@ -261,12 +272,13 @@ def test_a_trace_too_large_for_a_tab_is_abridged_and_opens_on_the_same_request(
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.pftrace", b"\n\x04", True),
+        ("a.pftrace", PERFETTO_TRACE, True),
         ("a.json.gz", gzip.compress(CHROME_TRACE), True),
-        ("a.json", b'[{"name": "a", "ph": "X"}]', True),
+        ("a.json", b'[{"name": "a", "ph": "X", "ts": 1}]', True),
+        ("late.json", b'{"metadata": "%s", %s' % (b"x" * 9000, CHROME_TRACE[1:]), True),
         ("spans.json", b'{"resourceSpans": []}', False),
         ("pcapng.pftrace", b"\n\r\r\n", False),
-        ("damaged.pftrace.gz", b"\n\x04", False),
+        ("damaged.pftrace.gz", PERFETTO_TRACE, False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,6 +1,5 @@
 """A trace as the Perfetto UI takes it: a file that fits a tab, and a link to the right moment."""
 
-import re
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.drawing import draw
 from tracekit.errors import writing_temporary_files
 from tracekit.model.diagnostics import DiagnosticLog
-from tracekit.model.reading import HEAD_BYTES
+from tracekit.model.reading import HEAD_BYTES, Reader
 from tracekit.model.tables import Tables
 from tracekit.model.writing import Output, WriteOptions
 from tracekit.pipeline.export import Destination, export
@@ -31,13 +30,8 @@ from tracekit.viewer.server import LOOPBACK
 TAB_BYTES = 500_000_000
 # A trace that must be abridged anyway may as well load quickly.
 _ABRIDGED_BYTES = 100_000_000
-
+# The UI also opens a Chrome trace whose events begin later than a reader looks.
 _HEAD_BYTES = 1 << 16
-# Captures may have these suffixes too: spans come as JSON, and pcapng starts as protobuf does.
-_OPENINGS = (
-    (PERFETTO, re.compile(rb"\n(?!\r\r\n)")),
-    (CHROME, re.compile(rb'\s*(\{.*"traceEvents"|\[.*"ph")\s*:', re.DOTALL)),
-)
 
 
 @dataclass(frozen=True)
@@ -57,16 +51,18 @@ class View:
 
 def is_converted(path: Path) -> bool:
     """Tell a Perfetto or Chrome trace, gzipped or not, from a capture."""
-    name, head = path.name.lower().removesuffix(".gz"), _head(path)
-    found = next((r.format for r in readers() if r.recognises(head[:HEAD_BYTES])), None)
-    return any(
-        found == c.format or (name.endswith(c.suffixes) and opening.match(head))
-        for c, opening in _OPENINGS
-    )
+    return _timeline_reader(_head(path)) is not None
 
 
 def is_ours(path: Path) -> bool:
-    return is_converted(path) and any(reader.is_ours(_head(path)) for reader in readers())
+    reader = _timeline_reader(head := _head(path))
+    return reader is not None and reader.is_ours(head)
+
+
+def _timeline_reader(head: bytes) -> Reader | None:
+    claims = (r for start in (head[:HEAD_BYTES], head) for r in readers() if r.recognises(start))
+    reader = next(claims, None)
+    return reader if reader and reader.format in (PERFETTO.format, CHROME.format) else None
 
 
 def _head(path: Path) -> bytes:
