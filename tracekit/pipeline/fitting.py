@@ -21,7 +21,9 @@ ABRIDGED = Problem("trace_abridged", "warning", "the trace is abridged to fit {s
 _BULK = {PERFETTO.format: 1, CHROME.format: 3}
 # An attempt that is too large goes on up to this many times the size, to show by how much.
 _OVERRUN = 2
-_MOST_ATTEMPTS, _HEADROOM = 5, 0.85
+_MOST_ATTEMPTS, _HEADROOM = 6, 0.85
+# Sizes are estimated, so a first attempt that uses less of the room than this is made again.
+_MEAGRE_SHARE = 0.5
 _SMALLEST_LIMIT = 1000
 
 
@@ -59,10 +61,11 @@ def _write(
         draft = _Draft(file)
         if not draft.fill(converter, tables, options, limit):
             abridger, size = Abridger(tables, options.all_events), aim / _BULK[converter.format]
-            for _ in range(_MOST_ATTEMPTS):
+            for attempt in range(_MOST_ATTEMPTS):
                 abridged = abridger.within(size)
                 is_whole = draft.fill(converter, abridged, options, _OVERRUN * limit)
-                if is_whole and draft.size <= limit:
+                is_meagre = attempt == 0 and draft.size < _MEAGRE_SHARE * aim
+                if is_whole and draft.size <= limit and not is_meagre:
                     break
                 size *= _HEADROOM * aim / (draft.size if is_whole else 2 * _OVERRUN * limit)
             else:
