@@ -7,17 +7,15 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.requests.critical_path import Step, critical_path
-from tracekit.columns.arrow import Array, filtered, is_in, is_valid, to_numpy
-from tracekit.columns.groups import IdSet
+from tracekit.columns.arrow import Array, is_in, is_valid, to_numpy
 from tracekit.converters.timeline.shapes import Colour
 from tracekit.model.catalog.waits import KINDS
-from tracekit.model.queries import leading_rows
+from tracekit.model.queries import leading_rows, rows_with
 from tracekit.model.tables import Tables, unselected
 from tracekit.text import format_endpoint
 
@@ -181,13 +179,7 @@ def _slowest(tables: Tables, verdict: Row) -> list[int]:
 
 
 def _rows(tables: Tables, table: str, key: str, ids: Sequence[int | None]) -> list[Row]:
-    wanted = IdSet([np.array([each for each in ids if each is not None], np.int64)])
-    rows = [
-        row
-        for batch in (tables.batches(table) if any(ids) else ())
-        for row in filtered(batch, wanted.contains(to_numpy(batch[key]))).to_pylist()
-    ]
-    return sorted(rows, key=itemgetter("ts"))
+    return sorted(rows_with(tables, table, key, ids), key=itemgetter("ts"))
 
 
 def _by_id(tables: Tables, table: str, key: str, ids: Sequence[int | None]) -> dict[int, Row]:

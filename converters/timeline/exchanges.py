@@ -6,7 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import Int64s, as_text, is_in, is_valid, null_if_negative, to_numpy
+from tracekit.columns.arrow import (
+    Int64s,
+    as_text,
+    is_in,
+    is_valid,
+    null_if_negative,
+    nullable,
+    to_numpy,
+)
 from tracekit.columns.groups import IdSet, distinct_rows, find
 from tracekit.columns.rows import NONE, lookup
 from tracekit.columns.strings import endpoints, joined, map_to_text
@@ -33,8 +41,9 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
     for rows in _described(tables):
         own = services.rows_of(to_numpy(rows["connection"]))
         client, server = (endpoints(rows[end], rows[f"{end}_port"]) for end in ("src", "dst"))
-        cause = map_to_text(_cause, as_text(rows["kind"]))
-        has_failed = ~is_valid(rows["dur"]) | is_in(rows["status"], "error")
+        is_answered = is_valid(rows["dur"])
+        cause = map_to_text(_cause, as_text(rows["cause"]), nullable(is_answered))
+        has_failed = ~is_answered | is_in(rows["status"], "error")
         ids = to_numpy(rows["exchange"])
         yield Slices(
             "exchange",
@@ -55,29 +64,35 @@ def _described(tables: Tables) -> Iterator[pa.RecordBatch]:
     last = max(int(to_numpy(ids[0]).max()) for ids in tables.batches("exchanges", ["exchange"]))
     for asked, waits, spans in zip(
         by_exchange(tables, "exchanges", _ASKED, last),
-        by_exchange(tables, "waits", ["kind", "_holder", "dur"], last),
+        by_exchange(tables, "waits", ["kind", "reason", "_holder", "dur"], last),
         by_exchange(tables, "spans", ["kind", *_OF_SPAN], last),
         strict=True,
     ):
         if len(asked):
             ids = to_numpy(asked["exchange"])
             clients = np.where(is_in(spans["kind"], "client"), to_numpy(spans["exchange"]), NONE)
+            causes = map_to_text(_cause_of_wait, as_text(waits["kind"]), as_text(waits["reason"]))
+            waits = waits.append_column("cause", causes)
             span, wait = null_if_negative(find(ids, clients)), _main_waits(ids, waits)
             added = {name: spans[name].take(span) for name in _OF_SPAN}
-            added |= {"kind": waits["kind"].take(wait), "holder": waits["_holder"].take(wait)}
+            added |= {"cause": causes.take(wait), "holder": waits["_holder"].take(wait)}
             yield pa.record_batch(dict(zip(asked.schema.names, asked.columns, strict=True)) | added)
 
 
 def _main_waits(ids: Int64s, waits: pa.RecordBatch) -> pa.Array:
-    """Return a row of the kind and holder that each exchange waited for longest in all."""
-    groups, firsts = distinct_rows(waits.select(["exchange", "kind", "_holder"]))
+    """Return a row of the cause and holder that each exchange waited for longest in all."""
+    groups, firsts = distinct_rows(waits.select(["exchange", "cause", "_holder"]))
     totals = np.bincount(groups, to_numpy(waits["dur"], 0))
     longest = firsts[np.argsort(-totals, kind="stable")]
     return null_if_negative(lookup(longest, find(ids, to_numpy(waits["exchange"])[longest])))
 
 
-def _cause(kind: str | None) -> str:
-    return KINDS[kind].cause if kind in KINDS else "no_reply" if kind is None else "unknown"
+def _cause_of_wait(kind: str, reason: str | None) -> str:
+    return KINDS[kind].cause_for(reason) if kind in KINDS else "unknown"
+
+
+def _cause(of_main_wait: str | None, is_answered: bool) -> str:
+    return (of_main_wait or "unknown") if is_answered else "no_reply"
 
 
 class _ExchangeArrows:

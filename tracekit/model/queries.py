@@ -24,6 +24,7 @@ from tracekit.columns.groups import IdSet, rows_by_key
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.parts import in_parts
 from tracekit.columns.spool import Spool, SpooledRows
+from tracekit.errors import UsageError
 from tracekit.model.tables import Tables
 
 # The hash tables of our queries take up to this many times the size of their input.
@@ -77,13 +78,40 @@ def _joined(batches: Iterable[pa.RecordBatch], least_bytes: int) -> Iterator[pa.
         yield pa.concat_batches(pending)
 
 
+def having(
+    tables: Tables, table: str, key: str, ids: IdSet, columns: Sequence[str]
+) -> Iterator[pa.RecordBatch]:
+    """Stream `key` and `columns` of the rows whose `key` is among `ids`."""
+    for batch in tables.batches(table, [key, *columns]):
+        if (wanted := ids.contains(to_numpy(batch[key]))).any():
+            yield filtered(batch, wanted)
+
+
 def rows_of(
     exchanges: IdSet, tables: Tables, table: str, columns: Sequence[str]
 ) -> Iterator[pa.RecordBatch]:
-    """Stream `exchange` and `columns` of the rows of a table that belong to some exchanges."""
-    for batch in tables.batches(table, ["exchange", *columns]):
-        if (wanted := exchanges.contains(to_numpy(batch["exchange"]))).any():
-            yield filtered(batch, wanted)
+    return having(tables, table, "exchange", exchanges, columns)
+
+
+def rows_with(
+    tables: Tables, table: str, key: str, ids: Iterable[int | None]
+) -> list[dict[str, Any]]:
+    """Return whole rows, for a few ids. With none, the table is not read."""
+    if not (wanted := [each for each in ids if each is not None]):
+        return []
+    columns = [name for name in tables.schema(table).names if name != key]
+    batches = having(tables, table, key, IdSet([np.array(wanted, np.int64)]), columns)
+    return [row for batch in batches for row in batch.to_pylist()]
+
+
+def find_row(tables: Tables, noun: str, wanted: int) -> dict[str, Any]:
+    """Find the exchange or connection that a user asked for. Their ids run from 1."""
+    table = f"{noun}s"
+    if 0 < wanted < 1 << 63 and (found := rows_with(tables, table, noun, [wanted])):
+        return found[0]
+    last = max((to_numpy(batch[noun]).max() for batch in tables.batches(table, [noun])), default=0)
+    known = f"they run from 1 to {last}" if last else "this trace has none"
+    raise UsageError(f"there is no {noun} {wanted}; {known}")
 
 
 def by_exchange(

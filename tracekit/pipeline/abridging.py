@@ -12,10 +12,12 @@ import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, filtered, is_valid, to_numpy
 from tracekit.columns.groups import IdSet
-from tracekit.columns.intervals import MILLISECOND, Window, length, union
+from tracekit.columns.intervals import Window, length, union
 from tracekit.columns.rows import NONE
+from tracekit.model.queries import having
 from tracekit.model.tables import Tables
-from tracekit.pipeline.select_traffic import frames_in, having, ids_in
+from tracekit.pipeline.select import MARGIN_NS
+from tracekit.pipeline.select_traffic import frames_in, ids_in
 from tracekit.store.memory.layer import Layer
 from tracekit.store.memory.selected import AbridgedTables, Detail, Traffic
 from tracekit.text import counted, format_latency
@@ -32,8 +34,6 @@ _EVENT_BYTES = 100
 _SUMMARIES, _SUMMARY_SHARE = ("counters", "losses", "_finding_cases"), 0.05
 _OVERVIEW_SHARE, _REQUESTS_SHARE = 0.1, 0.4
 _MOST_REQUESTS, _MOST_VERDICTS, _OF_FIRST_SERVICE = 100, 10, 10
-# As for `--slowest`. It grows while there is room.
-_MARGIN_NS = 5 * MILLISECOND
 _BINS = 1 << 16
 # The tables whose rows are counted to say what was left out.
 _NOUNS = {"exchanges": "request", "packets": "packet", "spans": "span", "samples": "sample"}
@@ -178,7 +178,7 @@ class Abridger:
 
         chosen: list[Window] = []
         for moment in self._moments:
-            if size_of(around([*chosen, moment], _MARGIN_NS)) <= room:
+            if size_of(around([*chosen, moment], MARGIN_NS)) <= room:
                 chosen.append(moment)
         # A request that stood still ends with whatever let it go on.
         chosen = chosen or [(self._moments[0][1],) * 2]

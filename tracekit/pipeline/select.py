@@ -17,7 +17,7 @@ from tracekit.store.memory.selected import SelectedTables, Selection, Traffic
 _OVERVIEW_TABLES = frozenset(table.name for table in overview.TABLES)
 
 # Beside an exchange or a connection, this much more of the trace is kept.
-_MARGIN_NS = 5_000_000
+MARGIN_NS = 5_000_000
 
 _EARLIEST, _LATEST = ALL_TIME
 
@@ -85,7 +85,7 @@ def _traffic_and_windows(
     else:
         return None, _windows(tables, options)
     others = _windows(SelectedTables(tables, Selection(traffic=traffic)), options) or [ALL_TIME]
-    if not (windows := intersection([(start - _MARGIN_NS, end + _MARGIN_NS)], others)):
+    if not (windows := intersection([(start - MARGIN_NS, end + MARGIN_NS)], others)):
         raise UsageError("--start and --end leave nothing of that exchange or connection")
     return traffic, windows
 
@@ -124,8 +124,8 @@ def _slowest(tables: Tables, count: int, within: Window) -> list[Window]:
         raise TracekitError("--slowest needs requests with their replies, and this trace has none")
     return union(
         (
-            max(row["ts"] - _MARGIN_NS, within[0]),
-            min(row["ts"] + row["dur"] + _MARGIN_NS, within[1]),
+            max(row["ts"] - MARGIN_NS, within[0]),
+            min(row["ts"] + row["dur"] + MARGIN_NS, within[1]),
         )
         for row in slowest
     )

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ from tracekit.columns.arrow import filtered, to_numpy
 from tracekit.columns.groups import IdSet, rows_by_group
 from tracekit.columns.intervals import Window
 from tracekit.columns.rows import NEVER
-from tracekit.errors import UsageError
+from tracekit.model.queries import find_row, having
 from tracekit.model.tables import Tables
 from tracekit.store.memory.selected import Traffic, among_frames
 
@@ -20,7 +19,7 @@ Frames = Mapping[str, IdSet]
 
 def of_connection(tables: Tables, connection: int) -> tuple[Traffic, Window]:
     """Each capture has its own row for a connection. Their packets share journeys."""
-    _row(tables, "connection", connection)
+    find_row(tables, "connection", connection)
     connections = _at_every_point(tables, _ids([connection]))
     frames = frames_in(having(tables, "packets", "connection", connections, ["source", "frame"]))
     exchanges = having(tables, "exchanges", "connection", connections, ["exchange"])
@@ -32,7 +31,7 @@ def of_connection(tables: Tables, connection: int) -> tuple[Traffic, Window]:
 
 def of_exchange(tables: Tables, exchange: int) -> tuple[Traffic, Window]:
     """Over TCP it also has its connection's ACKs and repeats, until it is answered or that ends."""
-    row, exchanges = _row(tables, "exchange", exchange), _ids([exchange])
+    row, exchanges = find_row(tables, "exchange", exchange), _ids([exchange])
     journeys = ids_in(having(tables, "journeys", "_exchange", exchanges, ["journey"]), "journey")
     # A segment that carries several requests names only one of them.
     journeys.add(np.array([row["request_journey"] or -1, row["reply_journey"] or -1]))
@@ -51,16 +50,6 @@ def of_exchange(tables: Tables, exchange: int) -> tuple[Traffic, Window]:
     return Traffic(connections, exchanges, journeys, frames), span
 
 
-def _row(tables: Tables, noun: str, wanted: int) -> dict[str, Any]:
-    """Find a row of `exchanges` or `connections`, whose ids run from 1."""
-    table = f"{noun}s"
-    for batch in having(tables, table, noun, _ids([wanted]), tables.schema(table).names):
-        return dict(batch.to_pylist()[0])
-    last = max((to_numpy(batch[noun]).max() for batch in tables.batches(table, [noun])), default=0)
-    known = f"they run from 1 to {last}" if last else "this trace has none"
-    raise UsageError(f"there is no {noun} {wanted}; {known}")
-
-
 def _at_every_point(tables: Tables, connections: IdSet) -> IdSet:
     here = frames_in(having(tables, "packets", "connection", connections, ["source", "frame"]))
     journeys = _journeys_of(tables, here)
@@ -72,14 +61,6 @@ def _at_every_point(tables: Tables, connections: IdSet) -> IdSet:
 
 def _journeys_of(tables: Tables, frames: Frames) -> IdSet:
     return ids_in(_at(tables, "sightings", frames, "journey"), "journey")
-
-
-def having(
-    tables: Tables, table: str, key: str, ids: IdSet, columns: Sequence[str]
-) -> Iterator[pa.RecordBatch]:
-    for batch in tables.batches(table, [key, *columns]):
-        if (wanted := ids.contains(to_numpy(batch[key]))).any():
-            yield filtered(batch, wanted)
 
 
 def _at(tables: Tables, table: str, frames: Frames, column: str) -> Iterator[pa.RecordBatch]:

@@ -38,8 +38,7 @@ class Cause:
     @property
     def cause(self) -> str:
         """Its `cause` in `verdicts`."""
-        kind = KINDS[self.kind]
-        return kind.causes.get(self.reason or "", kind.cause)
+        return KINDS[self.kind].cause_for(self.reason)
 
     @property
     def is_contention(self) -> bool:

@@ -23,10 +23,9 @@ from tracekit.analysis.latency.findings import (
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.latency.wording import to_settle
-from tracekit.columns.arrow import plain_schema, to_numpy
+from tracekit.columns.arrow import plain_schema
 from tracekit.columns.groups import IdSet
-from tracekit.errors import UsageError
-from tracekit.model.queries import rows_of
+from tracekit.model.queries import find_row, rows_of, rows_with
 from tracekit.model.schema import is_public
 from tracekit.model.tables import Tables
 from tracekit.text import format_endpoint, format_latency, format_percent
@@ -58,7 +57,7 @@ class Story:
 
 
 def tell_exchange(tables: Tables, exchange: int) -> Story:
-    facts = find_exchange(tables, exchange)
+    facts = find_row(tables, "exchange", exchange)
     ids = np.array([exchange])
     hops = {row["hop"]: row for row in _rows(tables, "hops", exchange).to_pylist()}
     waits, names = _rows(tables, "waits", exchange), StepNames(tables)
@@ -95,30 +94,11 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     )
 
 
-def find_exchange(tables: Tables, exchange: int) -> dict[str, Any]:
-    last = 0
-    for batch in tables.batches("exchanges"):
-        ids = to_numpy(batch["exchange"])
-        last = max(last, int(ids.max()))
-        if found := batch.filter(ids == exchange).to_pylist():
-            return dict(found[0])
-    known = f"they run from 1 to {last}" if last else "this trace has none"
-    raise UsageError(f"there is no exchange {exchange}; {known}")
-
-
 def _rows(tables: Tables, table: str, exchange: int) -> pa.Table:
     columns = [name for name in tables.schema(table).names if name != "exchange"]
     schema = pa.schema(map(tables.schema(table).field, ["exchange", *columns]))
     parts = rows_of(IdSet([np.array([exchange])]), tables, table, columns)
     return pa.Table.from_batches(parts, schema)
-
-
-def _of_journeys(tables: Tables, table: str, journey: int | None) -> list[dict[str, Any]]:
-    return [
-        row
-        for batch in (tables.batches(table) if journey else ())
-        for row in batch.filter(to_numpy(batch["journey"]) == journey).to_pylist()
-    ]
 
 
 def _headline(facts: dict[str, Any]) -> str:
@@ -135,7 +115,7 @@ def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
         return " ".join([f"{opening}.", *_shares(causes)])
     message = "reply" if facts["reply_journey"] else "request"
     followed = facts[f"{message}_journey"] if len(tables.rows("points")) > 1 else None
-    for journey in _of_journeys(tables, "journeys", followed):
+    for journey in rows_with(tables, "journeys", "journey", [followed]):
         fate = "dropped after" if journey["outcome"] == "dropped" else "last seen at"
         return f"It was not answered. The {message} was {fate} {journey['_last_point']}."
     return "It was not answered."
@@ -145,7 +125,7 @@ def frames_of(tables: Tables, facts: dict[str, Any]) -> list[str]:
     lines = []
     for message in ("request", "reply"):
         firsts: dict[str, int] = {}
-        for row in _of_journeys(tables, "sightings", facts[f"{message}_journey"]):
+        for row in rows_with(tables, "sightings", "journey", [facts[f"{message}_journey"]]):
             if row["frame"] is not None:
                 firsts.setdefault(row["source"], row["frame"])
         if firsts:

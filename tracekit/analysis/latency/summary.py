@@ -16,7 +16,7 @@ from tracekit.analysis.latency.exchanges import ids_of
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding
 from tracekit.analysis.latency.services import MOST_SERVICES, Service, exchanges_of
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
-from tracekit.analysis.latency.story import find_exchange, frames_of, wireshark_filter
+from tracekit.analysis.latency.story import frames_of, wireshark_filter
 from tracekit.analysis.latency.verdicts import Verdict, judge
 from tracekit.analysis.latency.wording import word
 from tracekit.columns.arrow import filtered, to_numpy
@@ -24,7 +24,7 @@ from tracekit.columns.groups import IdSet, find
 from tracekit.columns.rows import NEVER, NONE, unique
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.diagnostics import Problem
-from tracekit.model.queries import rows_of
+from tracekit.model.queries import find_row, rows_of
 from tracekit.model.tables import DerivedSink, Tables
 from tracekit.text import counted
 
@@ -212,7 +212,7 @@ def _latency_of_spans(traced: "TracedServices", tables: Tables) -> Latency:
 
 def _worst_case(tables: Tables, verdict: Verdict, traffic: Traffic) -> list[str]:
     if verdict.exchange is not None:
-        facts = find_exchange(tables, verdict.exchange)
+        facts = find_row(tables, "exchange", verdict.exchange)
         named = f"The worst case is `--exchange {verdict.exchange}`."
         return [" ".join([named, *frames_of(tables, facts)[:1]]), wireshark_filter(facts)]
     for batch in traffic.connections:

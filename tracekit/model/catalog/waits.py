@@ -44,6 +44,9 @@ class WaitKind:
     def is_of_vcpu(self) -> bool:
         return self.name.startswith("vcpu_")
 
+    def cause_for(self, reason: str | None) -> str:
+        return self.causes.get(reason or "", self.cause)
+
     def stops_vcpu(self, reason: str | None) -> bool:
         """Tell whether a vCPU waited, and not a thread."""
         return self.is_of_vcpu or reason in ("vcpu_quota", "cap")
