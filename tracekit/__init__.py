@@ -1,4 +1,4 @@
-"""Read xentrace, perf.data and pcap files together, on one timeline.
+"""Read packet captures, kernel traces and spans on one timeline, and say why requests were slow.
 
     trace = tracekit.load("incident/")
     trace.sql("select source, count(*) from packets group by all")

@@ -6,11 +6,9 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from html import escape
 
 import pyarrow as pa
 
-from tracekit.analysis.overview import SourceSummary, summarise_sources
 from tracekit.columns.arrow import plain_schema
 from tracekit.errors import UsageError
 from tracekit.model.catalog import TABLES
@@ -20,8 +18,8 @@ from tracekit.model.tables import Parameters
 from tracekit.model.writing import WriteOptions
 from tracekit.pipeline.export import choose_destination, export
 from tracekit.pipeline.load import Input, LoadedTrace, load_trace
+from tracekit.pipeline.notebook import summary_html
 from tracekit.pipeline.options import limit_memory
-from tracekit.text import counted, format_latency
 
 _logger = logging.getLogger("tracekit")
 
@@ -167,49 +165,3 @@ def _with_plain_integers(table: pa.Table) -> pa.Table:
 def _log_warnings(diagnostics: Iterable[Diagnostic]) -> None:
     for warning in warnings_among(diagnostics):
         _logger.warning("%s", warning)
-
-
-_MOST_SOURCES, _MOST_WARNINGS, _MOST_VERDICTS = 20, 10, 3
-_HEADER = ("source", "machine", "format", "records", "lasts", "clock", "error")
-
-
-def summary_html(trace: LoadedTrace) -> str:
-    sources = summarise_sources(trace.tables)
-    machines = {source.machine for source in sources}
-    verdicts = trace.tables.rows("verdicts")
-    warnings = warnings_among(trace.log)
-    rows = [_elements("th", _HEADER)]
-    rows += [_elements("td", _cells(source)) for source in sources[:_MOST_SOURCES]]
-    # Jupyter would otherwise typeset whatever lies between two dollar signs in a name.
-    return (
-        '<div class="tex2jax_ignore mathjax_ignore"><p><b>tracekit.Trace</b>: '
-        f"{counted(len(sources), 'source')} from {counted(len(machines), 'machine')}</p>"
-        + _elements("p", (row["message"] for row in verdicts[:_MOST_VERDICTS]))
-        + _elements("p", _rest(verdicts, _MOST_VERDICTS, "verdicts"))
-        + f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-        + _elements("p", _rest(sources, _MOST_SOURCES, "sources"))
-        + _elements("p", (f"Warning: {text}" for text in warnings[:_MOST_WARNINGS]))
-        + _elements("p", _rest(warnings, _MOST_WARNINGS, "diagnostics"))
-        + "</div>"
-    )
-
-
-def _cells(source: SourceSummary) -> list[str]:
-    first, last = source.first_ts, source.last_ts
-    return [
-        source.source,
-        source.machine,
-        source.format,
-        "" if source.records is None else f"{source.records:,}",
-        "" if first is None or last is None else format_latency(last - first),
-        source.status or "",
-        "" if source.error_ns is None else f"±{format_latency(source.error_ns)}",
-    ]
-
-
-def _rest(items: Sequence[object], shown: int, table: str) -> list[str]:
-    return [f'And {len(items) - shown:,} more in .table("{table}").'] if items[shown:] else []
-
-
-def _elements(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)

@@ -38,5 +38,5 @@ def _read_text(capture: Capture, sink: Sink) -> None:
 
 READERS: tuple[Reader, ...] = (
     Reader("ftrace", lambda head: head.startswith(_DAT_MAGIC), _read_dat),
-    Reader("ftrace-text", _is_text, _read_text),
+    Reader("ftrace-text", _is_text, _read_text, printed_from="ftrace"),
 )

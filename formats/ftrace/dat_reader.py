@@ -18,7 +18,7 @@ from tracekit.columns.groups import distinct, rows_by_key
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import Fields, join, take
 from tracekit.columns.strings import Names
-from tracekit.errors import InputError
+from tracekit.errors import InputError, writing_temporary_files
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.records import MalformedError
@@ -28,7 +28,6 @@ from tracekit.formats.ftrace.layouts import Option
 from tracekit.formats.ftrace.pages import Pages, unpack, windows
 from tracekit.formats.ftrace.printk import FORMAT_FIELDS, Messages
 from tracekit.formats.ftrace.session import (
-    KERNEL,
     KERNEL_STACK,
     Instances,
     Session,
@@ -39,6 +38,7 @@ from tracekit.formats.linux.event_formats import Tracepoint
 from tracekit.formats.linux.hits import Hits, decode_hits
 from tracekit.formats.linux.recording import Recording, Threads
 from tracekit.formats.symbols.listings import read_kallsyms
+from tracekit.formats.symbols.module import KERNEL
 from tracekit.formats.symbols.problems import UnusableError
 from tracekit.formats.symbols.resolver import Module, SymbolResolver
 from tracekit.formats.symbols.table import SymbolTable
@@ -60,7 +60,7 @@ def read(capture: Capture, sink: Sink) -> None:
             inside = (min(s.size, max(0, file.size - s.offset)) for s in header.streams)
             if sum(inside) > file.size:
                 raise MalformedError("its CPU buffers overlap", 0)
-            with (folder / "pages").open("wb") as out:
+            with writing_temporary_files(), (folder / "pages").open("wb") as out:
                 streams = [
                     unpack(file, header, s, out) if s.compressed else s for s in header.streams
                 ]
@@ -90,7 +90,8 @@ class _KernelSymbols:
 
     @cached_property
     def _table(self) -> SymbolTable | None:
-        (self._folder / "kallsyms").write_bytes(self._header.text(Option.KALLSYMS))
+        with writing_temporary_files():
+            (self._folder / "kallsyms").write_bytes(self._header.text(Option.KALLSYMS))
         with suppress(UnusableError):
             return read_kallsyms(self._folder / "kallsyms").table
         return None

@@ -18,10 +18,10 @@ from tracekit.formats.ftrace import problems
 from tracekit.formats.linux.hits import Hits
 from tracekit.formats.linux.recording import Gaps, Recording
 from tracekit.formats.linux.tracepoints import Tracepoints
+from tracekit.formats.symbols.module import KERNEL
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Sink
 
-KERNEL = "[kernel.kallsyms]"
 # ftrace logs a hit's call chain as the next event of its CPU.
 KERNEL_STACK = "ftrace:kernel_stack"
 

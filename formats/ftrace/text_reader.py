@@ -1,8 +1,7 @@
-"""Reading ftrace text. A first pass parses its lines into a temporary file, for the second."""
+"""Reading ftrace text. A first pass parses its lines, and keeps them for the second."""
 
 import re
 from collections import Counter
-from tempfile import TemporaryFile
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from tracekit.columns.arrow import Array, Int64s, is_in, nullable, to_numpy
 from tracekit.columns.groups import distinct_values, rows_by_group
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NEVER, take
+from tracekit.columns.spool import SpooledRows
 from tracekit.columns.strings import Names
 from tracekit.errors import InputError
 from tracekit.formats.binary.text import decode_text, line_batches
@@ -46,25 +46,20 @@ def read(capture: Capture, sink: Sink) -> None:
     with capture.path.open("rb") as file:
         is_graph = "# tracer: function_graph" in decode_text(file.read(HEAD_BYTES))
     first_pass = _FirstPass(sink)
-    with TemporaryFile() as spool:
-        sizes = []
-        chunks = lines.chunks(line_batches(capture.path, capture.source, sink.advance))
-        for count, parsed in ordered_map(lambda c: (len(c), lines.parse(c, is_graph)), chunks):
-            if len(events := first_pass.add(count, *parsed)):
-                sizes.append(spool.write(events.serialize()))
-                schema = events.schema
-        if not sizes:
-            advice = "enable events before reading `trace`, or give trace-cmd's trace.dat"
-            if is_graph:
-                advice = "set the options funcgraph-abstime and funcgraph-proc, and save it again"
-            raise InputError(
-                capture.source, "no line holds an event with its time and task", advice
-            )
-        session = Session(first_pass.recording(capture), first_pass.instances, capture.kept_events)
-        spool.seek(0)
-        for size in sizes:
-            events = pa.ipc.read_record_batch(pa.py_buffer(spool.read(size)), schema)
-            session.add(session.prepared(_hits(events, sink)))
+    parsed: SpooledRows | None = None
+    chunks = lines.chunks(line_batches(capture.path, capture.source, sink.advance))
+    for count, parts in ordered_map(lambda c: (len(c), lines.parse(c, is_graph)), chunks):
+        if len(events := first_pass.add(count, *parts)):
+            parsed = parsed or SpooledRows(events.schema)
+            parsed.extend([events])
+    if parsed is None:
+        advice = "enable events before reading `trace`, or give trace-cmd's trace.dat"
+        if is_graph:
+            advice = "set the options funcgraph-abstime and funcgraph-proc, and save it again"
+        raise InputError(capture.source, "no line holds an event with its time and task", advice)
+    session = Session(first_pass.recording(capture), first_pass.instances, capture.kept_events)
+    for events in parsed:
+        session.add(session.prepared(_hits(events, sink)))
     session.finish()
     in_ticks = first_pass.in_ticks
     sink.state_clock(
@@ -121,7 +116,7 @@ class _FirstPass:
         threads = Threads((tid, -1, *known) for tid, known in self._threads.items() if tid)
         recorded = {name for name, _ in self.instances.counts if name in FORMS}
         gaps = emit_losses(losses, self._sink)
-        return Recording(capture, self._sink, recorded, threads, gaps, None, _no_symbols)
+        return Recording(capture, self._sink, recorded, threads, gaps, None)
 
     def _add_losses(
         self, losses: list[tuple[int, int, int]], numbers: Int64s, times: Int64s, cpus: Array
@@ -209,7 +204,3 @@ def _hits(events: pa.RecordBatch, sink: Sink) -> list[Hits]:
             texts = pc.replace_substring_regex(marked, "^print: ", "")
         window.append(printed_hits(name, own, texts, sink))
     return window
-
-
-def _no_symbols(addresses: Array, times: Int64s) -> pa.DictionaryArray:
-    return pa.nulls(len(addresses), pa.string()).dictionary_encode()

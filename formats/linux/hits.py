@@ -18,6 +18,9 @@ from tracekit.formats.binary.records import Records, gather_field
 from tracekit.formats.linux.event_formats import TraceField, Tracepoint, value_names
 from tracekit.formats.linux.layouts import DATA_LOCATION
 
+# A field of the kernel's own `dev_t` has the minor number in its low bits.
+MINOR_BITS = 20
+
 
 @dataclass(frozen=True)
 class Hits:

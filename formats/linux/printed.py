@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from tracekit.columns.arrow import as_text
 from tracekit.columns.rows import Fields
 from tracekit.formats.linux.event_formats import Tracepoint
-from tracekit.formats.linux.hits import Hits
+from tracekit.formats.linux.hits import MINOR_BITS, Hits
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Sink
 
@@ -100,7 +100,6 @@ _STATE_TABLE = "".join(f', {{ {bit}, "{letter}" }}' for letter, bit in _STATE_BI
 _PRINT_FORMATS = {"sched:sched_switch": f'__print_flags(REC->prev_state, "|"{_STATE_TABLE})'}
 # The plug-in of libtraceevent 1.7 and earlier prints today's bits with the letters of Linux 2.6.
 _PLUGIN_LETTERS = str.maketrans("xW", "PI")
-_MINOR_BITS = 20
 
 
 def printed_hits(name: str, rows: Fields, texts: pa.Array, sink: Sink) -> Hits:
@@ -170,7 +169,7 @@ def _state(letters: str) -> int:
 
 def _device(printed: str) -> int:
     major, minor = map(int, printed.split(","))
-    return major << _MINOR_BITS | minor
+    return major << MINOR_BITS | minor
 
 
 _HEX = "[0-9a-f]{1,16}"

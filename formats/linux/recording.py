@@ -127,6 +127,10 @@ class Gaps:
         return interrupted
 
 
+def _no_symbols(addresses: Array, times: Int64s) -> pa.DictionaryArray:
+    return pa.nulls(len(addresses), pa.string()).dictionary_encode()
+
+
 @dataclass(frozen=True)
 class Recording:
     capture: Capture
@@ -138,7 +142,7 @@ class Recording:
     # As `uname -m` prints it.
     arch: str | None
     # Names kernel addresses, given the time at which each was logged.
-    kernel_symbols: Callable[[Array, Int64s], pa.DictionaryArray]
+    kernel_symbols: Callable[[Array, Int64s], pa.DictionaryArray] = _no_symbols
     cgroups: Cgroups = field(default_factory=Cgroups)
     # The states of threads that ended in this window, for the interpreters after `ThreadStates`.
     ended_states: list[Fields] = field(default_factory=list)

@@ -35,4 +35,4 @@ def _read(capture: Capture, sink: Sink) -> None:
     read(capture, sink)
 
 
-READERS: tuple[Reader, ...] = (Reader("perf-script", _recognises, _read),)
+READERS: tuple[Reader, ...] = (Reader("perf-script", _recognises, _read, printed_from="perf"),)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable, to_numpy
+from tracekit.columns.arrow import Int64s, labels, null_if_negative, nullable, to_numpy
 from tracekit.columns.groups import distinct
 from tracekit.columns.intervals import History
 from tracekit.columns.rows import NEVER, NO_ROWS, Fields, join, take
@@ -53,9 +53,7 @@ def read(capture: Capture, sink: Sink) -> None:
     sink.state_clock(_stated_clock(header))
 
     threads, gaps = Threads(survey.threads), survey.emit_losses(sink)
-    recording = Recording(
-        capture, sink, survey.recorded(), threads, gaps, header.get("arch"), _no_symbols
-    )
+    recording = Recording(capture, sink, survey.recorded(), threads, gaps, header.get("arch"))
     tracepoints = Tracepoints("perf", recording, capture.kept_events)
     for window in _in_time_order(spooled, survey.first_times):
         _emit(window, parser, recording, tracepoints)
@@ -225,10 +223,6 @@ def _switches(rows: Fields, texts: pa.Array, parser: Parser) -> Hits:
         State.SLEEPING,
     )
     return Hits(Tracepoint(SWITCH_RECORDS), rows, {"state": nullable(states)})
-
-
-def _no_symbols(addresses: Array, _: Int64s) -> pa.DictionaryArray:
-    return labels(np.full(len(addresses), -1), [])
 
 
 def _stated_clock(header: dict[str, str]) -> StatedClock:

@@ -68,6 +68,21 @@ def test_the_same_ports_again_are_another_connection(tmp_path):
     assert values(trace, "exchange, connection", "exchanges") == [(1, 1), (2, 2), (3, 2)]
 
 
+def test_refusals_count_once_at_two_points_though_their_ports_were_used_before(tmp_path):
+    scripts = [Script(port=40000 + n).open().ask(0) for n in range(3)]
+    for n in range(3):
+        refused = Script(start=5000 * MS, port=40000 + n, first=77).client(0, -1, flags=SYN)
+        scripts.append(refused.server(20 * MS, -1, flags=RST | ACK))
+    scripts.append(Script(server_port=9001).open().client(30 * MS, 0, 100, flags=PSH | ACK))
+    scripts[-1].server(50 * MS, 0, acked=100).client(60 * MS, 100, flags=FIN | ACK)
+    records = sorted((r for s in scripts for r in s.packets), key=lambda r: (r[3::-1], r[7:3:-1]))
+    for name in ("eth0", "eth1"):
+        (tmp_path / f"{name}.pcap").write_bytes(pcap(records))
+    screen = " ".join(run_tracekit("latency", tmp_path).stdout.split())
+    assert screen.startswith("3 of 6 connections to 192.0.2.2:9000 were refused")
+    assert "Left out: 1 connection with data one way only" in screen
+
+
 def test_a_start_in_mid_connection_has_no_round_trip_and_the_right_client(tmp_path):
     script = Script().server(0, 0, 100, flags=PSH | ACK).ask(1)
     assert values(loaded(tmp_path, script), "src_port, dst_port, rtt_ns, connect_dur") == [

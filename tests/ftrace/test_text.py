@@ -177,3 +177,9 @@ def test_two_texts_are_not_taken_to_share_a_clock(tmp_path):
         (tmp_path / name).write_text(line(time, "a: b\n"))
     statuses = columns(tracekit.load(tmp_path), "clocks", "status")
     assert sorted(statuses) == [("reference",), ("unaligned",)]
+
+
+def test_a_recording_beside_its_report_is_read_once():
+    both = tracekit.load([unpacked("ftrace") / name for name in ("v6.dat", "v6.dat.report.txt")])
+    assert columns(both, "sources", "format") == [("ftrace",)]
+    assert ("same_recording",) in columns(both, "diagnostics", "code")

@@ -13,8 +13,8 @@ from tests.latency.staging import XENTRACE, Stage, loaded
 from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.pcaps import Flow, Wire, numbered
+from tracekit.analysis.distribution import Distribution, Percentiles, histogram
 from tracekit.analysis.latency.causes import Cause
-from tracekit.analysis.latency.distribution import Distribution, Percentiles, histogram
 from tracekit.analysis.latency.summary import summarise_latency
 from tracekit.analysis.latency.wording import to_settle
 from tracekit.cli.app import app

@@ -16,7 +16,7 @@ from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared, unpacked
 from tests.support.internals import patch
 from tests.support.samples import lay_out, sample_bytes
-from tracekit.analysis.latency.distribution import Distribution
+from tracekit.analysis.distribution import Distribution
 from tracekit.analysis.profile.accounting import build_profile
 from tracekit.columns.spool import SpooledRows
 from tracekit.converters.html import flames, thinning

@@ -18,7 +18,7 @@ from tracekit.model.topology import vcpu_state_batches
 
 # Credit hands it out once a time slice, and credit2 once a cap period. The two defaults come first.
 _PERIODS_NS = np.array([30, 10, 100, 50, 25, 20, 15, 5]) * MILLISECOND
-# Xen's timer is set anew each time. In the lab, it falls behind by 15 µs between two releases.
+# Xen's timer is set anew each time. As recorded, it falls behind by 15 µs between two releases.
 _LATEST_TIMER_NS = 250 * MICROSECOND
 # Moving a vCPU takes it offline for some µs.
 _SHORTEST_NS = MILLISECOND

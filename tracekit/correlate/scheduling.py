@@ -41,7 +41,7 @@ DECISION_NS = 100 * MICROSECOND
 PROMPT_NS = 500 * MICROSECOND
 # A CPU leaves idle within 0.25 ms in every recording, so it does not idle this long with work.
 SLOWEST_WAKE_NS = MILLISECOND
-# A wait from this long on is a stall. The longest of the lab's healthy services was 2.1 ms.
+# A wait from this long on is a stall. Recordings of healthy services have up to 2.1 ms.
 STALL_NS = 5 * MILLISECOND
 # Xen's default for `sched_ratelimit_us`.
 _DEFAULT_RATE_LIMIT_NS = MILLISECOND

@@ -114,3 +114,5 @@ class Reader:
     ends: Callable[[Path], Ends | None] | None = None
     # Given the same bytes, it tells a file that tracekit wrote. In a folder, those are skipped.
     is_ours: Callable[[bytes], bool] = lambda head: False
+    # The format of which this is the printed text. Given both, only one is read.
+    printed_from: str | None = None

@@ -1,15 +1,15 @@
 """Running the readers, and collecting what they emit."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import pyarrow as pa
 
 from tracekit.columns.arrow import to_numpy
+from tracekit.columns.intervals import MICROSECOND
 from tracekit.columns.spool import Spool
 from tracekit.errors import InputError
 from tracekit.inputs.contents import UNREADABLE
@@ -73,7 +73,7 @@ def decode(
             log.report(UNREADABLE, source=stream.source, reason=why_unread(error))
     if not decoded.sources:
         raise failures[0]
-    _keep_one_of_each_recording(decoded, log)
+    _keep_one_of_each_recording(decoded, streams, log)
     _name_loose_machines(decoded.sources)
     return decoded
 
@@ -115,18 +115,25 @@ def _report_gaps(pieces: Sequence[Piece], sink: "_CaptureSink") -> None:
             sink.report(PIECE_MISSING, before=before.source, after=after.source, length=length)
 
 
-def _keep_one_of_each_recording(decoded: Decoded, log: DiagnosticLog) -> None:
-    """A perf.data and its printed text would count each sample twice. They start in the same µs.
+def _keep_one_of_each_recording(
+    decoded: Decoded, streams: Sequence[Stream], log: DiagnosticLog
+) -> None:
+    """A recording and its printed text would count each event twice. They start in the same µs.
 
     The text says less, unless it has the stacks that only perf can unwind.
     """
-    starts: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
-    for row in decoded.sources:
-        if first := decoded.first_samples.get(row["source"]):
-            starts[row["machine"], first // 1000][row["format"]] = row["source"]
+    originals = {s.source: s.members[0].found.reader.printed_from for s in streams}
+    starts = {row["source"]: row["raw_first"] for row in decoded.stated_clocks}
+    starts |= decoded.first_samples
+    timed = [row for row in decoded.sources if row["source"] in starts]
     not_unwound = {each.source for each in log if each.problem.code == "perf_not_unwound"}
-    for twins in starts.values():
-        if (binary := twins.get("perf")) and (text := twins.get("perf-script")):
+    for printed, recorded in product([row for row in timed if originals.get(row["source"])], timed):
+        text, binary = printed["source"], recorded["source"]
+        is_alike = (recorded["machine"], recorded["format"]) == (
+            printed["machine"],
+            originals[text],
+        )
+        if is_alike and abs(starts[text] - starts[binary]) < MICROSECOND:
             kept, left = (text, binary) if binary in not_unwound else (binary, text)
             decoded.sources = [row for row in decoded.sources if row["source"] != left]
             decoded.stated_clocks = [row for row in decoded.stated_clocks if row["source"] != left]

@@ -1,16 +1,13 @@
 """The formats that can be read and written: ours, then those of plug-ins."""
 
-import os
-import sys
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from tracekit.converters import CONVERTERS
 from tracekit.formats import chrome, ftrace, pcap, perf, perf_script, perfetto, spans, xentrace
 from tracekit.model.options import KeptEvents
 from tracekit.model.reading import Reader
 from tracekit.model.writing import Converter, WriteOptions
+from tracekit.pipeline.plugins import load_plugins
 from tracekit.plugin import Plugin
 from tracekit.store.disk.manifest import STORE_FORMAT, STORE_SUFFIX
 
@@ -47,27 +44,6 @@ def events_written(converter: Converter | None, options: WriteOptions) -> KeptEv
 @cache
 def plugins() -> dict[str, Plugin]:
     """Map the name and version of each working plug-in to it. The others cost a warning."""
-    if not any(map(_mentions_plugins, sys.path)):
-        return {}
-    from tracekit.pipeline.plugins import load_plugins
-
     taken = {STORE_FORMAT, STORE_SUFFIX}
     taken.update(name for each in CONVERTERS for name in (each.format, *each.suffixes))
     return load_plugins(ENTRY_POINT_GROUP, taken)
-
-
-def _mentions_plugins(folder: str) -> bool:
-    """Look before asking `importlib.metadata`, which takes twenty times as long to find nothing."""
-    try:
-        names = os.listdir(folder or ".")  # noqa: PTH208
-    except OSError:
-        return False
-    for name in names:
-        if name.endswith((".dist-info", ".egg-info")):
-            with suppress(OSError):
-                if (
-                    ENTRY_POINT_GROUP.encode()
-                    in Path(folder, name, "entry_points.txt").read_bytes()
-                ):
-                    return True
-    return False

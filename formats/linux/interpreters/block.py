@@ -6,12 +6,10 @@ import numpy as np
 
 from tracekit.columns.rows import Fields, changes, join, take
 from tracekit.columns.strings import name_values
-from tracekit.formats.linux.hits import Hits
+from tracekit.formats.linux.hits import MINOR_BITS, Hits
 from tracekit.formats.linux.recording import Interpreter, Recording
 
 _ISSUE, _COMPLETE = "block:block_rq_issue", "block:block_rq_complete"
-# The kernel's own `dev_t` has the minor number in its low bits.
-_MINOR_BITS = 20
 # A flush has no sectors. It is issued at sector 0, and completes at this one.
 _NO_SECTOR = -1
 
@@ -51,4 +49,4 @@ def _edges(hits: Hits, is_issue: bool) -> Fields:
 
 
 def _device_name(device: int) -> str:
-    return "{}:{}".format(*divmod(device, 1 << _MINOR_BITS))
+    return "{}:{}".format(*divmod(device, 1 << MINOR_BITS))

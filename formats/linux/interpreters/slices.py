@@ -155,7 +155,7 @@ class SystemCalls(Slices):
 
     def names(self, entries: Hits) -> pa.DictionaryArray:
         numbers, arch = entries.integers("id"), self.recording.arch
-        names = syscall_names(arch or "")
+        names = _syscall_names(arch or "")
         unknown = np.count_nonzero(~np.isin(numbers, list(names)))
         self.recording.sink.report(UNKNOWN_SYSCALLS, int(unknown), arch=arch or "its machine")
         return name_values(numbers, lambda number: names.get(number, f"syscall {number}"))
@@ -166,7 +166,7 @@ class SystemCalls(Slices):
 
 
 @lru_cache(maxsize=16)
-def syscall_names(arch: str) -> dict[int, str]:
+def _syscall_names(arch: str) -> dict[int, str]:
     """Return an architecture's system calls by number."""
     import system_calls  # type: ignore[import-untyped]
 

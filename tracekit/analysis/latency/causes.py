@@ -18,6 +18,7 @@ WAIT_LABELS = ("kind", "machine", "_comm", "_holder", "reason", "cpu")
 WAIT_COLUMNS = (*WAIT_LABELS, "dur")
 _Identity = tuple[str, str | None, str | None, str | None]
 
+# A holder with this share of a waiter's time is named alone: the others would be a rounding error.
 _NEARLY_ALL = 0.9
 
 

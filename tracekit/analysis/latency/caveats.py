@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracekit.analysis.latency.exchanges import unused_connections
 from tracekit.analysis.latency.steps import Step
 from tracekit.columns.arrow import filtered, is_in, to_numpy
-from tracekit.columns.groups import IdSet
 from tracekit.columns.intervals import key_of
 from tracekit.columns.rows import NO_ROWS
 from tracekit.columns.strings import Names
@@ -24,12 +24,11 @@ def caveats(tables: Tables, steps: Sequence[Step]) -> list[str]:
 
 def left_out(tables: Tables) -> list[str]:
     """Count the traffic that is in no exchange, and say why."""
-    used = IdSet(to_numpy(batch[0]) for batch in tables.batches("exchanges", ["connection"]))
+    unused = unused_connections(tables)
     counts: Counter[str] = Counter()
     columns = ["connection", "protocol", "application", "client_bytes", "server_bytes"]
-    is_lone = len({row["point"] for row in tables.rows("points") if row["_captured"]}) <= 1
-    for batch in tables.batches("connections", columns) if is_lone else ():
-        rows = filtered(batch, ~used.contains(to_numpy(batch[0])))
+    for batch in tables.batches("connections", columns):
+        rows = filtered(batch, unused.contains(to_numpy(batch[0])))
         ways = np.sign(to_numpy(rows["client_bytes"])) + np.sign(to_numpy(rows["server_bytes"]))
         is_quic = is_in(rows["application"], "QUIC")
         counts["QUIC, whose requests are encrypted"] += int(is_quic.sum())

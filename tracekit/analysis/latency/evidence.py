@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals, without_lone_machine
-from tracekit.analysis.latency.exchanges import read_exchanges
+from tracekit.analysis.latency.exchanges import read_exchanges, unused_connections
 from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Services
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
-from tracekit.columns.groups import IdSet, distinct_by_hash, distinct_values, hashed, rows_by_key
-from tracekit.columns.rows import NEVER, NONE, unique
+from tracekit.columns.groups import IdSet, distinct_values, rows_by_key
+from tracekit.columns.rows import NEVER, NONE
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology
@@ -125,35 +125,18 @@ def _without_blocking(exchanges: SpooledRows) -> tuple[SpooledRows, SpooledRows]
 def _connections(
     tables: Tables, whole: Tables, exchanges: SpooledRows, with_unused: bool
 ) -> SpooledRows:
-    """Read the TCP connections that carried some exchanges, and perhaps those that carried none.
-
-    A connection is in every capture that it passes, and counts only once.
-    """
-    chosen = IdSet(to_numpy(batch["connection"]) for batch in exchanges)
-    is_lone = len({row["point"] for row in whole.rows("points") if row["_captured"]}) <= 1
-    seen = np.empty(0, np.uint64)
-
-    def key(batch: pa.RecordBatch) -> Array:
-        # NAT renames one end or the other, but mostly keeps the client's port.
-        return hashed(to_numpy(batch["src_port"]), to_numpy(batch["dst_port"]))
-
-    def read(source: Tables) -> Iterator[pa.RecordBatch]:
-        for batch in source.batches("connections", CONNECTION_COLUMNS):
-            yield filtered(batch, is_in(batch["protocol"], "TCP"))
-
+    """Read the TCP connections that carried some exchanges, and perhaps those that carried none."""
     schema = pa.schema(map(whole.schema("connections").field, CONNECTION_COLUMNS))
     rows = SpooledRows(schema)
-    for batch in read(whole):
-        rows.extend([used := filtered(batch, chosen.contains(to_numpy(batch["connection"])))])
-        seen = seen if is_lone else unique(np.append(seen, key(used)))
-    chosen = IdSet(to_numpy(batch[0]) for batch in whole.batches("exchanges", ["connection"]))
-    for batch in read(tables) if with_unused else ():
-        unused = filtered(batch, ~chosen.contains(to_numpy(batch["connection"])))
-        if not is_lone:
-            known, seen = len(seen), np.append(seen, key(unused))
-            firsts = distinct_by_hash(seen)[1]
-            unused, seen = unused.take(nullable(firsts[known:] - known)), seen[firsts]
-        rows.extend([unused])
+
+    def add(source: Tables, chosen: IdSet) -> None:
+        for batch in source.batches("connections", CONNECTION_COLUMNS):
+            is_chosen = chosen.contains(to_numpy(batch["connection"]))
+            rows.extend([filtered(batch, is_chosen & is_in(batch["protocol"], "TCP"))])
+
+    add(whole, IdSet(to_numpy(batch["connection"]) for batch in exchanges))
+    if with_unused:
+        add(tables, unused_connections(whole))
     return rows
 
 

@@ -50,7 +50,7 @@ def explaining_finding(
     """Return the finding that explains most delay. `idle_cpu` is skipped: it is a remedy."""
     bar = max(_NOTABLE_SHARE * sum(each.total for each in waits), 1)
     likely = [f for f in findings if f.code != "idle_cpu" and delays.get(f.id, 0) >= bar]
-    # Waiting out a slice is the symptom of any finding about priority that explains as much.
+    # Waiting out a slice is the symptom of any finding about priority that explains half as much.
     return max(
         likely, key=lambda f: delays[f.id] * (0.5 if f.code == "slice_wait" else 1), default=None
     )

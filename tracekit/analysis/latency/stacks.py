@@ -15,6 +15,7 @@ from tracekit.analysis.profile.attribution import recorded_spans
 from tracekit.analysis.profile.events import time_events
 from tracekit.columns.arrow import Int64s
 from tracekit.columns.intervals import MILLISECOND, length, union
+from tracekit.model.catalog.waits import KINDS
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.frames import SWITCH_STACKS, Frame
 from tracekit.model.tables import Tables
@@ -23,13 +24,16 @@ from tracekit.model.tables import Tables
 _TOLERATED_ERROR_NS = 2 * MILLISECOND
 # It stands for every thread of a machine.
 _ANY = -1
+# In these kinds of wait the thread runs or wants to, or nothing is known of it.
+_AWAKE = (
+    *(name for name, kind in KINDS.items() if kind.cause in ("cpu_contention", "throttled")),
+    *("running", "unexplained"),
+)
 
 _STRETCHES = f"""
 select exchange, is_slow, waits.ts, waits.ts + waits.dur as until, waits.dur,
     coalesce(waits.machine, _to_machine) as machine, coalesce(tid, {_ANY}) as tid,
-    waits.kind not in
-        ('running', 'thread_runnable', 'vcpu_runnable', 'throttled', 'unexplained')
-        and reason is distinct from 'not_yet_woken' as may_sleep
+    waits.kind not in {_AWAKE} and reason is distinct from 'not_yet_woken' as may_sleep
 from waits join chosen using (exchange) join hops using (exchange, hop)
 where tid is not null or hops.kind = 'turn' and waits.kind in ('server', 'unexplained')
 """
@@ -82,7 +86,8 @@ select exchange, is_slow, is_inferred, stack, count(*) as count, sum(ns)::double
 from placed where ns > 0 group by all
 """
 
-# A thread that keeps running is sampled once a period, which tells how long a cycle takes.
+# A thread that keeps running is sampled once a period, which tells how long a cycle takes. Longer
+# gaps hold sleeps, so the lower quartile is taken, and the first samples are enough for that.
 _NS_PER_PERIOD = """
 select quantile_cont(ns, 0.25) from (
     select (ts - lag(ts) over (partition by tid order by ts)) / period as ns

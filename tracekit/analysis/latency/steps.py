@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.distribution import Distribution, Percentiles
+from tracekit.analysis.distribution import Distribution, Percentiles
 from tracekit.analysis.latency.services import SERVER_LAYERS, Service
 from tracekit.columns.arrow import Mask, is_valid, to_numpy
 from tracekit.columns.groups import IdSet, rows_by_group

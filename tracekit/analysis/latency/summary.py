@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.analysis.distribution import Bin, histogram
 from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, total_causes
 from tracekit.analysis.latency.caveats import caveats, left_out
 from tracekit.analysis.latency.culprits import Culprits, Endpoint
-from tracekit.analysis.latency.distribution import Bin, histogram
 from tracekit.analysis.latency.evidence import Traffic, gather
 from tracekit.analysis.latency.exchanges import ids_of
 from tracekit.analysis.latency.findings import Finding, all_findings, delay_by_finding

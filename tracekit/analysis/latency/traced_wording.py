@@ -9,11 +9,10 @@ from tracekit.analysis.latency.setbacks import Setback
 from tracekit.analysis.latency.traced import TracedEvidence
 from tracekit.analysis.latency.traced_paths import TOO_LARGE, UNALIGNED, UNFINISHED, Site
 from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.analysis.latency.wording import NOTABLE_SHARE
 from tracekit.model.catalog.waits import KINDS
 from tracekit.text import counted, format_latency, format_percent
 
-# Another cause is mentioned from this share of the lost time on.
-_NOTABLE_SHARE = 0.15
 _LONGEST_CHAIN = 8
 
 # What a request's call did, and what to try.
@@ -95,7 +94,7 @@ def _of_paths(verdict: Verdict, evidence: TracedEvidence) -> Iterator[str]:
     if parts := [
         f"{format_percent(ns, sites.total())} {_place(site)}"
         for site, ns in sites.most_common()
-        if ns >= _NOTABLE_SHARE * sites.total()
+        if ns >= NOTABLE_SHARE * sites.total()
     ]:
         yield f"On the critical path, that time was {', '.join(parts)}."
     if counts := [n for slow, n in evidence.sampled.items() if slow or verdict.scope == Scope.ALL]:

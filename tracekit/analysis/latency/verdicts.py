@@ -14,15 +14,14 @@ from tracekit.analysis.latency.evidence import Evidence, Group
 from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, NOTICEABLE_NS, Setback
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND, SECOND
 from tracekit.model.catalog.connections import STALL_WAITS
+from tracekit.model.catalog.verdicts import WEIGHTY_SHARE
 
 # Less than this is the jitter of any loaded machine or busy link.
 _JITTER_NS = 10 * MILLISECOND
 # A known holder of the CPU is worth naming for less, such as for Xen's rate limit of 1 ms, but
 # only if it takes this much of all the time.
 _SHORTEST_CONTENTION_NS, _HEAVY_CONTENTION = 500 * MICROSECOND, 0.25
-# A loss is worth acting on if it is this much of all the time, or costs each victim a second.
-_WEIGHTY_SHARE = 0.05
-# So are failures, however quick, from the rate at which a 99% target is missed.
+# Failures are worth acting on, however quick, from the rate at which a 99% target is missed.
 _FAILURE_RATE = 0.01
 # A lookup, two handshakes and a reply of a few segments take up to this many.
 _FEW_ROUND_TRIPS = 6
@@ -164,7 +163,7 @@ def _tail(evidence: Evidence) -> Counter[str]:
     # One request alone, often the first, shows no pattern.
     least = NOTICEABLE_NS if slow.count == 1 and cause in _ORDINARY_CAUSES else _JITTER_NS
     is_long = each >= max(least, round_trips * slow.rtt / slow.count)
-    return excess if is_long and (total >= _WEIGHTY_SHARE * whole or each >= SECOND) else Counter()
+    return excess if is_long and (total >= WEIGHTY_SHARE * whole or each >= SECOND) else Counter()
 
 
 def _all_alike(evidence: Evidence) -> Counter[str]:
@@ -218,7 +217,7 @@ def _matters(setback: Setback, evidence: Evidence) -> bool:
     if setback.kind in FAILURES and setback.count >= _FAILURE_RATE * attempts:
         return True
     whole = service.times.total + setup.round_trips + setup.lookups + setback.total
-    return setback.total >= _WEIGHTY_SHARE * whole or setback.total >= SECOND * setback.count
+    return setback.total >= WEIGHTY_SHARE * whole or setback.total >= SECOND * setback.count
 
 
 def _scaled(parts: Counter[str], total: int) -> Counter[str]:

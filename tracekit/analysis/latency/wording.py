@@ -13,14 +13,17 @@ from tracekit.model.catalog.connections import SYN_ADVICE
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
 from tracekit.model.topology import Topology
-from tracekit.text import counted, format_latency, format_percent, format_quantity
+from tracekit.text import counted, format_bytes, format_latency, format_percent
 
 # Another cause is mentioned from this share of the lost time on.
-_NOTABLE_SHARE = 0.15
+NOTABLE_SHARE = 0.15
 # Slow replies that are this many times as large as the usual ones are slow for their size.
 _LARGER = 5
 
 _OF_TCP = {"loss": "loss", "zero_window": "a shut window", "nagle": "Nagle's algorithm"}
+# Waits with these reasons leave a cause open, so it is not ruled out.
+_MAY_BE_TCP = {"late_ack", "no_handshake", "timeout_or_pause"}
+_MAY_BE_CPU = {"idle_cpu", "inferred", "lost", "not_recorded", "unaligned", "vcpu_running"}
 
 # What the requests or connections did, the evidence, and what to try.
 _SETBACKS = {
@@ -87,7 +90,7 @@ _SETBACKS = {
 _LEFT_OUT = {
     "cut_off": "cut off by the capture's end",
     "cancelled": "cancelled",
-    "blocking": "left out for waiting by design, as BLPOP does",
+    "blocking": "left out, as commands such as BLPOP wait by design",
 }
 
 # The one recording that would settle what is unexplained, by its reason.
@@ -254,11 +257,8 @@ def _sizes(verdict: Verdict) -> str:
     large, small = slow.reply_bytes / slow.count, usual.reply_bytes / usual.count
     if large < _LARGER * small:
         return ""
-    return f"The slow replies were larger: {_bytes(large)} on average, against {_bytes(small)}."
-
-
-def _bytes(count: float) -> str:
-    return f"{format_quantity(count / 1e3)} kB" if count >= 1e3 else f"{count:.0f} bytes"
+    sizes = f"{format_bytes(round(large))} on average, against {format_bytes(round(small))}"
+    return f"The slow replies were larger: {sizes}."
 
 
 def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
@@ -266,12 +266,14 @@ def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
     parts = [
         f"{format_percent(each.total, whole)} {each.label}"
         for each in waits
-        if each.total >= _NOTABLE_SHARE * whole
+        if each.total >= NOTABLE_SHARE * whole
     ]
     absent = []
-    if verdict.evidence.service.connections:
+    reasons = {each.reason for each in waits}
+    if verdict.evidence.service.connections and not reasons & _MAY_BE_TCP:
         absent += [words for cause, words in _OF_TCP.items() if not verdict.lost[cause]]
-    if any(each.kind == "running" for each in waits) and not verdict.lost["cpu_contention"]:
+    saw_threads = any(each.kind == "running" for each in waits)
+    if saw_threads and not verdict.lost["cpu_contention"] and not reasons & _MAY_BE_CPU:
         absent.append("waiting for a CPU")
     ruled_out = f" Ruled out: {', '.join(absent)}." if absent else ""
     return f"Their time was {', '.join(parts)}.{ruled_out}" if parts else ruled_out.strip()
@@ -297,7 +299,7 @@ def _besides(verdict: Verdict) -> Iterator[str]:
     evidence, service = verdict.evidence, verdict.evidence.service
     for setback in evidence.setbacks:
         is_notable = (
-            setback in verdict.setbacks and setback.total >= _NOTABLE_SHARE * verdict.delay_ns
+            setback in verdict.setbacks and setback.total >= NOTABLE_SHARE * verdict.delay_ns
         )
         if setback != verdict.setback and (is_notable or setback.kind in FAILURES):
             victims = victims_of(setback, service).removesuffix(f" to {service.name}")
@@ -307,7 +309,7 @@ def _besides(verdict: Verdict) -> Iterator[str]:
         told = {verdict.cause, "unknown", *(each.cause for each in verdict.setbacks)}
         for each in with_holders_joined(verdict.waits):
             lost = verdict.lost[each.cause]
-            if each.cause not in told and lost >= _NOTABLE_SHARE * verdict.delay_ns:
+            if each.cause not in told and lost >= NOTABLE_SHARE * verdict.delay_ns:
                 told.add(each.cause)
                 yield f"For another {format_percent(lost, verdict.delay_ns)}, {each.clause}."
     for reason, words in _LEFT_OUT.items():

@@ -119,8 +119,8 @@ def build_profile(tables: Tables, prefix: str = SAVED_PREFIX, by_tid: bool = Fal
 def require_content(profile: Profile) -> None:
     if not profile.machines:
         raise TracekitError(
-            "there is nothing to profile: it takes the samples of a perf.data file, or the vCPU "
-            "states of a xentrace, in the selected time; `tracekit info` shows what there is"
+            "there is nothing to profile: it takes perf's samples, or the vCPU states of a Xen or "
+            "KVM host, in the selected time; `tracekit info` shows what there is"
         )
 
 

@@ -8,22 +8,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tracekit.analysis.distribution import Distribution
 from tracekit.analysis.profile.hosts import SAVED_PREFIX, VCPU, batches_in_state
 from tracekit.analysis.profile.tally import Key, tally
 from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.budget import working_bytes
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage
+from tracekit.columns.rows import NEVER
 from tracekit.model.tables import BATCH_ROWS, Tables
 from tracekit.model.topology import Topology
 
 _STATES = ("running", "runnable", "blocked", "offline", "lost")
 _ASLEEP = ("blocked", "offline")
-_PERCENTILES = {"wake_p50_ns": 0.5, "wake_p90_ns": 0.9, "wake_p99_ns": 0.99}
-# Latencies are counted to this many digits, so that memory does not follow their number.
-_LATENCY_DIGITS = 4
+_WAKE_COLUMNS = ("wake_p50_ns", "wake_p90_ns", "wake_p99_ns", "wake_max_ns")
 _BATCHED = "multicall: "
-_NEVER = np.iinfo(np.int64).max
 # An exit's row, its share of the states, and the indexes over both.
 _BYTES_PER_EXIT = 200
 
@@ -49,32 +48,22 @@ def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
         vcpu: {name: own[name] for name in counted + polling} | latencies.get(vcpu, {})
         for vcpu, own in vcpus.items()
     }
-    return _as_table(tables, prefix, rows, [], [*counted, *_PERCENTILES, "wake_max_ns", *polling])
+    return _as_table(tables, prefix, rows, [], [*counted, *_WAKE_COLUMNS, *polling])
 
 
 def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
-    counts: dict[Key, Counter[int]] = defaultdict(Counter)
-    longest: dict[Key, int] = defaultdict(int)
+    latencies: dict[Key, Distribution] = defaultdict(Distribution)
     for batch in tables.batches("vcpu_states", [*VCPU, "state", "prev_state", "dur"]):
         wakes = batch.filter(
             is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
         )
         durations = to_numpy(wakes["dur"], 0)
-        digits = np.log10(durations.clip(min=1)).astype(np.int64) + 1
-        rounded = durations - durations % 10 ** (digits - _LATENCY_DIGITS).clip(min=0)
         for vcpu, rows in rows_by_group(wakes, VCPU):
-            values, repeats = np.unique(rounded[rows], return_counts=True)
-            counts[vcpu].update(dict(zip(values.tolist(), repeats.tolist(), strict=True)))
-            longest[vcpu] = max(longest[vcpu], int(durations[rows].max()))
-    return {vcpu: _percentiles(counts[vcpu]) | {"wake_max_ns": longest[vcpu]} for vcpu in counts}
-
-
-def _percentiles(counts: Mapping[int, int]) -> dict[str, int]:
-    values = sorted(counts)
-    ranks = np.cumsum([counts[value] for value in values])
+            latencies[vcpu].add(durations[rows])
     return {
-        name: values[np.searchsorted(ranks, share * ranks[-1])]
-        for name, share in _PERCENTILES.items()
+        vcpu: dict(zip(_WAKE_COLUMNS, (own.p50, own.p90, own.p99, own.max), strict=True))
+        for vcpu, times in latencies.items()
+        for own in [times.percentiles()]
     }
 
 
@@ -141,7 +130,7 @@ def _schedules(tables: Tables, exits: Sequence[pa.RecordBatch]) -> dict[Key, _Sc
 
     waits = {vcpu: starts for vcpu, (starts, _) in touching("runnable").items()}
     return {
-        vcpu: (Coverage(*runs), np.sort(np.append(waits.get(vcpu, _NEVER), _NEVER)))
+        vcpu: (Coverage(*runs), np.sort(np.append(waits.get(vcpu, NEVER), NEVER)))
         for vcpu, runs in touching("running").items()
     }
 

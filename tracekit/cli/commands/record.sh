@@ -132,6 +132,17 @@ stop() {
     for each in $recorders; do wait "${each%%:*}" 2>/dev/null || true; done
     recorders=''
 }
+# As `ps -eLo pid,tid,comm,args` prints them, which BusyBox's ps cannot.
+list_guests_threads() {
+    echo "PID TID COMMAND COMMAND"
+    { grep -ls anon_inode:kvm-vcpu /proc/[0-9]*/maps || true; grep -ls '^vhost-' /proc/[0-9]*/comm; } |
+        cut -d/ -f3 | while read -r process; do
+            arguments=$(tr '\0\n' '  ' <"/proc/$process/cmdline") || continue
+            for task in "/proc/$process/task"/*; do
+                echo "$process ${task##*/} $(cat "$task/comm") $arguments"
+            done
+        done 2>/dev/null
+}
 
 umask 077
 work=$(mktemp -d) recorders='' cgroups=''
@@ -177,7 +188,7 @@ stop
 if [ "$kind" = "a Xen dom0" ] && has xl; then
     xl info >xl-info.txt && xl list -c >xl-list.txt || echo "xl failed, so domains have no names." >&2
 elif [ "$kind" = "a KVM host" ]; then
-    ps -ww -eLo pid,tid,comm,args | awk 'NR == 1 || /[q]emu|[k]vm|[v]host/' >ps.txt
+    list_guests_threads >ps.txt
     for process in /proc/[0-9]*; do grep -Hs '^iff:' "$process"/fdinfo/* || true; done >tap-owners.txt
 fi
 find . -name '*.pcap' -o -name '*.dat*' -o -name '*.bin' | grep -q . || fail "nothing was recorded"

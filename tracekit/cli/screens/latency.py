@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from itertools import groupby
 
+from tracekit.analysis.distribution import Bin, Percentiles
 from tracekit.analysis.latency.culprits import Endpoint
-from tracekit.analysis.latency.distribution import Bin, Percentiles
 from tracekit.analysis.latency.findings import Finding
 from tracekit.analysis.latency.steps import Step
 from tracekit.analysis.latency.story import Moment, Story

@@ -19,7 +19,7 @@ from tracekit.model.tables import Tables
 _SAME_BOOT_NS = 10**9
 
 
-class SetBack(NamedTuple):
+class BackwardStep(NamedTuple):
     """After the raw time `last`, from `frame` on, a capture's times count as `ns` later."""
 
     frame: int
@@ -36,7 +36,7 @@ class Clock:
     raw_first: int
     raw_last: int
     stated: StatedClock
-    set_back: SetBack | None = None
+    set_back: BackwardStep | None = None
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Clock":

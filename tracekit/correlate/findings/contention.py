@@ -1,4 +1,4 @@
-"""Findings about who held a CPU. Those about slices and BOOST follow Time Capsule's bugs."""
+"""Findings about who held a CPU. Most are habits of Xen's credit scheduler: slices and BOOST."""
 
 from collections.abc import Iterator, Sequence
 

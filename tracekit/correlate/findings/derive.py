@@ -14,12 +14,12 @@ from tracekit.correlate.findings.contention import XenFindings, thread_findings
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.correlate.findings.guests import kvm_findings, limit_findings
 from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
+from tracekit.model.catalog.verdicts import WEIGHTY_SHARE
 from tracekit.model.tables import DerivedSink
 
 # Threads queue behind each other on any healthy machine. Waits shorter than Linux's base time
-# slice are a finding only if they take this share of all exchanges' time, as a verdict's must.
+# slice are a finding only if they take `WEIGHTY_SHARE` of all exchanges' time.
 _SLICE_NS = 3 * MILLISECOND
-_WEIGHTY_SHARE = 0.05
 
 
 def derive_findings(index: StateIndex, sink: DerivedSink) -> None:
@@ -47,10 +47,7 @@ def _contention(index: StateIndex) -> Iterator[Finding]:
     of_threads = ~delays.of_vcpu & (delays.guest == NONE)
     whole = sum(int(to_numpy(b[0], 0).sum()) for b in index.tables.batches("exchanges", ["dur"]))
     for finding in thread_findings(delays[of_threads], topology.names, names.all):
-        if (
-            finding.cases.dur.max() >= _SLICE_NS
-            or finding.cases.dur.sum() >= _WEIGHTY_SHARE * whole
-        ):
+        if finding.cases.dur.max() >= _SLICE_NS or finding.cases.dur.sum() >= WEIGHTY_SHARE * whole:
             yield finding
 
 

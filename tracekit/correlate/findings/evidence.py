@@ -81,9 +81,12 @@ class Evidence:
             holder.end - last.start >= _FULL_SLICE * last.value,
             next_state == State.RUNNABLE,
         )
-        return is_full & (was_chosen | ~is_logged), np.where(
-            is_logged, last.value, holder.end - holder.start
+        # Credit2 ends a long slice with a short one, so the length is that of the slice waited in.
+        waited, _ = self._last_slices(self.delays.ts + self.delays.dur // 2)
+        length = np.where(
+            is_logged, np.maximum(last.value, waited.value), holder.end - holder.start
         )
+        return is_full & (was_chosen | ~is_logged), length
 
     @cached_property
     def lacked_boost(self) -> Mask:

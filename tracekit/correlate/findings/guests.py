@@ -1,12 +1,13 @@
 """Findings about guests that a KVM host kept from a CPU, and about guests under a limit."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import is_in, narrowed, to_numpy
+from tracekit.columns.arrow import filtered, is_in, is_valid, narrowed, to_numpy
+from tracekit.columns.groups import distinct_values
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import Names
 from tracekit.correlate.findings.cases import (
@@ -53,24 +54,22 @@ def kvm_findings(delays: Delays, topology: Topology, names: Names) -> Iterator[F
 
 def limit_findings(tables: Tables, topology: Topology) -> Iterator[Finding]:
     """One for each guest that a cap or a quota stopped."""
-    limits = defaultdict(list)
-    for row in tables.table(
-        "_throttles", ["machine", "domain", "name", "period_ns", "quota_ns"]
-    ).to_pylist():
-        if row["domain"] is not None:
-            limits[row["name"]].append(row)
+    names = ["name", "machine", "period_ns", "quota_ns"]
+    limits: dict[str, list[Any]] = {}
+    for batch in tables.batches("_throttles", ["domain", *names]):
+        for guest, *limit in distinct_values(filtered(batch, is_valid(batch["domain"])), names)[1]:
+            limits.setdefault(guest, limit)
     if not limits:
         return
     columns = [*_CASE, "kind", "_holder"]
     batches = [b.filter(is_in(b["kind"], "throttled")) for b in tables.batches("waits", columns)]
     waits = pa.Table.from_batches(batches, narrowed(tables.schema("waits"), columns))
     every = Cases(*(to_numpy(waits[name]) for name in _CASE))
-    for guest, (limit, *_) in limits.items():
+    for guest, (host, period, quota) in limits.items():
         cases = every[is_in(waits["_holder"], guest) & (every.dur >= SHORTEST_DELAY_NS)]
         if not (cases.exchange != NONE).any():
             continue
-        period, quota = limit["period_ns"], limit["quota_ns"]
-        if topology.hypervisor_of_host[limit["machine"]] == "xen":
+        if topology.hypervisor_of_host[host] == "xen":
             code = "cap"
             cause = f"{guest} used up its cap of about {format_percent(quota, period)} of a CPU, "
             cause += "so Xen parked it."

@@ -82,7 +82,7 @@ class Connections(Rows):
     server_rtt: Int64s
 
 
-def read_connections(tables: Tables) -> Connections:
+def _read_connections(tables: Tables) -> Connections:
     count = sum(map(len, tables.batches("connections", ["source"]))) + 2
     found = Connections(np.zeros(count, np.int64), np.zeros(count, np.bool_), np.full(count, NONE))
     columns = ["connection", "_turns_from", "retransmissions", "_server_rtt_ns"]
@@ -110,7 +110,7 @@ class PacketReader:
         }
         self.addresses = Names()
         self._senders = IdSet()
-        self.connections = read_connections(tables)
+        self.connections = _read_connections(tables)
         # Tags and tunnels differ from point to point, so they part the flows of a lone point only.
         self._by_segment = (
             len({(each.source, each.interface) for each in points.capture_points}) == 1

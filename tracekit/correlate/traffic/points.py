@@ -58,7 +58,7 @@ class Point:
     _captured: bool
 
 
-def placed_sources(tables: Tables) -> list[Source]:
+def _placed_sources(tables: Tables) -> list[Source]:
     """List the sources that have a place on the timeline."""
     clocks = {row["source"]: row for row in tables.rows("clocks")}
     return [
@@ -215,7 +215,7 @@ class Captures:
 
 
 def list_captures(tables: Tables) -> Captures:
-    sources = placed_sources(tables)
+    sources = _placed_sources(tables)
     found = Captures(sources, [], [set() for _ in sources])
     columns = ["ts", "interface", "direction", "protocol", "_link_len"]
     for code, source in enumerate(sources):
@@ -251,10 +251,10 @@ def capture_names(batch: pa.RecordBatch) -> tuple[Array, dict[int, CapturePointN
         directions += named
         codes = np.maximum(codes * len(directions) + ways + 1, NONE)
     names = [(interface, direction) for interface in interfaces for direction in directions]
-    return codes, {code: names[code] for code in used_codes(codes, len(names)).tolist()}
+    return codes, {code: names[code] for code in _used_codes(codes, len(names)).tolist()}
 
 
-def used_codes(codes: Array, count: int) -> Int64s:
+def _used_codes(codes: Array, count: int) -> Int64s:
     """List which of `count` codes occur. A negative one is null."""
     if count == 1 and codes[0] == 0:
         return np.zeros(1, np.int64)
@@ -263,4 +263,4 @@ def used_codes(codes: Array, count: int) -> Int64s:
 
 def _used_names(column: pa.Array) -> Iterator[str]:
     codes, names = codes_and_names(column)
-    return (names[code] for code in used_codes(codes, len(names)).tolist())
+    return (names[code] for code in _used_codes(codes, len(names)).tolist())

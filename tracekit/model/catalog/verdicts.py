@@ -2,9 +2,12 @@
 
 from tracekit.model.schema import FLOAT, INT32, INT64, TEXT, Column, Table
 
+# A delay is worth a verdict, or a finding, from this share of all the requests' time on.
+WEIGHTY_SHARE = 0.05
+
 CAUSES = {
     "healthy": "nothing worth acting on",
-    "server": "the server's own work, or its turn where nothing divides that",
+    "server": "the server's own work, or time at the server that the captures cannot break down",
     "backend": "waiting for another service",
     "cpu_contention": "a thread or vCPU waiting for a CPU",
     "throttled": "a cgroup's quota, or a Xen cap",

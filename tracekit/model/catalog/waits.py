@@ -427,7 +427,7 @@ CODES = {
     "idle_cpu": "a vCPU waited while another physical CPU idled",
     "cap": "a Xen domain had used up its cap",
     "vcpu_wait": "a KVM guest's vCPU waited for a CPU that another thread of the host held",
-    "worker_wait": "so did its vhost worker, or QEMU's main loop",
+    "worker_wait": "a KVM guest's vhost worker, or QEMU's main loop, waited for a CPU",
     "quota": "a KVM guest's cgroup had used up its CPU quota",
     "thread_wait": "a thread waited for a CPU that another thread held",
     "drops": "packets were dropped",

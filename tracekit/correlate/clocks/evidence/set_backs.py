@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tracekit.columns.arrow import Array, to_numpy
-from tracekit.correlate.clocks.state import Clock, SetBack, SyncState
+from tracekit.correlate.clocks.state import BackwardStep, Clock, SyncState
 
 # In the tcp-http recording, a packet reaches its capture up to 9.9 ms after it was stamped.
 _DISORDER_NS = 10**7
@@ -37,7 +37,7 @@ def undo_set_backs(state: SyncState, suspects: Iterable[Clock]) -> bool:
                 raw[row:] += ns
                 extent, set_back = (
                     (int(raw.min()), int(raw.max())),
-                    SetBack(int(frames[row]), last, ns),
+                    BackwardStep(int(frames[row]), last, ns),
                 )
                 state.clocks[clock.name] = Clock(
                     clock.name, clock.source, *extent, clock.stated, set_back

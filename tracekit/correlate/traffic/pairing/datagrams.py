@@ -55,7 +55,7 @@ def pair_by_id(pool: JourneyBatch, is_group: Mask) -> Pairing:
     rows = rows[~is_group[content.dst[rows]]]
     is_reply = content.flags[rows] == ANSWERS
     queues, _ = distinct_by_hash(content.flow[rows] ^ is_reply, content.seq[rows])
-    found = find_answers(pool, Datagrams(rows, queues, is_reply), np.zeros(len(rows), np.bool_))
+    found = _find_answers(pool, Datagrams(rows, queues, is_reply), np.zeros(len(rows), np.bool_))
     requests, replies = found.requests, found.replies
     protocol = np.where(content.protocol[requests] == UDP, PairedBy.DNS, PairedBy.ICMP).astype(
         np.int8
@@ -72,7 +72,7 @@ def tally(groups: Int64s, is_second: Mask, count: int) -> tuple[Int64s, Int64s]:
     return counts[::2], counts[1::2]
 
 
-def find_answers(pool: JourneyBatch, messages: Datagrams, in_bursts: Mask) -> Answers:
+def _find_answers(pool: JourneyBatch, messages: Datagrams, in_bursts: Mask) -> Answers:
     """Pair messages as seen nearest the server, where the fewest are in flight.
 
     A queue of messages that are `in_bursts` answers each request with a run of replies.
@@ -148,7 +148,7 @@ def pair_udp(pool: JourneyBatch, is_group: Mask, roles: Roles) -> Pairing:
     is_reply = is_opposite == opener_asks[conversation]
     asked, replied = tally(conversation, is_reply, count)
     in_bursts = ~tokens.are_echoed & (replied >= _BURST_RATIO * asked)
-    found = find_answers(pool, Datagrams(rows, tokens.queue, is_reply), in_bursts[conversation])
+    found = _find_answers(pool, Datagrams(rows, tokens.queue, is_reply), in_bursts[conversation])
 
     conversation_of = np.empty(len(pool.journeys), np.int64)
     conversation_of[rows] = conversation

@@ -39,7 +39,7 @@ def pair_tcp(pool: JourneyBatch, roles: Roles) -> Pairing:
         np.flatnonzero(is_fresh & from_client),
         np.flatnonzero(is_fresh & ~from_client),
     )
-    acked = pipelined_acks(found, content.flags[found.rows] & PSH != 0, requests, replies)
+    acked = _pipelined_acks(found, content.flags[found.rows] & PSH != 0, requests, replies)
     owner, heads, is_doubtful = _divide(replace(found, acked=acked), requests, replies)
     count = len(heads)
     _adopt_resent(found, owner, is_fresh, has_data & ~is_fresh)
@@ -133,7 +133,7 @@ _LONGEST_REQUEST = 1200
 _SIZE_RATIO = 1.25
 
 
-def pipelined_acks(found: Segments, is_pushed: Mask, requests: Int64s, replies: Int64s) -> Int64s:
+def _pipelined_acks(found: Segments, is_pushed: Mask, requests: Int64s, replies: Int64s) -> Int64s:
     """Return `found.acked`, with each reply to a pipelining client acknowledging only its request.
 
     Without the payload this asks for much: that all the client's segments are small, pushed and of

@@ -1,4 +1,4 @@
-"""How round trips are spread, and which of them count as slow."""
+"""How times are spread, and which of them count as slow."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from tracekit.columns.arrow import Int64s
 
 _MOST_BINS = 9
+# The slow requests must hold most of the tail's time, or a verdict would miss its cause.
 _MOST_OF_TAIL = 2 / 3
 # Screens show three digits. Four leave at most 9,000 values for each power of ten.
 _MOST_EXACT, _DIGITS = 1 << 16, 4
@@ -81,6 +82,7 @@ def slow_threshold(times: Distribution) -> int:
     that the median is too.
     """
     spread = times.percentiles()
+    # The median of unhindered requests is rarely over half as much again as their 10th percentile.
     usual = min(spread.p50, spread.p10 * 3 // 2)
     near, far = _round_up(2 * usual), _round_up(10 * usual)
     rounds = takewhile(lambda time: time <= far, _round_times((1, 2, 5)))
