@@ -1,4 +1,4 @@
-# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False
+# cython: language_level=3, boundscheck=False, wraparound=False, initializedcheck=False, cdivision=True
 """Run a list of steps once for each row, writing protobuf's wire format."""
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -6,6 +6,10 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memmove
 
 import numpy as np
+
+cdef extern from *:
+    const bint PY_BIG_ENDIAN
+    int __builtin_clzll(unsigned long long value) nogil
 
 cpdef enum Action:
     NOTHING, VARINT32, VARINT64, FIXED32, FIXED64, SIZED, VERBATIM, OPEN, CLOSE
@@ -32,6 +36,17 @@ cdef struct Step:
 
 
 cdef inline uint8_t *put_varint(uint8_t *out, uint64_t value) noexcept nogil:
+    """Write seven bits to a byte, with the top bit set in all but the last. It may touch eight."""
+    cdef int size
+    if 0x7F < value < <uint64_t>1 << 56 and not PY_BIG_ENDIAN:
+        # A loop would mispredict its end. Part the halves, then their halves, and theirs.
+        size = <unsigned>(70 - __builtin_clzll(value)) // 7
+        value = value & 0xFFFFFFFULL | (value & 0xFFFFFFF0000000ULL) << 4
+        value = value & 0x3FFF00003FFFULL | (value & 0xFFFC0000FFFC000ULL) << 2
+        value = value & 0x7F007F007F007FULL | (value & 0x3F803F803F803F80ULL) << 1
+        value |= 0x80808080808080ULL >> 8 * (8 - size)
+        memcpy(out, &value, 8)
+        return out + size
     while value > 0x7F:
         out[0] = <uint8_t>value | 0x80
         out += 1

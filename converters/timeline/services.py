@@ -196,10 +196,11 @@ def with_values(table: Array, ids: Int64s, values: Array) -> Array:
     """Set some ids' values, in a longer table if need be. Its last place stays `NONE`."""
     if (size := int(ids.max(initial=0)) + 2) > len(table):
         table = np.append(table, np.full(size, NONE, np.int32))
-    table[ids[ids >= 0]] = values[ids >= 0]
+    table[ids] = values
+    table[NONE] = NONE
     return table
 
 
 def looked_up(table: Array, ids: Array) -> Array:
-    found: Array = table[np.minimum(ids, len(table) - 1)]
+    found: Array = table.take(np.minimum(ids, len(table) - 1))
     return found

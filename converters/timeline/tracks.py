@@ -1,12 +1,13 @@
 """The tree of tracks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.converters.timeline import _lanes
 

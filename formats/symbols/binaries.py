@@ -3,10 +3,11 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.elf_symbols import has_full_symbols, read_symbols

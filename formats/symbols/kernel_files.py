@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from tracekit.classes import dataclass
 from tracekit.formats.symbols import search_path as locations
 from tracekit.formats.symbols.binaries import check_id
 from tracekit.formats.symbols.elf_symbols import read_symbols

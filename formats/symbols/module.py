@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from dataclasses import dataclass
 from typing import Literal
+
+from tracekit.classes import dataclass
 
 ModuleKind = Literal["kernel", "kernel_module", "user", "jit", "guest_kernel", "hypervisor"]
 

@@ -8,29 +8,42 @@ from libc.string cimport memset
 
 cdef enum:
     GROUPS = 256
+    # Neighbours mostly share a counter and would wait for it, so several stretches go side by side.
+    STRETCHES = 4
 
 
 def group_rows(const int32_t[::1] kinds, const uint8_t[::1] group_of_kind):
     if not group_of_kind.shape[0]:
         raise ValueError("there are no groups")
-    cdef Py_ssize_t row, group, place, rows = kinds.shape[0]
+    cdef Py_ssize_t step, stretch, row, group, place = 0, rows = kinds.shape[0]
+    cdef Py_ssize_t length = (rows + STRETCHES - 1) // STRETCHES
     cdef size_t last = group_of_kind.shape[0] - 1
     order = np.empty(rows, np.int64)
     cdef int64_t[::1] ordered = order
-    cdef Py_ssize_t[GROUPS] counts, ends
+    # First how many rows each stretch has of each group, and then where its next one goes.
+    cdef Py_ssize_t places[GROUPS][STRETCHES]
+    cdef Py_ssize_t starts[GROUPS + 1]
     with nogil:
-        memset(counts, 0, sizeof(counts))
-        for row in range(rows):
-            counts[group_of_kind[min(<size_t>kinds[row], last)]] += 1
-        ends[0] = 0
-        for group in range(1, GROUPS):
-            ends[group] = ends[group - 1] + counts[group - 1]
-        for row in range(rows):
-            group = group_of_kind[min(<size_t>kinds[row], last)]
-            place = ends[group]
-            ordered[place], ends[group] = row, place + 1
+        memset(places, 0, sizeof(places))
+        for step in range(length):
+            for stretch in range(STRETCHES):
+                row = stretch * length + step
+                if row < rows:
+                    places[group_of_kind[min(<size_t>kinds[row], last)]][stretch] += 1
+        for group in range(GROUPS):
+            starts[group] = place
+            for stretch in range(STRETCHES):
+                places[group][stretch], place = place, place + places[group][stretch]
+        starts[GROUPS] = rows
+        for step in range(length):
+            for stretch in range(STRETCHES):
+                row = stretch * length + step
+                if row < rows:
+                    group = group_of_kind[min(<size_t>kinds[row], last)]
+                    place = places[group][stretch]
+                    ordered[place], places[group][stretch] = row, place + 1
     return {
-        group: order[ends[group] - counts[group] : ends[group]]
+        group: order[starts[group] : starts[group + 1]]
         for group in range(GROUPS)
-        if counts[group]
+        if starts[group] < starts[group + 1]
     }

@@ -21,12 +21,15 @@ def running_max(groups: Int64s, values: Int64s) -> Int64s:
 def connect(count: int, ones: Int64s, others: Int64s) -> Int64s:
     """Link `ones[i]` to `others[i]`. Return for each of `count` rows the lowest that it reaches."""
 
-def split(groups: Array, values: Array, valid: Array | None = None) -> Int64s:
+def split(groups: Array, values: Array) -> Int64s:
     """Renumber int32 `groups` in place, so that rows of one group also agree in `values`.
 
-    `values` are int32 or int64, and all alike where the byte in `valid` is 0. Groups are numbered
-    from 0 in order of first appearance, and the result is the first row of each.
+    `values` are int32 or int64. Groups are numbered from 0 in order of first appearance, and the
+    result is the first row of each.
     """
+
+def renumber(keys: Array, span: int) -> Int64s:
+    """Number int32 `keys` below `span` by first appearance, in place. Return each one's first."""
 
 def latest(known_keys: Int64s, known_times: Int64s, keys: Int64s, times: Int64s) -> Array:
     """Return the int32 index of each key's last entry at or before its time, or -1.

@@ -3,7 +3,7 @@
 
 import numpy as np
 
-from libc.stdint cimport INT64_MIN, int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 ctypedef fused integer:
@@ -170,10 +170,9 @@ cdef inline uint64_t slot_of(int32_t group, int64_t value, int bits) noexcept no
     return ((<uint64_t>value * MULTIPLIER + <uint64_t>group) * MULTIPLIER) >> (64 - bits)
 
 
-def split(int32_t[::1] groups, const word[::1] values, const uint8_t[::1] valid=None):
+def split(int32_t[::1] groups, const word[::1] values):
     cdef Py_ssize_t row = 0, rows = values.shape[0]
-    cdef bint masked = valid is not None
-    if groups.shape[0] != rows or masked and valid.shape[0] != rows:
+    if groups.shape[0] != rows:
         raise ValueError("the columns differ in length")
     first_rows = np.empty(rows, np.int64)
     cdef int64_t[::1] firsts = first_rows
@@ -195,7 +194,7 @@ def split(int32_t[::1] groups, const word[::1] values, const uint8_t[::1] valid=
                     slot = (slot + 1) & mask
                 slots[slot] = found
             while row < rows and <uint64_t>count <= mask >> 1:
-                key = INT64_MIN if masked and not valid[row] else <int64_t>values[row]
+                key = values[row]
                 slot = slot_of(groups[row], key, bits)
                 while True:
                     found = slots[slot]
@@ -214,6 +213,22 @@ def split(int32_t[::1] groups, const word[::1] values, const uint8_t[::1] valid=
     return first_rows[:count].copy()
 
 
+def renumber(int32_t[::1] keys, Py_ssize_t span):
+    cdef Py_ssize_t row, count = 0
+    first_rows = np.empty(min(span, keys.shape[0]), np.int64)
+    cdef int64_t[::1] firsts = first_rows
+    cdef int32_t[::1] numbers = np.full(span, -1, np.int32)
+    with nogil:
+        for row in range(keys.shape[0]):
+            if not 0 <= keys[row] < span:
+                raise ValueError("a key lies outside its span")
+            if numbers[keys[row]] < 0:
+                numbers[keys[row]], firsts[count] = count, row
+                count += 1
+            keys[row] = numbers[keys[row]]
+    return first_rows[:count].copy()
+
+
 def latest(
     const int64_t[::1] known_keys, const int64_t[::1] known_times,
     const int64_t[::1] keys, const int64_t[::1] times,
@@ -227,7 +242,9 @@ def latest(
     with nogil:
         for row in range(keys.shape[0]):
             key, time = keys[row], times[row]
-            # `low` counts the entries up to (key, time). Neighbouring rows mostly share it.
+            # `low` counts the entries up to (key, time). It is mostly near that of the row before.
+            for _ in range(2):
+                low += low < count and not is_after(known_keys[low], known_times[low], key, time)
             if not (
                 (low == 0 or not is_after(known_keys[low - 1], known_times[low - 1], key, time))
                 and (low == count or is_after(known_keys[low], known_times[low], key, time))

@@ -1,7 +1,7 @@
 from tracekit.columns.arrow import Array
 
 def pack(values: Array) -> Array:
-    """Return unsigned integers as bytes. Runs of values that lie close together take fewer."""
+    """Return unsigned integers as bytes, in a view of more. Values that lie close take fewer."""
 
 def unpack(packed: Array, values: Array) -> None:
     """Fill `values`, which has the type and length of what was packed."""

@@ -12,6 +12,11 @@ ctypedef fused word:
     uint32_t
     uint64_t
 
+ctypedef fused small:
+    uint8_t
+    uint16_t
+    uint32_t
+
 cdef enum:
     BLOCK = 256
     # Each value is moved as this many bytes, of which the next value overwrites the high ones.
@@ -34,6 +39,25 @@ cdef inline int width_of(const word *values, Py_ssize_t count) noexcept nogil:
     return width
 
 
+# With the distance's type known, the compiler turns these two into vector instructions.
+cdef inline void narrow(
+    const word *values, Py_ssize_t count, word base, uint8_t *out, small distance
+) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(count):
+        distance = <small>(values[row] - base)
+        memcpy(out + row * sizeof(small), &distance, sizeof(small))
+
+
+cdef inline void widen(
+    word *values, Py_ssize_t count, word base, const uint8_t *at, small distance
+) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(count):
+        memcpy(&distance, at + row * sizeof(small), sizeof(small))
+        values[row] = <word>(base + distance)
+
+
 def pack(const word[::1] values):
     cdef Py_ssize_t block, row, count, rows = values.shape[0]
     room = np.empty(rows * sizeof(word) + (rows // BLOCK + 1) * HEAD + MOVE, np.uint8)
@@ -50,11 +74,18 @@ def pack(const word[::1] values):
             out[0] = width
             memcpy(out + 1, &base, MOVE)
             out += HEAD
-            for row in range(count if width else 0):
-                distance = own[row] - base
-                memcpy(out, &distance, MOVE)
-                out += width
-    return room[: out - &packed[0] + MOVE].copy()
+            if width == 1:
+                narrow(own, count, <word>base, out, <uint8_t>0)
+            elif width == 2:
+                narrow(own, count, <word>base, out, <uint16_t>0)
+            elif width == 4:
+                narrow(own, count, <word>base, out, <uint32_t>0)
+            elif width:
+                for row in range(count):
+                    distance = own[row] - base
+                    memcpy(out + row * width, &distance, MOVE)
+            out += count * width
+    return room[: out - &packed[0] + MOVE]
 
 
 def unpack(const uint8_t[::1] packed, word[::1] values):
@@ -75,12 +106,18 @@ def unpack(const uint8_t[::1] packed, word[::1] values):
             if not width:
                 for row in range(count):
                     own[row] = <word>base
-                continue
-            mask = ~<uint64_t>0 >> 8 * (MOVE - width)
-            for row in range(count):
-                memcpy(&distance, at, MOVE)
-                own[row] = <word>(base + (distance & mask))
-                at += width
+            elif width == 1:
+                widen(own, count, <word>base, at, <uint8_t>0)
+            elif width == 2:
+                widen(own, count, <word>base, at, <uint16_t>0)
+            elif width == 4:
+                widen(own, count, <word>base, at, <uint32_t>0)
+            else:
+                mask = ~<uint64_t>0 >> 8 * (MOVE - width)
+                for row in range(count):
+                    memcpy(&distance, at + row * width, MOVE)
+                    own[row] = <word>(base + (distance & mask))
+            at += count * width
 
 
 def fill_nulls(word[::1] values, const uint8_t[::1] valid, word null):

@@ -10,24 +10,44 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns._groups import first_rows, mix, number, order_by, split
+from tracekit.columns._groups import first_rows, mix, number, order_by, renumber, split
 from tracekit.columns.arrow import Array, Int64s, Mask, contiguous, is_valid, nullable, to_numpy
-from tracekit.columns.rows import NEVER, NONE
+from tracekit.columns.rows import NEVER, NO_ROWS, NONE
+
+_SMALL_SPAN = 1 << 12
 
 
 def distinct(*columns: Array | pa.Array) -> tuple[Array, Int64s]:
     """Number the distinct rows of some columns, exactly. Return each row's, and the firsts."""
-    groups = np.zeros(len(columns[0]), np.int32)
-    firsts = np.zeros(min(1, len(groups)), np.int64)
-    for column in columns:
-        if isinstance(column, np.ndarray):
-            firsts = split(groups, _widened(column))
-        elif not _plainly_constant(column):
-            is_integer = pa.types.is_integer(column.type)
-            keys = column if is_integer else column.dictionary_encode().indices
-            valid = is_valid(keys).view(np.uint8) if keys.null_count else None
-            firsts = split(groups, _widened(unmasked(keys)), valid)
-    return groups, firsts
+    groups, span = np.zeros(len(columns[0]), np.int32), 1
+    if not len(groups):
+        return groups, NO_ROWS
+    firsts = None
+    for values in (part for column in columns for part in _as_integers(column)):
+        low, high = int(values.min()), int(values.max())
+        if low == high:
+            continue
+        if span * (width := high - low + 1) <= max(len(groups), _SMALL_SPAN):
+            # Values that lie close together are a digit of one number, which needs no hashing.
+            groups *= width
+            groups += values - values.dtype.type(low) if low else values
+            span, firsts = span * width, None
+        else:
+            firsts = split(groups, values)
+            span = len(firsts)
+    return groups, renumber(groups, span) if firsts is None else firsts
+
+
+def _as_integers(column: Array | pa.Array) -> Iterator[Array]:
+    if isinstance(column, np.ndarray):
+        yield _widened(column)
+    elif not _plainly_constant(column):
+        if pa.types.is_integer(column.type):
+            yield _widened(to_numpy(column, 0))
+            if column.null_count:
+                yield _widened(is_valid(column))
+        else:
+            yield _widened(to_numpy(column.dictionary_encode().indices))
 
 
 def _plainly_constant(column: pa.Array) -> bool:

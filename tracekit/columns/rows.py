@@ -1,7 +1,6 @@
 """Rows held as NumPy columns. In a column of rows or codes, `NONE` means that there is none."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -11,19 +10,23 @@ from tracekit.columns.arrow import Array, Int64s, Mask
 NONE = -1
 NO_ROWS: Int64s = np.empty(0, np.int64)
 NEVER = int(np.iinfo(np.int64).max)
+# NumPy copies a mask's rows run by run, which from this length on beats taking them one by one.
+_LONG_RUN = 32
 
 
-@dataclass(frozen=True)
 class Rows:
-    """Every field is an array with one value for each row, or more `Rows` of the same length."""
+    """Base of dataclasses whose fields are arrays with a value for each row, or more `Rows`."""
 
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))
 
     def __getitem__(self, rows: Array | slice) -> Self:
         if not isinstance(rows, slice) and rows.dtype == np.bool_:
-            rows = slice(None) if rows.all() else np.flatnonzero(rows)
-        if isinstance(rows, slice):
+            left_out = len(rows) - np.count_nonzero(rows)
+            if left_out * _LONG_RUN > len(rows):
+                return self.take(np.flatnonzero(rows))
+            rows = rows if left_out else slice(None)
+        if isinstance(rows, slice) or rows.dtype == np.bool_:
             return type(self)(*(column[rows] for column in vars(self).values()))
         return self.take(rows)
 

@@ -7,14 +7,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import IO, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from tracekit.classes import dataclass
 from tracekit.columns._packing import pack, unpack
-from tracekit.columns.arrow import nullable, to_numpy
+from tracekit.columns.arrow import Array
 from tracekit.columns.budget import MB, table_bytes
 from tracekit.errors import writing_temporary_files
 
@@ -31,7 +31,7 @@ _held: dict[int, int] = {}
 
 @dataclass(frozen=True)
 class _Spilled:
-    """Where a column lies in the temporary file, as an Arrow stream."""
+    """Where some bytes lie in the temporary file. A column lies there as an Arrow stream."""
 
     offset: int
     size: int
@@ -39,13 +39,16 @@ class _Spilled:
 
 @dataclass(frozen=True)
 class _Packed:
-    """Integers, or the codes of `dictionary`. The first `offset` of `rows` only align `valid`."""
+    """Integers, or the codes of `dictionary`. The first `offset` of `rows` only align the bitmap.
+
+    `data` is that bitmap, if there are nulls, and then the packed values.
+    """
 
     kind: pa.DataType
     rows: int
     offset: int
-    values: pa.Array | _Spilled
-    valid: pa.Array | _Spilled | None
+    bitmap_size: int
+    data: Array | _Spilled
     dictionary: pa.Array | _Spilled | None
 
 
@@ -71,51 +74,59 @@ class Spool:
         skipped, offset = divmod(column.offset, 8)
         rows, (bitmap, data) = offset + len(column), column.buffers()
         values = np.frombuffer(data, f"u{kind.byte_width}")[8 * skipped :][:rows]
-        valid = None
-        if column.null_count:
-            valid = self._hold(nullable(np.frombuffer(bitmap, np.uint8, -(-rows // 8), skipped)))
+        size = -(-rows // 8) if column.null_count else 0
+        packed = np.append(np.frombuffer(bitmap or b"", np.uint8)[skipped:][:size], pack(values))
+        held = packed if self._makes_room(packed.nbytes) else self._spill(packed.data)
         dictionary = self._hold(column.dictionary) if is_coded else None
-        return _Packed(kind, rows, offset, self._hold(nullable(pack(values))), valid, dictionary)
+        return _Packed(kind, rows, offset, size, held, dictionary)
 
     def fetch(self, kept: Kept) -> pa.Array:
         """Return what `keep` was given. Safe on any thread."""
         if not isinstance(kept, _Packed):
             return self._load(kept)
+        data = self._read(kept.data) if isinstance(kept.data, _Spilled) else kept.data
         values = np.empty(kept.rows, f"u{kept.kind.byte_width}")
-        unpack(to_numpy(self._load(kept.values)), values)
-        bitmap = None if kept.valid is None else self._load(kept.valid).buffers()[1]
-        buffers = [bitmap, pa.py_buffer(values)]
-        column = pa.Array.from_buffers(kept.kind, kept.rows, buffers).slice(kept.offset)
+        unpack(data[kept.bitmap_size :], values)
+        bitmap = pa.py_buffer(data[: kept.bitmap_size].copy()) if kept.bitmap_size else None
+        buffers, rows = [bitmap, pa.py_buffer(values)], kept.rows - kept.offset
+        column = pa.Array.from_buffers(kept.kind, rows, buffers, offset=kept.offset)
         if kept.dictionary is None:
             return column
         return pa.DictionaryArray.from_arrays(column, self._load(kept.dictionary), safe=False)
 
-    def _hold(self, column: pa.Array) -> pa.Array | _Spilled:
-        size = column.nbytes
-        if size <= _SMALLEST_SPILL_BYTES or _has_room(size):
+    def _makes_room(self, size: int) -> bool:
+        if fits := size <= _SMALLEST_SPILL_BYTES or _has_room(size):
             _held[id(self)] += size
+        return fits
+
+    def _hold(self, column: pa.Array) -> pa.Array | _Spilled:
+        if self._makes_room(column.nbytes):
             return column
-        with writing_temporary_files():
-            return self._spill(column)
+        batch, stream = pa.RecordBatch.from_arrays([column], ["column"]), pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, batch.schema) as writer:
+            writer.write_batch(batch)
+        return self._spill(memoryview(stream.getvalue()))
 
     def _load(self, kept: pa.Array | _Spilled) -> pa.Array:
         if not isinstance(kept, _Spilled):
             return kept
-        assert self._file is not None
-        buffer = pa.allocate_buffer(kept.size)
-        os.preadv(self._file.fileno(), [buffer], kept.offset)
-        return pa.ipc.open_stream(buffer).read_next_batch().column(0)
+        return pa.ipc.open_stream(pa.py_buffer(self._read(kept))).read_next_batch().column(0)
 
-    def _spill(self, column: pa.Array) -> _Spilled:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(prefix="tracekit-")  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        offset = self._file.tell()
-        batch = pa.RecordBatch.from_arrays([column], ["column"])
-        with pa.ipc.new_stream(self._file, batch.schema) as writer:
-            writer.write_batch(batch)
-        self._file.flush()
-        return _Spilled(offset, self._file.tell() - offset)
+    def _spill(self, data: memoryview) -> _Spilled:
+        with writing_temporary_files():
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="tracekit-")  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            offset = self._file.tell()
+            self._file.write(data)
+            self._file.flush()
+        return _Spilled(offset, data.nbytes)
+
+    def _read(self, spilled: _Spilled) -> Array:
+        assert self._file is not None
+        data = np.empty(spilled.size, np.uint8)
+        os.preadv(self._file.fileno(), [data.data], spilled.offset)
+        return data
 
 
 def _has_room(size: int) -> bool:

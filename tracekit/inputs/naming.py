@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
+from tracekit.classes import dataclass
 from tracekit.errors import UsageError
 from tracekit.inputs.contents import Contents
 from tracekit.inputs.walking import FoundCapture

@@ -1,7 +1,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.pcap.messages.rows import Route, Rows
 
 # What a closed conversation adds to its route, as a row of `_conversations`.
@@ -137,5 +137,8 @@ def tabulate(
 ) -> tuple[dict[str, Int64s], dict[str, tuple[Array, list[str]]], list[Route]]:
     """Return the numbers, the texts as `coded` does, and the routes that `route` indexes."""
 
-def coded(values: Sequence[str | None]) -> tuple[Array, list[str]]:
-    """Return a code for each value, -1 for None, and the values that the codes stand for."""
+def coded(rows: Sequence[tuple[object, ...]], place: int) -> tuple[Array, list[str]]:
+    """Return a code for a field of each of a list of rows, -1 for None, and what they stand for."""
+
+def integers(rows: Sequence[tuple[object, ...]], place: int) -> tuple[Int64s, Mask]:
+    """Return a field of each of a list of rows, and where it is not None."""

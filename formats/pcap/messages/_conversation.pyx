@@ -4,7 +4,8 @@
 import numpy as np
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from cpython.tuple cimport PyTuple_GetItem
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 TEXTS = (
     *("application", "name", "method", "target", "host", "status"),
@@ -68,7 +69,7 @@ cdef class Conversation:
     cpdef recognise(self, application, Piece piece):
         if self.application is None:
             self.raw_ts, self.frame = piece.first_time, piece.frame
-            self.host = self.rows.name_of(self.routes[0], self.raw_ts)
+            self.host = name_of(self.rows.names, self.routes[0], self.raw_ts)
         if self.application in (None, "HTTP/1", "HTTP/2"):
             self.application = application
         self.is_recognised, self.until_frame = True, None
@@ -91,6 +92,15 @@ cdef class Conversation:
                 self.alpn_offered, self.tls_version, self.raw_hello, self.raw_secured,
                 self.until_frame, self.lost_frame,
             ))
+
+
+cdef name_of(dict names, route, int64_t time):
+    """Return the name for which the client had last been given the server's address."""
+    src, dst, _, _, segment = route
+    for since, name in reversed(<list>names.get((segment, src, dst)) or ()):
+        if since <= time:
+            return name
+    return None
 
 
 cdef class Parser:
@@ -154,11 +164,26 @@ def tabulate(list requests not None):
     return dict(zip(NUMBERS, all_numbers)), dict(zip(TEXTS, texts)), list(routes.codes)
 
 
-def coded(values):
+def coded(list rows not None, Py_ssize_t place):
     cdef Coder coder = Coder()
     cdef Py_ssize_t row
-    result = np.empty(len(values), np.int32)
+    result = np.empty(len(rows), np.int32)
     cdef int32_t[::1] codes = result
     for row in range(codes.shape[0]):
-        codes[row] = coder.code(values[row])
+        codes[row] = coder.code(item(rows[row], place))
     return result, list(coder.codes)
+
+
+def integers(list rows not None, Py_ssize_t place):
+    cdef Py_ssize_t row
+    cdef int64_t[::1] values = np.empty(len(rows), np.int64)
+    cdef uint8_t[::1] known = np.empty(len(rows), np.uint8)
+    for row in range(values.shape[0]):
+        value = item(rows[row], place)
+        values[row], known[row] = 0 if value is None else value, value is not None
+    return values.base, known.base.view(np.bool_)
+
+
+cdef inline item(row, Py_ssize_t place):
+    """Index a tuple, named or not, and check the bounds."""
+    return <object>PyTuple_GetItem(row, place)

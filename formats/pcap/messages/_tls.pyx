@@ -320,7 +320,12 @@ cdef bytes stable(bytes message):
 
     What was not captured becomes 0xFF, which reads as one last extension, and as no name.
     """
-    cdef int length = min(int.from_bytes(message[1:MESSAGE_HEADER]), limits.MAX_HEAD_BYTES)
-    cdef bytes body = message[MESSAGE_HEADER : MESSAGE_HEADER + length].ljust(length, b"\xff")
+    cdef int at, length = 0
+    for at in range(1, min(len(message), MESSAGE_HEADER)):
+        length = length << 8 | message[at]
+    length = min(length, <int>limits.MAX_HEAD_BYTES)
+    cdef bytes body = message[MESSAGE_HEADER : MESSAGE_HEADER + length]
+    body += b"\xff" * (length - len(body))
     cdef int session = body[BEFORE_SESSION] if length > BEFORE_SESSION else 0
-    return body[:2].ljust(BEFORE_SESSION + 1, b"\0") + body[BEFORE_SESSION + 1 + session :]
+    zeros = b"\0" * (BEFORE_SESSION + 1 - min(length, 2))
+    return body[:2] + zeros + body[BEFORE_SESSION + 1 + session :]

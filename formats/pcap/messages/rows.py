@@ -13,6 +13,7 @@ from tracekit.formats.pcap.messages._conversation import (
     CONVERSATION_FIELDS,
     Request,
     coded,
+    integers,
     tabulate,
 )
 from tracekit.model.catalog.spans import CONVERSATIONS, DNS_ANSWERS, REQUESTS
@@ -46,7 +47,7 @@ class Rows:
         self.conversations: list[tuple[object, ...]] = []
         self._answers: list[tuple[object, ...]] = []
         # For a network, a client and an address: each name that led there, and since when.
-        self._names: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
+        self.names: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
         self.add = self.requests.append
         self.problems: Counter[Problem] = Counter()
 
@@ -59,18 +60,11 @@ class Rows:
     ) -> None:
         client, resolver, _, _, segment = route
         self._answers.append((asked, answered, client, resolver, segment, name, address))
-        names = self._names.setdefault((segment, client, address), [])
+        names = self.names.setdefault((segment, client, address), [])
         if not names or names[-1][1] != name:
             names.append((answered, name))
             del names[:-_NAMES_KEPT]
-            make_room(self._names)
-
-    def name_of(self, route: Route, time: int) -> str | None:
-        """Return the name for which the client had last been given the server's address."""
-        for since, name in reversed(self._names.get((route.segment, route.src, route.dst), ())):
-            if since <= time:
-                return name
-        return None
+            make_room(self.names)
 
     def flush(self, sink: Sink) -> None:
         for problem, count in self.problems.items():
@@ -98,11 +92,13 @@ def make_room(remembered: dict[Any, Any]) -> list[Any]:
 def _columns(
     table: Table, names: Sequence[str], rows: Sequence[tuple[Any, ...]]
 ) -> dict[str, pa.Array]:
-    kinds = (table.schema.field(name).type for name in names)
-    return {
-        name: labels(*coded(values)) if kind == TEXT else pa.array(values, kind)
-        for name, kind, values in zip(names, kinds, zip(*rows, strict=True), strict=True)
-    }
+    def column(place: int, kind: pa.DataType) -> pa.Array:
+        if kind == TEXT:
+            return labels(*coded(rows, place))
+        values, known = integers(rows, place)
+        return nullable(values.astype(f"int{kind.bit_width}", copy=False), known)
+
+    return {name: column(at, table.schema.field(name).type) for at, name in enumerate(names)}
 
 
 def _request_columns(requests: list[Request]) -> dict[str, Values]:

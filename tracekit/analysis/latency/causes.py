@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tracekit.classes import dataclass
 from tracekit.columns.arrow import to_numpy, with_columns
 from tracekit.columns.groups import distinct_values
 from tracekit.model.catalog.waits import KINDS

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+
+from tracekit.classes import dataclass
 
 # Terms that say how an event is sampled, and not what it counts.
 _TERM = r"(?:freq|period|call-graph|stack-size|max-stack|time|(?:no-)?inherit)(?:=\w+)?"

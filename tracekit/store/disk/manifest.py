@@ -1,12 +1,12 @@
 """A store's `manifest.json`, and the names of its files."""
 
-import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from tracekit.classes import dataclass
 from tracekit.errors import InputError
 
 STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"
@@ -72,5 +72,7 @@ def table_file_name(table: str) -> str:
     """Event tables are named by captures, so their names may hold anything."""
     stem = quote(table, safe="")
     if len(stem) > _LONGEST_FILE_STEM:
+        import hashlib
+
         stem = f"{stem[:_LONGEST_FILE_STEM]}-{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
     return f"{stem}.parquet"

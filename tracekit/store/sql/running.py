@@ -4,12 +4,13 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import duckdb
 import pyarrow as pa
 
+from tracekit.classes import dataclass
 from tracekit.columns.arrow import narrowed
 from tracekit.errors import TracekitError
 from tracekit.model.catalog import TABLES

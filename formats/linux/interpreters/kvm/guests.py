@@ -7,9 +7,10 @@ vCPU threads. Where a capture has no process ids, who wakes whom groups the thre
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import pairwise
 
+from tracekit.classes import dataclass
 from tracekit.formats.sidefiles.ps import Processes
 
 # What QEMU with `debug-threads=on`, Firecracker, crosvm and kvmtool call a vCPU's thread.

@@ -1,10 +1,11 @@
 """From a rough line to the one that leaves the fewest events in gaps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Line, Link
 from tracekit.correlate.clocks.search.gaps import Events, Gaps, depths

@@ -1,12 +1,14 @@
 """Exchanges from the requests that were parsed. Each names four frames, which lead to journeys."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracekit.classes import dataclass
+from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import (
     Array,
     Int64s,
@@ -20,7 +22,6 @@ from tracekit.columns.arrow import (
     to_numpy,
 )
 from tracekit.columns.groups import distinct_by_hash, find, highest
-from tracekit.columns.intervals import History
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE, Rows, lookup, marked
 from tracekit.columns.strings import Names
 from tracekit.correlate.traffic.builder import JourneyWindow
@@ -204,6 +205,19 @@ def _rows_of(ids: Int64s, journeys: Journeys) -> Int64s:
     return np.where(ids == NONE, NONE, np.searchsorted(journeys.id, ids))
 
 
+def _last_started(flows: Array, firsts: Int64s, messages: Int64s, rows: Int64s) -> Int64s:
+    """Return for each of `rows` the one of `messages` that last started in its flow, or `NONE`."""
+    starting = np.full(len(flows) + 1, NONE)
+    starting[firsts[messages]] = messages
+    involved = np.flatnonzero(marked(len(flows), rows) | (starting[:-1] != NONE))
+    groups, _ = distinct_by_hash(flows[involved])
+    order = order_by(groups)
+    involved, latest = involved[order], np.empty(len(flows), np.int64)
+    own = np.where(starting[involved] == NONE, NONE, involved)
+    latest[involved] = running_max(groups[order], own)
+    return starting[latest[rows]]
+
+
 def _members(
     journeys: Journeys, firsts: Int64s, lasts: Int64s, is_in_turn: Mask
 ) -> tuple[Int64s, Int64s, Int64s]:
@@ -213,8 +227,7 @@ def _members(
     """
     content, messages = journeys.content, np.flatnonzero(is_in_turn & (firsts != NONE))
     rows = np.flatnonzero(journeys.is_parsed & (content.length > 0)) if len(messages) else NO_ROWS
-    flows: Array = content.flow.view(np.int64)
-    owners = History(flows[firsts[messages]], firsts[messages], messages).at(flows[rows], rows)
+    owners = _last_started(content.flow, firsts, messages, rows)
     rows, owners = rows[owners != NONE], owners[owners != NONE]
     last = np.minimum(lasts[owners], rows)
     is_inside = (content.seq[rows] - content.seq[last]).view(np.int32) < content.length[last]
