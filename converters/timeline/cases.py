@@ -12,13 +12,8 @@ import pyarrow as pa
 from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.requests.critical_path import Step, critical_path
-<<<<<<< HEAD
-from tracekit.columns.arrow import Array, is_in, is_valid, to_numpy
-=======
 from tracekit.classes import dataclass
-from tracekit.columns.arrow import Array, filtered, is_in, is_valid, to_numpy
-from tracekit.columns.groups import IdSet
->>>>>>> b9e7c85 (Define dataclasses without compiling, and group close values without hashing)
+from tracekit.columns.arrow import Array, is_in, is_valid, to_numpy
 from tracekit.converters.timeline.shapes import Colour
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.queries import leading_rows, rows_with

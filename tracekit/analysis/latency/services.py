@@ -9,12 +9,8 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-<<<<<<< HEAD
 from tracekit.analysis.distribution import Distribution, Percentiles, slow_threshold
-=======
-from tracekit.analysis.latency.distribution import Distribution, Percentiles, slow_threshold
 from tracekit.classes import dataclass
->>>>>>> b9e7c85 (Define dataclasses without compiling, and group close values without hashing)
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import distinct_by_hash, distinct_values, find, rows_by_key
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE

@@ -22,12 +22,8 @@ from tracekit.analysis.latency.findings import (
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.latency.wording import to_settle
-<<<<<<< HEAD
-from tracekit.columns.arrow import plain_schema
-=======
 from tracekit.classes import dataclass
-from tracekit.columns.arrow import plain_schema, to_numpy
->>>>>>> b9e7c85 (Define dataclasses without compiling, and group close values without hashing)
+from tracekit.columns.arrow import plain_schema
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import find_row, rows_of, rows_with
 from tracekit.model.schema import is_public
