@@ -27,6 +27,7 @@ from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import endpoints, joined, known_joined, map_to_ids, map_to_text
 from tracekit.converters import marks
+from tracekit.converters.timeline import round_trips
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.connections import Throughput
 from tracekit.converters.timeline.journeys import has_hops
@@ -89,6 +90,7 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
             arguments["interface"] = rows["interface"]
         colour = np.where(is_trouble, Colour.RED, Colour.MIST)
         yield Slices("packet", track, to_numpy(rows["ts"]), None, names, arguments, colour)
+        yield from round_trips.draw(canvas, services, rows)
     # Between the windows of an abridged trace it would read 0. The overview has the true rates.
     if not isinstance(canvas.tables, Abridgement):
         yield from throughput.shapes()

@@ -67,6 +67,13 @@ class ServiceRows:
         self._row_of = self._service_of.copy()
         for number, row in enumerate(self._featured):
             self._row_of[row["connection"]] = MOST_SERVICES + 1 + number
+        cases = {case.connection for case in canvas.cases}
+        # The client's port of each connection in the diagnosis that has a row of its own.
+        self.diagnosed: dict[int, int] = {
+            row["connection"]: row["src_port"]
+            for row in self._featured
+            if row["connection"] in cases
+        }
 
     def services_at(self, rows: pa.RecordBatch) -> Array:
         """Return the number of the service at each row's `dst` and `dst_port`."""

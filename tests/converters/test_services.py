@@ -7,7 +7,7 @@ import pytest
 
 import tracekit
 from tests.support import pcaps
-from tests.support.environment import SAMPLES, unpacked
+from tests.support.environment import SAMPLES, run_peer, unpacked
 from tests.support.journeys import column, rows
 from tests.support.perfetto import open_trace
 
@@ -84,6 +84,25 @@ def test_a_connection_s_row_has_its_handshake_and_its_troubles(drawn, cause, mar
     assert bits == pytest.approx(8 * sent)
 
 
+def test_a_slow_connection_s_round_trips_are_tshark_s(drawn):
+    path = unpacked("causes") / "causes/loss.pcap"
+    fields = ("-Tfields", "-etcp.srcport", "-etcp.analysis.ack_rtt")
+    listed = run_peer("tshark", "-n", "-r", path, "-Ytcp.analysis.ack_rtt", *fields)
+    expected = Counter(
+        ("server" if port == "8081" else "client", round(float(seconds) * 1e6))
+        for port, seconds in map(str.split, listed.splitlines())
+    )
+    with drawn(tracekit.load(path)) as processor:
+        found = processor.tuples(
+            "select substr(name, 13, 6), round(value * 1e3) from counter"
+            " join counter_track t on t.id = track_id where name glob 'Time to the * ACK (ms)'"
+        )
+    assert Counter(found) <= expected
+    assert len(found) > expected.total() / 2
+    # The wait for a lost segment is no round trip.
+    assert max(us for _, us in found) < 100_000 < max(us for _, us in expected)
+
+
 def test_thousands_of_connections_and_services_make_few_tracks(drawn, tmp_path):
     tap = pcaps.Tap()
     for number in range(3000):
@@ -95,6 +114,12 @@ def test_thousands_of_connections_and_services_make_few_tracks(drawn, tmp_path):
             (3000,)
         ]
         assert processor.tuples("select count(*) from track")[0][0] < 200
+
+
+def test_an_answered_request_is_not_called_unanswered_when_waits_are_skipped(drawn):
+    with drawn(tracekit.load(unpacked("causes") / "causes/loss.pcap", skip=["waits"])) as processor:
+        causes = f"select distinct {argument('cause')} from slice s where category = 'exchange'"
+        assert processor.tuples(causes) == [("unknown",)]
 
 
 def test_a_request_leads_to_its_hops_calls_and_packets(drawn):
