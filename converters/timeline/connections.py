@@ -24,6 +24,8 @@ from tracekit.model.tables import Tables
 # As for an interface's throughput, bins start at 10 ms and widen tenfold until they are few.
 _NARROWEST_BIN_NS, _MOST_BINS = 10 * MILLISECOND, 10_000
 
+# Its span has this name too.
+TLS_HANDSHAKE = "TLS handshake"
 _FACTS = ("connection", "outcome", "rtt_ns", "retransmissions", "zero_windows", "server_name")
 _FACTS_OF_TLS = ("connection", "server_name")
 _ROUTE = ("src", "src_port", "dst", "dst_port", "source")
@@ -66,7 +68,7 @@ def draw_handshakes(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
 
 def _handshake_name(is_tcp: bool, is_open: bool, outcome: str) -> str:
     if not is_tcp:
-        return "TLS handshake"
+        return TLS_HANDSHAKE
     return "TCP handshake" if is_open else f"TCP handshake: {outcome}"
 
 

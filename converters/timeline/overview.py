@@ -33,7 +33,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     if not isinstance(abridged, Abridgement) or end <= start:
         return
     group, tables = canvas.tracks.get(TOP, GROUP, Section.FINDINGS, 1), abridged.whole
-    yield _notes(group, [(start, end)], abridged.left_out, Colour.MIST)
+    yield _notes(group, [(start, end)], f"The trace is abridged. {abridged.left_out}", Colour.MIST)
     if abridged.windows:
         track = canvas.tracks.get(group, "Full detail", Section.FINDINGS)
         yield _notes(track, abridged.windows, "everything is drawn here", Colour.GREEN)

@@ -27,6 +27,7 @@ from tracekit.columns.rows import NEVER, NONE
 from tracekit.columns.strings import hashed_text, map_to_ids
 from tracekit.converters.timeline.arrows import FROM_CASE, OF_SPANS, Arrows
 from tracekit.converters.timeline.canvas import Canvas
+from tracekit.converters.timeline.connections import TLS_HANDSHAKE
 from tracekit.converters.timeline.services import GROUP
 from tracekit.converters.timeline.shapes import NEUTRAL_COLOURS, Colour, Shape, Slices
 from tracekit.converters.timeline.tracks import TOP, Section
@@ -44,7 +45,7 @@ _ARGUMENTS = (
     *("trace_id", "span_id", "parent_id", "service", "kind", "status", "status_message"),
     *("attributes", "events", "links", "resource", "exchange", "source"),
 )
-_ORIGIN = ("source", "exchange")
+_ORIGIN = ("source", "exchange", "name")
 
 # For a trace that is a case, the arrow that leads to it and the time at which that leaves.
 Cases = Mapping[str, tuple[int, int]]
@@ -54,8 +55,11 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     tables = canvas.tables
     if not tables.has_rows("spans"):
         return
-    captures = canvas.packet_sources if tables.has_rows("exchanges") else []
-    if all(_is_exchange(spans, captures).all() for spans in tables.batches("spans", _ORIGIN)):
+    is_followed = tables.has_rows("exchanges") or tables.has_rows("connections")
+    captures = canvas.packet_sources if is_followed else []
+    if all(
+        _is_drawn_as_traffic(spans, captures).all() for spans in tables.batches("spans", _ORIGIN)
+    ):
         return
     cases = {
         case.trace_id: (FROM_CASE + number, case.whole.ts)
@@ -73,8 +77,10 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
             first_arrow += 2 * len(spans)
 
 
-def _is_exchange(spans: pa.RecordBatch, captures: Sequence[str]) -> Mask:
-    return is_in(spans["source"], *captures) & is_valid(spans["exchange"])
+def _is_drawn_as_traffic(spans: pa.RecordBatch, captures: Sequence[str]) -> Mask:
+    """A span that was rebuilt from packets is an exchange, or its connection's handshake."""
+    is_shown = is_valid(spans["exchange"]) | is_in(spans["name"], TLS_HANDSHAKE)
+    return is_in(spans["source"], *captures) & is_shown
 
 
 def _in_order(spans: pa.RecordBatch) -> tuple[pa.RecordBatch, Int64s, int]:
@@ -101,7 +107,9 @@ def _parts(tables: Tables, captures: Sequence[str]) -> tuple[list[Array], int]:
         keys = hashed_text(spans["trace_id"])
         own, firsts = distinct_by_hash(keys)
         starts = lowest(own, to_numpy(spans["ts"], NEVER), len(firsts))
-        summaries.append((keys[firsts], starts, np.bincount(own, ~_is_exchange(spans, captures))))
+        summaries.append(
+            (keys[firsts], starts, np.bincount(own, ~_is_drawn_as_traffic(spans, captures)))
+        )
         numbered.append((own + known).astype(np.int32))
         known += len(firsts)
     keys, starts, sizes = map(np.concatenate, zip(*summaries, strict=True))

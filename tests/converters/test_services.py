@@ -103,6 +103,14 @@ def test_a_slow_connection_s_round_trips_are_tshark_s(drawn):
     assert max(us for _, us in found) < 100_000 < max(us for _, us in expected)
 
 
+def test_a_tls_handshake_is_drawn_once(drawn):
+    trace = tracekit.load(unpacked("protocols") / "tls13_http1.pcap")
+    with drawn(trace) as processor:
+        found = processor.tuples("select category, dur from slice where name = 'TLS handshake'")
+    assert found
+    assert found == rows(trace, "select 'handshake', tls_dur from connections order by ts")
+
+
 def test_thousands_of_connections_and_services_make_few_tracks(drawn, tmp_path):
     tap = pcaps.Tap()
     for number in range(3000):

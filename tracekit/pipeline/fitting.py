@@ -15,7 +15,9 @@ from tracekit.pipeline.export import Destination
 from tracekit.store.memory.layer import Layer
 from tracekit.text import format_bytes
 
-ABRIDGED = Problem("trace_abridged", "warning", "the trace is abridged to fit {size}. {kept}")
+ABRIDGED = Problem(
+    "trace_abridged", "warning", "the trace is abridged, as it would be over {size}. {kept}"
+)
 
 # JSON takes about this many times the bytes of protobuf.
 _BULK = {PERFETTO.format: 1, CHROME.format: 3}
