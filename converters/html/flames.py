@@ -1,5 +1,7 @@
 """Call paths merged into the boxes of a flame graph."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,7 +9,6 @@ import pyarrow.compute as pc
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure, choose_measures
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.model.frames import Frame
 

@@ -1,13 +1,13 @@
 """A profile in brief, which leads the page where there is no request to judge."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePosixPath
 
 from tracekit.analysis.profile.accounting import UNATTRIBUTED, Profile
 from tracekit.analysis.profile.breakdown import Ranking, rank
 from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
-from tracekit.classes import dataclass
 from tracekit.model.frames import fitted
 from tracekit.text import format_count, format_latency, format_percent
 

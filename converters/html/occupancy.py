@@ -1,13 +1,13 @@
 """How each vCPU spent each stretch of a trace."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.hosts import VCPU, batches_in_state
 from tracekit.analysis.profile.tally import Key
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage

@@ -1,12 +1,12 @@
 """Thread states as the kernel events from which Perfetto builds its own CPU and thread tracks."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, filtered, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.strings import map_to_ids, used_text
 from tracekit.converters.perfetto.packets import Job, packets

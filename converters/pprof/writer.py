@@ -1,5 +1,7 @@
 """One sample for each call path, with a value for CPU time and two for each event."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,7 +10,6 @@ from tracekit.analysis.profile.accounting import Profile, build_profile, require
 from tracekit.analysis.profile.measures import CPU_TIME, choose_measures
 from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
 from tracekit.analysis.profile.paths import CallPaths
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, contiguous, to_numpy
 from tracekit.converters.pprof.schema import ProfileMessage
 from tracekit.converters.protobuf.columns import Fields, Repeated, encode

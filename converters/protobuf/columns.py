@@ -8,6 +8,7 @@ Protobuf merges messages that follow one another, so that example is one `Trace`
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -16,7 +17,6 @@ import pyarrow as pa
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.converters.protobuf import steps
 from tracekit.converters.protobuf._wire import Action, run

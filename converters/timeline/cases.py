@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,7 +12,6 @@ import pyarrow as pa
 from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.requests.critical_path import Step, critical_path
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, is_in, is_valid, to_numpy
 from tracekit.converters.timeline.shapes import Colour
 from tracekit.model.catalog.waits import KINDS

@@ -1,14 +1,13 @@
 """What a layer draws and a writer encodes: batches of columns, with times as in the tables."""
 
 from collections.abc import Mapping
-from dataclasses import field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, IntEnum, auto
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.columns.intervals import FOREVER
 from tracekit.columns.strings import in_hex

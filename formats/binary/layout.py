@@ -1,14 +1,13 @@
 """Where each field of a fixed-size `construct` layout lies, and how NumPy reads it."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import construct as c
 import numpy as np
 from construct.lib import bytes2bits, swapbytes
-
-from tracekit.classes import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Records of one layout, read in bulk or one at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary._gather import gather
 from tracekit.formats.binary.layout import Field, fields_of

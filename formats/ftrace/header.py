@@ -6,12 +6,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import construct as c
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.binary.interning import decode_name
 from tracekit.formats.binary.layout import in_byte_order, size_of

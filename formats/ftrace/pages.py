@@ -6,13 +6,12 @@ equal size, and each window is loaded alone from the pages that overlap it, on a
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import NEVER, Fields, changes, in_time_order, join, take

@@ -4,11 +4,10 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
-from tracekit.classes import dataclass
 from tracekit.formats.binary.interning import decode_name
 
 _HEADING = re.compile(r"name: *(.+)\nID: *(\d{1,9})\n")

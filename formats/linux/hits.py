@@ -1,12 +1,12 @@
 """Hits: the times at which a tracepoint fired, with their context and their fields."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, nullable, to_numpy
 from tracekit.columns.rows import Fields, spread, take

@@ -1,12 +1,11 @@
 """What a reader knows about a recording beside its hits, and what an interpreter must offer."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
 from tracekit.columns.intervals import History
 from tracekit.columns.rows import NO_ROWS, Fields, changes, join, take

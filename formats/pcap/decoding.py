@@ -1,11 +1,11 @@
 """Turning a chunk of frames into the columns of `packets`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, labels, nullable, to_numpy
 from tracekit.formats.pcap._ranges import address_text, hash_ranges
 from tracekit.formats.pcap.frames import ALL, Direction, Frames, Rows, groups, within

@@ -1,11 +1,11 @@
 """Captured packets as both file formats hand them over, before any header is decoded."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 
 NS_PER_SECOND = 10**9

@@ -1,10 +1,10 @@
 """Cutting a file into chunks of whole records, and reporting the bytes that belong to none."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary import chunks
 from tracekit.formats.binary.chunks import ByteFile

@@ -1,6 +1,7 @@
 """Writing pcapng: packets are copied from their captures, a batch at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import construct as c
@@ -8,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, nullable, to_numpy
 from tracekit.columns.groups import distinct_values, rows_by_key
 from tracekit.columns.rows import changes

@@ -1,13 +1,12 @@
 """A file's events: what perf calls them, and where each puts its fields in a record."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.formats.binary.layout import fields_of, in_byte_order, size_of
 from tracekit.formats.binary.records import gather_field, gather_fields, parse

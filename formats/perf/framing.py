@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.chunks import CHUNK_BYTES, ByteFile
 from tracekit.formats.binary.layout import in_byte_order, offset_of, size_of

@@ -8,11 +8,11 @@ Records are ordered by time, then by their number in the file, so any run of equ
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import Fields, join, spread, take

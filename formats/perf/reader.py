@@ -1,11 +1,11 @@
 """Reading a perf.data: a first pass, then windows of sorted records into every table."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, labels, null_if_negative, nullable
 from tracekit.columns.parallel import ordered_map
 from tracekit.columns.strings import Names

@@ -1,12 +1,11 @@
 """Sample records as columns, with the counter totals of a sampled group (`-e '{a,b}:S'`)."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.intervals import History

@@ -1,12 +1,12 @@
 """The sections that only Android's simpleperf writes."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.columns.strings import name_values
 from tracekit.formats.binary.interning import decode_name

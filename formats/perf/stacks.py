@@ -1,11 +1,11 @@
 """From call chains to numbered stacks of named frames."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct, rows_by_key
 from tracekit.columns.rows import Fields, lookup, marked, spread, take

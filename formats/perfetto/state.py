@@ -6,6 +6,7 @@ described after their use, and with that any batch of events can be decoded by l
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ import pyarrow as pa
 from google.protobuf.message import DecodeError
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TracePacket, TrackDescriptor
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, null_if_negative
 from tracekit.columns.groups import hashed
 from tracekit.columns.intervals import History

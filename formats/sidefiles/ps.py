@@ -1,9 +1,8 @@
 """The saved output of `ps`, and of `grep ^iff: /proc/*/fdinfo/*`. Other lines are skipped."""
 
 import re
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from tracekit.classes import dataclass
 from tracekit.formats.sidefiles.texts import texts_of
 from tracekit.model.reading import Capture
 

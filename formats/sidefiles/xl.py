@@ -1,8 +1,8 @@
 """The saved output of `xl info`, `xl list` and `xl vcpu-list`. Other lines are skipped."""
 
 import re
+from dataclasses import dataclass
 
-from tracekit.classes import dataclass
 from tracekit.formats.sidefiles.texts import texts_of
 from tracekit.model.reading import Capture, SideKind
 

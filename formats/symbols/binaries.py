@@ -3,11 +3,10 @@
 import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.elf_symbols import has_full_symbols, read_symbols

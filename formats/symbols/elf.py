@@ -6,6 +6,7 @@ import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,7 +14,6 @@ import construct as c
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.symbols.module import padded_id

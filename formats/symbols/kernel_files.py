@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from tracekit.classes import dataclass
 from tracekit.formats.symbols import search_path as locations
 from tracekit.formats.symbols.binaries import check_id
 from tracekit.formats.symbols.elf_symbols import read_symbols

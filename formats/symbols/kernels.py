@@ -1,8 +1,9 @@
 """Choosing, by evidence, the file that names a kernel, a guest's kernel, Xen or a module."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Mask
 from tracekit.formats.symbols.binaries import module_name
 from tracekit.formats.symbols.kernel_files import KernelFile, KernelFiles

@@ -1,11 +1,10 @@
 """Symbols listed as text: kallsyms, System.map, xen-syms.map and perf-PID.map."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.formats.binary.interning import Interner, decode_name, distinct_keys
 from tracekit.formats.binary.text import decode_text

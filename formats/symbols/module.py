@@ -2,9 +2,8 @@
 
 import posixpath
 import re
+from dataclasses import dataclass
 from typing import Literal
-
-from tracekit.classes import dataclass
 
 ModuleKind = Literal["kernel", "kernel_module", "user", "jit", "guest_kernel", "hypervisor"]
 

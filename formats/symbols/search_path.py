@@ -3,10 +3,9 @@
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracekit.classes import dataclass
 from tracekit.errors import InputError
 from tracekit.formats.symbols.elf import ElfFile
 from tracekit.formats.symbols.module import Module, id_spellings

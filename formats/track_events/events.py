@@ -1,11 +1,11 @@
 """The events that a reader finds, and the tracks that they are on."""
 
+from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.rows import Rows
 from tracekit.model.reading import Columns

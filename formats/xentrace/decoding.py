@@ -1,13 +1,12 @@
 """From a chunk of records to the named fields of each event in it."""
 
 from collections.abc import Mapping
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, nullable
 from tracekit.formats.binary.layout import Field, fields_of
 from tracekit.formats.binary.on_demand import OnDemand

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records
 from tracekit.formats.sidefiles.xl import HostInfo

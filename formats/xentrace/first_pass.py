@@ -1,8 +1,9 @@
 """The first pass: where a file's whole records lie, their kinds, and the gaps between them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, labels, null_if_negative
 from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary.chunks import ByteFile

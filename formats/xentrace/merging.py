@@ -1,10 +1,10 @@
 """The second pass: every record in time order across CPUs, a chunk at a time."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.groups import rows_by_key
 from tracekit.formats.binary.chunks import ByteFile

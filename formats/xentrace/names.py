@@ -1,11 +1,11 @@
 """Names for the numbers in records."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, labels
 from tracekit.columns.strings import name_values
 

@@ -1,8 +1,9 @@
 """How fast the TSC counts. The file does not say, but its switch records give it away."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import rows_by_key
 from tracekit.formats.sidefiles.xl import HostInfo

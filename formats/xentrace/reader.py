@@ -1,9 +1,10 @@
 """Reading a xentrace file: a first pass, then merging, decoding and following its records."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.columns.parallel import made_ahead, ordered_map
 from tracekit.errors import InputError

@@ -1,11 +1,11 @@
 """vCPU states and VM exits, and whose records each CPU is writing."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, labels, null_if_negative
 from tracekit.columns.strings import name_values
 from tracekit.formats.xentrace import problems

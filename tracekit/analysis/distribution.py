@@ -1,11 +1,11 @@
 """How times are spread, and which of them count as slow."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count, pairwise, takewhile
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s
 
 _MOST_BINS = 9

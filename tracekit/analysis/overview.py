@@ -1,8 +1,8 @@
 """What a trace holds, in brief."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import plain_schema
 from tracekit.model.catalog import TABLES, overview
 from tracekit.model.schema import is_public

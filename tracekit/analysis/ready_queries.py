@@ -2,10 +2,10 @@
 
 import os
 import re
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from tracekit.classes import dataclass
 from tracekit.errors import UsageError
 
 

@@ -5,11 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from tracekit.batch.index import JOURNAL_NAME
-from tracekit.classes import dataclass
 from tracekit.errors import InputError
 from tracekit.inputs.files import InputFile, display_name, unreadable, why_unread
 from tracekit.inputs.rotation import find_streams

@@ -6,11 +6,11 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 
 from tracekit.batch.workers import Failure, Item, LocalWorkers, Result
-from tracekit.classes import dataclass
 from tracekit.columns.budget import chosen_budget, default_workers
 from tracekit.errors import TracekitError, describe_fault
 from tracekit.version import VERSION

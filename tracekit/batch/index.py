@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import TextIO
@@ -14,7 +14,6 @@ from typing import TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tracekit.classes import dataclass
 from tracekit.errors import TracekitError
 from tracekit.store.disk.atomic import whole_file
 

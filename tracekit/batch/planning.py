@@ -3,14 +3,13 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tracekit.batch.discovery import Entry, discover, rotated_captures
 from tracekit.batch.index import INDEX_NAME, JOURNAL_NAME, Record, Status
 from tracekit.batch.source_options import SourceOptions, require_matches
-from tracekit.classes import dataclass
 from tracekit.errors import InputError, UsageError
 from tracekit.inputs.files import display_name
 from tracekit.inputs.walking import Kind

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracekit.batch.converting import (
@@ -17,7 +17,6 @@ from tracekit.batch.execution import Execution
 from tracekit.batch.index import Index, Record, Status, locked_index, read_records
 from tracekit.batch.planning import Job, Plan, Request, plan
 from tracekit.batch.workers import Failure
-from tracekit.classes import dataclass
 from tracekit.pipeline.progress import Progress
 
 _SUCCEEDED = (Status.DONE, Status.WARNED)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import wraps
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tracekit.classes import dataclass
 from tracekit.cli.terminal import print_ignored, print_warnings
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import Diagnostic, DiagnosticLog

@@ -1,10 +1,10 @@
 """Stretches of time: those of many owners, such as threads, and plain sets of windows."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import latest
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.rows import NONE, changes, ranges

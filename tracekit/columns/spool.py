@@ -7,12 +7,12 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns._packing import pack, unpack
 from tracekit.columns.arrow import Array
 from tracekit.columns.budget import MB, table_bytes

@@ -4,9 +4,10 @@ Xen parks its vCPUs, which reads as `offline`, just as a pause does. But a cap p
 again and again, and lets it go only when the scheduler next hands out credit.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, is_in, to_numpy
 from tracekit.columns.groups import rows_by_key
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND

@@ -5,10 +5,10 @@ would not prefer, and they all resume when the next period begins.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, is_in, null_if_negative, to_numpy
 from tracekit.columns.groups import distinct_by_hash, rows_by_key
 from tracekit.columns.intervals import MILLISECOND, Stretches, key_of

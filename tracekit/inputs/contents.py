@@ -3,12 +3,11 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.errors import InputError, UsageError
 from tracekit.inputs.archives import MAX_ARCHIVE_LAYERS, Unpacker
 from tracekit.inputs.files import InputFile, display_name, saved_stream, unreadable, why_unread

@@ -9,14 +9,13 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
 import construct as c
 
-from tracekit.classes import dataclass
 from tracekit.inputs.workspace import DAMAGE
 
 ARCHIVE_DAMAGE = (*DAMAGE, tarfile.TarError, zipfile.BadZipFile, struct.error, ValueError)

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.errors import UsageError
 from tracekit.inputs.contents import Contents
 from tracekit.inputs.walking import FoundCapture

@@ -7,14 +7,13 @@ they meet. That is enough for names of one series. Other files must prove it by 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
 from pathlib import PurePosixPath
 from statistics import median_low
 from typing import TypeVar
 
-from tracekit.classes import dataclass
 from tracekit.errors import InputError
 from tracekit.inputs.series import SeriesName
 from tracekit.inputs.walking import FoundCapture

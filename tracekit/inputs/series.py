@@ -2,10 +2,10 @@
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.model.suffixes import PCAP, stem
 
 # dumpcap and editcap write x_00002_20240131235959.pcapng. Newer ones can put the time first.

@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.inputs.naming import NamedCapture
 from tracekit.inputs.rotation import Run, find_streams
 from tracekit.inputs.series import SeriesName

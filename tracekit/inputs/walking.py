@@ -4,11 +4,11 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.errors import InputError
 from tracekit.formats.sidefiles.identify import identify_side_file
 from tracekit.inputs.files import InputFile, display_name, unreadable

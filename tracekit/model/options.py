@@ -1,11 +1,9 @@
 """The options that decide how inputs become a trace. Each is a flag and a keyword of `load`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-
-from tracekit.classes import dataclass
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 """How a table is declared: its columns, their types and their meaning."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import TEXT as TEXT
 from tracekit.errors import TracekitError
 

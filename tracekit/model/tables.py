@@ -2,12 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.intervals import Window
 from tracekit.model.diagnostics import Problem
 from tracekit.model.reading import Columns

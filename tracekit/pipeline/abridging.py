@@ -5,11 +5,11 @@ happened around them. With no requests, that is around the longest waits for a C
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, filtered, is_valid, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.columns.intervals import Window, length, union

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import asdict, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise, product
 from typing import Any
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.intervals import MICROSECOND
 from tracekit.columns.spool import Spool

@@ -5,10 +5,10 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from tracekit.classes import dataclass
 from tracekit.converters import PCAPNG, html_report
 from tracekit.errors import TracekitError, UsageError
 from tracekit.model.diagnostics import DiagnosticLog, Problem

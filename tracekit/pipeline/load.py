@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency import VERDICTS
-from tracekit.classes import dataclass
 from tracekit.columns.spool import Spool
 from tracekit.correlate.clocks.solve import solve_clocks
 from tracekit.correlate.derivations import derivations

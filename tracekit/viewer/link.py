@@ -2,14 +2,13 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, urlencode, urlsplit
 
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.converters import CHROME, PERFETTO
 from tracekit.converters.perfetto.writer import clock_origin, write_shapes
 from tracekit.converters.timeline.canvas import Canvas

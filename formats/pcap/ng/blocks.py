@@ -1,14 +1,13 @@
 """pcapng blocks of one type, and their options, a column at a time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.layout import in_byte_order, size_of
 from tracekit.formats.binary.records import Records

@@ -1,10 +1,10 @@
 """The interfaces of a pcapng file: their names, link types and units of time."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.interning import gather_text
 from tracekit.formats.binary.layout import size_of

@@ -1,12 +1,11 @@
 """A place in each of many packets that all have the same header next."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import construct as c
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.formats.binary.layout import size_of
 from tracekit.formats.binary.records import Records

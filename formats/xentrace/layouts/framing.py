@@ -1,5 +1,7 @@
 """Windows, records, and how a payload is declared. A file is a run of windows, with no header."""
 
+from dataclasses import dataclass
+
 from construct import (
     BitsInteger,
     BitStruct,
@@ -12,8 +14,6 @@ from construct import (
     Int64ul,
     Struct,
 )
-
-from tracekit.classes import dataclass
 
 # A window's header is itself a record: event 0x1f003, untimed, with two words.
 WINDOW_MARK = 0x2001F003

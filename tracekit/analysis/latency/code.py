@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ import pyarrow as pa
 
 from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.stacks import Seen, stacks_seen
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, to_numpy
 from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.rows import NO_ROWS

@@ -1,6 +1,7 @@
 """Who is behind a verdict's cause, where its waits do not say so themselves."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,6 @@ from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
 from tracekit.analysis.profile.off_cpu import has_switch_stacks
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import filtered, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.spool import SpooledRows

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals, wi
 from tracekit.analysis.latency.exchanges import read_exchanges, unused_connections
 from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Services
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import IdSet, distinct_values, rows_by_key
 from tracekit.columns.rows import NEVER, NONE

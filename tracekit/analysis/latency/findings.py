@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tracekit.analysis.latency.causes import Cause
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import rows_of

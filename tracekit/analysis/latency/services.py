@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 
@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.distribution import Distribution, Percentiles, slow_threshold
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import distinct_by_hash, distinct_values, find, rows_by_key
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE

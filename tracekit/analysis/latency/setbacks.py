@@ -2,14 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.latency.services import Services
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, filtered, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.groups import IdSet, find, hashed, rows_by_key
 from tracekit.columns.intervals import MILLISECOND, SECOND, History

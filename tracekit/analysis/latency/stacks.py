@@ -5,6 +5,7 @@ the stacks of the server's machine during its turn stand in, and are *inferred*.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +13,6 @@ import pyarrow.compute as pc
 
 from tracekit.analysis.profile.attribution import recorded_spans
 from tracekit.analysis.profile.events import time_events
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s
 from tracekit.columns.intervals import MILLISECOND, length, union
 from tracekit.model.catalog.waits import KINDS

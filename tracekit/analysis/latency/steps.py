@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.distribution import Distribution, Percentiles
 from tracekit.analysis.latency.services import SERVER_LAYERS, Service
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Mask, is_valid, to_numpy
 from tracekit.columns.groups import IdSet, rows_by_group
 from tracekit.model.queries import rows_of

@@ -1,6 +1,7 @@
 """One exchange, from its request to its reply."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from tracekit.analysis.latency.findings import (
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.latency.wording import to_settle
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import plain_schema
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import find_row, rows_of, rows_with

@@ -1,7 +1,7 @@
 """The whole answer to "why was it slow?", for the screen and for the report."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
 from tracekit.analysis.latency.story import frames_of, wireshark_filter
 from tracekit.analysis.latency.verdicts import Verdict, judge
 from tracekit.analysis.latency.wording import word
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import filtered, to_numpy
 from tracekit.columns.groups import IdSet, find
 from tracekit.columns.rows import NEVER, NONE, unique

@@ -6,7 +6,7 @@ large file, only for a sample, in which a request's chance grows with its time (
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from tracekit.analysis.latency.setbacks import Setback
 from tracekit.analysis.latency.traced_paths import NAME_OF_PEER, TOO_LARGE, Paths, Site
 from tracekit.analysis.latency.verdicts import Verdict, judge
 from tracekit.analysis.requests.endpoints import SERVED, TIMED
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import filtered, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.spool import SpooledRows

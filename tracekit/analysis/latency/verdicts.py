@@ -6,13 +6,12 @@ time. Lookups, handshakes and failures add to it. A cause is named only if it ha
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.evidence import Evidence, Group
 from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, NOTICEABLE_NS, Setback
-from tracekit.classes import dataclass
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND, SECOND
 from tracekit.model.catalog.connections import STALL_WAITS
 from tracekit.model.catalog.verdicts import WEIGHTY_SHARE

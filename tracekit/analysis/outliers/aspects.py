@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from tracekit.analysis.outliers.features import OTHER_NAMES, Subject
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 
 # The Hellinger distance between two mixes: 0 if they are the same, 1 if they share nothing.

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +14,6 @@ from tracekit.analysis.outliers.features import (
     list_subjects,
     measure_latencies,
 )
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.model.tables import Tables
 

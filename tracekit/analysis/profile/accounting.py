@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,6 @@ from tracekit.analysis.profile.hosts import SAVED_PREFIX, THREADS, Domain, Host,
 from tracekit.analysis.profile.sites import KEYS, SITES, find_sites
 from tracekit.analysis.profile.stacks import CallStacks
 from tracekit.analysis.profile.tally import Key, tally
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import codes_and_names, is_valid, nullable, to_numpy
 from tracekit.columns.intervals import length
 from tracekit.errors import TracekitError

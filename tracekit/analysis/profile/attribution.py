@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.events import CYCLES, label_of, time_events
 from tracekit.analysis.profile.hosts import Domain, running_within
 from tracekit.analysis.profile.tally import tally
-from tracekit.classes import dataclass
 from tracekit.columns.intervals import Window, intersection, length, union
 from tracekit.model.clocks import RelativeErrors
 from tracekit.model.diagnostics import DiagnosticLog

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, field
+from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
 
 import numpy as np
@@ -16,7 +16,6 @@ from tracekit.analysis.profile.measures import CPU_TIME, Measure, matching_event
 from tracekit.analysis.profile.sites import KEYS, same
 from tracekit.analysis.profile.stacks import FUNCTION
 from tracekit.analysis.profile.tally import Key
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.groups import distinct_rows
 from tracekit.errors import UsageError

@@ -1,6 +1,7 @@
 """What grew and what shrank between two profiles, and whether chance explains it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import pyarrow as pa
@@ -8,7 +9,6 @@ import pyarrow as pa
 from tracekit.analysis.profile.accounting import Profile
 from tracekit.analysis.profile.measures import Measure, count_units
 from tracekit.analysis.profile.sites import same
-from tracekit.classes import dataclass
 from tracekit.errors import TracekitError
 
 # The chance that noise alone makes any row of a comparison pass for a change: the usual

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-
-from tracekit.classes import dataclass
+from dataclasses import dataclass
 
 # Terms that say how an event is sampled, and not what it counts.
 _TERM = r"(?:freq|period|call-graph|stack-size|max-stack|time|(?:no-)?inherit)(?:=\w+)?"

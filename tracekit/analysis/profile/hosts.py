@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.profile.tally import tally
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import is_in, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage, Window, length, union

@@ -1,9 +1,9 @@
 """The table of rules that puts each function in a layer."""
 
+from dataclasses import dataclass
+
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from tracekit.classes import dataclass
 
 IDLE, APPLICATION, HYPERCALLS = "idle", "application", "hypercalls"
 # The program that runs a KVM guest.

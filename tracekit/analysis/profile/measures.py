@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
@@ -11,7 +12,6 @@ from tracekit.analysis.profile import problems
 from tracekit.analysis.profile.accounting import MachineTime, Profile
 from tracekit.analysis.profile.attribution import SampledEvent, sampled_spans
 from tracekit.analysis.profile.events import CYCLES
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import is_in
 from tracekit.columns.intervals import ALL_TIME, Window, length, union
 from tracekit.errors import TracekitError, UsageError

@@ -1,7 +1,7 @@
 """The one pass over all samples: it merges them into sites, and gives each its CPU time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,6 @@ from tracekit.analysis.profile import layers
 from tracekit.analysis.profile.attribution import RunTime, SampledEvent
 from tracekit.analysis.profile.guests import GuestThreads
 from tracekit.analysis.profile.stacks import FUNCTION, CallStacks, Functions, read_stacks
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import (
     Int64s,
     as_text,

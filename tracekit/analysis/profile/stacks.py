@@ -1,11 +1,11 @@
 """The call stacks of a trace as numbered functions, at four bytes for each frame."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, to_numpy
 from tracekit.columns.groups import distinct_rows, hashed
 from tracekit.columns.rows import ranges

@@ -2,14 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracekit.analysis.requests.tree import parent_rows
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import in_plain_text
 from tracekit.columns.intervals import Window
 from tracekit.errors import TracekitError, UsageError

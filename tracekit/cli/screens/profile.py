@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any
@@ -15,7 +15,6 @@ from tracekit.analysis.profile.breakdown import Entry, Ranking
 from tracekit.analysis.profile.hosts import Host
 from tracekit.analysis.profile.measures import Measure
 from tracekit.analysis.profile.off_cpu import OFF_CPU
-from tracekit.classes import dataclass
 from tracekit.cli.terminal import print_table, styled
 from tracekit.model.frames import fitted
 from tracekit.text import (

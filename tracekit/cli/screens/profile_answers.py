@@ -1,7 +1,7 @@
 """Working out what `tracekit profile` is asked for, before any of it is printed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import isclose
 
@@ -22,7 +22,6 @@ from tracekit.analysis.profile.hosts import SAVED_PREFIX, SHOWN_PREFIX
 from tracekit.analysis.profile.measures import choose_measures, count_units, matching_events
 from tracekit.analysis.profile.off_cpu import build_off_cpu_profile
 from tracekit.analysis.profile.problems import NO_CGROUPS
-from tracekit.classes import dataclass
 from tracekit.cli.flags import RowFormat
 from tracekit.cli.screens import profile as screen
 from tracekit.cli.screens import profile_hypervisor as hypervisor_screen

@@ -1,8 +1,9 @@
 """Exchanges as columns of numbers, with the threads that sent, read and answered them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import distinct_by_hash, find
 from tracekit.columns.intervals import key_of

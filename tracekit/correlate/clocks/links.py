@@ -1,13 +1,12 @@
 """The one form that all evidence takes: pairs of events, on two clocks, whose order is known."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Mask
 
 # Times here are ns since a clock's first record, at its stated rate, so floats hold them exactly.

@@ -4,10 +4,10 @@ A source is loose if no folder or flag named its machine. Only those are ever mo
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import PurePosixPath
 
-from tracekit.classes import dataclass
 from tracekit.errors import UsageError
 from tracekit.model import suffixes
 from tracekit.model.tables import Tables

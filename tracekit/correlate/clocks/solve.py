@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.links import Link
 from tracekit.correlate.clocks.machines import Machine, Machines
 from tracekit.correlate.clocks.solver.groups import (

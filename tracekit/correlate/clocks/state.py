@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.correlate.clocks.links import Floats, Line, Link
 from tracekit.correlate.clocks.machines import Machines

@@ -1,9 +1,10 @@
 """The columns of `packets` that the tracker reads."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, Mask, codes_and_names, is_valid, to_numpy
 from tracekit.columns.groups import distinct_by_hash, hashed

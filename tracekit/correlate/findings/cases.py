@@ -1,11 +1,11 @@
 """A finding, and its cases. A scheduler's quirk that delayed nobody is no finding."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import (
     Array,
     Int64s,

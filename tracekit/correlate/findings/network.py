@@ -1,11 +1,11 @@
 """Findings about packets that were dropped, or had to be sent again."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names, filtered, is_in, to_numpy
 from tracekit.columns.groups import find
 from tracekit.columns.intervals import MILLISECOND

@@ -1,10 +1,10 @@
 """Spans and captured requests that lie inside one another, although their clocks differ."""
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, to_numpy
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.queries import by_partition

@@ -1,10 +1,10 @@
 """Building journeys from all sources, one window of time after another."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.parallel import made_ahead

@@ -4,9 +4,10 @@ A packet was dropped if a later point was recording, would have seen it, and did
 its capture filter, so what a capture point would have seen is judged by what else it saw.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed, highest

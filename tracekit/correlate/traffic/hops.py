@@ -1,8 +1,9 @@
 """Laying hops end to end: along an exchange's critical path, and along the other journeys."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.rows import NONE, Rows, changes, ranges

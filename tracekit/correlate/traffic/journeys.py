@@ -1,11 +1,10 @@
 """From sightings to journeys, each with its stops in order."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import lowest

@@ -1,12 +1,11 @@
 """Following a packet through one kernel, by the address of its buffer."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import connect, order_by
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.columns.groups import distinct_by_hash

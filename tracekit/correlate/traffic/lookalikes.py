@@ -1,8 +1,9 @@
 """Packets that look the same and are near in time: at several points, or again at one."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find

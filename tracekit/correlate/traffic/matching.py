@@ -1,8 +1,9 @@
 """Deciding which packets, at different capture points, are one packet."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import connect, order_by
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed

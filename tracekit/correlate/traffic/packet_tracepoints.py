@@ -5,11 +5,10 @@ the same order. The tracepoint is logged second: usually by microseconds, at tim
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash
 from tracekit.columns.intervals import MICROSECOND, SECOND

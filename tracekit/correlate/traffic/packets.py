@@ -1,11 +1,11 @@
 """The IP packets of the pcaps, as matching sees them: by their innermost headers."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, is_valid, to_numpy
 from tracekit.columns.groups import IdSet, hashed
 from tracekit.columns.rows import NONE, Rows

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask, codes_and_names, to_numpy
 from tracekit.columns.rows import NEVER, NONE, unique
 from tracekit.model.clocks import RelativeErrors

@@ -1,8 +1,9 @@
 """Pairing by order: identical packets at two points, tracepoints, and requests without ids."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.rows import in_time_order

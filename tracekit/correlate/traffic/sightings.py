@@ -1,11 +1,10 @@
 """Every sighting of every journey: the captured packets, and the tracepoints around them."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed, highest, lowest

@@ -1,8 +1,9 @@
 """TCP's sequence numbers on an axis that does not wrap, and that no two streams share."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by
 from tracekit.columns.arrow import Array, Int64s
 from tracekit.columns.groups import distinct_by_hash

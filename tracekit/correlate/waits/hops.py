@@ -1,11 +1,11 @@
 """The table `hops` as columns of numbers."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, is_in, is_valid, to_numpy
 from tracekit.columns.rows import Rows
 from tracekit.columns.strings import Names, map_to_ids

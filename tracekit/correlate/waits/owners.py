@@ -5,9 +5,10 @@ interface. Charging a remote server's turn to local states would blame bystander
 is laid over a machine only on evidence.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, codes_and_names
 from tracekit.columns.groups import distinct_by_hash, distinct_rows, highest
 from tracekit.columns.intervals import Timeline, key_of

@@ -1,14 +1,13 @@
 """What a rule works with: the parts of hops that are still unclaimed, and what is known of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask, to_numpy
 from tracekit.columns.intervals import Timeline, key_of
 from tracekit.columns.rows import NONE, Fields, Rows, changes, join

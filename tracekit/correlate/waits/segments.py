@@ -1,12 +1,11 @@
 """Hops cut into segments. In each, the packet is with one machine, one vCPU and one thread."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, lowest
 from tracekit.columns.intervals import key_of

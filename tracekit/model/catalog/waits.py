@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
-from tracekit.classes import dataclass
 from tracekit.model.catalog.journeys import EXCHANGE, JOURNEY
 from tracekit.model.schema import BOOL, DUR, INT32, INT64, ORIGIN, TEXT, TS, Column, Table
 

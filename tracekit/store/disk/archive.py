@@ -3,13 +3,13 @@
 import glob
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import narrowed, plain_schema
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import TEXT, is_event_table, unknown_table

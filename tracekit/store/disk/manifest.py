@@ -1,12 +1,11 @@
 """A store's `manifest.json`, and the names of its files."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from tracekit.classes import dataclass
 from tracekit.errors import InputError
 
 STORE_FORMAT, STORE_SUFFIX = "store", ".tracekit"

@@ -1,8 +1,9 @@
 """Collecting a table's rows as they are emitted, in parts of a useful size."""
 
+from dataclasses import dataclass
+
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.spool import Kept, Spool
 from tracekit.model.catalog import TABLES
 from tracekit.model.reading import Columns

@@ -1,11 +1,11 @@
 """A part of a trace: some sources, some tables, some stretches of time, some traffic."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import (
     Int64s,
     Mask,

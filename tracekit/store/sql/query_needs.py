@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import duckdb
 
-from tracekit.classes import dataclass
 from tracekit.model.schema import is_public
 
 _WORD = re.compile(r'\w+|"((?:[^"]|"")*)"')

@@ -4,13 +4,12 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import duckdb
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import narrowed
 from tracekit.errors import TracekitError
 from tracekit.model.catalog import TABLES

@@ -7,10 +7,9 @@ vCPU threads. Where a capture has no process ids, who wakes whom groups the thre
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import field
+from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tracekit.classes import dataclass
 from tracekit.formats.sidefiles.ps import Processes
 
 # What QEMU with `debug-threads=on`, Firecracker, crosvm and kvmtool call a vCPU's thread.

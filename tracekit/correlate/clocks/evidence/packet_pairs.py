@@ -1,13 +1,13 @@
 """Finding the same packet in two captures, before their clocks are known."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from zlib import crc32
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, codes_and_names, is_in, to_numpy
 from tracekit.columns.groups import hashed
 from tracekit.columns.rows import changes, spread

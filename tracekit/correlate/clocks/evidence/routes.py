@@ -6,11 +6,11 @@ imply the rest: a packet that A saw before B, and B before C, was seen by A befo
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.rows import changes
 from tracekit.correlate.clocks.evidence.packet_pairs import Index, Sample
 from tracekit.correlate.clocks.links import Floats

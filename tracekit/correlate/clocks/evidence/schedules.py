@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import filtered, is_valid, to_numpy
 from tracekit.columns.groups import distinct_rows, rows_by_group, rows_by_key
 from tracekit.correlate.clocks.links import Floats, Link

@@ -6,11 +6,11 @@ it is unless that breaks a constraint; the constraints then only give its error.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from math import inf, isfinite
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.links import ROUNDING_NS, Line, Link
 from tracekit.correlate.clocks.state import SyncState
 from tracekit.correlate.spans.enclosures import Enclosures, find_enclosures

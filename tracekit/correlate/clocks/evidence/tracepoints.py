@@ -7,11 +7,10 @@ only the envelope of the lags says anything.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, codes_and_names, is_in, to_numpy
 from tracekit.columns.groups import rows_by_key
 from tracekit.correlate.clocks.links import ROUNDING_NS, Floats, Line, Link

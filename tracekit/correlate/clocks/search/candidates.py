@@ -5,11 +5,10 @@ other offset is clearly worse.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.links import Line
 from tracekit.correlate.clocks.search.gaps import Events, Gaps, Scanner
 from tracekit.correlate.clocks.search.grid import Fit, Region, refine

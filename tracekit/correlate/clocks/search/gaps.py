@@ -4,11 +4,10 @@ An event in a gap is a miss. Its key, such as its vCPU or its length, says which
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.correlate.clocks.links import Floats, Line
 

@@ -1,11 +1,10 @@
 """From a rough line to the one that leaves the fewest events in gaps."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Line, Link
 from tracekit.correlate.clocks.search.gaps import Events, Gaps, depths

@@ -1,10 +1,9 @@
 """Finding where a clock steps or wanders, from a link that no straight line satisfies."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Mask
 from tracekit.columns.rows import changes, run_numbers
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, Floats, Link

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from heapq import heappop, heappush
 from itertools import count
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.links import TRUST, Floats, Link
 from tracekit.correlate.clocks.solver.breakpoints import PiecewiseFit, ends, fit_piecewise
 from tracekit.correlate.clocks.solver.error_bounds import ErrorBounds

@@ -1,12 +1,11 @@
 """Cutting a solved clock into the linear pieces of the `clocks` table."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.solver.groups import Group
 from tracekit.correlate.clocks.solver.program import Program
 from tracekit.correlate.clocks.state import Clock

@@ -1,13 +1,12 @@
 """Putting the solved groups on one timeline, and saying how far each clock can be trusted."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from math import ceil, inf, isfinite
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.correlate.clocks.links import Floats
 from tracekit.correlate.clocks.solver.groups import Group
 from tracekit.correlate.clocks.solver.pieces import Piece, pieces_of, split_at_set_back

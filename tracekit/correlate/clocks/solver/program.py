@@ -5,10 +5,10 @@ solution keeps as far from every link's constraints as the others allow.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array
 from tracekit.columns.groups import rows_by_key
 from tracekit.correlate.clocks.links import MAX_DRIFT, ROUNDING_NS, TRUST, Floats, Link

@@ -1,11 +1,10 @@
 """What the pairing of each protocol produces, and what it remembers about clients and services."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find, hashed
 from tracekit.columns.intervals import SECOND

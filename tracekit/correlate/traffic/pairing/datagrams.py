@@ -4,9 +4,10 @@ Echoes and DNS go by their ids. Other UDP goes by the start of the payload where
 it, and else by order.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import Array, Int64s, Mask
 from tracekit.columns.groups import distinct_by_hash, find

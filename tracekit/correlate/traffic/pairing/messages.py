@@ -1,13 +1,12 @@
 """Exchanges from the requests that were parsed. Each names four frames, which lead to journeys."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracekit.classes import dataclass
 from tracekit.columns._groups import order_by, running_max
 from tracekit.columns.arrow import (
     Array,

@@ -1,8 +1,9 @@
 """Pairing all protocols, and holding unfinished exchanges over from one window to the next."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from tracekit.classes import dataclass
 from tracekit.columns.arrow import Int64s, Mask
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE, in_time_order, marked
 from tracekit.correlate.traffic.builder import JourneyBuilder, JourneyWindow
