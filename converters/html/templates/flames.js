@@ -11,6 +11,7 @@ for (const graph of document.querySelectorAll(".flames")) {
   graph.addEventListener("click", ({ target }) => {
     graph.style.setProperty("--from", figure(target, "--x"));
     graph.style.setProperty("--span", figure(target, "--w") || 1);
+    graph.classList.toggle("zoomed", target.tagName === "I");
     // A finger cannot hover over a box for its title.
     chosen.textContent = target.title;
   });
