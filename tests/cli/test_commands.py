@@ -17,7 +17,7 @@ import pytest
 
 import tracekit
 from tests.support.command import TRACEKIT, heed_ctrl_c, run_tracekit
-from tests.support.environment import SAMPLES
+from tests.support.environment import SAMPLES, exhaustive
 from tests.support.samples import lay_out, sample_bytes
 
 PCAP = SAMPLES / "web/eth0.pcap.zst"
@@ -46,7 +46,7 @@ def test_info_names_every_source_and_table():
 
 @pytest.mark.parametrize(
     ("suffix", "flags"),
-    [("pftrace", []), ("pftrace", ["--all-events"]), ("json", ["--all-events"])],
+    [("json", ["--all-events"]), *exhaustive([("pftrace", []), ("pftrace", ["--all-events"])])],
 )
 def test_a_store_converts_as_its_captures_do(suffix, flags, tmp_path):
     run_tracekit("convert", SAMPLES, "-o", tmp_path / "a.tracekit")

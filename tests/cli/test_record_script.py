@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tracekit
+from tests.support.command import heed_ctrl_c
 from tests.support.environment import peer
 from tests.support.namespaces import SERVER, lab_in
 from tracekit.cli.app import app
@@ -68,7 +69,9 @@ def test_a_dry_run_says_what_would_run_and_leaves_nothing(script, lab):
 def test_ctrl_c_stops_the_tools_and_leaves_an_archive_of_one_machine(script, lab):
     server, archive = lab.serve(), script.with_name("out.tar.gz")
     command = ["sh", script, "-t", "50", "-p", str(server.pid), "-o", archive]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as shell:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, process_group=0, preexec_fn=heed_ctrl_c
+    ) as shell:
         assert any(line.startswith("Recording now") for line in shell.stdout)
         children = Path(f"/proc/{shell.pid}/task/{shell.pid}/children").read_text().split()
         assert all(lab.client("tcp", SERVER, REQUESTS, 1000))

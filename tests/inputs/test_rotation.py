@@ -10,7 +10,7 @@ import pytest
 import tracekit
 from tests.archives.support import index_of
 from tests.support.command import run_tracekit
-from tests.support.environment import ROOT, SAMPLES, shared
+from tests.support.environment import ROOT, SAMPLES, exhaustive, shared
 from tests.support.journeys import column, rows
 from tests.support.pcaps import ethernet, ipv4, pcap, record, tcp, udp
 from tests.support.samples import lay_out, sample_bytes
@@ -52,8 +52,10 @@ def answers(trace):
     return tables | {"points": rows(trace, "select point, ts from sightings order by all")}
 
 
-@pytest.mark.parametrize("count", [4, 100])
-@pytest.mark.parametrize("name", ["sample", "tcp-http"])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("sample", 4), ("tcp-http", 100), *exhaustive([("sample", 100), ("tcp-http", 4)])],
+)
 def test_pieces_give_the_answers_of_the_whole_files(tmp_path, name, count):
     whole = SAMPLES if name == "sample" else shared("captures/tcp-http/captures")
     pcaps = shutil.ignore_patterns("*.pcap*", "kallsyms*")

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tracekit
-from tests.support.environment import SAMPLES
+from tests.support.environment import SAMPLES, exhaustive
 from tests.support.internals import patch
 from tracekit.model.catalog import TABLES
 from tracekit.model.schema import is_public
@@ -51,7 +51,7 @@ def test_a_query_gives_the_same_answer(captures, store):
     assert tracekit.load(store).sql(query) == captures.sql(query)
 
 
-@pytest.mark.parametrize("suffix", [".pftrace", ".json"])
+@pytest.mark.parametrize("suffix", [".pftrace", *exhaustive([".json"])])
 @pytest.mark.parametrize("options", [{}, {"start": "7s", "end": "7.3s"}])
 def test_the_written_trace_is_the_same(store, tmp_path, suffix, options):
     direct = written(tracekit.load(SAMPLES, **options), tmp_path / f"direct{suffix}")
