@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tracekit.columns.arrow import is_in, is_valid, to_numpy
+from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.strings import map_to_ids, map_to_text
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.cases import wait_colour
@@ -33,7 +33,7 @@ def draw_waits(canvas: Canvas) -> Iterator[Shape]:
         is_long = to_numpy(batch["dur"]) >= _SHORTEST_WAIT_NS
         # During a call, an exchange's waits are copies of that call's own.
         is_own = ~is_valid(batch["_call"]) & is_valid(batch["machine"])
-        if len(rows := batch.filter(is_long & is_own & is_in(batch["kind"], *_OF_MACHINES))):
+        if len(rows := filtered(batch, is_long & is_own & is_in(batch["kind"], *_OF_MACHINES))):
             yield Slices(
                 "wait",
                 map_to_ids(partial(below_vcpus, canvas, "Packets waiting", 1), rows["machine"]),
@@ -55,7 +55,7 @@ def draw_findings(canvas: Canvas) -> Iterator[Shape]:
     # Connections show their own retransmissions.
     shown = ["retransmissions"] if canvas.tables.has_rows("connections") else []
     for batch in canvas.batches("_finding_cases", columns):
-        if not len(rows := batch.filter(~is_in(batch["code"], *shown))):
+        if not len(rows := filtered(batch, ~is_in(batch["code"], *shown))):
             continue
         yield Slices(
             "finding",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary import chunks
 from tracekit.formats.binary.chunks import ByteFile
 from tracekit.formats.pcap import problems
@@ -28,7 +29,7 @@ class Chunk:
 def whole_records(file: ByteFile, start: int, framer: Framer, sink: Sink) -> Iterator[Chunk]:
     """Yield every record from `start` on."""
     good_until = start
-    for offset, data, starts, ends in _windows(file, start, framer, sink):
+    for offset, data, starts, ends in made_ahead(_windows(file, start, framer, sink)):
         expected = np.concatenate(([good_until - offset], ends[:-1]))
         gaps = np.flatnonzero(starts != expected)
         if len(gaps):

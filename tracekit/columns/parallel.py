@@ -22,11 +22,15 @@ def chunk_threads() -> int:
 
 
 def ordered_map(
-    function: Callable[[Item], Result], items: Iterable[Item], most_threads: int = MAX_THREADS
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    most_threads: int = MAX_THREADS,
+    ahead: int = 0,
 ) -> Iterator[Result]:
     """Like `map`, but on worker threads and a few items ahead.
 
-    `items` is advanced, and results are yielded in order, on the caller's thread.
+    `items` is advanced, and results are yielded in order, on the caller's thread. Where results
+    are small and items differ in length, running further `ahead` keeps the threads busy.
     """
     rest = iter(items)
     head = list(islice(rest, 2))
@@ -37,12 +41,16 @@ def ordered_map(
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque(pool.submit(function, item) for item in head)
         head.clear()
-        for item in rest:
-            running.append(pool.submit(function, item))
-            if len(running) > threads:
+        try:
+            for item in rest:
+                running.append(pool.submit(function, item))
+                if len(running) > max(threads, ahead):
+                    yield running.popleft().result()
+            while running:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        finally:
+            for unwanted in running:
+                unwanted.cancel()
 
 
 def made_ahead(items: Iterator[Item]) -> Iterator[Item]:

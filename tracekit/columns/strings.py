@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tracekit.columns.arrow import (
     Int64s,
     Mask,
     as_text,
-    codes_and_names,
     contiguous,
     is_valid,
     labels,
@@ -24,10 +24,12 @@ from tracekit.columns.arrow import (
     plain,
     to_numpy,
 )
-from tracekit.columns.groups import distinct, distinct_by_hash, hashed
+from tracekit.columns.groups import distinct, distinct_by_hash, find, hashed
 from tracekit.columns.rows import NONE, lookup
 
 _HEX_PAIRS = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
+# From this length on, hashing a dictionary is quicker than looking up each of its texts.
+_LONG_DICTIONARY = 256
 # Each type of plain text, and its form with 64-bit bounds.
 _LARGE = {
     **dict.fromkeys((pa.string(), pa.large_string()), pa.large_string()),
@@ -188,6 +190,9 @@ class Names:
         self.all = list(texts)
         self._codes: dict[str | None, int] = {text: code for code, text in enumerate(self.all)}
         self._matches: dict[re.Pattern[str], list[bool]] = {}
+        self._adding = Lock()
+        # The hashes of the texts that came in long dictionaries, and their codes.
+        self._hashed: tuple[Array, Array] = np.empty(0, np.uint64), np.empty(0, np.int32)
 
     def __getitem__(self, code: int) -> str:
         return self.all[code]
@@ -196,8 +201,10 @@ class Names:
         if text is None:
             return NONE
         if text not in self._codes:
-            self._codes[text] = len(self.all)
-            self.all.append(text)
+            with self._adding:
+                if text not in self._codes:
+                    self.all.append(text)
+                    self._codes[text] = len(self.all) - 1
         return self._codes[text]
 
     def codes(self, texts: Iterable[str | None]) -> Array:
@@ -210,8 +217,21 @@ class Names:
 
     def encode(self, column: pa.Array) -> Array:
         """Return the code of each row of a text column."""
-        codes, texts = codes_and_names(column)
-        return lookup(self.codes(texts), codes)
+        text = as_text(contiguous(column))
+        texts = text.dictionary
+        is_short = len(texts) < _LONG_DICTIONARY or texts.null_count
+        codes = self.codes(texts.to_pylist()) if is_short else self._codes_by_hash(texts)
+        return lookup(codes, to_numpy(text.indices))
+
+    def _codes_by_hash(self, texts: pa.Array) -> Array:
+        (known, known_codes), hashes = self._hashed, hash_ranges(*byte_ranges(texts))
+        # The last place takes the known texts that are not among these.
+        codes = np.full(len(texts) + 1, NONE, np.int32)
+        codes[find(known, hashes)] = known_codes
+        if len(new := np.flatnonzero(codes[:-1] == NONE)):
+            codes[new] = self.codes(texts.take(nullable(new)).to_pylist())
+            self._hashed = np.append(known, hashes[new]), np.append(known_codes, codes[new])
+        return codes[:-1]
 
     def matching(self, pattern: re.Pattern[str]) -> Mask:
         """Tell for each code whether its text starts with `pattern`."""

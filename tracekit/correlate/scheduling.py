@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from functools import cached_property
+from threading import RLock
 from typing import TypeVar
 
 import numpy as np
@@ -181,7 +182,7 @@ class StateIndex:
         self.errors = _clock_errors(tables, self.topology)
         # Numbers all text. The machines come first, by their own numbers.
         self.names = Names(self.topology.names)
-        self._spool = Spool()
+        self._spool, self._keeping = Spool(), RLock()
         self._blocks: dict[tuple[str, ...], dict[int, Blocks]] = {}
 
     def read(
@@ -191,10 +192,11 @@ class StateIndex:
 
         Sources that are tied to no packets are left out. In a table without sources it is `NONE`.
         """
-        if (key := (table, *columns)) not in self._blocks:
-            tied = np.flatnonzero(self.errors.max(axis=0) != NONE).tolist()
-            sources = tied if "source" in self.tables.schema(table).names else [NONE]
-            self._blocks[key] = {source: self._keep(table, columns, source) for source in sources}
+        with self._keeping:
+            if (key := (table, *columns)) not in self._blocks:
+                tied = np.flatnonzero(self.errors.max(axis=0) != NONE).tolist()
+                sources = tied if "source" in self.tables.schema(table).names else [NONE]
+                self._blocks[key] = {own: self._keep(table, columns, own) for own in sources}
         for source, blocks in self._blocks[key].items():
             for batch in blocks.during(stretches):
                 if (wanted := stretches.touch(*spans_of(batch))).any():

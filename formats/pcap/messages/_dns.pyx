@@ -10,6 +10,7 @@ from tracekit.formats.pcap.messages._conversation cimport Piece, Request
 from tracekit.formats.binary.layout import offset_of, size_of
 from tracekit.formats.pcap import limits
 from tracekit.formats.pcap.messages import layouts, problems
+from tracekit.formats.pcap.messages._conversation import CONVERSATION_FIELDS
 from tracekit.formats.pcap.messages.rows import make_room
 from tracekit.formats.pcap.protocols.transport import DNS_PORT
 
@@ -17,6 +18,11 @@ cdef enum:
     IS_REPLY = 0x8000, RESPONSE_CODE = 0x000F, POINTER = 0xC0, TYPE_A = 1, TYPE_AAAA = 28
     # Questions that share an id and a port. A resolver asks for A, AAAA and HTTPS at most.
     MOST_WITH_ONE_ID = 8
+    # An address's earlier names matter only to the connections in the chunk that renamed it.
+    NAMES_KEPT = 8
+
+# Of a flow of datagrams, only the first packet's time and frame and the application are known.
+cdef tuple UNKNOWN_OF_FLOW = (None,) * (len(CONVERSATION_FIELDS) - 3)
 
 # The same query again within this time is a copy of the packet. No resolver retries so soon.
 cdef int64_t SAME_PACKET_NS = 10_000_000
@@ -60,11 +66,15 @@ cdef class Queries:
     cdef dict asking
     # The routes of datagrams that have a row in `_conversations`.
     cdef dict flows
+    # These are those of `rows`.
+    cdef list requests, conversations, answers
+    cdef dict names
 
     def __init__(self, rows, read_question, is_unicast, address_text):
         self.rows, self.open, self.asking, self.flows = rows, {}, {}, {}
         self.read_question, self.is_unicast = read_question, is_unicast
-        self.address_text = address_text
+        self.address_text, self.requests, self.names = address_text, rows.requests, rows.names
+        self.conversations, self.answers = rows.conversations, rows.answers
 
     def read_datagrams(self, const uint8_t[::1] data, routes, const int64_t[:, ::1] columns):
         cdef Py_ssize_t row
@@ -78,7 +88,8 @@ cdef class Queries:
             piece = Piece(message, columns[2, row], columns[3, row])
             if self.read(route, message, piece, piece) and route not in self.flows:
                 self.flows[route] = None
-                self.rows.add_datagram_flow(route, "DNS", columns[2, row], columns[3, row])
+                first = columns[2, row], columns[3, row], "DNS"
+                self.conversations.append(route + first + UNKNOWN_OF_FLOW)
         make_room(self.flows)
 
     cpdef bint read(self, route, bytes message, Piece first, Piece last) except -1:
@@ -110,7 +121,7 @@ cdef class Queries:
         request.code, request.error = flags & RESPONSE_CODE, flags & RESPONSE_CODE != 0
         request.begin_reply(first)
         request.end(last)
-        self.rows.add(request)
+        self.requests.append(request)
         asking = self.asking.pop((segment, dst, query.question.title), None)
         if question.name and query.question.name:
             since = min(asking[0], request.raw_ts) if asking else request.raw_ts
@@ -124,7 +135,7 @@ cdef class Queries:
         cdef Query query
         for queries in groups:
             for query in queries:
-                self.rows.add(query.request)
+                self.requests.append(query.request)
         return sum(map(len, groups))
 
     cdef ask(self, route, int64_t number, Question question, Piece first, Piece last):
@@ -187,7 +198,16 @@ cdef class Queries:
             kind, length = word(text + at), word(text + at + LENGTH)
             at += RECORD + length
             if at <= size and length == (4 if kind == TYPE_A else 16 if kind == TYPE_AAAA else -1):
-                request, address = query.request, self.address_text(message[at - length : at])
-                self.rows.add_answer(
-                    request.route, query.question.folded, address, since, request.raw_end
-                )
+                self.add_answer(query, self.address_text(message[at - length : at]), since)
+
+    cdef add_answer(self, Query query, address, since):
+        client, resolver, _, _, segment = query.request.route
+        name, answered = query.question.folded, query.request.raw_end
+        self.answers.append((since, answered, client, resolver, segment, name, address))
+        cdef list names = self.names.setdefault((segment, client, address), [])
+        if not names or names[len(names) - 1][1] != name:
+            names.append((answered, name))
+            if len(names) > NAMES_KEPT:
+                del names[0]
+            if len(self.names) > <int64_t>limits.MAX_OPEN_QUERIES:
+                make_room(self.names)

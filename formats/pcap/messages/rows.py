@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,7 @@ RouteFields = tuple[str, str, int, int, int]
 
 _ROUTE_COLUMNS = ("src", "dst", "src_port", "dst_port", "_segment")
 _ANSWER_COLUMNS = ("raw_ts", "_raw_end", "src", "dst", "_segment", "name", "address")
-_UNKNOWN_OF_FLOW = (None,) * (len(CONVERSATION_FIELDS) - 3)
 _PROTOCOLS = {"HTTP/1": "HTTP", "gRPC": "HTTP/2"}
-# An address's earlier names matter only to the connections in the chunk that renamed it.
-_NAMES_KEPT = 8
 
 
 class Route(NamedTuple):
@@ -45,26 +43,10 @@ class Rows:
     def __init__(self) -> None:
         self.requests: list[Request] = []
         self.conversations: list[tuple[object, ...]] = []
-        self._answers: list[tuple[object, ...]] = []
+        self.answers: list[tuple[object, ...]] = []
         # For a network, a client and an address: each name that led there, and since when.
         self.names: dict[tuple[int, str, str], list[tuple[int, str]]] = {}
-        self.add = self.requests.append
         self.problems: Counter[Problem] = Counter()
-
-    def add_datagram_flow(self, route: RouteFields, application: str, *first: int) -> None:
-        """Add a conversation of which only the first packet's time and frame are known."""
-        self.conversations.append((*route, *first, application, *_UNKNOWN_OF_FLOW))
-
-    def add_answer(
-        self, route: RouteFields, name: str, address: str, asked: int, answered: int
-    ) -> None:
-        client, resolver, _, _, segment = route
-        self._answers.append((asked, answered, client, resolver, segment, name, address))
-        names = self.names.setdefault((segment, client, address), [])
-        if not names or names[-1][1] != name:
-            names.append((answered, name))
-            del names[:-_NAMES_KEPT]
-            make_room(self.names)
 
     def flush(self, sink: Sink) -> None:
         for problem, count in self.problems.items():
@@ -75,7 +57,7 @@ class Rows:
             self.requests.clear()
         for table, names, rows in (
             (CONVERSATIONS, _ROUTE_COLUMNS + CONVERSATION_FIELDS, self.conversations),
-            (DNS_ANSWERS, _ANSWER_COLUMNS, self._answers),
+            (DNS_ANSWERS, _ANSWER_COLUMNS, self.answers),
         ):
             if rows:
                 sink.emit(table.name, _columns(table, names, rows))
@@ -86,7 +68,7 @@ def make_room(remembered: dict[Any, Any]) -> list[Any]:
     """Remove and return the older half of what is remembered of DNS, if it is at the limit."""
     if len(remembered) <= limits.MAX_OPEN_QUERIES:
         return []
-    return [remembered.pop(key) for key in list(remembered)[: len(remembered) // 2]]
+    return list(map(remembered.pop, list(islice(remembered, len(remembered) // 2))))
 
 
 def _columns(

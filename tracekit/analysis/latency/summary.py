@@ -273,4 +273,4 @@ def _slowest(tables: Tables, round_trips: SpooledRows, count: int) -> list[SlowE
 
 
 def _own(waits: Sequence[pa.RecordBatch], exchange: int) -> Iterator[pa.RecordBatch]:
-    return (batch.filter(to_numpy(batch["exchange"]) == exchange) for batch in waits)
+    return (filtered(batch, to_numpy(batch["exchange"]) == exchange) for batch in waits)

@@ -11,6 +11,7 @@ from tracekit.columns.arrow import (
     Int64s,
     Mask,
     contiguous,
+    filtered,
     is_in,
     is_valid,
     narrowed,
@@ -121,7 +122,7 @@ class Delays(Cases):
 
 def read_delays(tables: Tables, topology: Topology, names: Names) -> Delays:
     """Return the long waits for a CPU that somebody else held. `names` numbers their threads."""
-    batches = [batch.filter(_is_long(batch)) for batch in tables.batches("waits", _COLUMNS)]
+    batches = [filtered(batch, _is_long(batch)) for batch in tables.batches("waits", _COLUMNS)]
     rows = pa.Table.from_batches(batches, narrowed(tables.schema("waits"), _COLUMNS))
     hosts, machines = (
         map_to_ids(topology.number, contiguous(rows[n])) for n in ("_host", "machine")

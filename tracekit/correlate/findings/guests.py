@@ -62,7 +62,7 @@ def limit_findings(tables: Tables, topology: Topology) -> Iterator[Finding]:
     if not limits:
         return
     columns = [*_CASE, "kind", "_holder"]
-    batches = [b.filter(is_in(b["kind"], "throttled")) for b in tables.batches("waits", columns)]
+    batches = [filtered(b, is_in(b["kind"], "throttled")) for b in tables.batches("waits", columns)]
     waits = pa.Table.from_batches(batches, narrowed(tables.schema("waits"), columns))
     every = Cases(*(to_numpy(waits[name]) for name in _CASE))
     for guest, (host, period, quota) in limits.items():

@@ -4,6 +4,7 @@ Most requests of a lone capture have nothing to be joined with. Only the others 
 """
 
 from collections.abc import Iterator
+from hashlib import md5
 from itertools import chain
 
 import numpy as np
@@ -25,8 +26,7 @@ from tracekit.columns.arrow import (
 from tracekit.columns.groups import IdSet, find, hashed
 from tracekit.columns.rows import NO_ROWS, NONE, changes, lookup
 from tracekit.columns.spool import SpooledRows
-from tracekit.columns.strings import byte_ranges, endpoints, hashed_text, in_hex, joined
-from tracekit.correlate.spans._md5 import md5
+from tracekit.columns.strings import endpoints, hashed_text, in_hex
 from tracekit.model.queries import by_partition
 from tracekit.model.tables import Tables
 
@@ -178,8 +178,9 @@ def _alone(seen: _Seen, sort: int) -> Iterator[pa.RecordBatch]:
 def _named(calls: pa.RecordBatch) -> pa.RecordBatch:
     """Ids that no header gave come from a hash, so that the same captures always give the same."""
     numbers = calls["identity"], calls["src_port"], calls["client"].field("raw_ts")
-    identity, port, ts = (nullable(to_numpy(column)) for column in numbers)
-    hashes = md5(*byte_ranges(joined(identity, " ", port, " ", ts)))
+    rows = zip(*(to_numpy(column).tolist() for column in numbers), strict=True)
+    digests = [md5(b"%d %d %d" % row, usedforsecurity=False).digest() for row in rows]
+    hashes = np.frombuffer(b"".join(digests), np.uint8).reshape(len(calls), -1)
     nobody = nullable(np.zeros(len(calls), np.bool_))
     return pa.record_batch(
         {

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
+import pyarrow as pa
 
 from tracekit.columns.arrow import Array, Int64s, labels, null_if_negative, nullable
+from tracekit.columns.groups import distinct
 from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NONE
 from tracekit.columns.strings import Names
@@ -60,7 +62,7 @@ _OUTCOME_NAMES = [outcome.name.lower() for outcome in Outcome]
 
 class Writer:
     def __init__(self, builder: JourneyBuilder, endpoints: Names, sink: DerivedSink) -> None:
-        self._endpoint_names = endpoints
+        self._endpoint_names, self._addresses = endpoints, pa.array([], pa.string())
         self._builder, self._points, self._sink = builder, builder.points, sink
         self._source_names = [source.name for source in self._points.sources]
         self._machine_names = sorted({source.machine for source in self._points.sources})
@@ -189,12 +191,20 @@ class Writer:
 
     def _endpoints(self, content: Content, rows: Int64s | slice) -> Columns:
         addresses = self._builder.packet_reader.addresses.all
+        if added := addresses[len(self._addresses) :]:
+            self._addresses = pa.concat_arrays([self._addresses, pa.array(added, pa.string())])
         return {
-            "src": _text(content.src[rows], addresses),
-            "dst": _text(content.dst[rows], addresses),
+            "src": self._address_names(content.src[rows]),
+            "dst": self._address_names(content.dst[rows]),
             "src_port": _numbers(content.src_port[rows]),
             "dst_port": _numbers(content.dst_port[rows]),
         }
+
+    def _address_names(self, codes: Array) -> Values:
+        groups, firsts = distinct(codes)
+        if len(firsts) == 1:
+            return str(self._addresses[codes[0]].as_py())
+        return labels(groups, self._addresses.take(nullable(codes[firsts])))
 
     def _point_names(self, codes: Array) -> Values:
         return _text(codes, [point.point for point in self._points.all])

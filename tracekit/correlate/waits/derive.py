@@ -9,6 +9,7 @@ import pyarrow as pa
 from tracekit.columns.arrow import Int64s, filtered, is_valid, labels, null_if_negative, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.columns.intervals import Stretches
+from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NO_ROWS, NONE, Fields, changes, take, unique
 from tracekit.correlate.scheduling import PROMPT_NS, STATE_TABLES, Scheduling, StateIndex, spans_of
 from tracekit.correlate.waits.backlog import charge_backlog
@@ -66,7 +67,8 @@ def _own_waits(index: StateIndex, sink: DerivedSink) -> Iterator[Fields]:
     rules = [rule for rule in RULES if any(map(tables.has_rows, rule.NEEDS))]
     has_states = any(map(tables.has_rows, STATE_TABLES))
     has_details = has_states or len(tables.rows("points")) > 1
-    for hops in _whole_exchanges(tables, None if has_details else _AT_ONE_POINT):
+
+    def explained(hops: pa.RecordBatch) -> Fields:
         starts, ends = spans_of(hops)
         if has_states:
             scheduling = Scheduling(index, Stretches(starts - 2 * PROMPT_NS, ends + PROMPT_NS))
@@ -89,12 +91,16 @@ def _own_waits(index: StateIndex, sink: DerivedSink) -> Iterator[Fields]:
             if not len(parts):
                 break
             claims.append(rule.claim(parts, context))
-        if claims:
-            waits = _merged(_in_order(claims))
-            if has_states:
-                charge_backlog(waits, context)
-            rows = waits["hop"]
-            yield waits | {name: to_numpy(hops[name]).take(rows) for name in _COPIED}
+        if not claims:
+            return {}
+        waits = _merged(_in_order(claims))
+        if has_states:
+            charge_backlog(waits, context)
+        return waits | {name: to_numpy(hops[name]).take(waits["hop"]) for name in _COPIED}
+
+    batches = _whole_exchanges(tables, None if has_details else _AT_ONE_POINT)
+    # The states of one batch may fill the budget, and reading them may derive further tables.
+    return filter(None, (map if has_states else ordered_map)(explained, batches))
 
 
 def _segments(

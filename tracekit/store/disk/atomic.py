@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -97,7 +96,7 @@ def _inherit_mode(staged: Path, old: Path) -> None:
 
 
 def _sibling(path: Path) -> Path:
-    return path.with_name(_PARTIAL_PREFIX + secrets.token_hex(8) + _PARTIAL_SUFFIX)
+    return path.with_name(_PARTIAL_PREFIX + os.urandom(8).hex() + _PARTIAL_SUFFIX)
 
 
 def _open_unnamed(folder: Path) -> BinaryIO | None:

@@ -29,7 +29,9 @@ def save_store(
     names = [name for name in (*TABLES, *tables.event_tables()) if name != "events"]
     streams = [(name, tables.batches(name)) for name in names]
     counts: dict[str, int] = {}
-    for name, rows, size in ordered_map(lambda stream: _save_table(folder, *stream), streams):
+    for name, rows, size in ordered_map(
+        lambda stream: _save_table(folder, *stream), streams, ahead=len(streams)
+    ):
         on_written(size)
         if rows:
             counts[name] = rows

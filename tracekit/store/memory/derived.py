@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from tracekit.columns.arrow import is_in, narrowed, with_columns
+from tracekit.columns.arrow import filtered, is_in, narrowed, with_columns
 from tracekit.columns.spool import Kept, Spool
 from tracekit.model.diagnostics import DiagnosticLog, Problem
 from tracekit.model.reading import Columns
@@ -134,6 +134,6 @@ def _buffered_batches(
         columns = [buffer.column(part, name) for name in schema.names]
         batch = pa.RecordBatch.from_arrays(columns, schema=schema)
         if source is not None:
-            batch = batch.filter(is_in(buffer.column(part, "source"), source))
+            batch = filtered(batch, is_in(buffer.column(part, "source"), source))
         if batch.num_rows:
             yield batch

@@ -114,7 +114,7 @@ class SelectedTables(Layer, Excerpt):
         if name not in TABLES_BY_PIECE:
             hidden -= self._selection.kept_streams
         if hidden and "source" in batch.schema.names:
-            batch = batch.filter(~is_in(batch["source"], *hidden))
+            batch = filtered(batch, ~is_in(batch["source"], *hidden))
         if (traffic := self._selection.traffic) and name in _TRAFFIC_KEYS:
             batch = filtered(batch, traffic.holds(name, batch))
         if windows is None:
@@ -173,7 +173,7 @@ def _inside(batch: pa.RecordBatch, windows: Sequence[Window], clip: bool) -> pa.
     """Keep the rows that overlap a window: whole, or once for each window and cut to it."""
     first, overlaps = _overlaps(batch, windows)
     if not clip:
-        return batch if overlaps.all() else batch.filter(overlaps > 0)
+        return filtered(batch, overlaps > 0)
     window, rows = ranges(first, overlaps)
     kept = batch.take(rows)
     starts, ends = np.array(windows, np.int64).reshape(-1, 2)[window].T
