@@ -361,6 +361,20 @@ def test_open_requests_meet_a_limit(tmp_path, monkeypatch, name):
     assert problems(trace)["requests_forgotten"] == (11 if name == "redis" else 5)
 
 
+def test_preparing_is_a_request_only_when_it_stalls(tmp_path):
+    tap = Tap()
+    tap.STEP_US = 1000
+    connection, other = tap.connect(), tap.connect(9)
+    for pause in 0, 5, 20:
+        connection.ask(postgres(b"P", b"\0select 1\0\0\0") + postgres(b"S"))
+        for _ in range(pause):
+            other.ask(b"")
+        connection.answer(postgres(b"1") + postgres(b"Z", b"I"))
+        connection.ask(postgres(b"B", bytes(8)) + postgres(b"E", bytes(5)) + postgres(b"S"))
+        connection.answer(READY)
+    assert read(tap, tmp_path, "name") == [("SELECT",), ("SELECT",), ("PREPARE",), ("SELECT",)]
+
+
 def test_statements_past_the_limit_lose_only_their_names(tmp_path, monkeypatch):
     internals.patch(monkeypatch, prepared_statements=2)
     tap = Tap()

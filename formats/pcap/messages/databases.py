@@ -24,6 +24,9 @@ _COMMON = (
 )
 _COMMON_KEYWORDS = frozenset(_COMMON.split())
 
+# The least delay that a verdict acts on.
+_SLOW_PREPARE_NS = 10_000_000
+
 _Key = TypeVar("_Key")
 
 
@@ -63,6 +66,7 @@ class Database(Parser):
         self._unread_turn = 0
         # What the client had received when it last sent bytes that could not be read.
         self._lost_ack: int | None = None
+        self._quickest_prepare: int | None = None
 
     def unwanted(self, side: int) -> int:
         return self.sides[side].unwanted
@@ -134,8 +138,16 @@ class Database(Parser):
         request = self.waiting.popleft()
         request.end(piece)
         request.error = request.error is True
+        if not request.name and request.method:
+            self._name_if_slow(request, piece.last_time - request.raw_sent)
         self.report(request)
         self.sides[SERVER].start = None
+
+    def _name_if_slow(self, prepare: Request, took: int) -> None:
+        """Preparing is no request, unless it held its caller up, as behind a table's lock."""
+        quickest = self._quickest_prepare = min(self._quickest_prepare or took, took)
+        if took >= 2 * quickest + _SLOW_PREPARE_NS:
+            prepare.name = prepare.method = "PREPARE"
 
     def report(self, request: Request) -> None:
         if request.name:
