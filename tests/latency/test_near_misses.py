@@ -4,6 +4,8 @@ import pytest
 
 from tests.latency.staging import Stage, time_by
 from tracekit.analysis.latency.causes import cause_of
+from tracekit.analysis.latency.evidence import gather
+from tracekit.analysis.latency.verdicts import judge
 
 MS = 1000
 
@@ -165,3 +167,81 @@ def test_one_wait_beside_an_idle_cpu_is_no_contention(waker, cause):
     stage.exchange(("far/socket", 0, 0, 7), ("far/socket", 51 * MS, 0, 7))
     state(stage, 7, "runnable", 0, 50 * MS, waker_tid=waker)
     assert cause_of(stage.derive().rows("waits")[0]).cause == cause
+
+
+@pytest.mark.parametrize(("connections", "waited"), [(2, 48 * MS), (3, 0)])
+def test_a_request_waits_for_a_connection_only_if_all_are_in_use(connections, waited):
+    """Two slow calls are in flight while the third request pauses. Earlier there were more."""
+    stage = Stage()
+    for start, end in (0, 51), (0.1, 52), (2, 54):
+        stage.exchange(("far/eth0", start * MS), ("far/eth0", end * MS))
+    for start, end in (0.05, 50), (0.2, 51.5), (52.5, 53.5):
+        call(stage, start * MS, end * MS, "192.0.2.20")
+    for number in range(connections):
+        stage.exchange(("far/eth0", -900 * MS + number), ("far/eth0", -898 * MS + number))
+        call(stage, -899.9 * MS + number, -898.1 * MS + number, "192.0.2.20")
+    totals = time_by(stage.derive(), "kind", "reason", exchange=3)
+    assert totals.get(("backend", "inferred"), 0) == waited
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "pid", "kind"),
+    [
+        (2, 49, 1, "disk"),
+        (-9, 49, 1, "thread_blocked"),
+        (2, 35, 1, "thread_blocked"),
+        (2, 49, 2, "thread_blocked"),
+    ],
+    ids=["its helper", "began before the request", "ended long before", "another process"],
+)
+def test_an_event_loops_request_waits_for_the_disk_in_a_helper(start, end, pid, kind):
+    stage = sleepy_server(0, "hardirq")
+    stage.exchange(("far/socket", 500, 0, 7), ("far/socket", 600, 0, 7))
+    state(stage, 8, "uninterruptible", start * MS, end * MS, "helper", pid, cpu=1)
+    stage.add("_block_requests", "far/perf", start * MS, end * MS, device="8:0")
+    assert longest(stage) == (kind,)
+
+
+def test_threads_that_queue_behind_each_other_on_the_only_machine():
+    stage = Stage()
+    stage.rows["machines"], stage.rows["_domains"] = [{"machine": "far"}], []
+    for table in "sources", "packets", "points":
+        stage.rows[table] = [row for row in stage.rows[table] if row["machine"] == "far"]
+    stage.rows["clocks"] = [row for row in stage.rows["clocks"] if row["source"].startswith("far")]
+    del stage.rows["_physical_cpus"]
+    stage.exchange(("far/socket", 0, 0, 7), ("far/socket", 51 * MS, 0, 7))
+    state(stage, 7, "runnable", 0, 50 * MS)
+    state(stage, 8, "running", 0, 50 * MS)
+    found = stage.findings()["thread_wait"]
+    assert found["_cause"] == "app was ready to run, but queued behind its own threads."
+    assert found["advice"] == "Give app more CPUs, or fewer threads."
+
+
+@pytest.mark.parametrize(("holder", "is_found"), [("app", False), ("make", True)])
+def test_a_tick_behind_the_service_itself_is_no_finding(holder, is_found):
+    stage = Stage()
+    stage.exchange(("far/socket", 0, 0, 7), ("far/socket", 5 * MS, 0, 7))
+    stage.exchange(("far/socket", 10 * MS, 0, 7), ("far/socket", 200 * MS, 0, 7))
+    state(stage, 7, "runnable", 0, 4 * MS)
+    state(stage, 8, "running", 0, 4 * MS, holder)
+    state(stage, 7, "running", 4 * MS, 300 * MS)
+    assert ("thread_wait" in stage.findings()) == is_found
+
+
+def test_a_backends_short_waits_for_a_cpu_are_no_verdict_if_its_clients_are_well():
+    stage = Stage()
+    for number in range(20):
+        start, waited = number * 100 * MS, 3 * MS * (number == 9)
+        stage.exchange(("far/eth0", start), ("far/eth0", start + 5 * MS + waited))
+        stage.exchange(
+            ("far/socket", start + MS, 0, 7),
+            ("far/socket", start + 1100 + waited, 0, 7),
+            dst="192.0.2.20",
+        )
+        stage.rows["exchanges"][-1]["src"] = "192.0.2.10"
+        state(stage, 7, "running", start + MS + waited, start + 1100 + waited)
+    state(stage, 7, "runnable", 901 * MS, 904 * MS)
+    state(stage, 8, "running", 901 * MS, 904 * MS, "make", 2)
+    tables = stage.derive()
+    verdicts = judge(gather(tables, tables, None).evidence)
+    assert [each.cause for each in verdicts] == ["healthy", "healthy"]

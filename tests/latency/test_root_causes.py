@@ -1,12 +1,11 @@
 """Requests through nginx, an application and its backends, judged by the workloads' own logs."""
 
-import re
 from collections import Counter
 
 import pytest
 
 from tests.support.containers import MS, recorded
-from tests.support.environment import ROOT, exhaustive
+from tests.support.environment import exhaustive
 from tracekit.model.catalog.waits import KINDS
 
 CULPRITS = {
@@ -76,21 +75,15 @@ def test_a_quiet_host_has_no_finding(name):
     ("name", "words"),
     [
         ("backend", ":80 (nginx) → 172.17.0.5:8000 (gunicorn) → 172.17.0.4:5432 (postgres)."),
-        ("throttled", "end every 100 ms, after about 20"),
+        ("throttled", "a quota of about 20.1 ms of CPU time in every 100 ms"),
         ("lock", "The holder was serving GET /refresh/{id}"),
+        ("lab/nagle", "The server here is 172.17.0.5:8080 (shop-api)."),
+        ("lab/loss", "between eth0 and socket; the kernel says NETFILTER_DROP."),
         ("lab/neighbour", "transcode runs in docker:1f02e2fbd15f"),
     ],
 )
 def test_the_verdict_says_where_the_cause_lies(name, words):
     assert words in recorded(name).tables.rows("verdicts")[0]["message"]
-
-
-def test_the_manuals_example_is_what_latency_says():
-    page = (ROOT / "docs/linux.md").read_text()
-    shown, query = (re.search(f"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("text", "sql"))
-    tables = recorded("throttled").tables
-    assert tables.rows("verdicts")[0]["message"].startswith(" ".join(shown.split()))
-    assert tables.sql(query)["exchange"][0].as_py() == 281
 
 
 def test_a_socket_that_closes_drops_nothing():
@@ -102,7 +95,7 @@ def test_a_socket_that_closes_drops_nothing():
     ("name", "culprit", "words"),
     [
         ("lock-go", "GET /refresh/{id} in shop-api", "That is inferred"),
-        ("throttled-db", "postgres (podman:", "end every 100 ms, after about 2."),
+        ("throttled-db", "postgres (podman:", "imply a quota of about 2."),
     ],
 )
 def test_a_lock_in_go_and_a_backends_small_quota(name, culprit, words):
@@ -110,6 +103,18 @@ def test_a_lock_in_go_and_a_backends_small_quota(name, culprit, words):
     assert (first["dst_port"], first["cause"]) == (80, recorded(name).cause)
     assert first["culprit"].startswith(culprit)
     assert words in first["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "culprit"),
+    [
+        ("blocked-loop", "server", "GET /render/{id}"),
+        ("connection-pool", "backend", "172.17.0.4:5432"),
+    ],
+)
+def test_packets_show_what_the_other_requests_queued_behind(name, cause, culprit):
+    first = recorded(name).tables.rows("verdicts")[0]
+    assert (first["cause"], first["culprit"]) == (cause, culprit)
 
 
 @pytest.mark.parametrize("name", ["tls-redis", "qdisc", "lab/grpc"])

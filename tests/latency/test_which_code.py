@@ -118,3 +118,10 @@ def test_cycles_are_turned_into_time(tmp_path):
     )
     assert by_cycles[3] == "resize_image"
     assert float(by_cycles[2]) == pytest.approx(float(by_clock[2]), rel=0.05)
+
+
+def test_a_sleep_without_names_is_not_mentioned():
+    files = shared("labs/linux/disk/captures/host").iterdir()
+    found = verdict(*(path for path in files if not path.name.startswith("kallsyms")))
+    assert found["cause"] == "disk"
+    assert "slept" not in found["message"]

@@ -9,7 +9,7 @@ from tests.support.environment import shared, unpacked
 from tracekit.pipeline.load import load_trace
 
 MS = 10**6
-RUNTIMES = ("lock-go", "throttled-db")
+RUNTIMES = ("lock-go", "throttled-db", "blocked-loop", "connection-pool")
 _CAUSES = {"none": "healthy", "neighbour": "cpu_contention", "qdisc": "queueing"}
 _CAUSES |= {"slow_method": "server"}
 

@@ -28,7 +28,10 @@ def derivations(options: Options) -> list[Derivation]:
             tuple(table.name for table in journeys.TABLES), ("connections", "packets"), _follow
         ),
         Derivation(
-            ("_calls",), ("exchanges",), partial(_tie_calls, index), {"exchanges": ("parent",)}
+            ("_calls", "_pool_waits"),
+            ("exchanges",),
+            partial(_tie_calls, index),
+            {"exchanges": ("parent",)},
         ),
         Derivation(
             ("_throttles",), ("thread_states", "vcpu_states"), partial(_find_throttles, index)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,16 @@ class Place:
         return self.ns * self.requests
 
     @property
+    def lacks_symbols(self) -> bool:
+        return self.stack.startswith("[") and not self.function
+
+    @property
     def advice(self) -> str:
+        if self.lacks_symbols:
+            return (
+                f"Give the symbols of {self.stack} with --symfs, to see which function ran; "
+                "`tracekit info` lists the files that are missing."
+            )
         if self.is_sleep:
             return (
                 f"Shorten or avoid the wait in {self.function or self.stack}; "
@@ -78,7 +87,7 @@ class Place:
             text += f"; the usual ones {f'spent {usual} there' if self.usual_ns else 'did not'}"
         notes = [counted(self.samples, "sample")] if self.samples else []
         notes += ["inferred from their times alone"] * self.is_inferred
-        notes += ["its symbols are missing"] * (self.stack.startswith("[") and not self.function)
+        notes += ["its symbols are missing"] * self.lacks_symbols
         return f"{text} ({', '.join(notes)})." if notes else f"{text}."
 
 
@@ -150,9 +159,10 @@ class _Sample:
         by_chance = _ns(each for each in seen if each.exchange is None) * is_inferred
         is_minor = ns < _OWN_SHARE * sum(self.durations[exchange] for exchange in exchanges)
         is_stark = count >= _FEWEST_USUAL_SAMPLES and ns > _STARK * usual_ns * len(exchanges)
+        is_function = any(frame.in_program and frame.symbol for frame in frames[:1])
         if (
             (count < _FEWEST_SAMPLES and not is_sleep)
-            or (is_minor and not (is_stark and any(frame.in_program for frame in frames[:1])))
+            or (is_minor and not (is_stark and is_function))
             or ns < max(_WHOLE_SHARE * sum(self.durations.values()), MILLISECOND)
             or ns < _ABOVE_CHANCE * by_chance
             or ns < _CONTRAST * usual_ns * len(exchanges)
@@ -177,10 +187,12 @@ def _ns(seen: Iterable[Seen]) -> float:
 
 def _sleeps(slept: Sequence[Seen], sample: _Sample) -> Iterator[Place]:
     by_outline = defaultdict(list)
-    # A switch that was recorded without its call chain has one frame.
     for each in slept:
-        if len(each.frames) > 1:
-            by_outline[outline(each.frames)].append(each)
+        # Every sleep is in the kernel, by way of a library, so only names say anything.
+        named = tuple(frame for frame in each.frames if frame.symbol)
+        # A switch that was recorded without its call chain has one frame.
+        if len(each.frames) > 1 and (where := outline(named)):
+            by_outline[where].append(replace(each, frames=named))
     for seen in by_outline.values():
         if place := sample.place(seen, seen[0].frames, is_sleep=True):
             yield place

@@ -14,8 +14,9 @@ from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
 from tracekit.analysis.profile.off_cpu import has_switch_stacks
-from tracekit.columns.arrow import filtered, is_valid, to_numpy
+from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
+from tracekit.columns.intervals import Coverage, union
 from tracekit.columns.spool import SpooledRows
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
@@ -25,6 +26,9 @@ from tracekit.text import format_percent
 _DISPROPORTION = 1.5
 # A function is worth working on from this share of the server's time on, and its culprit from half.
 _LEAST_CODE_SHARE = 0.2
+# An endpoint holds up the others if this share of its requests are slow, at least so many, and this
+# share of all the slow requests' time falls in theirs.
+_ALWAYS, _FEWEST_BLOCKING, _BEHIND_SHARE = 0.9, 3, 0.8
 
 
 @dataclass
@@ -53,10 +57,8 @@ class Culprits:
         because = " ".join(filter(None, root.sentences()))
         if verdict.cause == "loss":
             exchanges.add(np.array(root.calls, np.int64))
-            for place, _ in Counter(places_of_drops(self.tables, exchanges).values()).most_common(
-                1
-            ):
-                return place, f"{because} Packets were dropped {place}.".lstrip()
+            if places := Counter(places_of_drops(self.tables, exchanges).values()):
+                return places.most_common(1)[0][0], because
         if verdict.cause == "server" and (endpoints := self.endpoints(service)):
             is_tail = verdict.scope == Scope.TAIL
             spent = [each.slow_total if is_tail else each.total for each in endpoints]
@@ -67,7 +69,35 @@ class Culprits:
                     f"{top.name} has {format_percent(share, 1)} of that time, in "
                     f"{format_percent(top.count, count)} of the requests."
                 )
+            if is_tail and (name := self._blocking_endpoint(service)):
+                return name, (
+                    f"{name} is nearly always slow, and most of that time was in it or behind it, "
+                    "to judge by when the other slow requests came."
+                )
         return root.culprit, because
+
+    def _blocking_endpoint(self, service: Service) -> str | None:
+        """Find the one slow endpoint that holds up the others, as it can in an event loop."""
+        always = [
+            each.name
+            for each in self.endpoints(service)
+            if each.slow >= max(_ALWAYS * each.count, _FEWEST_BLOCKING)
+        ]
+        if len(always) != 1:
+            return None
+        parts = []
+        for rows in exchanges_of(service, self._exchanges):
+            slow = filtered(rows, to_numpy(rows["dur"], 0) > service.slow_ns)
+            parts.append(
+                (to_numpy(slow["ts"]), to_numpy(slow["dur"]), is_in(slow["_endpoint"], *always))
+            )
+        starts, durations, is_own = map(np.concatenate, zip(*parts, strict=True))
+        ends = starts + durations
+        blocked = Coverage.of(
+            union(zip(starts[is_own].tolist(), ends[is_own].tolist(), strict=True))
+        )
+        is_behind = blocked.within(starts, ends).sum() > _BEHIND_SHARE * durations.sum()
+        return always[0] if is_behind else None
 
     def name_code(self, verdict: Verdict) -> None:
         """Add to a worded verdict the code that its slow requests ran or slept in."""

@@ -44,6 +44,11 @@ def delay_by_finding(tables: Tables, exchanges: IdSet) -> Counter[int]:
     return delays
 
 
+def drops_at(findings: Iterable[Finding], place: str | None) -> Finding | None:
+    """Return the finding with the most drops at a place. It has the kernel's reason, if any."""
+    return next((f for f in findings if f.code == "drops" and f" {place}" in f.cause), None)
+
+
 def explaining_finding(
     findings: Iterable[Finding], delays: Mapping[int, int], waits: Sequence[Cause]
 ) -> Finding | None:

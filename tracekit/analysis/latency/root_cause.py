@@ -43,6 +43,8 @@ class RootCause:
     def culprit(self) -> str | None:
         """Add to a holder its container, and to that of a lock the request that it served."""
         main = self._main
+        if self._end:
+            return f"{main.culprit} {self._end[1]}"
         if main.holder is None or (main.kind != "thread_runnable" and main.cause != "lock"):
             return main.culprit
         name = f"{main.holder} ({self._container})" if self._container else main.holder
@@ -56,8 +58,11 @@ class RootCause:
             yield f"{main.holder} runs in {self._container}."
         elif main.cause == "lock" and self._request:
             yield "The holder was serving {} for {} of that time.".format(*self._request)
-        if chain := self._chain():
-            yield f"The time was spent in calls: {' → '.join([self._service.name, *chain])}."
+        if self._chain:
+            path = " → ".join([self._service.name, *self._chain])
+            yield f"The time was spent in calls: {path}."
+        if self._end:
+            yield "The {} here is {}.".format(*self._end)
         if main.reason == "inferred" and self.calls and main.kind == "backend":
             yield "That is inferred from which calls coincided with the slow requests."
         elif main.reason == "inferred":
@@ -105,6 +110,16 @@ class RootCause:
             else None
         )
 
+    @cached_property
+    def _end(self) -> tuple[str, str] | None:
+        """If TCP's culprit is an end of a call to a backend: that end, and its name."""
+        *_, client, server = ["", self._service.name, *self._chain]
+        for end, name in (("client", client), ("server", server)):
+            if self._main.holder is None and (self._main.culprit or "").endswith(end):
+                return (end, name) if self._chain else None
+        return None
+
+    @cached_property
     def _chain(self) -> list[str]:
         """Name the services down to the call with the longest wait, if most time was in calls."""
         in_calls = sum(row["dur"] for row in self._waits if row["_call"]) if self.calls else 0
@@ -128,6 +143,9 @@ class RootCause:
             for name, period, quota, guest in distinct_values(batch, batch.schema.names)[1]:
                 # A guest's limit has a finding, which says as much.
                 if name == self._main.holder and period and guest is None:
-                    used = f", after about {format_latency(quota)} of CPU time" if quota else ""
-                    return f"Its waits end every {format_latency(period)}{used}: that is its limit."
+                    every = f"every {format_latency(period)}"
+                    if not quota:
+                        return f"Its waits end {every}, which is the quota's period."
+                    used = format_latency(quota)
+                    return f"Its waits imply a quota of about {used} of CPU time in {every}."
         return ""

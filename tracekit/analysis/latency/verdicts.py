@@ -110,7 +110,11 @@ class Verdict:
 
 def judge(evidence: Sequence[Evidence]) -> list[Verdict]:
     """Return the verdicts by rank. A service with no request is listed only for a problem."""
-    verdicts = [each for each in map(_judge, evidence) if each.lost or each.evidence.service.count]
+    fronts = [_judge(each, True) for each in evidence if not each.is_backend]
+    # A backend's short waits for a CPU are jitter, unless such waits also hold up a front service.
+    is_felt = not fronts or any(each.cause == "cpu_contention" for each in fronts)
+    backends = [_judge(each, is_felt) for each in evidence if each.is_backend]
+    verdicts = [each for each in (*fronts, *backends) if each.lost or each.evidence.service.count]
     return sorted(
         verdicts,
         key=lambda each: (
@@ -123,9 +127,9 @@ def judge(evidence: Sequence[Evidence]) -> list[Verdict]:
     )
 
 
-def _judge(evidence: Evidence) -> Verdict:
+def _judge(evidence: Evidence, minds_short_waits: bool) -> Verdict:
     verdict = Verdict(evidence)
-    tail, alike = _tail(evidence), _all_alike(evidence)
+    tail, alike = _tail(evidence, minds_short_waits), _all_alike(evidence, minds_short_waits)
     if alike.total() > 2 * tail.total():
         both = evidence.slow.waits + evidence.usual.waits
         verdict.scope, verdict.lost, verdict.waits = Scope.ALL, alike, both.largest_first()
@@ -146,7 +150,7 @@ def _by_cause(waits: Sequence[Cause]) -> Counter[str]:
     return totals
 
 
-def _tail(evidence: Evidence) -> Counter[str]:
+def _tail(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     """Return the slow requests' excess by cause, if it is worth acting on."""
     slow, usual = evidence.slow, evidence.usual
     if not slow.count:
@@ -157,7 +161,7 @@ def _tail(evidence: Evidence) -> Counter[str]:
     excess = _scaled(excess or Counter(unknown=1), total)
     each, whole = total / slow.count, slow.total + usual.total
     cause = excess.most_common(1)[0][0]
-    if _is_contended(slow, whole):
+    if minds_short_waits and _is_contended(slow, whole):
         return excess
     round_trips = _FEW_ROUND_TRIPS if cause == "network" else 2
     # One request alone, often the first, shows no pattern.
@@ -166,7 +170,7 @@ def _tail(evidence: Evidence) -> Counter[str]:
     return excess if is_long and (total >= WEIGHTY_SHARE * whole or each >= SECOND) else Counter()
 
 
-def _all_alike(evidence: Evidence) -> Counter[str]:
+def _all_alike(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     """Return all the requests' time by cause, if even the usual ones are slow."""
     usual, slow, service = evidence.usual, evidence.slow, evidence.service
     if not usual.count:
@@ -189,7 +193,7 @@ def _all_alike(evidence: Evidence) -> Counter[str]:
         least = max(least, usual.rtt // usual.count) if cause in _ORDINARY_CAUSES else _JITTER_NS
     # An echo takes one round trip, however long that is.
     is_slow = spent >= least * usual.count and service.protocol != "ICMP"
-    if not is_slow and not _is_contended(usual, usual.total):
+    if not is_slow and not (minds_short_waits and _is_contended(usual, usual.total)):
         return Counter()
     return own + _by_cause(slow.causes)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from tracekit.analysis.latency.causes import Cause, with_holders_joined
 from tracekit.analysis.latency.culprits import Culprits
-from tracekit.analysis.latency.findings import Finding, explaining_finding
+from tracekit.analysis.latency.findings import Finding, drops_at, explaining_finding
 from tracekit.analysis.latency.services import Service
 from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, Setback
 from tracekit.analysis.latency.verdicts import Scope, Verdict
@@ -229,6 +229,9 @@ def _of_waits(
     if is_for_cpu and (finding := explaining_finding(findings.values(), delays, waits)):
         verdict.advice = finding.advice
         yield finding.cause
+    elif verdict.cause == "loss" and (drops := drops_at(findings.values(), verdict.culprit)):
+        verdict.advice = drops.advice
+        yield drops.cause
 
 
 def measure(verdict: Verdict) -> str:

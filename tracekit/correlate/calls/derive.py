@@ -1,4 +1,4 @@
-"""Derive `_calls` and `exchanges.parent`, without trace ids.
+"""Derive `_calls`, `_pool_waits` and `exchanges.parent`, without trace ids.
 
 A call lies inside the request that it was made for, and comes from that request's server. Where
 several requests fit, threads tell them apart, and failing that their order.
@@ -13,6 +13,7 @@ from tracekit.columns.intervals import History
 from tracekit.columns.rows import NONE, lookup, marked
 from tracekit.columns.strings import Names
 from tracekit.correlate.calls._parents import choose_parents
+from tracekit.correlate.calls.pools import pool_waits
 from tracekit.correlate.calls.requests import (
     Requests,
     Threads,
@@ -70,6 +71,18 @@ def derive_calls(index: StateIndex, sink: DerivedSink) -> None:
             "is_stall": durations >= _STALL_FACTOR * usual[services[rows]],
         },
     )
+    if len(waits := pool_waits(requests, services, parents)):
+        sink.emit(
+            "_pool_waits",
+            {
+                "exchange": requests.exchange[waits.call],
+                "ts": waits.start,
+                "dur": waits.end - waits.start,
+                "caller": requests.exchange[waits.waiter],
+                "callee": labels(services[waits.call], names),
+                "is_inferred": True,
+            },
+        )
     by_id = np.flatnonzero(~is_guess)[np.argsort(calls.exchange[~is_guess])]
     ids, certain = calls.exchange[by_id], callers.exchange[by_id]
     for batch in tables.batches("exchanges", ["exchange"]):

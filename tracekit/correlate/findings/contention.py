@@ -123,22 +123,18 @@ class XenFindings:
         return Finding(code, self._names[machine], delays, cause, delays.toll(), advice)
 
 
-def thread_findings(
-    delays: Delays, machines: Sequence[str], comms: Sequence[str]
-) -> Iterator[Finding]:
-    """One for each waiting program, naming the holder that cost it most."""
-    for own in map(delays.take, split_by(delays.machine, delays.comm)):
-        machine = machines[own.machine[0]]
-        waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
-        held = np.bincount(own.holder_comm, own.dur)
-        holder = comms[int(held.argmax())]
-        holders = and_others(holder, int(np.count_nonzero(held)) - 1)
-        yield Finding(
-            "thread_wait",
-            machine,
-            own,
-            f"{waiter} was ready to run in {machine}, but queued behind {holders}.",
-            own.toll(),
-            f"Raise {waiter}'s priority (`chrt`, `renice`), or keep {holder} off its CPUs "
-            "(`taskset`).",
-        )
+def thread_finding(own: Delays, machines: Sequence[str], comms: Sequence[str]) -> Finding:
+    """Describe one program's waits, and name the holder that cost it most."""
+    machine = machines[own.machine[0]]
+    waiter = comms[own.comm[0]] if own.comm[0] >= 0 else "a thread"
+    held = np.bincount(own.holder_comm, own.dur)
+    holder = comms[int(held.argmax())]
+    advice = (
+        f"Raise {waiter}'s priority (`chrt`, `renice`), or keep {holder} off its CPUs (`taskset`)."
+    )
+    if holder == waiter:
+        holder, advice = "its own threads", f"Give {waiter} more CPUs, or fewer threads."
+    holders = and_others(holder, int(np.count_nonzero(held)) - 1)
+    place = f" in {machine}" if len(machines) > 1 else ""
+    cause = f"{waiter} was ready to run{place}, but queued behind {holders}."
+    return Finding("thread_wait", machine, own, cause, own.toll(), advice)

@@ -6,19 +6,20 @@ import numpy as np
 
 from tracekit.columns.arrow import null_if_negative, to_numpy
 from tracekit.columns.intervals import MILLISECOND
-from tracekit.columns.rows import NONE
+from tracekit.columns.rows import NO_ROWS, NONE, unique
 from tracekit.columns.strings import Names
 from tracekit.correlate.findings import network
-from tracekit.correlate.findings.cases import Finding, read_delays
-from tracekit.correlate.findings.contention import XenFindings, thread_findings
+from tracekit.correlate.findings.cases import Finding, read_delays, split_by
+from tracekit.correlate.findings.contention import XenFindings, thread_finding
 from tracekit.correlate.findings.evidence import Evidence
 from tracekit.correlate.findings.guests import kvm_findings, limit_findings
-from tracekit.correlate.scheduling import STATE_TABLES, StateIndex
+from tracekit.correlate.scheduling import STALL_NS, STATE_TABLES, StateIndex
 from tracekit.model.catalog.verdicts import WEIGHTY_SHARE
 from tracekit.model.tables import DerivedSink
 
 # Threads queue behind each other on any healthy machine. Waits shorter than Linux's base time
 # slice are a finding only if they take `WEIGHTY_SHARE` of all exchanges' time.
+# Behind the services themselves, which share the load, that holds for any wait short of a stall.
 _SLICE_NS = 3 * MILLISECOND
 
 
@@ -44,11 +45,14 @@ def _contention(index: StateIndex) -> Iterator[Finding]:
         yield from XenFindings(Evidence(delays[of_xen], index), topology)
     yield from kvm_findings(delays[delays.guest != NONE], topology, names)
     yield from limit_findings(index.tables, topology)
-    of_threads = ~delays.of_vcpu & (delays.guest == NONE)
+    delays = delays[~delays.of_vcpu & (delays.guest == NONE)]
     whole = sum(int(to_numpy(b[0], 0).sum()) for b in index.tables.batches("exchanges", ["dur"]))
-    for finding in thread_findings(delays[of_threads], topology.names, names.all):
-        if finding.cases.dur.max() >= _SLICE_NS or finding.cases.dur.sum() >= WEIGHTY_SHARE * whole:
-            yield finding
+    serving = [unique(names.encode(batch[0])) for batch in index.tables.batches("waits", ["_comm"])]
+    services = np.concatenate([NO_ROWS, *serving])
+    for own in map(delays.take, split_by(delays.machine, delays.comm)):
+        is_long = own.dur >= np.where(np.isin(own.holder_comm, services), STALL_NS, _SLICE_NS)
+        if is_long.any() or own.dur.sum() >= WEIGHTY_SHARE * whole:
+            yield thread_finding(own, topology.names, names.all)
 
 
 def _emit(number: int, finding: Finding, sink: DerivedSink) -> None:

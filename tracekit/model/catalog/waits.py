@@ -185,8 +185,8 @@ _KINDS = (
         phrase="[{holder}|{who}] {was} throttled by its CPU quota",
         brief="{who} throttled",
         colour="orange",
-        advice="Raise or remove the CPU limit[ of {holder}] (cpu.max, `docker update --cpus`, "
-        "resources.limits.cpu), or let it burst (cpu.max.burst).",
+        advice="Raise or remove the CPU limit[ of {holder}]: see resources.limits.cpu, `docker "
+        "update --cpus` or cpu.max. Or let it burst, with cpu.max.burst.",
         phrases={
             "vcpu_quota": "{who} {was} throttled by its cgroup's CPU quota",
             "cap": "{who} {was} parked, having used up its cap",
@@ -219,7 +219,7 @@ _KINDS = (
         "the request waited for a lock or a worker that another had, or slept while it had one",
         rule="lock",
         cause="lock",
-        phrase="{who} {waited} for a lock[, held by a thread of {holder}]",
+        phrase="{who} {waited} for a lock that another of its threads held",
         brief="{who} on lock",
         colour="magenta",
         advice="Move the slow work out from under the lock, or add workers if all were busy.",
@@ -380,7 +380,7 @@ REASONS = {
     "pool": "lock: it lay unread while the worker that would take it slept in another request",
     "holding": "lock: its own thread slept, and others waited for that thread meanwhile",
     "backlog": "it queued behind requests that this kind of wait had held up",
-    "inferred": "a call that fits several requests, or a disk or a wake-up that was not recorded",
+    "inferred": "from times alone: a call's caller, a wait for a connection, a disk or a wake-up",
     "lost_near_client": "retransmission: it was lost between the capture point and the client",
     "lost_near_server": "retransmission: it was lost between the capture point and the server",
     "loss_inferred": "retransmission: inferred, as the sender's IP ids skip some after a timeout",
@@ -515,6 +515,19 @@ CALLS = Table(
     ),
 )
 
+POOL_WAITS = Table(
+    "_pool_waits",
+    "a time in which a request's server had all of its connections to a backend in use",
+    (
+        Column("exchange", INT64, "The call whose end freed a connection"),
+        TS,
+        DUR,
+        Column("caller", INT64, "The request, which may have waited for one"),
+        Column("callee", TEXT, "As in `_calls`"),
+        Column("is_inferred", BOOL, "Always, as no packet shows such a wait"),
+    ),
+)
+
 THROTTLES = Table(
     "_throttles",
     "a time in which a runnable thread's cgroup had used up its CPU quota, or a Xen domain its cap",
@@ -531,4 +544,4 @@ THROTTLES = Table(
     ),
 )
 
-TABLES = (WAITS, CALLS, THROTTLES, FINDINGS, FINDING_CASES)
+TABLES = (WAITS, CALLS, POOL_WAITS, THROTTLES, FINDINGS, FINDING_CASES)

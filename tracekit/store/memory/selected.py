@@ -28,7 +28,7 @@ from tracekit.store.memory.layer import Layer
 _TRAFFIC_KEYS = {
     "packets": ("source", "frame"),
     **dict.fromkeys(("connections", "_tcp_stalls"), ("connection",)),
-    **dict.fromkeys(("exchanges", "spans", "_calls"), ("exchange",)),
+    **dict.fromkeys(("exchanges", "spans", "_calls", "_pool_waits"), ("exchange",)),
     **dict.fromkeys(("journeys", "sightings"), ("journey",)),
     **dict.fromkeys(("hops", "waits", "_finding_cases"), ("exchange", "journey")),
 }

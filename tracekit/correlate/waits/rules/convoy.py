@@ -9,11 +9,12 @@ import numpy as np
 
 from tracekit.columns._groups import running_max
 from tracekit.columns.arrow import Int64s, Mask
-from tracekit.columns.groups import find, highest, lowest
+from tracekit.columns.groups import highest, lowest
 from tracekit.columns.intervals import MILLISECOND, History, Timeline
 from tracekit.columns.rows import NONE, changes, run_numbers
 from tracekit.correlate.scheduling import STALL_NS, State
 from tracekit.correlate.waits.parts import KIND, REASON, Claim, Context, Labels, Parts
+from tracekit.correlate.waits.pauses import pauses_of
 
 NEEDS = ("thread_states",)
 
@@ -26,14 +27,9 @@ _FEWEST_REQUESTS = 3
 def claim(parts: Parts, context: Context) -> Claim:
     turns, segments, threads = context.turns, context.segments, context.scheduling.threads
     parts = parts[segments.reader[parts.segment] != NONE]
-    # A pause is a stretch of a turn that no call or other known wait interrupts.
-    order = np.lexsort((parts.start, parts.hop))
-    hops, starts, ends = parts.hop[order], parts.start[order], parts.end[order]
-    opens = changes(hops) | (starts != np.roll(ends, 1))
-    turn = find(hops[opens], turns.hop[:-1])
-    leaders = _leaders(turn, starts[opens], ends[np.roll(opens, -1)], context)
-    holders = np.empty(len(parts), np.int64)
-    holders[order] = np.where(leaders == turn, NONE, leaders)[run_numbers(opens)]
+    turn, starts, ends, pause = pauses_of(parts, context)
+    leaders = _leaders(turn, starts, ends, context)
+    holders = np.where(leaders == turn, NONE, leaders)[pause]
 
     is_held = (holders != NONE) & np.isin(
         threads.state[parts.thread], (State.RUNNING, State.SLEEPING)
