@@ -205,9 +205,14 @@ class Abridger:
         detailed, whole = length(abridged.windows or ()), self._end - self._start
         text = f"It has an overview of all {format_latency(whole)}, and {format_latency(detailed)} "
         if self._requests:
-            kept = f"{len(requests):,} of the " * (len(requests) < len(self._requests)) or "the "
-            kept += counted(len(self._requests), "slowest request").removeprefix("1 ")
-            text += f"in full detail around the slowest requests. It holds {kept} whole."
+            slowest = f"the {counted(len(self._requests), 'slowest request').removeprefix('1 ')}"
+            text += "in full detail around the slowest requests. "
+            if not requests:
+                text += "None of those is small enough to be held whole."
+            elif len(requests) < len(self._requests):
+                text += f"It holds {len(requests):,} of {slowest} whole."
+            else:
+                text += f"It holds {slowest} whole."
         else:
             text += "in full detail, where waits for a CPU were longest or records densest."
         omitted = []
