@@ -61,7 +61,7 @@ cdef class Framer:
                 self.position += size
                 out[1, count] = at
                 count += 1
-        return bounds[0, :count], bounds[1, :count], at
+        return bounds[0, :count].copy(), bounds[1, :count].copy(), at
 
 
 @cython.final

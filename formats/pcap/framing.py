@@ -47,7 +47,9 @@ def _windows(
     file: ByteFile, offset: int, framer: Framer, sink: Sink
 ) -> Iterator[tuple[int, Array, Int64s, Int64s]]:
     """Yield each piece of the file that holds records: its offset, its bytes and their bounds."""
-    size, final = chunks.CHUNK_BYTES, False
+    # A chunk becomes one batch of some fifty columns, each with a price for every later reader.
+    size = usual = 2 * chunks.CHUNK_BYTES
+    final = False
     sink.advance(offset)
     while not final:
         data = file.chunk(offset, size)
@@ -58,4 +60,4 @@ def _windows(
         sink.advance(len(data) if final else done)
         offset += done
         # Doubling keeps the bytes that are read twice in proportion, however large the records.
-        size = chunks.CHUNK_BYTES if 2 * done >= size else 2 * size
+        size = usual if 2 * done >= size else 2 * size

@@ -4,8 +4,15 @@
 import numpy as np
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from cpython.tuple cimport PyTuple_GetItem
 from libc.stdint cimport int32_t, int64_t, uint8_t
+
+cdef extern from *:
+    void __builtin_prefetch(const void *address) nogil
+
+cdef enum:
+    PREFETCH_ROWS = 8
 
 TEXTS = (
     *("application", "name", "method", "target", "host", "status"),
@@ -147,6 +154,7 @@ def tabulate(list requests not None):
     cdef int64_t[:, ::1] numbers = all_numbers
     cdef int32_t[:, ::1] codes = all_codes
     for row, each in enumerate(requests):
+        prefetch(requests, row)
         values = [
             each.frame, each.raw_ts, each.sent_frame, each.raw_sent, each.reply_frame,
             each.raw_reply, each.end_frame, each.raw_end, each.identity, each.code,
@@ -170,6 +178,7 @@ def coded(list rows not None, Py_ssize_t place):
     result = np.empty(len(rows), np.int32)
     cdef int32_t[::1] codes = result
     for row in range(codes.shape[0]):
+        prefetch(rows, row)
         codes[row] = coder.code(item(rows[row], place))
     return result, list(coder.codes)
 
@@ -179,9 +188,18 @@ def integers(list rows not None, Py_ssize_t place):
     cdef int64_t[::1] values = np.empty(len(rows), np.int64)
     cdef uint8_t[::1] known = np.empty(len(rows), np.uint8)
     for row in range(values.shape[0]):
+        prefetch(rows, row)
         value = item(rows[row], place)
         values[row], known[row] = 0 if value is None else value, value is not None
     return values.base, known.base.view(np.bool_)
+
+
+cdef inline void prefetch(list objects, Py_ssize_t row) noexcept:
+    """Ask memory for the object of a later row, since they lie scattered."""
+    cdef int line
+    if row + PREFETCH_ROWS < len(objects):
+        for line in range(4):
+            __builtin_prefetch(<char *>PyList_GET_ITEM(objects, row + PREFETCH_ROWS) + 64 * line)
 
 
 cdef inline item(row, Py_ssize_t place):

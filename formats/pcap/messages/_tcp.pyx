@@ -24,8 +24,12 @@ cdef packed struct Segment:
     uint16_t opens
     uint8_t side, flags
 
+cdef extern from *:
+    void __builtin_prefetch(const void *address) nogil
+
 cdef enum:
     FIN = 1, SYN = 2, RST = 4
+    CACHE_LINE = 64
 
 # Linux, Windows and macOS all choose a client's port from here up.
 cdef int64_t FIRST_EPHEMERAL_PORT = 32768, PORTS = 1 << 16, EVERY_PROTOCOL = -1
@@ -332,6 +336,7 @@ cdef class Connections:
         for (src, dst, src_port, dst_port, network), stop, opens in groups:
             if not row <= stop <= segments.shape[0]:
                 raise ValueError("a group lies outside the segments")
+            prefetch(&data[0], &segments[row], &segments[stop])
             if swapped := src_port > dst_port or (src_port == dst_port and src > dst):
                 src, dst, src_port, dst_port = dst, src, dst_port, src_port
             route = src, dst, src_port, dst_port, network
@@ -359,6 +364,15 @@ cdef class Connections:
     cdef count(self, tuple route, int change):
         self.counts[<uint16_t>route[2]] += change
         self.counts[<uint16_t>route[3]] += change
+
+
+cdef void prefetch(const uint8_t *data, const Segment *segment, const Segment *stop) noexcept:
+    """A connection's payloads lie scattered over the chunk. Ask memory for their starts at once."""
+    cdef int line
+    while segment < stop:
+        for line in range(min(segment.captured // CACHE_LINE + 1, 3)):
+            __builtin_prefetch(data + segment.start + line * CACHE_LINE)
+        segment += 1
 
 
 cdef inline bint continues(Piece piece, const Segment *last) noexcept:
