@@ -122,7 +122,7 @@ cdef class Scanner:
         self.cpus[:] = (0, -1, -1, -1, -1, -1, -1)
 
     def scan(self, const uint8_t[::1] data, int64_t base, bint is_last):
-        cdef int64_t size = data.shape[0], at = 0, step
+        cdef int64_t size = data.shape[0], at = 0
         cdef int64_t room = size // (self.f.header_size + self.f.time_size) + 2
         self.windows = windows = records_of(self.window, size // self.f.window_size + 2)
         self.losses = losses = records_of(Loss(0, 0, 0, 0), room)
@@ -133,10 +133,7 @@ cdef class Scanner:
                 if not self.inside:
                     at += self.open_window(&data[at], size - at, base + at)
                     continue
-                step = self.take_record(&data[at], size - at)
-                at += step
-                if step == 0 or self.window.stop == self.window.declared_stop:
-                    self.close_window()
+                at += self.take_records(&data[at], size - at, 0 if is_last else MARGIN)
             if is_last and self.inside:
                 self.close_window()
         found = windows[: self.window_count], losses[: self.loss_count], strays[: self.stray_count]
@@ -161,14 +158,32 @@ cdef class Scanner:
         self.cpu_view[self.window.cpu].windows += 1
         self.inside = False
 
-    cdef inline int64_t take_record(self, const uint8_t *at, int64_t left) noexcept nogil:
+    cdef int64_t take_records(self, const uint8_t *data, int64_t size, int margin) noexcept nogil:
+        """Note the window's records that start before the margin, and return their size."""
+        # Copies, which the compiler can keep in registers.
+        cdef Framing f = self.f
+        cdef Window window = self.window
+        cdef Cpu cpu = self.cpu_view[window.cpu]
+        cdef int64_t step, at = 0
+        cdef bint is_over = False
+        while at < size - margin and not is_over:
+            step = self.take_record(&f, &window, &cpu, data + at, size - at)
+            at += step
+            is_over = step == 0 or window.stop == window.declared_stop
+        self.window, self.cpu_view[window.cpu] = window, cpu
+        if is_over:
+            self.close_window()
+        return at
+
+    cdef inline int64_t take_record(
+        self, const Framing *f, Window *window, Cpu *cpu, const uint8_t *at, int64_t left
+    ) noexcept nogil:
         """Note the record here and return its size, or return 0 if this is no whole record."""
-        cdef const Framing *f = &self.f
         if left < f.header_size:
             return 0
         cdef uint32_t header = word_at(at)
         cdef int64_t payload = payload_at(f, header), size = payload + payload_size(f, header)
-        cdef int64_t in_window = self.window.declared_stop - self.window.stop, time
+        cdef int64_t in_window = window.declared_stop - window.stop, time
         if size > left or size > in_window or header == f.window_mark or header == 0:
             return 0
         # An id outside Xen's scheme is believed only before a proper record or the window's end.
@@ -180,14 +195,11 @@ cdef class Scanner:
             if time < 0:
                 return 0
             if header == f.lost:
-                self.losses[self.loss_count] = Loss(
-                    self.window.cpu, self.window.stop + payload,
-                    self.cpu_view[self.window.cpu].last, time,
-                )
+                self.losses[self.loss_count] = Loss(window.cpu, window.stop + payload, cpu.last, time)
                 self.loss_count += 1
-            self.note_time(&self.cpu_view[self.window.cpu], time)
+            self.note_time(window, cpu, time)
         self.note_kind(header, word_at(at + payload) if size > payload else 0)
-        self.window.stop += size
+        window.stop += size
         return size
 
     cdef inline void note_kind(self, uint32_t header, uint32_t first_word) noexcept nogil:
@@ -198,20 +210,20 @@ cdef class Scanner:
             kind.any_bits |= first_word
             kind.largest_half = max(kind.largest_half, first_word & 0xFFFF)
 
-    cdef inline void note_time(self, Cpu *cpu, int64_t time) noexcept nogil:
+    cdef inline void note_time(self, Window *window, Cpu *cpu, int64_t time) noexcept nogil:
         if time < cpu.last or cpu.last < cpu.earlier:
             self.note_disorder(cpu, time)
         if cpu.earlier < 0:
             cpu.first = time if cpu.last < 0 else cpu.last
-        if cpu.windows < 2 and cpu.last >= 0 and (cpu.windows == 0 or self.window.first_time < 0):
+        if cpu.windows < 2 and cpu.last >= 0 and (cpu.windows == 0 or window.first_time < 0):
             if time - cpu.last > cpu.silence_to - cpu.silence_from:
                 cpu.silence_from, cpu.silence_to = cpu.last, time
-        if self.window.first_time < 0:
-            self.window.first_time = time
+        if window.first_time < 0:
+            window.first_time = time
         cpu.earlier, cpu.last = cpu.last, time
-        cpu.last_at = self.window.stop + self.f.header_size
+        cpu.last_at = window.stop + self.f.header_size
 
-    cdef void note_disorder(self, Cpu *cpu, int64_t time) noexcept nogil:
+    cdef inline void note_disorder(self, Cpu *cpu, int64_t time) noexcept nogil:
         """Judge the previous time: it is stray if it lies far from two neighbours that agree."""
         cdef int64_t distance = max(cpu.last - time, cpu.earlier - cpu.last)
         if cpu.earlier <= time and distance > self.stray_cycles:
@@ -265,7 +277,9 @@ cdef class Merger:
         self, int64_t[::1] times, int16_t[::1] cpus, uint32_t[::1] headers, int32_t[::1] kinds,
         int64_t[::1] starts, uint8_t[::1] payloads, Py_ssize_t row,
     ):
-        cdef const Framing *f = &self.f
+        # A copy, which the compiler knows that no output overwrites.
+        cdef Framing framing = self.f
+        cdef const Framing *f = &framing
         cdef Py_ssize_t rows = min(
             times.shape[0], cpus.shape[0], headers.shape[0], kinds.shape[0], starts.shape[0] - 1
         )

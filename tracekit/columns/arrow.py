@@ -96,7 +96,13 @@ def codes_and_names(column: pa.Array | pa.ChunkedArray) -> tuple[Array, list[str
 def is_in(column: pa.Array | pa.ChunkedArray, *wanted: str) -> Mask:
     """Tell which rows of a text column hold one of `wanted`."""
     codes, names = codes_and_names(column)
-    matches: Mask = np.array([name in wanted for name in names] + [False])[codes]
+    fits = [name in wanted for name in names]
+    if not any(fits) or all(fits):
+        return is_valid(column) & any(fits)
+    if sum(fits) == 1:
+        matches: Mask = codes == fits.index(True)
+    else:
+        matches = np.array([*fits, False]).take(codes)
     return matches
 
 

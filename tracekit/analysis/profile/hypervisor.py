@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import pyarrow as pa
 from tracekit.analysis.distribution import Distribution
 from tracekit.analysis.profile.hosts import SAVED_PREFIX, VCPU, batches_in_state
 from tracekit.analysis.profile.tally import Key, tally
-from tracekit.columns.arrow import Int64s, is_in, is_valid, nullable, to_numpy
+from tracekit.columns.arrow import Int64s, filtered, is_in, is_valid, nullable, to_numpy
 from tracekit.columns.budget import working_bytes
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage
+from tracekit.columns.parallel import ordered_map
 from tracekit.columns.rows import NEVER
 from tracekit.model.tables import BATCH_ROWS, Tables
 from tracekit.model.topology import Topology
@@ -52,14 +53,16 @@ def vcpu_summary(tables: Tables, prefix: str = SAVED_PREFIX) -> pa.Table:
 
 
 def _wake_latencies(tables: Tables) -> dict[Key, dict[str, int]]:
-    latencies: dict[Key, Distribution] = defaultdict(Distribution)
-    for batch in tables.batches("vcpu_states", [*VCPU, "state", "prev_state", "dur"]):
-        wakes = batch.filter(
-            is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
-        )
+    def by_vcpu(batch: pa.RecordBatch) -> list[tuple[Key, Int64s]]:
+        is_wake = is_in(batch["state"], "runnable") & is_in(batch["prev_state"], *_ASLEEP)
+        wakes = filtered(batch.select([*VCPU, "dur"]), is_wake)
         durations = to_numpy(wakes["dur"], 0)
-        for vcpu, rows in rows_by_group(wakes, VCPU):
-            latencies[vcpu].add(durations[rows])
+        return [(vcpu, durations[rows]) for vcpu, rows in rows_by_group(wakes, VCPU)]
+
+    latencies: dict[Key, Distribution] = defaultdict(Distribution)
+    batches = tables.batches("vcpu_states", [*VCPU, "state", "prev_state", "dur"])
+    for vcpu, durations in chain.from_iterable(ordered_map(by_vcpu, batches)):
+        latencies[vcpu].add(durations)
     return {
         vcpu: dict(zip(_WAKE_COLUMNS, (own.p50, own.p90, own.p99, own.max), strict=True))
         for vcpu, times in latencies.items()
@@ -159,7 +162,7 @@ def _slices(tables: Tables, category: str, columns: Sequence[str]) -> Iterator[p
             for batch in tables.batches("slices", [*columns, "category"], source):
                 wanted, kept = is_in(batch["category"], category), batch.select(columns)
                 if wanted.any():
-                    yield kept if wanted.all() else kept.filter(wanted)
+                    yield filtered(kept, wanted)
 
 
 def _as_table(
