@@ -24,7 +24,7 @@ from tracekit.formats.perf.framing import Chunk, Segment, framer
 BLOCK_RECORDS = 256
 BLOCK_BYTES = 64 << 10
 # Large enough to hide Python's cost per window; each decoding thread holds one.
-WINDOW_BYTES = 12 << 20
+WINDOW_BYTES = 20 << 20
 # The records that are read in time order. The first pass deals with all others.
 ORDERED_RECORDS = (Record.SAMPLE, Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT)
 

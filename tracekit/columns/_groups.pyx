@@ -4,7 +4,7 @@
 import numpy as np
 
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 ctypedef fused integer:
     int8_t
@@ -24,6 +24,7 @@ cdef extern from *:
 cdef enum:
     # A large table misses the cache, so each slot is asked of memory this many rows before its turn.
     PREFETCH_ROWS = 12
+    HINTS = 256
 
 cdef uint64_t MULTIPLIER = 0x9E3779B97F4A7C15
 
@@ -229,6 +230,12 @@ def renumber(int32_t[::1] keys, Py_ssize_t span):
     return first_rows[:count].copy()
 
 
+cdef struct Entries:
+    const int64_t *keys
+    const int64_t *times
+    Py_ssize_t count
+
+
 def latest(
     const int64_t[::1] known_keys, const int64_t[::1] known_times,
     const int64_t[::1] keys, const int64_t[::1] times,
@@ -237,29 +244,49 @@ def latest(
         raise ValueError("keys and times differ in length")
     result = np.empty(keys.shape[0], np.int32)
     cdef int32_t[::1] found = result
-    cdef Py_ssize_t row, middle, half, left, low = 0, count = known_keys.shape[0]
+    cdef Entries known = Entries(&known_keys[0], &known_times[0], known_keys.shape[0])
+    cdef Py_ssize_t row, low = 0
     cdef int64_t key, time
+    # `low` counts the entries up to (key, time). It is mostly what it was when the key last came.
+    cdef Py_ssize_t[HINTS] hints
+    memset(hints, 0, sizeof(hints))
     with nogil:
         for row in range(keys.shape[0]):
             key, time = keys[row], times[row]
-            # `low` counts the entries up to (key, time). It is mostly near that of the row before.
-            for _ in range(2):
-                low += low < count and not is_after(known_keys[low], known_times[low], key, time)
-            if not (
-                (low == 0 or not is_after(known_keys[low - 1], known_times[low - 1], key, time))
-                and (low == count or is_after(known_keys[low], known_times[low], key, time))
-            ):
-                # Halving takes no branch, which would be mispredicted half of the time.
-                low, left = 0, count
-                while left > 1:
-                    half = left >> 1
-                    middle = low + half
-                    low += half * (not is_after(known_keys[middle], known_times[middle], key, time))
-                    left -= half
-                low += not is_after(known_keys[low], known_times[low], key, time)
-            found[row] = low - 1 if low > 0 and known_keys[low - 1] == key else -1
+            if is_place(&known, hints[key & HINTS - 1], key, time):
+                low = hints[key & HINTS - 1]
+            else:
+                low = hints[key & HINTS - 1] = place_of(&known, low, key, time)
+            found[row] = low - 1 if low > 0 and known.keys[low - 1] == key else -1
     return result
 
 
-cdef inline bint is_after(int64_t key, int64_t time, int64_t other, int64_t then) noexcept nogil:
-    return (key > other) | (key == other) & (time > then)
+cdef inline Py_ssize_t place_of(
+    const Entries *known, Py_ssize_t near, int64_t key, int64_t time
+) noexcept nogil:
+    """Rows in order are at or just past the place of the row before, which is `near`."""
+    cdef Py_ssize_t half, low = 0, left = known.count
+    for _ in range(2):
+        near += near < known.count and not is_after(known, near, key, time)
+    if is_place(known, near, key, time):
+        return near
+    # Halving takes no branch, which would be mispredicted half of the time.
+    while left > 1:
+        half = left >> 1
+        low += half * (not is_after(known, low + half, key, time))
+        left -= half
+    return low + (not is_after(known, low, key, time))
+
+
+cdef inline bint is_place(
+    const Entries *known, Py_ssize_t low, int64_t key, int64_t time
+) noexcept nogil:
+    return (low == 0 or not is_after(known, low - 1, key, time)) and (
+        low == known.count or is_after(known, low, key, time)
+    )
+
+
+cdef inline bint is_after(
+    const Entries *known, Py_ssize_t entry, int64_t key, int64_t time
+) noexcept nogil:
+    return (known.keys[entry] > key) | (known.keys[entry] == key) & (known.times[entry] > time)

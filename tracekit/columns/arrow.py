@@ -31,7 +31,7 @@ def nullable(values: Array, valid: Mask | None = None) -> pa.Array:
 
 def null_if_negative(values: Array) -> pa.Array:
     """Wrap `values` as an Arrow array in which a negative number means unknown."""
-    return nullable(values, values >= 0)
+    return nullable(values, values >= 0 if values.min(initial=0) < 0 else None)
 
 
 def labels(codes: Array, names: Sequence[str] | pa.Array) -> pa.DictionaryArray:
