@@ -84,6 +84,7 @@ cdef class Http1(Parser):
     cdef tuple framers
     cdef list waiting
     cdef int server
+    cdef bint has_request
 
     def __init__(self, Conversation conversation):
         self.conversation, self.problems = conversation, conversation.rows.problems
@@ -134,6 +135,9 @@ cdef class Http1(Parser):
             self.give_up(side)
             if is_over:
                 self.end_message(side)
+        if self.conversation.is_recognised and not self.has_request:
+            # Only the replies look like HTTP, so turns must tell the requests.
+            self.conversation.lost_frame = 0
         unfinished = self.waiting if self.answered is None else [self.answered, *self.waiting]
         for request in unfinished:
             self.conversation.abandon(request)
@@ -215,7 +219,7 @@ cdef class Http1(Parser):
         if trace_id is not None:
             request.trace_id, request.span_id, request.parent_id = trace_id, span_id, parent_id
         request.send(framer.last)
-        framer.request = request
+        framer.request, self.has_request = request, True
         self.on_request(side, request, is_simple)
         return 0 if body == UNSTATED else body
 

@@ -39,6 +39,8 @@ CONTROL_RECORDS = {
     version: [{a + b for a in added for b in CONTROL_FRAMES[side]} for side in (CLIENT, SERVER)]
     for version, added in OVERHEADS.items()
 }
+# A server opens with SETTINGS, of six bytes each, and may add those frames.
+PREFACES = {9 + 6 * count + more for count in range(8) for more in (0, *CONTROL_FRAMES[CLIENT])}
 cdef int HTTPS_PORT = 443
 
 
@@ -158,7 +160,7 @@ cdef class Turns:
     cdef Request turn
     cdef Piece ticket_piece
     cdef object control, doubtful
-    cdef bint multiplexed, is_small
+    cdef bint multiplexed, is_small, awaits_preface
     cdef int tickets_left, ticket_size, count
 
     def __init__(self, Conversation conversation, bint saw_handshake):
@@ -173,6 +175,7 @@ cdef class Turns:
             is_https = conversation.routes[CLIENT].dst_port == HTTPS_PORT
             may_be_http2 = is_https and not conversation.server_name
         self.control = CONTROL_RECORDS.get(version) if may_be_http2 else None
+        self.awaits_preface = may_be_http2 and saw_handshake
         # A TLS 1.3 server's first records may be tickets: usually two, of one size.
         self.tickets_left = 2 if saw_handshake and version in (None, "1.3") else 0
         # The first and last piece of a lone record that is a ticket only if a reply follows.
@@ -181,9 +184,10 @@ cdef class Turns:
     cdef take(self, int side, int size, Piece first, Piece last):
         if self.control and size in self.control[side]:
             self.multiplexed |= side == CLIENT and size == min(self.control[side])
+            self.awaits_preface &= side == CLIENT
         elif side == CLIENT:
             self.ask(size != UNREAD and size <= SMALL, first, last)
-        elif not (self.tickets_left and self.is_ticket(size, first, last)):
+        elif not (self.tickets_left and self.is_ticket(size, first, last) or self.is_preface(size)):
             self.doubtful, turn = None, self.turn
             if turn and (turn.reply_frame or turn.was_received_before(first)):
                 turn.begin_reply(first)
@@ -216,6 +220,13 @@ cdef class Turns:
             turn.host, self.is_small = conversation.server_name or conversation.host, True
         self.is_small &= is_small
         turn.send(last)
+
+    cdef bint is_preface(self, int size) except -1:
+        if not self.awaits_preface:
+            return False
+        self.awaits_preface = False
+        overheads = OVERHEADS.get(self.conversation.tls_version, ())
+        return any([size - added in PREFACES for added in overheads])
 
     cdef bint is_ticket(self, int size, Piece first, Piece last) except -1:
         if size == UNREAD and first is self.ticket_piece:

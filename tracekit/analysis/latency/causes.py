@@ -84,6 +84,12 @@ class CauseTotals:
     def add(self, labels: Sequence[Any], total: int) -> None:
         self._totals[tuple(labels)] += total
 
+    def by_reason(self) -> Counter[str | None]:
+        totals: Counter[str | None] = Counter()
+        for (*_, reason, _), total in self._totals.items():
+            totals[reason] += total
+        return totals
+
     def largest_first(self) -> list[Cause]:
         reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
         cpus: dict[_Identity, set[int]] = defaultdict(set)

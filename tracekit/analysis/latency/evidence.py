@@ -55,7 +55,7 @@ class Evidence:
     slow: Group = field(default_factory=Group)
     setbacks: Sequence[Setback] = ()
     setup: Setup = field(default_factory=Setup)
-    # Requests that are neither slow nor failures: `cut_off`, `cancelled` and `blocking`.
+    # Requests that are neither slow nor failures, by their reason in `wording`.
     left_out: Counter[str] = field(default_factory=Counter)
     # Of a service without exchanges: how long its connections lasted, and stood still, by stall.
     streamed_ns: int = 0

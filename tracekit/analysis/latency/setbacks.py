@@ -1,4 +1,4 @@
-"""What clients lost outside their answered exchanges: to lookups, handshakes and failures."""
+"""What clients lost outside their answered exchanges, as to lookups, handshakes and failures."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ CONNECTION_COLUMNS = (
     *("server_name", "dns_dur", "connect_dur", "tls_dur", "retransmissions", "outcome", "source"),
     *("_server_rtt_ns", "_client_rtt_ns", "_ended_ts", "_ended_by_client", "_resolver"),
     *("_turns_from", "_server_ack_ns", "_client_pause_ns", "_loss_ts", "_replied_ts"),
-    "zero_windows",
+    *("zero_windows", "_undelivered_ns", "_cut_short_ns"),
 )
 
 # People notice a delay from about here on.
@@ -44,14 +44,16 @@ SETBACKS = {
     "syn_unanswered": "connect",
     "tls_slow": "server",
     "tls_lossy": "loss",
+    "undelivered": "network",
     "refused": "reset",
+    "cut_short": "reset",
     "reset": "reset",
     "closed": "no_reply",
     "unanswered": "no_reply",
     "dropped": "loss",
 }
 FAILED_REQUESTS = ("reset", "closed", "unanswered", "dropped")
-FAILURES = (*FAILED_REQUESTS, "refused", "syn_unanswered")
+FAILURES = (*FAILED_REQUESTS, "refused", "cut_short", "syn_unanswered")
 _KIND = {name: code for code, name in enumerate(SETBACKS)}
 
 
@@ -110,9 +112,12 @@ def find_setbacks(
     found, texts = Setbacks(), Names()
     ends = {row["source"]: row["_last_ts"] or 0 for row in tables.rows("sources")}
     parts = [_Cases(*[NO_ROWS] * 8)]
-    for batch in connections:
-        parts += _of_connections(batch, services, found, texts, ends)
     parts += _of_requests(services, exchanges, connections, tables, found, texts, ends)
+    failed = IdSet(part.connection for part in parts)
+    used = IdSet(to_numpy(batch["connection"]) for batch in exchanges)
+    for batch in connections:
+        _add_setups(batch, services, found, used)
+        parts += _of_connections(batch, services, failed, texts, ends)
     cases = _with_back_off(_Cases.joined(parts), services, exchanges, connections)
     kinds = list(SETBACKS)
     for key, rows in rows_by_key(cases.service * len(kinds) + cases.kind):
@@ -127,19 +132,27 @@ def find_setbacks(
     return found
 
 
-def _of_connections(
-    batch: pa.RecordBatch, services: Services, found: Setbacks, texts: Names, ends: dict[str, int]
-) -> Iterator[_Cases]:
-    service, ts = services.numbers(batch), to_numpy(batch["ts"])
+def _add_setups(batch: pa.RecordBatch, services: Services, found: Setbacks, used: IdSet) -> None:
+    """A connection that was opened in advance, and never used, held nobody up."""
     dns, connect, tls = (to_numpy(batch[f"{name}_dur"], 0) for name in ("dns", "connect", "tls"))
     to_client = to_numpy(batch["_client_rtt_ns"], 0)
     rtt = to_numpy(batch["_server_rtt_ns"], 0) + to_client
-    has_repeats = to_numpy(batch["retransmissions"]) > 0
     # A handshake's first half, from the client to the capture point, is not in its duration.
     in_tls = np.minimum(tls + to_client * (tls > 0), _TLS_ROUND_TRIPS * rtt)
-    for number, rows in rows_by_key(service):
-        found.setups[number].round_trips += int((np.minimum(connect, rtt) + in_tls)[rows].sum())
+    round_trips = (np.minimum(connect, rtt) + in_tls) * used.contains(to_numpy(batch["connection"]))
+    for number, rows in rows_by_key(services.numbers(batch)):
+        found.setups[number].round_trips += int(round_trips[rows].sum())
         found.setups[number].lookups += int(dns[rows].sum())
+
+
+def _of_connections(
+    batch: pa.RecordBatch, services: Services, failed: IdSet, texts: Names, ends: dict[str, int]
+) -> Iterator[_Cases]:
+    """`failed` are the connections of failed requests, which must not count twice."""
+    service, ts = services.numbers(batch), to_numpy(batch["ts"])
+    dns, connect, tls = (to_numpy(batch[f"{name}_dur"], 0) for name in ("dns", "connect", "tls"))
+    rtt = to_numpy(batch["_server_rtt_ns"], 0) + to_numpy(batch["_client_rtt_ns"], 0)
+    has_repeats = to_numpy(batch["retransmissions"]) > 0
 
     def cases(kind: Int64s | int, dur: Int64s, chosen: Mask, culprit: str | None = None) -> _Cases:
         rows = np.flatnonzero(chosen & (service != NONE))
@@ -166,7 +179,12 @@ def _of_connections(
     # The client checks the certificate before its second turn.
     late -= np.where(is_lossy, 0, to_numpy(batch["_client_pause_ns"], 0))
     yield cases(np.where(is_lossy, _KIND["tls_lossy"], _KIND["tls_slow"]), late, late > bar)
+    undelivered = to_numpy(batch["_undelivered_ns"], 0)
+    yield cases(_KIND["undelivered"], undelivered, undelivered > 0)
     lasted = to_numpy(batch["dur"])
+    cut_short = to_numpy(batch["_cut_short_ns"])
+    is_cut = (cut_short != NONE) & ~failed.contains(to_numpy(batch["connection"]))
+    yield cases(_KIND["cut_short"], cut_short, is_cut)
     yield cases(_KIND["refused"], lasted, is_in(batch["outcome"], "refused"))
     is_overdue = has_repeats | (_capture_ends(batch, ends) - ts > _PATIENCE_NS)
     is_unanswered = is_in(batch["outcome"], "unanswered") & is_overdue
@@ -216,9 +234,10 @@ def _of_requests(
     is_reset = by_server & is_in(own["outcome"], "reset")
     # In an unknown protocol, a last message that the server answers by closing is a goodbye.
     is_goodbye = (to_numpy(own["_turns_from"]) == 0) & (waited < _SHORTEST_TIMEOUT_NS)
-    is_cancelled |= by_server & ~is_reset & is_goodbye
-    is_failure = ~is_cut_off & ~is_cancelled | (places != NONE)
-    for reason, chosen in (("cut_off", is_cut_off), ("cancelled", is_cancelled)):
+    is_goodbye &= by_server & ~is_reset
+    is_failure = ~(is_cut_off | is_cancelled | is_goodbye) | (places != NONE)
+    reasons = {"cut_off": is_cut_off, "cancelled": is_cancelled, "goodbye": is_goodbye}
+    for reason, chosen in reasons.items():
         for number, rows in rows_by_key(service[chosen & ~is_failure]):
             found.left_out[number][reason] += len(rows)
     kinds = [_KIND[name] for name in ("reset", "dropped", "closed")]

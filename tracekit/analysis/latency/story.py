@@ -75,7 +75,7 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     why = explaining_finding(findings, delays, causes)
     is_unexplained = causes and causes[0].kind == "unexplained"
     lines = [
-        _headline(facts),
+        _headline(tables, facts),
         _outcome(tables, facts, causes),
         f"Why: {why.cause}" if why else to_settle(causes[0], tables) if is_unexplained else None,
         *(place.sentence("It") for place in code_of_exchange(tables, facts)),
@@ -101,9 +101,14 @@ def _rows(tables: Tables, table: str, exchange: int) -> pa.Table:
     return pa.Table.from_batches(parts, schema)
 
 
-def _headline(facts: dict[str, Any]) -> str:
+def _headline(tables: Tables, facts: dict[str, Any]) -> str:
     client, server = (format_endpoint(facts[end], facts[f"{end}_port"]) for end in ("src", "dst"))
-    return f"Exchange {facts['exchange']}: {facts['protocol']} {client} → {server}"
+    spoken = facts["protocol"]
+    for batch in tables.batches("connections", ["connection", "application"]):
+        for name in batch[1].filter(to_numpy(batch[0]) == facts["connection"]).to_pylist():
+            spoken = (name or spoken).removesuffix("/1")
+    asked = f", {facts['_endpoint']}" if facts["_endpoint"] else ""
+    return f"Exchange {facts['exchange']}: {spoken} {client} → {server}{asked}"
 
 
 def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:

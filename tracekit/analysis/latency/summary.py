@@ -226,6 +226,11 @@ def _why_no_verdict(tables: Tables, whole: Tables, is_filtered: bool) -> str:
         return "No exchange meets the condition. `--format csv` without it shows their columns."
     if whole.has_rows("exchanges"):
         return "No exchange is left in the selected part of the trace."
+    if any(row["requests"] for row in whole.rows("_unpaired")):
+        return (
+            "No reply could be tied to its request, as several were in flight at once, with "
+            "nothing in them that tracekit can match."
+        )
     if whole.has_rows("journeys"):
         return "These packets hold no request with a reply, so there is no latency to explain."
     if whole.has_rows("spans"):

@@ -18,6 +18,9 @@ from tracekit.model.catalog.verdicts import WEIGHTY_SHARE
 
 # Less than this is the jitter of any loaded machine or busy link.
 _JITTER_NS = 10 * MILLISECOND
+# Unless it is a pattern: it hits this many requests and this share, and is most of all the time.
+_SHORTEST_PATTERN_NS, _FEWEST_IN_PATTERN = 2 * MILLISECOND, 10
+_PATTERN_RATE, _PATTERN_SHARE = 0.1, 0.75
 # A known holder of the CPU is worth naming for less, such as for Xen's rate limit of 1 ms, but
 # only if it takes this much of all the time.
 _SHORTEST_CONTENTION_NS, _HEAVY_CONTENTION = 500 * MICROSECOND, 0.25
@@ -64,9 +67,14 @@ class Verdict:
         return self.lost.total()
 
     @property
+    def is_timed(self) -> bool:
+        """A reply was seen, on a clock that ticks."""
+        return self.evidence.service.times.max > 0
+
+    @property
     def cause(self) -> str:
         if not self.lost:
-            return "healthy" if self.evidence.service.answered else "unknown"
+            return "healthy" if self.is_timed else "unknown"
         cause, lost = self.lost.most_common(1)[0]
         return cause if 2 * lost > self.delay_ns else "unknown"
 
@@ -119,7 +127,7 @@ def judge(evidence: Sequence[Evidence]) -> list[Verdict]:
         verdicts,
         key=lambda each: (
             not each.lost,
-            not each.lost and not each.evidence.service.answered,
+            not each.lost and not each.is_timed,
             each.evidence.is_backend,
             -each.delay_ns,
             -each.evidence.service.times.total,
@@ -164,8 +172,11 @@ def _tail(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     if minds_short_waits and _is_contended(slow, whole):
         return excess
     round_trips = _FEW_ROUND_TRIPS if cause == "network" else 2
-    # One request alone, often the first, shows no pattern.
-    least = NOTICEABLE_NS if slow.count == 1 and cause in _ORDINARY_CAUSES else _JITTER_NS
+    is_frequent = slow.count >= max(_FEWEST_IN_PATTERN, _PATTERN_RATE * (slow.count + usual.count))
+    least = _SHORTEST_PATTERN_NS if is_frequent and total >= _PATTERN_SHARE * whole else _JITTER_NS
+    if slow.count == 1 and cause in _ORDINARY_CAUSES:
+        # One request alone, often the first, shows no pattern.
+        least = NOTICEABLE_NS
     is_long = each >= max(least, round_trips * slow.rtt / slow.count)
     return excess if is_long and (total >= WEIGHTY_SHARE * whole or each >= SECOND) else Counter()
 
@@ -178,11 +189,10 @@ def _all_alike(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     own = _by_cause(usual.causes)
     undivided = sum(each.total for each in usual.causes if each.reason == "undivided")
     if (doubtful := min(undivided, usual.path_bound)) < _LONGEST_ROUND_TRIP_NS * usual.count:
+        # Nothing tells that time from a long path.
         own.update(server=-doubtful, unknown=doubtful)
     # The client also waited for its handshakes, and for the path up to the capture point.
-    # A connection that was opened in advance, and never used, held nobody up.
-    users = max(service.answered, service.connections)
-    own["network"] += evidence.setup.round_trips * usual.count // users
+    own["network"] += evidence.setup.round_trips * usual.count // service.count
     own["network"] += usual.rtt_to_client
     cause, spent = own.most_common(1)[0]
     least = NOTICEABLE_NS if cause in _ORDINARY_CAUSES else _JITTER_NS

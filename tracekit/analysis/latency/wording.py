@@ -19,6 +19,8 @@ from tracekit.text import counted, format_bytes, format_latency, format_percent
 NOTABLE_SHARE = 0.15
 # Slow replies that are this many times as large as the usual ones are slow for their size.
 _LARGER = 5
+# Packets were lost in one place if it has this much of the wait for repeats.
+_NEARLY_ALL = 0.8
 
 _OF_TCP = {"loss": "loss", "zero_window": "a shut window", "nagle": "Nagle's algorithm"}
 # Waits with these reasons leave a cause open, so it is not ruled out.
@@ -58,6 +60,17 @@ _SETBACKS = {
         "That cost up to {longest} each.",
         KINDS["retransmission"].advice,
     ),
+    "undelivered": (
+        "waited for replies that were queued on a slow link, beyond the capture point",
+        "By the client's ACKs, that cost up to {longest} each, which the times below leave out.",
+        "Send less, or give the path to the client more bandwidth.",
+    ),
+    "cut_short": (
+        "{were} reset in the middle of a reply",
+        "With the pause until the next try, that cost up to {longest} each.",
+        "Look for crashes and limits in the server's log, and for a proxy or firewall that cuts "
+        "connections.",
+    ),
     "refused": (
         "{were} refused",
         "The server answered the SYN with a reset.",
@@ -90,6 +103,7 @@ _SETBACKS = {
 _LEFT_OUT = {
     "cut_off": "cut off by the capture's end",
     "cancelled": "cancelled",
+    "goodbye": "left out as a likely goodbye, after which the server closed the connection",
     "blocking": "left out, as commands such as BLPOP wait by design",
 }
 
@@ -105,6 +119,8 @@ _TO_EXPLAIN_MORE = {
     "idle_cpu": "A CPU quota or a hypervisor may have held it. See whether nr_throttled rises in "
     "its cgroup's cpu.stat, or steal in `vmstat`; a longer recording would show a quota's period.",
     "in_transit": "Capture at points between the two machines, or record their hypervisor.",
+    "not_accepted": "Raise the server's listen backlog and net.core.somaxconn, or have it accept "
+    "sooner. `nstat -az TcpExtListenOverflows` counts these drops.",
     "late_ack": "Capture at both ends at once, to tell a slow path from a paused machine.",
     "timeout_or_pause": "Capture at the sender, where every retransmission shows.",
     "no_handshake": "Capture again from before the connection opens, with a snap length of at "
@@ -182,6 +198,9 @@ def healthy(verdict: Verdict) -> list[str]:
     subject = f"{requests(service.count, service)} to {service.name}"
     if not (spread := service.round_trip):
         return [f"Nothing can be said of the {subject.removeprefix('1 ')}, as no reply was seen."]
+    if not verdict.is_timed:
+        why = "as the capture's timestamps are too coarse"
+        return [f"Nothing can be said of the {subject.removeprefix('1 ')}, {why}."]
     took = f"Half took {format_latency(spread.p50)} or less, and the slowest "
     took = ("It took " if service.answered == 1 else took) + format_latency(spread.max)
     if usual.rtt:
@@ -208,6 +227,11 @@ def _of_waits(
         if main.kind != "unexplained" and not is_split:
             verdict.headline = f"{subject}: {main.clause}."
         yield measure(verdict) + "."
+        if not is_split and (waits[0].reason, verdict.scope) == ("undivided", Scope.ALL):
+            verdict.headline = f"{subject}, in the server or on the way there and back."
+            yield "Without a handshake, nothing tells a slow server from a distant one."
+            verdict.advice = "Compare with a ping to the server, or capture on it."
+            return
         yield _ruled_out(verdict, waits)
         verdict.advice = to_settle(waits[0] if is_split else main, culprits.tables)
         if is_split and verdict.advice:
@@ -220,10 +244,10 @@ def _of_waits(
     yield _sizes(verdict)
     verdict.culprit, because = culprits.of(verdict, main)
     yield because
-    kind = KINDS[main.kind]
-    verdict.advice = kind.fill(kind.advice, main.who, main.culprit) or to_settle(
-        main, culprits.tables
-    )
+    if verdict.cause == "loss" and not verdict.culprit and (place := _place_of_loss(verdict)):
+        verdict.culprit = place
+        yield f"Packets were lost {place}."
+    verdict.advice = to_settle(main, culprits.tables)
     delays: Counter[int] = sum((group.findings for group in verdict.groups), Counter())
     is_for_cpu = main.is_contention or main.cause == "throttled"
     if is_for_cpu and (finding := explaining_finding(findings.values(), delays, waits)):
@@ -232,6 +256,17 @@ def _of_waits(
     elif verdict.cause == "loss" and (drops := drops_at(findings.values(), verdict.culprit)):
         verdict.advice = drops.advice
         yield drops.cause
+
+
+def _place_of_loss(verdict: Verdict) -> str | None:
+    """Most of a loss's cost may be the slow sending after it, which has no place."""
+    spent = sum((group.waits.by_reason() for group in verdict.groups), Counter[str | None]())
+    for each in verdict.waits if verdict.scope == Scope.STREAMS else ():
+        spent[each.reason] += each.total
+    places = KINDS["retransmission"].culprits
+    reason = max(places, key=lambda each: spent[each])
+    is_clear = spent[reason] > _NEARLY_ALL * sum(spent[each] for each in places)
+    return places[reason] if is_clear else None
 
 
 def measure(verdict: Verdict) -> str:

@@ -13,6 +13,8 @@ cdef int64_t SHORT_SEGMENT = 512, TIMESTAMP_BYTES = 12
 cdef int64_t LARGEST_SCALE = 14
 # What a loaded machine may take to react to a packet.
 cdef int64_t REACTION = 2 * MS
+# A last flight that takes less than this to arrive is not worth telling.
+cdef int64_t LONG_DELIVERY = 100 * MS
 # Shorter stalls bear on no verdict, and would double the rows.
 cdef int64_t SHORTEST_STALL = 100 * US
 
@@ -72,7 +74,7 @@ cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acke
 
 cdef inline void settle_edge(Side *me, Side *peer, int64_t ts) noexcept nogil:
     """Decide whether the sender had filled the window, once the sampled ACK has reached it."""
-    if not me.sampled_ts or ts < me.sampled_ts + max(me.rtt, 0) * 3 // 4:
+    if not me.sampled_ts or ts < me.sampled_ts + max(me.rtt, 0) * 15 // 16:
         return
     cdef int64_t window = me.sampled_window, flight = me.next - me.sampled_edge + window
     if window > 0 and me.acked_ts and not is_scale_known(me, peer):
@@ -165,6 +167,17 @@ cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept
         return since_ack >= near // 2
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.
     return not me.has_more and near + far > 5 * MS and abs(since_ack - near) <= MS + near // 10
+
+
+cdef inline int64_t undelivered(Side *me, Side *peer) noexcept nogil:
+    """Return how long `me`'s latest turn queued beyond the capture point, as its ACKs tell.
+
+    The last ACK may be delayed on purpose, so only those before it count.
+    """
+    cdef int64_t late = me.partly_acked_ts - me.data_ts - peer.rtt
+    if min(me.rtt, peer.rtt) == UNKNOWN or not peer.data_ts:
+        return 0
+    return late if late > max(LONG_DELIVERY, me.rtt + peer.rtt) else 0
 
 
 cdef inline bint is_ack_overdue(Side *me, Side *peer, int64_t waited) noexcept nogil:

@@ -13,7 +13,7 @@ cdef enum:
 cdef enum:
     # In the order of `STALLS`, in `model/catalog/connections.py`.
     OWN_TIME = -1, ROUND_TRIP, BANDWIDTH, LOST_BEYOND, LOST_BEFORE, LOST_UNSEEN, RECOVERY
-    ZERO_WINDOW, WINDOW_LIMITED, NAGLE, LATE_ACK, NO_HANDSHAKE, TIMEOUT_OR_PAUSE
+    ZERO_WINDOW, WINDOW_LIMITED, NAGLE, LATE_ACK, NO_HANDSHAKE, TIMEOUT_OR_PAUSE, NOT_ACCEPTED
 
 cdef enum:
     UNKNOWN = -1, NO_OPTION = -2
@@ -83,8 +83,12 @@ cdef struct Side:
     # The current episode of loss: it ends once `recover` is acknowledged.
     int64_t episode, episode_start, episode_ts, recover
     int32_t unproved_resends, is_recovering
+    # It repeated its first request just as another client of its server did.
+    int32_t is_in_crowd
     # When its data was first seen to have been lost.
     int64_t loss_ts
+    # How long its earlier turns were still on their way after they had passed the capture point.
+    int64_t undelivered
 
 cdef struct Connection:
     uint64_t key
@@ -94,6 +98,8 @@ cdef struct Connection:
     # The two halves of the handshake's round trip together.
     int64_t rtt
     int32_t protocol, is_quic, is_superseded, ended_by_client, ended_by_reset
+    # If the server reset it with more of a reply to send: how long after the request.
+    int64_t cut_short
     Side client, server
 
 

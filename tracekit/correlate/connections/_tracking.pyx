@@ -44,6 +44,9 @@ cdef class Tracker:
     cdef public int64_t next_id
     # The address and port of known servers. A collision only loses a hint.
     cdef int64_t servers[SERVER_SLOTS]
+    # For each of those: the last connection to repeat its first request, and when it did.
+    cdef int64_t unheard[SERVER_SLOTS]
+    cdef int64_t unheard_ts[SERVER_SLOTS]
     # By address: how often its IP ids rose by one within a connection, and how often they leapt.
     cdef int32_t[:, ::1] id_steps
     cdef Stall[::1] stalls
@@ -165,6 +168,8 @@ cdef class Tracker:
         if packet.flags & (FIN | RST) and not own.ended_ts:
             own.ended_ts, own.ended_by_reset = packet.ts, packet.flags & RST != 0
             own.ended_by_client = me == &own.client
+            if own.ended_by_reset and is_in_mid_reply(me, peer):
+                own.cut_short = packet.ts - peer.fresh_ts
         if packet.flags & RST:
             own.resets += 1
             return 0
@@ -174,18 +179,21 @@ cdef class Tracker:
             me.next = 0
         shake_hands(own, me, peer, packet)
         settle_edge(me, peer, packet.ts)
-        cdef uint8_t mark = self._place(me, peer, packet)
+        cdef uint8_t mark = self._place(own, me, peer, packet)
         own.retransmissions += mark & RESENT
         if packet.flags & ACK and not mark & COPY:
             self._acknowledge(peer, me, packet, sack)
         me.packet_ts = packet.ts
         return mark
 
-    cdef uint8_t _place(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
+    cdef uint8_t _place(
+        self, Connection *own, Side *me, Side *peer, Packet *packet
+    ) noexcept nogil:
         """Put a segment among its sender's others, and say what it is."""
         cdef bint is_first = not me.packet_ts
         cdef int64_t start = position(me, packet.seq)
         cdef int64_t end = start + packet.length + (packet.flags & (SYN | FIN) != 0)
+        cdef bint was_one_segment = me.ip_id_step == 1
         cdef int32_t id_step = self._id_step(me, peer, packet)
         if packet.length <= 1 and not packet.flags & (SYN | FIN):
             # A keep-alive repeats the last byte. A probe of a shut window may send the next.
@@ -196,7 +204,10 @@ cdef class Tracker:
                 me.acked = max(me.acked, end * is_first)
                 return PROBE
         if start > me.next:
-            add_hole(me, start, packet.ts)
+            # The ACK of a repeated request may be the first sign of a reply that was lost long ago.
+            add_hole(me, start, peer.fresh_ts if peer.unproved_resends else packet.ts)
+        elif start == me.next and id_step > 0 and was_one_segment:
+            own.retransmissions += min(id_step, awaited_repairs(me, peer))
         if start == end:
             return 0
         if start >= me.next:
@@ -218,8 +229,25 @@ cdef class Tracker:
         me.timed_end = 0
         if not packet.length or end <= me.acked:
             return mark
-        self._repair(me, peer, packet, start, LOST_BEFORE if filled else LOST_BEYOND)
+        cdef int32_t kind = LOST_BEFORE if filled else LOST_BEYOND
+        if kind == LOST_BEYOND and self._is_unaccepted(own, me, packet):
+            kind = NOT_ACCEPTED
+        self._repair(me, peer, packet, start, kind)
         return mark | REPAIR
+
+    cdef bint _is_unaccepted(self, Connection *own, Side *me, Packet *packet) noexcept nogil:
+        """Tell whether a repeated request met a full accept queue, which drops it and the ACK.
+
+        That hits many connections at once, and the server soon repeats its SYN-ACK.
+        """
+        cdef Side *server = &own.server
+        if me == server or not own.established_ts or me.acked > me.first + 1:
+            return False
+        cdef int64_t slot = (server.address << 20 | server.port + 1) % SERVER_SLOTS
+        if self.unheard[slot] != own.id:
+            me.is_in_crowd |= packet.ts - self.unheard_ts[slot] < LEAST_RTO // 4
+        self.unheard[slot], self.unheard_ts[slot] = own.id, packet.ts
+        return me.is_in_crowd or server.packet_ts > own.established_ts + own.rtt
 
     cdef bint _has_steady_ids(self, Side *me, Packet *packet) noexcept nogil:
         """Linux counts each connection's IPv4 packets. Other stacks count all, or use chance."""
@@ -227,7 +255,7 @@ cdef class Tracker:
         return packet.ip_id > 0 and steps[0] >= STEADY_STEPS and steps[0] > 4 * steps[1]
 
     cdef int32_t _id_step(self, Side *me, Side *peer, Packet *packet) noexcept nogil:
-        """Return 1 if packets are missing before this one, -1 if it was overtaken, and else 0."""
+        """Return how many packets are missing before this one, or -1 if it was overtaken."""
         cdef int32_t *steps = &self.id_steps[me.address, 0]
         # Linux shows itself by the id 0 of its SYN-ACK.
         if not packet.ip_id and packet.flags & (SYN | ACK) == SYN | ACK:
@@ -243,7 +271,7 @@ cdef class Tracker:
         # A segment that offload will cut, or has joined, takes an id for each of its pieces.
         me.ip_id = packet.ip_id
         me.ip_id_step = 1 + max(packet.length - 1, 0) // max(segment_size(me, peer) - TIMESTAMP_BYTES, 1)
-        return is_steady and usual and usual < step <= usual + 64
+        return step - usual if is_steady and usual and usual < step <= usual + 64 else 0
 
     cdef void _send(
         self, Side *me, Side *peer, Packet *packet, int64_t end, bint has_skipped_ids
@@ -263,6 +291,7 @@ cdef class Tracker:
             # A pause of a timeout's length starts the congestion window afresh (RFC 5681).
             me.is_recovering &= packet.ts - me.data_ts < LEAST_RTO + max(me.rtt + peer.rtt, 0)
             me.is_at_edge = me.is_pushing = False
+            peer.undelivered += undelivered(peer, me)
             me.turns += 1
             if me.turns == 2:
                 me.second_pause = max(gap - max(me.rtt, 0), 0)
@@ -305,7 +334,7 @@ cdef class Tracker:
             me.episode, me.episode_start, me.episode_ts = packet.row + 1, start, packet.ts
             me.recover, me.unproved_resends = me.next, 0
         me.loss_ts = me.loss_ts or packet.ts
-        me.unproved_resends += start == me.episode_start and kind == LOST_BEYOND
+        me.unproved_resends += start == me.episode_start and kind != LOST_BEFORE
         if me.was_shut:
             kind = ZERO_WINDOW
         self._stall(me, max(me.data_ts, peer.fresh_ts), packet.ts, kind, me.episode)
@@ -361,10 +390,12 @@ cdef class Tracker:
 
 
 def last_stalls(Connection[::1] closed):
+    """Finish the accounts of some connections, and return the stalls that they end with."""
     found = np.empty(2 * closed.shape[0] + 1, STALL)
     cdef Stall[::1] stalls = found
     cdef Py_ssize_t row, count = 0
     for row in range(closed.shape[0]):
+        closed[row].server.undelivered += undelivered(&closed[row].server, &closed[row].client)
         stalls[count] = closed[row].client.stall
         count += is_worth_a_row(&stalls[count])
         stalls[count] = closed[row].server.stall
@@ -379,6 +410,22 @@ cdef inline int64_t full_episode(Side *me, Side *peer, Packet *packet, int32_t k
     if not me.full_episode or packet.ts - me.full_ts > TUNING_ROUND_TRIPS * (me.rtt + peer.rtt):
         me.full_episode, me.full_ts, me.full_width = packet.row + 1, packet.ts, me.widest
     return me.full_episode
+
+
+cdef inline bint is_in_mid_reply(Side *me, Side *peer) noexcept nogil:
+    """Some servers end every connection with a reset, but only after the reply's last segment."""
+    return not me.stall.is_client and me.has_more and 0 < peer.fresh_ts < me.data_ts
+
+
+cdef inline int32_t awaited_repairs(Side *me, Side *peer) noexcept nogil:
+    """Count the open holes of a sender that has nothing to acknowledge.
+
+    A packet of its own that is missing, and held no new bytes, was the repair of one of them.
+    """
+    cdef int32_t at, count = 0
+    for at in range(me.hole_count if peer.packet_ts and peer.data_ts < me.data_ts else 0):
+        count += me.hole_end[at] > max(me.acked, me.hole_start[at])
+    return count
 
 
 cdef inline bint is_worth_a_row(Stall *stall) noexcept nogil:

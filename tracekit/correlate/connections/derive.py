@@ -152,6 +152,8 @@ class _Capture:
             "_client_pause_ns": field("second_pause", "client"),
             "_loss_ts": nullable(loss_ts, loss_ts != NEVER),
             "_replied_ts": field("data_ts", "server"),
+            "_undelivered_ns": field("undelivered", "server"),
+            "_cut_short_ns": nullable(field("cut_short"), field("cut_short") > 0),
             "_ended_ts": nullable(ended, ended != 0),
             "_ended_by_client": nullable(by_client, ended != 0),
         }

@@ -49,6 +49,8 @@ CONNECTIONS = Table(
         Column("_client_pause_ns", INT64, "How long the client took to start its second turn"),
         Column("_loss_ts", INT64, "When lost data was first made good"),
         Column("_replied_ts", INT64, "When the server last sent data; 0 if it sent none"),
+        Column("_undelivered_ns", INT64, "How long its replies queued beyond the capture point"),
+        Column("_cut_short_ns", INT64, "If the server reset it in mid-reply: that request's time"),
         Column("_ended_ts", INT64, "The time of its first FIN or RST"),
         Column("_ended_by_client", BOOL, "The client sent that"),
         Column("_resolver", TEXT, "The address that answered its lookup"),
@@ -70,6 +72,7 @@ STALLS = {
     "late_ack": "an ACK came later than any kernel sends it, or after a needless repeat",
     "no_handshake": "more was to come, but without the window's scale nothing says what held it",
     "timeout_or_pause": "a sender that has lost data before was silent for about one timeout",
+    "not_accepted": "the server ignored a new connection's request, as it did others at that time",
 }
 
 # Each stall's kind of wait, and its reason if the server is the sender, or if the client is.
@@ -86,6 +89,7 @@ STALL_WAITS = {
     "late_ack": ("unexplained", "late_ack", "late_ack"),
     "no_handshake": ("unexplained", "no_handshake", "no_handshake"),
     "timeout_or_pause": ("unexplained", "timeout_or_pause", "timeout_or_pause"),
+    "not_accepted": ("retransmission", "not_accepted", "not_accepted"),
 }
 
 TCP_STALLS = Table(

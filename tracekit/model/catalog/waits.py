@@ -90,7 +90,10 @@ _KINDS = (
             "loss_inferred": "packets {were} lost, to judge by their IP ids, and sent again",
             "recovery": "TCP {was} sending slowly after a loss",
             "query_repeated": "the client {waited} for an answer, and asked again",
+            "not_accepted": "the server dropped new connections' requests, as it does when its "
+            "accept queue is full",
         },
+        causes={"not_accepted": "connect"},
         culprits={
             "lost_near_client": "between the capture point and the client",
             "lost_near_server": "between the capture point and the server",
@@ -386,6 +389,7 @@ REASONS = {
     "loss_inferred": "retransmission: inferred, as the sender's IP ids skip some after a timeout",
     "recovery": "retransmission: the sender's congestion window was small after a loss",
     "query_repeated": "retransmission: a DNS query had no answer, and was sent again",
+    "not_accepted": "retransmission: the server dropped the first requests of several connections",
     "by_client": "of a window or of Nagle's algorithm: it is the client's",
     "by_server": "of a window or of Nagle's algorithm: it is the server's",
     "round_trip": "transfer: the sender awaited an ACK to send more",

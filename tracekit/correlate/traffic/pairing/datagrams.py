@@ -104,6 +104,10 @@ def _find_answers(pool: JourneyBatch, messages: Datagrams, in_bursts: Mask) -> A
     reply_of[rows[pairs.earlier]] = rows[pairs.later]
     doubtful = rows[pairs.doubtful[~queued.is_reply[pairs.doubtful]]]
     if len(doubtful):
+        # Where order tells little, it does not tell which requests had no reply either.
+        is_unsure = 2 * np.bincount(queued.queue[pairs.doubtful], minlength=count) > asked + replied
+        is_open = is_unsure[queued.queue] & ~queued.is_reply & (reply_of[rows] == NONE)
+        doubtful = np.union1d(doubtful, rows[is_open])
         requests = requests[~marked(len(journeys), doubtful)[requests]]
     return Answers(
         requests, reply_of[requests], doubtful, messages.row[extras], messages.row[continued]
