@@ -33,7 +33,7 @@ cdef int SMALL = 56
 OVERHEADS = {"1.2": (16, 24), "1.3": (17,), None: (17, 24)}
 # The sizes of HTTP/2's SETTINGS acknowledgement and WINDOW_UPDATE, alone and together. A server's
 # PING and GOAWAY (17) count too, but a client's HEADERS can have that size.
-SETTINGS_ACK = 9
+SETTINGS_ACK, RESET_STREAM = 9, 13
 CONTROL_FRAMES = {CLIENT: (SETTINGS_ACK, 13, 22), SERVER: (SETTINGS_ACK, 13, 17, 22, 30)}
 CONTROL_RECORDS = {
     version: [{a + b for a in added for b in CONTROL_FRAMES[side]} for side in (CLIENT, SERVER)]
@@ -41,6 +41,8 @@ CONTROL_RECORDS = {
 }
 # A server opens with SETTINGS, of six bytes each, and may add those frames.
 PREFACES = {9 + 6 * count + more for count in range(8) for more in (0, *CONTROL_FRAMES[CLIENT])}
+# A client that sends a control frame after so long a silence is giving up on a request.
+cdef int64_t PATIENCE = 1_000_000_000
 cdef int HTTPS_PORT = 443
 
 
@@ -160,7 +162,7 @@ cdef class Turns:
     cdef Request turn
     cdef Piece ticket_piece
     cdef object control, doubtful
-    cdef bint multiplexed, is_small, awaits_preface
+    cdef bint multiplexed, is_small, awaits_preface, is_unstated
     cdef int tickets_left, ticket_size, count
 
     def __init__(self, Conversation conversation, bint saw_handshake):
@@ -175,6 +177,8 @@ cdef class Turns:
             is_https = conversation.routes[CLIENT].dst_port == HTTPS_PORT
             may_be_http2 = is_https and not conversation.server_name
         self.control = CONTROL_RECORDS.get(version) if may_be_http2 else None
+        # If the snap length cut the hello, HTTP/2 shows only by its first records.
+        self.is_unstated = saw_handshake and not (conversation.alpn or offered or may_be_http2)
         self.awaits_preface = may_be_http2 and saw_handshake
         # A TLS 1.3 server's first records may be tickets: usually two, of one size.
         self.tickets_left = 2 if saw_handshake and version in (None, "1.3") else 0
@@ -182,9 +186,17 @@ cdef class Turns:
         self.doubtful = None
 
     cdef take(self, int side, int size, Piece first, Piece last):
+        if self.is_unstated and side == CLIENT:
+            if self.holds(size, (SETTINGS_ACK,)):
+                self.control = CONTROL_RECORDS[self.conversation.tls_version]
+            self.is_unstated = not (self.control or self.count)
         if self.control and size in self.control[side]:
             self.multiplexed |= side == CLIENT and size == min(self.control[side])
             self.awaits_preface &= side == CLIENT
+            if side == CLIENT and self.is_given_up(size, first):
+                self.turn.end(last)
+                self.is_small = False
+                self.close()
         elif side == CLIENT:
             self.ask(size != UNREAD and size <= SMALL, first, last)
         elif not (self.tickets_left and self.is_ticket(size, first, last) or self.is_preface(size)):
@@ -225,8 +237,17 @@ cdef class Turns:
         if not self.awaits_preface:
             return False
         self.awaits_preface = False
+        return self.holds(size, PREFACES)
+
+    cdef bint is_given_up(self, int size, Piece piece) except -1:
+        if not self.turn or self.turn.reply_frame or self.doubtful:
+            return False
+        return piece.first_time - self.turn.raw_sent > PATIENCE and self.holds(size, (RESET_STREAM,))
+
+    cdef bint holds(self, int size, contents) except -1:
+        """Tell whether a record of this size can hold one of these numbers of bytes."""
         overheads = OVERHEADS.get(self.conversation.tls_version, ())
-        return any([size - added in PREFACES for added in overheads])
+        return any([size - added in contents for added in overheads])
 
     cdef bint is_ticket(self, int size, Piece first, Piece last) except -1:
         if size == UNREAD and first is self.ticket_piece:

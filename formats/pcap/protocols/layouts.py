@@ -167,7 +167,9 @@ QUIC = c.Struct(c.BitStruct("long" / c.Bit, "fixed" / c.Bit, c.Padding(6)), "ver
 
 UDP = c.Struct(*PORTS.subcons, "len" / c.Int16ub, c.Padding(2))
 
-ICMP = c.Struct("type" / c.Int8ub, c.Padding(3), "id" / c.Int16ub, "seq" / c.Int16ub)
+ICMP = c.Struct(
+    "type" / c.Int8ub, "code" / c.Int8ub, c.Padding(2), "id" / c.Int16ub, "seq" / c.Int16ub
+)
 
 DNS = c.Struct("id" / c.Int16ub, c.BitStruct("reply" / c.Bit, c.Padding(15)), c.Padding(8))
 

@@ -1,4 +1,4 @@
-"""TCP, UDP and ICMP. The packet that an ICMP error quotes is payload, and gives no ports."""
+"""TCP, UDP and ICMP. The packet that an ICMP error quotes is payload, and no inner layer."""
 
 import numpy as np
 
@@ -26,6 +26,7 @@ QUIC_VERSIONS, QUIC_FAMILIES = (1, 0x6B3343CF), (0xFF00, 0x5130, 0xFACE)
 QUIC_PORT, SHORTEST_QUIC = 443, 21
 ICMP_ECHOES = (8, 0)
 ICMPV6_ECHOES = (128, 129)
+UNREACHABLE, UNREACHABLE_V6, FRAGMENTATION_NEEDED = 3, 1, 4
 
 
 def tcp(cursor: Cursor, found: PacketColumns) -> Steps:
@@ -124,7 +125,20 @@ def icmp(echo_types: tuple[int, int], cursor: Cursor, found: PacketColumns) -> S
     header = echoes.read(layouts.ICMP)
     found.put(echoes.rows, _echo_id=header["id"], _echo_seq=header["seq"])
     _put_payload(cursor.past(layouts.ICMP), found)
+    _put_rejected_port(cursor, types, echo_types == ICMPV6_ECHOES, found)
     return iter(())
+
+
+def _put_rejected_port(cursor: Cursor, types: Array, is_v6: bool, found: PacketColumns) -> None:
+    errors = cursor.where(types == (UNREACHABLE_V6 if is_v6 else UNREACHABLE))
+    if is_v6:
+        quoted = errors.past(layouts.ICMP).past(layouts.IPV6)
+    else:
+        quoted = errors.where(errors.read(layouts.ICMP)["code"] != FRAGMENTATION_NEEDED)
+        quoted = quoted.past(layouts.ICMP)
+        quoted = quoted.skip(WORD_BYTES * quoted.read(layouts.IPV4)["header_words"])
+    quoted = quoted.where(quoted.holds(layouts.PORTS))
+    found.put(quoted.rows, _rejected_port=quoted.read(layouts.PORTS)["src_port"])
 
 
 def _put_ports(cursor: Cursor, found: PacketColumns) -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ from tracekit.text import counted, format_endpoint
 EXCHANGE_COLUMNS = (
     *("ts", "dur", "protocol", "src", "dst", "dst_port", "connection", "reply_journey"),
     *("_given_up_ts", "_reply_bytes", "_endpoint", "_error", "_point", "_server_point"),
+    "src_port",
 )
 # A port scan has a service for each packet. Only the busiest are described.
 MOST_SERVICES = 1000

@@ -27,6 +27,12 @@ _OF_TCP = {"loss": "loss", "zero_window": "a shut window", "nagle": "Nagle's alg
 _MAY_BE_TCP = {"late_ack", "no_handshake", "timeout_or_pause"}
 _MAY_BE_CPU = {"idle_cpu", "inferred", "lost", "not_recorded", "unaligned", "vcpu_running"}
 
+_IF_STUCK = (
+    "If only full segments are lost, the path's MTU is too small and its ICMP errors are filtered: "
+    "test with `ping -M do -s 1472`. Otherwise look for an outage, or for a firewall."
+)
+_IF_REJECTED = "Check that the service is up and routed, and that no firewall rejects this port."
+
 # What the requests or connections did, the evidence, and what to try.
 _SETBACKS = {
     "lookup": (
@@ -60,6 +66,27 @@ _SETBACKS = {
         "That cost up to {longest} each.",
         KINDS["retransmission"].advice,
     ),
+    "tls_refused": (
+        "{were} turned down in the TLS handshake",
+        "The server answered the ClientHello with an alert, or ended the connection.",
+        "Compare the versions, ciphers and names that both ends accept (`openssl s_client`), and "
+        "look for a firewall that filters by name.",
+    ),
+    "tls_unanswered": (
+        "got no answer to the TLS ClientHello",
+        "Clients waited up to {longest}.",
+        "See whether the server accepts its connections (`ss -ltn`), and speaks TLS on this port.",
+    ),
+    "tls_stuck": (
+        "never finished the TLS handshake, as the same packets were lost again and again",
+        "Clients waited up to {longest}.",
+        _IF_STUCK,
+    ),
+    "syn_rejected": (
+        "{were} rejected",
+        "The SYN was answered with ICMP's `destination unreachable`.",
+        _IF_REJECTED,
+    ),
     "undelivered": (
         "waited for replies that were queued on a slow link, beyond the capture point",
         "By the client's ACKs, that cost up to {longest} each, which the times below leave out.",
@@ -92,6 +119,22 @@ _SETBACKS = {
         "Clients waited up to {longest} before they gave up or tried again.",
         "Look for these requests in the server's log, or capture on the server to see whether they "
         "arrive.",
+    ),
+    "unheard": (
+        "{were} never answered, nor even acknowledged",
+        "Clients repeated them for up to {longest}.",
+        "A kernel acknowledges however busy its program is, so look for a machine that is down, a "
+        "firewall that forgot the connection, or an MTU that is too small for the request.",
+    ),
+    "rejected": (
+        "{were} rejected",
+        "The answer was ICMP's `destination unreachable`.",
+        _IF_REJECTED,
+    ),
+    "stuck": (
+        "never finished, as the same packets were lost again and again",
+        "Clients waited up to {longest} before they gave up or tried again.",
+        _IF_STUCK,
     ),
     "dropped": (
         "{were} never answered, as packets were dropped {culprit}",

@@ -37,6 +37,7 @@ cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acke
     """Take what an ACK from `peer` says about `sender`'s bytes, and about its window."""
     cdef int64_t mss = segment_size(sender, peer)
     cdef int64_t window = packet.window
+    cdef bint is_update = acked == sender.acked
     if min(sender.scale, peer.scale) >= 0 and not packet.flags & SYN:
         window <<= min(peer.scale, LARGEST_SCALE)
     if sender.timed_end and acked >= sender.timed_end:
@@ -70,6 +71,18 @@ cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acke
         sender.opened_ts = packet.ts
     sender.is_shut = is_shut
     sender.was_shut |= is_shut
+    if is_update and 2 * window >= sender.widest and is_brief_narrowing(sender, peer, packet.ts):
+        sender.stall.kind = WINDOW_LIMITED
+
+
+cdef inline bint is_brief_narrowing(Side *me, Side *peer, int64_t ts) noexcept nogil:
+    """A kernel may acknowledge a flight just before a prompt reader takes it."""
+    return (
+        me.stall.kind == ZERO_WINDOW
+        and not me.was_shut
+        and ts - me.stall.end <= REACTION
+        and me.stall.end - me.stall.start <= 2 * (me.rtt + peer.rtt)
+    )
 
 
 cdef inline void settle_edge(Side *me, Side *peer, int64_t ts) noexcept nogil:
@@ -101,7 +114,7 @@ cdef inline bint is_full(Side *me, Side *peer, Packet *packet) noexcept nogil:
 
 
 cdef inline int32_t why_silent(
-    Side *me, Side *peer, Packet *packet, bint has_steady_ids, bint has_skipped_ids
+    Side *me, Side *peer, Packet *packet, Link *link, bint has_steady_ids, bint has_skipped_ids
 ) noexcept nogil:
     """Name what held back the new data in `packet`."""
     cdef int64_t ts = packet.ts, gap = ts - max(me.data_ts, peer.fresh_ts)
@@ -139,6 +152,9 @@ cdef inline int32_t why_silent(
     if not me.has_more:
         return OWN_TIME
     if not is_prompt and me.acked >= me.next:
+        if link.busy_since <= me.data_ts and ts - link.last_ts <= near + far + REACTION:
+            # It queued behind the other connections between these machines.
+            return BANDWIDTH
         # All was acknowledged long ago. A slow link leaves such gaps within a write, too.
         return OWN_TIME if gap > 8 * me.inner_gap else BANDWIDTH
     if 2 * gap <= 3 * me.usual_gap or (4 * queued > near + far and gap < near + far):

@@ -90,6 +90,12 @@ cdef struct Side:
     # How long its earlier turns were still on their way after they had passed the capture point.
     int64_t undelivered
 
+# The full segments from one address to another, on all their connections: the latest, and since
+# when they have come without a pause.
+cdef struct Link:
+    uint64_t key
+    int64_t busy_since, last_ts
+
 cdef struct Connection:
     uint64_t key
     int64_t id, first_ts, last_ts, packets, retransmissions, zero_windows, resets
@@ -100,6 +106,8 @@ cdef struct Connection:
     int32_t protocol, is_quic, is_superseded, ended_by_client, ended_by_reset
     # If the server reset it with more of a reply to send: how long after the request.
     int64_t cut_short
+    # As it ends, data is being lost again and again; or a request is unacknowledged, with repeats.
+    int32_t is_stuck, is_unheard
     Side client, server
 
 

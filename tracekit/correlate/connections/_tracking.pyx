@@ -20,6 +20,8 @@ cdef enum:
     STEADY_STEPS = 3
     # A receiver that tunes its buffer measures a round trip or two before each step.
     TUNING_ROUND_TRIPS = 8
+    # One repeat may be a probe of the tail, or still on its way.
+    VAIN_REPEATS = 2
 
 # How soon a mirror port or a second interface shows a packet again. Without an IP id, a longer
 # allowance would swallow packets that are merely alike.
@@ -47,6 +49,8 @@ cdef class Tracker:
     # For each of those: the last connection to repeat its first request, and when it did.
     cdef int64_t unheard[SERVER_SLOTS]
     cdef int64_t unheard_ts[SERVER_SLOTS]
+    # A collision only ends a link's run.
+    cdef Link links[SERVER_SLOTS]
     # By address: how often its IP ids rose by one within a connection, and how often they leapt.
     cdef int32_t[:, ::1] id_steps
     cdef Stall[::1] stalls
@@ -207,7 +211,9 @@ cdef class Tracker:
             # The ACK of a repeated request may be the first sign of a reply that was lost long ago.
             add_hole(me, start, peer.fresh_ts if peer.unproved_resends else packet.ts)
         elif start == me.next and id_step > 0 and was_one_segment:
-            own.retransmissions += min(id_step, awaited_repairs(me, peer))
+            # The missing packets held no new bytes. With nothing to acknowledge, they were repairs.
+            if peer.packet_ts and peer.data_ts < me.data_ts:
+                own.retransmissions += min(id_step, open_holes(me))
         if start == end:
             return 0
         if start >= me.next:
@@ -277,8 +283,12 @@ cdef class Tracker:
         self, Side *me, Side *peer, Packet *packet, int64_t end, bint has_skipped_ids
     ) noexcept nogil:
         cdef int64_t ts = packet.ts, since = max(me.data_ts, peer.fresh_ts), gap = ts - since
+        cdef uint64_t pair = <uint64_t>me.address * 0x9E3779B1u + peer.address + 1
+        cdef Link *link = &self.links[pair % SERVER_SLOTS]
+        if link.key != pair:
+            link.key, link.last_ts = pair, 0
         cdef int32_t kind = why_silent(
-            me, peer, packet, self._has_steady_ids(me, packet), has_skipped_ids
+            me, peer, packet, link, self._has_steady_ids(me, packet), has_skipped_ids
         )
         cdef bint is_turn = peer.fresh_ts > me.data_ts or not me.data_ts
         if kind == ZERO_WINDOW and not me.is_shut and me.opened_ts > since:
@@ -308,6 +318,10 @@ cdef class Tracker:
         me.data_ts = me.fresh_ts = packet.ts
         me.has_more, me.was_shut = is_full(me, peer, packet), me.is_shut
         me.last_length, me.was_pushed = packet.length, packet.flags & PSH
+        if me.has_more:
+            if packet.ts - link.last_ts > max(me.rtt + peer.rtt, 0) + REACTION:
+                link.busy_since = packet.ts
+            link.last_ts = packet.ts
         if not me.timed_end:
             me.timed_end, me.timed_ts = end, packet.ts
 
@@ -395,12 +409,27 @@ def last_stalls(Connection[::1] closed):
     cdef Stall[::1] stalls = found
     cdef Py_ssize_t row, count = 0
     for row in range(closed.shape[0]):
-        closed[row].server.undelivered += undelivered(&closed[row].server, &closed[row].client)
+        settle_end(&closed[row])
         stalls[count] = closed[row].client.stall
         count += is_worth_a_row(&stalls[count])
         stalls[count] = closed[row].server.stall
         count += is_worth_a_row(&stalls[count])
     return found[:count]
+
+
+cdef inline void settle_end(Connection *own) noexcept nogil:
+    cdef Side *client = &own.client
+    cdef Side *server = &own.server
+    server.undelivered += undelivered(server, client)
+    # A server that has acknowledged the start of a request is there, and can be reached.
+    own.is_unheard = is_repeating_in_vain(client) and client.partly_acked_ts <= server.data_ts
+    own.is_stuck = is_repeating_in_vain(client) and not own.is_unheard
+    if is_repeating_in_vain(server) or (open_holes(server) and server.acked):
+        own.is_stuck = True
+
+
+cdef inline bint is_repeating_in_vain(Side *me) noexcept nogil:
+    return me.unproved_resends >= VAIN_REPEATS and me.acked <= me.episode_start
 
 
 cdef inline int64_t full_episode(Side *me, Side *peer, Packet *packet, int32_t kind) noexcept nogil:
@@ -417,13 +446,9 @@ cdef inline bint is_in_mid_reply(Side *me, Side *peer) noexcept nogil:
     return not me.stall.is_client and me.has_more and 0 < peer.fresh_ts < me.data_ts
 
 
-cdef inline int32_t awaited_repairs(Side *me, Side *peer) noexcept nogil:
-    """Count the open holes of a sender that has nothing to acknowledge.
-
-    A packet of its own that is missing, and held no new bytes, was the repair of one of them.
-    """
+cdef inline int32_t open_holes(Side *me) noexcept nogil:
     cdef int32_t at, count = 0
-    for at in range(me.hole_count if peer.packet_ts and peer.data_ts < me.data_ts else 0):
+    for at in range(me.hole_count):
         count += me.hole_end[at] > max(me.acked, me.hole_start[at])
     return count
 

@@ -154,6 +154,8 @@ class _Capture:
             "_replied_ts": field("data_ts", "server"),
             "_undelivered_ns": field("undelivered", "server"),
             "_cut_short_ns": nullable(field("cut_short"), field("cut_short") > 0),
+            "_is_stuck": field("is_stuck") != 0,
+            "_is_unheard": field("is_unheard") != 0,
             "_ended_ts": nullable(ended, ended != 0),
             "_ended_by_client": nullable(by_client, ended != 0),
         }

@@ -51,6 +51,8 @@ CONNECTIONS = Table(
         Column("_replied_ts", INT64, "When the server last sent data; 0 if it sent none"),
         Column("_undelivered_ns", INT64, "How long its replies queued beyond the capture point"),
         Column("_cut_short_ns", INT64, "If the server reset it in mid-reply: that request's time"),
+        Column("_is_stuck", BOOL, "It ends with lost data that was never made good"),
+        Column("_is_unheard", BOOL, "It ends with a request that was repeated, and had no ACK"),
         Column("_ended_ts", INT64, "The time of its first FIN or RST"),
         Column("_ended_by_client", BOOL, "The client sent that"),
         Column("_resolver", TEXT, "The address that answered its lookup"),

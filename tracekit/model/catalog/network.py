@@ -97,6 +97,7 @@ INNERMOST_COLUMNS = (
     Column("_ttl", INT32, "The time to live or hop limit"),
     Column("_fragment_offset", INT32, "Where a fragment belongs, in bytes; null if it is whole"),
     Column("_icmp_type", INT32, "The ICMP or ICMPv6 type"),
+    Column("_rejected_port", INT32, "The source port that a `destination unreachable` quotes"),
     Column("_echo_id", INT32, "The identifier of an echo request or reply"),
     Column("_echo_seq", INT32, "Its sequence number"),
     Column("_dns_id", INT32, "The id of a DNS message on UDP port 53"),
