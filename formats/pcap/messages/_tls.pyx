@@ -2,7 +2,7 @@
 """TLS records: where the handshake ends, and the turns that stand in for requests."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from tracekit.formats.pcap.messages._conversation cimport Conversation, Parser, Piece, Request
 from tracekit.formats.pcap.messages._records cimport Records
@@ -29,6 +29,8 @@ cdef int LONGEST_LAST_FLIGHT = 4
 cdef int SHORTEST_TICKET = 57, LONGEST_TICKET = 2400
 # A record up to this size is shorter than any HTTP/1 request, and may be a farewell or a ping.
 cdef int SMALL = 56
+# An alert with its header, and a FIN.
+cdef int LONGEST_FAREWELL = 32
 # What encryption adds: TLS 1.2 with ChaCha20 or AES-GCM, and TLS 1.3.
 OVERHEADS = {"1.2": (16, 24), "1.3": (17,), None: (17, 24)}
 # The sizes of HTTP/2's SETTINGS acknowledgement and WINDOW_UPDATE, alone and together. A server's
@@ -164,6 +166,8 @@ cdef class Turns:
     cdef object control, doubtful
     cdef bint multiplexed, is_small, awaits_preface, is_unstated
     cdef int tickets_left, ticket_size, count
+    # The sequence number after the client's latest record.
+    cdef int64_t heard
 
     def __init__(self, Conversation conversation, bint saw_handshake):
         self.conversation = conversation
@@ -186,6 +190,12 @@ cdef class Turns:
         self.doubtful = None
 
     cdef take(self, int side, int size, Piece first, Piece last):
+        if side == CLIENT:
+            self.heard = last.seq + last.length
+        elif self.turn and self.turn.end_frame and first.ack >= 0:
+            # This answers a request that the capture missed.
+            if <int32_t>(first.ack - self.heard) > LONGEST_FAREWELL:
+                self.close()
         if self.is_unstated and side == CLIENT:
             if self.holds(size, (SETTINGS_ACK,)):
                 self.control = CONTROL_RECORDS[self.conversation.tls_version]

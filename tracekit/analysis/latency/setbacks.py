@@ -210,7 +210,7 @@ def _delays(batch: pa.RecordBatch) -> Iterator[tuple[str, Int64s, Mask]]:
     yield "syn_repeated", late, (late > bar) & is_repeated
     yield "syn_late", late, (late > bar) & ~is_repeated
 
-    late = tls - _TLS_ROUND_TRIPS * rtt
+    late = np.where(rtt > 0, tls - _TLS_ROUND_TRIPS * rtt, 0)
     is_lossy = to_numpy(batch["_loss_ts"], NEVER) <= to_numpy(batch["ts"]) + connect + tls + rtt
     yield "tls_lossy", late, (late > bar) & is_lossy
     # The client checks the certificate before its second turn.
@@ -303,9 +303,9 @@ def _of_requests(
     is_reset = by_server & is_in(own["outcome"], "reset")
     # In an unknown protocol, a last message that the server answers by closing is a goodbye.
     is_goodbye = (to_numpy(own["_turns_from"]) == 0) & (waited < _SHORTEST_TIMEOUT_NS)
-    is_goodbye &= by_server & ~is_reset
+    is_goodbye &= by_server & ~is_reset & (to_numpy(own["_replied_ts"], 0) > 0)
     is_rejected = captures.rejected(requests, ~has_begun & ~by_server)
-    is_stuck = to_numpy(own["_is_stuck"], 0) & (waited > _PATIENCE_NS) & (ended != NEVER)
+    is_stuck = to_numpy(own["_is_stuck"], 0) & (waited > _PATIENCE_NS)
     is_failure = ~(is_cut_off | is_cancelled | is_goodbye) | (places != NONE)
     is_failure |= is_rejected | is_stuck
     reasons = {"cut_off": is_cut_off, "cancelled": is_cancelled, "goodbye": is_goodbye}

@@ -28,6 +28,8 @@ _SHORTEST_CONTENTION_NS, _HEAVY_CONTENTION = 500 * MICROSECOND, 0.25
 _FAILURE_RATE = 0.01
 # A lookup, two handshakes and a reply of a few segments take up to this many.
 _FEW_ROUND_TRIPS = 6
+# What the path costs every request must not hide setbacks that cost this share of it.
+_FAULT_SHARE = 0.2
 # Even by satellite.
 _LONGEST_ROUND_TRIP_NS = SECOND
 # These take some of every request's time, so they must take long to be a problem.
@@ -137,7 +139,11 @@ def judge(evidence: Sequence[Evidence]) -> list[Verdict]:
 
 def _judge(evidence: Evidence, minds_short_waits: bool) -> Verdict:
     verdict = Verdict(evidence)
+    verdict.setbacks = [each for each in evidence.setbacks if _matters(each, evidence)]
     tail, alike = _tail(evidence, minds_short_waits), _all_alike(evidence, minds_short_waits)
+    faults = sum(each.total for each in verdict.setbacks if each.cause != "network")
+    if 2 * alike["network"] > alike.total() and faults >= _FAULT_SHARE * alike.total():
+        alike = Counter()
     if alike.total() > 2 * tail.total():
         both = evidence.slow.waits + evidence.usual.waits
         verdict.scope, verdict.lost, verdict.waits = Scope.ALL, alike, both.largest_first()
@@ -145,7 +151,6 @@ def _judge(evidence: Evidence, minds_short_waits: bool) -> Verdict:
         verdict.scope, verdict.lost, verdict.waits = Scope.TAIL, tail, evidence.slow.causes
     elif waits := _stream_waits(evidence):
         verdict.scope, verdict.lost, verdict.waits = Scope.STREAMS, _by_cause(waits), waits
-    verdict.setbacks = [each for each in evidence.setbacks if _matters(each, evidence)]
     for setback in verdict.setbacks:
         verdict.lost[setback.cause] += max(setback.total, 1)
     return verdict
@@ -174,8 +179,8 @@ def _tail(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     round_trips = _FEW_ROUND_TRIPS if cause == "network" else 2
     is_frequent = slow.count >= max(_FEWEST_IN_PATTERN, _PATTERN_RATE * (slow.count + usual.count))
     least = _SHORTEST_PATTERN_NS if is_frequent and total >= _PATTERN_SHARE * whole else _JITTER_NS
-    if slow.count == 1 and cause in _ORDINARY_CAUSES:
-        # One request alone, often the first, shows no pattern.
+    if cause in _ORDINARY_CAUSES and (slow.count == 1 or evidence.service.protocol == "DNS"):
+        # One request alone shows no pattern, and a resolver has to look up what it has not cached.
         least = NOTICEABLE_NS
     is_long = each >= max(least, round_trips * slow.rtt / slow.count)
     return excess if is_long and (total >= WEIGHTY_SHARE * whole or each >= SECOND) else Counter()

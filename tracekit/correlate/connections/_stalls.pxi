@@ -9,6 +9,7 @@ cdef int64_t LEAST_RTO = 200 * MS, DELAYED_ACK = 30 * MS
 cdef int64_t UNIX_ACK_DELAY = 40 * MS, WINDOWS_ACK_DELAY = 200 * MS, UNIX_TTL = 64
 # Every path carries a segment of this length, and timestamps take some of each full one.
 cdef int64_t SHORT_SEGMENT = 512, TIMESTAMP_BYTES = 12
+cdef int32_t MOST_VOTES = 1 << 20
 # By RFC 7323.
 cdef int64_t LARGEST_SCALE = 14
 # What a loaded machine may take to react to a packet.
@@ -113,6 +114,13 @@ cdef inline bint is_full(Side *me, Side *peer, Packet *packet) noexcept nogil:
     )
 
 
+cdef inline bint starts_turn(Side *me, Side *peer) noexcept nogil:
+    """A short message in the middle of a long one, as HTTP/2's flow control is, ends no turn."""
+    if me.has_more and peer.last_length < SHORT_SEGMENT:
+        return False
+    return peer.fresh_ts > me.data_ts or not me.data_ts
+
+
 cdef inline int32_t why_silent(
     Side *me, Side *peer, Packet *packet, Link *link, bint has_steady_ids, bint has_skipped_ids
 ) noexcept nogil:
@@ -127,7 +135,7 @@ cdef inline int32_t why_silent(
     # is the round trip plus the least, and a probe of the tail adds a second round trip.
     if me.loss_ts and not has_steady_ids and 0 <= gap - LEAST_RTO <= 4 * (near + far) + DELAYED_ACK:
         return TIMEOUT_OR_PAUSE
-    if peer.fresh_ts > me.data_ts or not me.data_ts:
+    if starts_turn(me, peer):
         return OWN_TIME
 
     cdef bint is_prompt = me.rtt == UNKNOWN or ts - me.ack_ts <= near * 3 // 2 + REACTION
@@ -148,8 +156,13 @@ cdef inline int32_t why_silent(
     if is_prompt and may_have_more and 4 * window < me.widest:
         return ZERO_WINDOW
     if is_held_by_nagle(me, peer, packet):
-        return NAGLE
+        if not me.no_delay_votes:
+            return NAGLE
+        me.no_delay_votes -= 1
     if not me.has_more:
+        # Long segments that keep step with the ACKs may be held by a window that we cannot size.
+        if may_have_more and not me.syn_ts and 0 <= ts - me.ack_ts <= near * 3 // 2:
+            return NO_HANDSHAKE
         return OWN_TIME
     if not is_prompt and me.acked >= me.next:
         if link.busy_since <= me.data_ts and ts - link.last_ts <= near + far + REACTION:
@@ -170,7 +183,7 @@ cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept
     """Nagle's algorithm sends a short segment the moment that all earlier ones are acknowledged."""
     cdef int64_t near = max(me.rtt, 0), far = max(peer.rtt, 0)
     cdef int64_t since_ack = packet.ts - me.ack_ts, until_ack = me.ack_ts - me.data_ts
-    if me.has_no_delay or packet.length >= segment_size(me, peer) - TIMESTAMP_BYTES:
+    if packet.length >= segment_size(me, peer) - TIMESTAMP_BYTES:
         return False
     if me.acked < me.next or not me.is_ack_pure or until_ack < 0:
         return False
@@ -178,11 +191,19 @@ cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept
         return False
     if not (me.syn_ts and peer.syn_ts):
         # Both round trips are only upper bounds.
-        return until_ack >= max(DELAYED_ACK, 2 * since_ack)
+        return until_ack >= DELAYED_ACK and (
+            2 * since_ack <= until_ack or abs(since_ack - near) <= near // 4
+        )
     if until_ack >= far + DELAYED_ACK:
         return since_ack >= near // 2
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.
     return not me.has_more and near + far > 5 * MS and abs(since_ack - near) <= MS + near // 10
+
+
+cdef inline void note_no_delay(Side *me, Side *peer, int64_t gap) noexcept nogil:
+    """Take two short segments without an ACK in between. The capture may just have missed that."""
+    cdef bint is_certain = 2 * gap < me.rtt + peer.rtt
+    me.no_delay_votes = MOST_VOTES if is_certain else min(me.no_delay_votes + 1, MOST_VOTES)
 
 
 cdef inline int64_t undelivered(Side *me, Side *peer) noexcept nogil:

@@ -73,8 +73,8 @@ cdef struct Side:
     # Its usual gap after a full segment, and after one in the middle of a write.
     int64_t usual_gap, inner_gap
     int32_t last_length, was_pushed, has_more, full_length, is_ack_pure, is_pushing
-    # It has sent an ACK without data, or two short segments that Nagle's algorithm would part.
-    int32_t sends_bare_acks, has_no_delay
+    # It has sent an ACK without data; and the evidence that Nagle's algorithm is off.
+    int32_t sends_bare_acks, no_delay_votes
     # How often it began to send, and how long it took over its second turn.
     int64_t turns, second_pause
     Stall stall

@@ -290,7 +290,7 @@ cdef class Tracker:
         cdef int32_t kind = why_silent(
             me, peer, packet, link, self._has_steady_ids(me, packet), has_skipped_ids
         )
-        cdef bint is_turn = peer.fresh_ts > me.data_ts or not me.data_ts
+        cdef bint is_turn = starts_turn(me, peer)
         if kind == ZERO_WINDOW and not me.is_shut and me.opened_ts > since:
             ts = min(ts, me.opened_ts + max(me.rtt, 0) * 3 // 2 + REACTION)
         if kind == OWN_TIME and is_turn and since and not me.stall.is_client:
@@ -301,7 +301,8 @@ cdef class Tracker:
             # A pause of a timeout's length starts the congestion window afresh (RFC 5681).
             me.is_recovering &= packet.ts - me.data_ts < LEAST_RTO + max(me.rtt + peer.rtt, 0)
             me.is_at_edge = me.is_pushing = False
-            peer.undelivered += undelivered(peer, me)
+            if peer.next and position(peer, packet.ack) >= peer.next:
+                peer.undelivered += undelivered(peer, me)
             me.turns += 1
             if me.turns == 2:
                 me.second_pause = max(gap - max(me.rtt, 0), 0)
@@ -312,7 +313,8 @@ cdef class Tracker:
             if not me.was_pushed:
                 me.inner_gap += (gap - me.inner_gap) // 4
         elif me.acked < me.next and max(me.last_length, packet.length) < SHORT_SEGMENT:
-            me.has_no_delay |= not packet.flags & FIN
+            if not packet.flags & FIN:
+                note_no_delay(me, peer, gap)
         if kind == LOST_UNSEEN:
             me.is_recovering, me.loss_ts = True, me.loss_ts or packet.ts
         me.data_ts = me.fresh_ts = packet.ts
@@ -422,9 +424,11 @@ cdef inline void settle_end(Connection *own) noexcept nogil:
     cdef Side *server = &own.server
     server.undelivered += undelivered(server, client)
     # A server that has acknowledged the start of a request is there, and can be reached.
-    own.is_unheard = is_repeating_in_vain(client) and client.partly_acked_ts <= server.data_ts
+    own.is_unheard = is_repeating_in_vain(client) and client.acked_ts <= server.data_ts
     own.is_stuck = is_repeating_in_vain(client) and not own.is_unheard
-    if is_repeating_in_vain(server) or (open_holes(server) and server.acked):
+    own.is_stuck |= is_repeating_in_vain(server)
+    # A short hole at the end is more likely a farewell that the capture missed.
+    if own.ended_ts and server.acked and server.missing >= SHORT_SEGMENT and open_holes(server):
         own.is_stuck = True
 
 
