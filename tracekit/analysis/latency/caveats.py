@@ -33,7 +33,7 @@ def left_out(tables: Tables) -> list[str]:
         is_quic = is_in(rows["application"], "QUIC")
         counts["QUIC, whose requests are encrypted"] += int(is_quic.sum())
         counts["data one way only"] += int((~is_quic & (ways == 1)).sum())
-        counts["data both ways, but no request that has a known reply"] += int((~is_quic & (ways == 2)).sum())
+        counts["data both ways, but no exchange"] += int((~is_quic & (ways == 2)).sum())
     notes = [f"{counted(count, 'connection')} with {what}" for what, count in (+counts).items()]
     if unpaired := sum(row["requests"] for row in tables.rows("_unpaired")):
         notes.append(f"{counted(unpaired, 'request')} whose replies cannot be told apart")

@@ -20,11 +20,11 @@ from tracekit.model.tables import Tables
 
 CONNECTION_COLUMNS = (
     *("connection", "ts", "dur", "protocol", "src", "src_port", "dst", "dst_port", "application"),
-    *("server_name", "dns_dur", "connect_dur", "tls_dur", "retransmissions", "outcome", "source"),
+    *("server_name", "dns_dur", "connect_dur", "tls_dur", "outcome", "source"),
     *("_server_rtt_ns", "_client_rtt_ns", "_ended_ts", "_ended_by_client", "_resolver"),
     *("_turns_from", "_server_ack_ns", "_client_pause_ns", "_loss_ts", "_replied_ts"),
     *("zero_windows", "_undelivered_ns", "_cut_short_ns", "_is_stuck", "_is_unheard"),
-    "server_bytes",
+    *("server_bytes", "_is_syn_repeated"),
 )
 
 # People notice a delay from about here on.
@@ -206,7 +206,7 @@ def _delays(batch: pa.RecordBatch) -> Iterator[tuple[str, Int64s, Mask]]:
     yield "lookup", dns, dns > np.maximum(_DNS_ROUND_TRIPS * rtt, NOTICEABLE_NS)
 
     bar, late = np.maximum(rtt, NOTICEABLE_NS), connect - rtt
-    is_repeated = (to_numpy(batch["retransmissions"]) > 0) & (connect >= _PATIENCE_NS // 2)
+    is_repeated = to_numpy(batch["_is_syn_repeated"], 0)
     yield "syn_repeated", late, (late > bar) & is_repeated
     yield "syn_late", late, (late > bar) & ~is_repeated
 
@@ -230,7 +230,7 @@ def _failures(
     is_unanswered = is_in(batch["outcome"], "unanswered")
     is_rejected = captures.rejected(batch, is_unanswered)
     yield "syn_rejected", lasted, is_rejected
-    is_overdue = (to_numpy(batch["retransmissions"]) > 0) | (ends - ts > _PATIENCE_NS)
+    is_overdue = to_numpy(batch["_is_syn_repeated"], 0) | (ends - ts > _PATIENCE_NS)
     is_unanswered &= is_overdue & ~is_rejected
     yield "syn_unanswered", np.maximum(lasted, _PATIENCE_NS), is_unanswered
 
@@ -303,7 +303,7 @@ def _of_requests(
     is_reset = by_server & is_in(own["outcome"], "reset")
     # In an unknown protocol, a last message that the server answers by closing is a goodbye.
     is_goodbye = (to_numpy(own["_turns_from"]) == 0) & (waited < _SHORTEST_TIMEOUT_NS)
-    is_goodbye &= by_server & ~is_reset & (to_numpy(own["_replied_ts"], 0) > 0)
+    is_goodbye &= by_server & ~is_reset & is_valid(own["_replied_ts"])
     is_rejected = captures.rejected(requests, ~has_begun & ~by_server)
     is_stuck = to_numpy(own["_is_stuck"], 0) & (waited > _PATIENCE_NS)
     is_failure = ~(is_cut_off | is_cancelled | is_goodbye) | (places != NONE)

@@ -23,7 +23,7 @@ from tracekit.analysis.latency.findings import (
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.latency.wording import to_settle
-from tracekit.columns.arrow import plain_schema
+from tracekit.columns.arrow import plain_schema, to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import find_row, rows_of, rows_with
 from tracekit.model.schema import is_public

@@ -22,7 +22,7 @@ _LARGER = 5
 # Packets were lost in one place if it has this much of the wait for repeats.
 _NEARLY_ALL = 0.8
 
-_OF_TCP = {"loss": "loss", "zero_window": "a shut window", "nagle": "Nagle's algorithm"}
+_OF_TCP = {"loss": "loss", "zero_window": "a zero window", "nagle": "Nagle's algorithm"}
 # Waits with these reasons leave a cause open, so it is not ruled out.
 _MAY_BE_TCP = {"late_ack", "no_handshake", "timeout_or_pause"}
 _MAY_BE_CPU = {"idle_cpu", "inferred", "lost", "not_recorded", "unaligned", "vcpu_running"}

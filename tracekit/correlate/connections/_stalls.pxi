@@ -12,6 +12,14 @@ cdef int64_t SHORT_SEGMENT = 512, TIMESTAMP_BYTES = 12
 cdef int32_t MOST_VOTES = 1 << 20
 # By RFC 7323.
 cdef int64_t LARGEST_SCALE = 14
+# A sender leaves up to this part of a window unused, rather than send a runt (RFC 1122, 4.2.3.4).
+cdef int64_t SLIVER = 8
+# A window no larger than the first flight of RFC 3390 limits any path.
+cdef int64_t TINY_WINDOW = 4 * ETHERNET_MSS
+# A gap is a pause, and not the link's pace, from this many times the usual one.
+cdef int64_t PAUSE_FACTOR = 8
+# On a shorter path, a program's own timing can match a round trip by chance.
+cdef int64_t TELLING_ROUND_TRIP = 5 * MS
 # What a loaded machine may take to react to a packet.
 cdef int64_t REACTION = 2 * MS
 # A last flight that takes less than this to arrive is not worth telling.
@@ -63,15 +71,15 @@ cdef inline void note_ack(Side *sender, Side *peer, Packet *packet, int64_t acke
         sender.widest = max(sender.widest, window)
 
     # A reader that falls behind may leave a sliver open, which no sender uses.
-    cdef bint is_shut = not window or (
-        8 * window <= sender.widest
+    cdef bint is_zero = not window or (
+        SLIVER * window <= sender.widest
         and sender.next + mss > sender.edge
         and is_scale_known(sender, peer)
     )
-    if sender.is_shut and not is_shut:
+    if sender.is_zero and not is_zero:
         sender.opened_ts = packet.ts
-    sender.is_shut = is_shut
-    sender.was_shut |= is_shut
+    sender.is_zero = is_zero
+    sender.was_zero |= is_zero
     if is_update and 2 * window >= sender.widest and is_brief_narrowing(sender, peer, packet.ts):
         sender.stall.kind = WINDOW_LIMITED
 
@@ -80,7 +88,7 @@ cdef inline bint is_brief_narrowing(Side *me, Side *peer, int64_t ts) noexcept n
     """A kernel may acknowledge a flight just before a prompt reader takes it."""
     return (
         me.stall.kind == ZERO_WINDOW
-        and not me.was_shut
+        and not me.was_zero
         and ts - me.stall.end <= REACTION
         and me.stall.end - me.stall.start <= 2 * (me.rtt + peer.rtt)
     )
@@ -88,14 +96,15 @@ cdef inline bint is_brief_narrowing(Side *me, Side *peer, int64_t ts) noexcept n
 
 cdef inline void settle_edge(Side *me, Side *peer, int64_t ts) noexcept nogil:
     """Decide whether the sender had filled the window, once the sampled ACK has reached it."""
+    # A paced sender is still on its way to that edge until the very end of the round trip.
     if not me.sampled_ts or ts < me.sampled_ts + max(me.rtt, 0) * 15 // 16:
         return
     cdef int64_t window = me.sampled_window, flight = me.next - me.sampled_edge + window
     if window > 0 and me.acked_ts and not is_scale_known(me, peer):
         while window << me.least_scale < flight * 3 // 4 and me.least_scale < LARGEST_SCALE:
             me.least_scale += 1
-    # Senders leave some of a window unused, rather than send a runt.
-    me.is_at_edge = flight + segment_size(me, peer) > (window - me.widest // 8) << me.least_scale
+    cdef int64_t usable = (window - me.widest // SLIVER) << me.least_scale
+    me.is_at_edge = flight + segment_size(me, peer) > usable
     me.sampled_ts = 0
 
 
@@ -126,7 +135,7 @@ cdef inline int32_t why_silent(
 ) noexcept nogil:
     """Name what held back the new data in `packet`."""
     cdef int64_t ts = packet.ts, gap = ts - max(me.data_ts, peer.fresh_ts)
-    if me.was_shut and (me.is_shut or me.opened_ts > ts - gap):
+    if me.was_zero and (me.is_zero or me.opened_ts > ts - gap):
         return ZERO_WINDOW
     if has_skipped_ids and gap >= LEAST_RTO:
         return LOST_UNSEEN
@@ -151,8 +160,9 @@ cdef inline int32_t why_silent(
         # A reader that keeps up announces its window again as soon as that has doubled.
         if 2 * window < me.widest:
             return ZERO_WINDOW
-        if 2 * queued <= near + far or me.widest << me.least_scale <= 4 * 1460:
+        if 2 * queued <= near + far or me.widest << me.least_scale <= TINY_WINDOW:
             return WINDOW_LIMITED if has_edge else NO_HANDSHAKE
+    # Unread data has taken most of the window.
     if is_prompt and may_have_more and 4 * window < me.widest:
         return ZERO_WINDOW
     if is_held_by_nagle(me, peer, packet):
@@ -169,7 +179,9 @@ cdef inline int32_t why_silent(
             # It queued behind the other connections between these machines.
             return BANDWIDTH
         # All was acknowledged long ago. A slow link leaves such gaps within a write, too.
-        return OWN_TIME if gap > 8 * me.inner_gap else BANDWIDTH
+        return OWN_TIME if gap > PAUSE_FACTOR * me.inner_gap else BANDWIDTH
+    # A steady pace, or a queue on the path, is the link's doing. A gap of over a quarter of a round
+    # trip parts two flights.
     if 2 * gap <= 3 * me.usual_gap or (4 * queued > near + far and gap < near + far):
         return BANDWIDTH
     if me.is_recovering and (4 * gap > near + far or gap > 4 * me.usual_gap):
@@ -197,7 +209,10 @@ cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept
     if until_ack >= far + DELAYED_ACK:
         return since_ack >= near // 2
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.
-    return not me.has_more and near + far > 5 * MS and abs(since_ack - near) <= MS + near // 10
+    if me.has_more or near + far <= TELLING_ROUND_TRIP:
+        return False
+    cdef int64_t jitter = MS + near // 10
+    return abs(since_ack - near) <= jitter
 
 
 cdef inline void note_no_delay(Side *me, Side *peer, int64_t gap) noexcept nogil:

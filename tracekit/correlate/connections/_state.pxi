@@ -1,4 +1,9 @@
-# What is remembered of a connection. Times are ns, and positions are sequence numbers unwrapped.
+# What is remembered of a connection. Positions are sequence numbers, unwrapped. Times are ns plus
+# `TIME_SHIFT`, so that 0 can mean never.
+#
+# A repair is a retransmission that the receiver was waiting for. An episode is a run of repairs, or
+# of stalls at a full window, that stand or fall together. It is revoked when later packets show
+# that the repairs were needless, or that the window was still growing.
 
 from libc.stdint cimport int8_t, int16_t, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
@@ -19,8 +24,10 @@ cdef enum:
     UNKNOWN = -1, NO_OPTION = -2
     # Further holes are merged into the last one, and a copy comes within a few packets.
     MOST_HOLES = 4, RECENT = 4
+    ETHERNET_MSS = 1460
 
-cdef int64_t US = 1_000, MS = 1_000_000
+cdef int64_t US = 1_000, MS = 1_000_000, SHIFT = 1LL << 60
+TIME_SHIFT = SHIFT
 
 cdef struct Packet:
     int64_t ts, row
@@ -61,7 +68,7 @@ cdef struct Side:
     int64_t acked_ts, partly_acked_ts
     # The window that its peer offers: the position of its edge, and the most that it ever was.
     int64_t edge, widest, sampled_edge, sampled_ts
-    int32_t is_at_edge, is_shut, was_shut
+    int32_t is_at_edge, is_zero, was_zero
     int64_t opened_ts
     # Where the window's scale is unknown: the least that fits all that it has had in flight.
     int64_t least_scale, sampled_window
@@ -98,7 +105,9 @@ cdef struct Link:
 
 cdef struct Connection:
     uint64_t key
-    int64_t id, first_ts, last_ts, packets, retransmissions, zero_windows, resets
+    int64_t id, packets, retransmissions, syn_repeats, zero_windows, resets
+    # Only these two are not shifted.
+    int64_t first_ts, last_ts
     # The first SYN, the handshake's last ACK, and the first FIN or RST.
     int64_t opened_ts, established_ts, ended_ts
     # The two halves of the handshake's round trip together.
@@ -122,4 +131,4 @@ cdef inline int64_t segment_size(Side *me, Side *peer) noexcept nogil:
     """Return the size of a full segment. Without a handshake, Ethernet's is assumed."""
     if me.mss > 0 and peer.mss > 0:
         return min(me.mss, peer.mss)
-    return 1460
+    return ETHERNET_MSS

@@ -4,6 +4,8 @@ import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
 
+# What the tracker adds to times, so that 0 can mean never.
+TIME_SHIFT: int
 # The structs of `_state.pxi`.
 CONNECTION: np.dtype[Any]
 STALL: np.dtype[Any]
@@ -28,8 +30,8 @@ class Tracker:
         """Return what the last `track` found.
 
         That is the stalls that ended; the row and episode of each packet marked as a repair; and
-        the episodes that turned out to be needless.
+        the episodes that were revoked.
         """
 
 def last_stalls(closed: Array) -> Array:
-    """Return the stalls that connections still hold as they are closed."""
+    """Finish the accounts of some connections, and return the stalls that they still hold."""

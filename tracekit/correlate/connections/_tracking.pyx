@@ -18,6 +18,9 @@ cdef enum:
     SERVER_SLOTS = 4093
     # Random IP ids do not rise by one this often.
     STEADY_STEPS = 3
+    # A packet is overtaken by at most a window of others, and a loss takes at most a flight. An id
+    # that is further off is from another counter.
+    MOST_OVERTAKING = 1024, MOST_SKIPPED = 64
     # A receiver that tunes its buffer measures a round trip or two before each step.
     TUNING_ROUND_TRIPS = 8
     # One repeat may be a probe of the tail, or still on its way.
@@ -28,6 +31,9 @@ cdef enum:
 cdef int64_t COPY_WITH_ID = 2 * MS, COPY_WITHOUT_ID = 50 * US
 # Without a round trip to go by, a hole that is filled this soon was reordering, as in Wireshark.
 cdef int64_t QUICK_FILL = 3 * MS
+
+# The timers of requests that were dropped together differ by a few ticks.
+cdef int64_t CROWD_SPAN = 50 * MS
 
 # What a server sends after such a pause, unasked, is no longer its reply. Idle timeouts and
 # heartbeats start at 5 s.
@@ -86,7 +92,7 @@ cdef class Tracker:
         with nogil:
             for row in range(total):
                 packet = Packet(
-                    ts[row], self.rows_before + row, seq[row], ack[row],
+                    ts[row] + SHIFT, self.rows_before + row, seq[row], ack[row],
                     max(length[row], 0), window[row], flags[row], ip_id[row],
                 )
                 own = &table[slots[groups[row]]] if slots[groups[row]] >= 0 else NULL
@@ -97,7 +103,7 @@ cdef class Tracker:
                     self._open(own, key[row], protocol[row], &packet, src[row], dst[row])
                 me, peer = sides(own, src[row])
                 own.packets += 1
-                own.last_ts = max(own.last_ts, packet.ts)
+                own.last_ts = max(own.last_ts, ts[row])
                 own.is_quic |= is_quic[row]
                 id_of[row] = own.id
                 mark_of[row] = copy_mark(own, me, peer, &packet, point[row])
@@ -142,7 +148,8 @@ cdef class Tracker:
     ) noexcept nogil:
         memset(own, 0, sizeof(Connection))
         self.count += 1
-        own.key, own.protocol, own.first_ts, own.rtt = key, protocol, packet.ts, UNKNOWN
+        own.key, own.protocol, own.rtt = key, protocol, UNKNOWN
+        own.first_ts = own.last_ts = packet.ts - SHIFT
         own.id = UNKNOWN
         if protocol in (TCP, UDP):
             own.id = self.next_id
@@ -200,10 +207,10 @@ cdef class Tracker:
         cdef bint was_one_segment = me.ip_id_step == 1
         cdef int32_t id_step = self._id_step(me, peer, packet)
         if packet.length <= 1 and not packet.flags & (SYN | FIN):
-            # A keep-alive repeats the last byte. A probe of a shut window may send the next.
+            # A keep-alive repeats the last byte. A probe of a zero window may send the next.
             if start == me.next - 1 and (me.acked >= me.next or not packet.flags & PSH):
                 return PROBE
-            if packet.length and not packet.flags & PSH and (is_first or me.is_shut):
+            if packet.length and not packet.flags & PSH and (is_first or me.is_zero):
                 me.next = max(me.next, end * is_first)
                 me.acked = max(me.acked, end * is_first)
                 return PROBE
@@ -251,7 +258,7 @@ cdef class Tracker:
             return False
         cdef int64_t slot = (server.address << 20 | server.port + 1) % SERVER_SLOTS
         if self.unheard[slot] != own.id:
-            me.is_in_crowd |= packet.ts - self.unheard_ts[slot] < LEAST_RTO // 4
+            me.is_in_crowd |= packet.ts - self.unheard_ts[slot] < CROWD_SPAN
         self.unheard[slot], self.unheard_ts[slot] = own.id, packet.ts
         return me.is_in_crowd or server.packet_ts > own.established_ts + own.rtt
 
@@ -270,14 +277,15 @@ cdef class Tracker:
             return 0
         cdef int32_t step = <int16_t>(packet.ip_id - me.ip_id), usual = me.ip_id_step
         cdef bint is_steady = self._has_steady_ids(me, packet)
-        if is_steady and usual and -1024 < step < 0:
+        if is_steady and usual and -MOST_OVERTAKING < step < 0:
             return -1
         if usual and packet.ts - me.packet_ts > MS:
             steps[not 0 < step <= usual] += 1
         # A segment that offload will cut, or has joined, takes an id for each of its pieces.
         me.ip_id = packet.ip_id
-        me.ip_id_step = 1 + max(packet.length - 1, 0) // max(segment_size(me, peer) - TIMESTAMP_BYTES, 1)
-        return step - usual if is_steady and usual and usual < step <= usual + 64 else 0
+        cdef int64_t piece = max(segment_size(me, peer) - TIMESTAMP_BYTES, 1)
+        me.ip_id_step = 1 + max(packet.length - 1, 0) // piece
+        return step - usual if is_steady and usual and 0 < step - usual <= MOST_SKIPPED else 0
 
     cdef void _send(
         self, Side *me, Side *peer, Packet *packet, int64_t end, bint has_skipped_ids
@@ -291,7 +299,7 @@ cdef class Tracker:
             me, peer, packet, link, self._has_steady_ids(me, packet), has_skipped_ids
         )
         cdef bint is_turn = starts_turn(me, peer)
-        if kind == ZERO_WINDOW and not me.is_shut and me.opened_ts > since:
+        if kind == ZERO_WINDOW and not me.is_zero and me.opened_ts > since:
             ts = min(ts, me.opened_ts + max(me.rtt, 0) * 3 // 2 + REACTION)
         if kind == OWN_TIME and is_turn and since and not me.stall.is_client:
             self._await_request(me, peer, packet)
@@ -318,7 +326,7 @@ cdef class Tracker:
         if kind == LOST_UNSEEN:
             me.is_recovering, me.loss_ts = True, me.loss_ts or packet.ts
         me.data_ts = me.fresh_ts = packet.ts
-        me.has_more, me.was_shut = is_full(me, peer, packet), me.is_shut
+        me.has_more, me.was_zero = is_full(me, peer, packet), me.is_zero
         me.last_length, me.was_pushed = packet.length, packet.flags & PSH
         if me.has_more:
             if packet.ts - link.last_ts > max(me.rtt + peer.rtt, 0) + REACTION:
@@ -351,10 +359,10 @@ cdef class Tracker:
             me.recover, me.unproved_resends = me.next, 0
         me.loss_ts = me.loss_ts or packet.ts
         me.unproved_resends += start == me.episode_start and kind != LOST_BEFORE
-        if me.was_shut:
+        if me.was_zero:
             kind = ZERO_WINDOW
         self._stall(me, max(me.data_ts, peer.fresh_ts), packet.ts, kind, me.episode)
-        me.data_ts, me.is_recovering, me.was_shut = packet.ts, True, me.is_shut
+        me.data_ts, me.is_recovering, me.was_zero = packet.ts, True, me.is_zero
         self.repairs[self.repair_count, 0] = packet.row - self.rows_before
         self.repairs[self.repair_count, 1] = me.episode
         self.repair_count += 1
@@ -406,7 +414,6 @@ cdef class Tracker:
 
 
 def last_stalls(Connection[::1] closed):
-    """Finish the accounts of some connections, and return the stalls that they end with."""
     found = np.empty(2 * closed.shape[0] + 1, STALL)
     cdef Stall[::1] stalls = found
     cdef Py_ssize_t row, count = 0
@@ -498,6 +505,7 @@ cdef inline void shake_hands(Connection *own, Side *me, Side *peer, Packet *pack
     if own.established_ts:
         return
     if packet.flags & SYN:
+        own.syn_repeats += me.syn_ts != 0 and packet.ts - me.syn_ts >= LEAST_RTO
         if not packet.flags & ACK:
             own.opened_ts = own.opened_ts or packet.ts
         elif peer.syn_ts and me.rtt == UNKNOWN:

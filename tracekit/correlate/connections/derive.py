@@ -10,7 +10,7 @@ from tracekit.columns.intervals import SECOND
 from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NEVER, NO_ROWS, NONE
 from tracekit.columns.spool import SpooledRows
-from tracekit.correlate.connections._tracking import CONNECTION, Tracker, last_stalls
+from tracekit.correlate.connections._tracking import CONNECTION, TIME_SHIFT, Tracker, last_stalls
 from tracekit.correlate.connections.headers import COLUMNS, TRANSPORTS, HeaderReader, is_tls_alert
 from tracekit.correlate.connections.naming import Naming
 from tracekit.model.catalog.connections import OUTCOMES, STALLS
@@ -50,6 +50,10 @@ def derive_connections(tables: Tables, sink: DerivedSink) -> None:
     for row in tables.rows("sources"):
         if tables.has_rows("packets", row["source"]):
             first_id = _Capture(tables, sink, row["source"], row["machine"], first_id).follow()
+
+
+def _times(shifted: Int64s) -> pa.Array:
+    return nullable(shifted - TIME_SHIFT, shifted != 0)
 
 
 class _Capture:
@@ -149,14 +153,15 @@ class _Capture:
             "_server_rtt_ns": nullable(server_rtt, has_rtt),
             "_client_rtt_ns": nullable(field("rtt", "client"), has_rtt),
             "_server_ack_ns": nullable(server_rtt, ~has_rtt & (server_rtt != NONE)),
+            "_is_syn_repeated": field("syn_repeats") > 0,
             "_client_pause_ns": field("second_pause", "client"),
-            "_loss_ts": nullable(loss_ts, loss_ts != NEVER),
-            "_replied_ts": field("data_ts", "server"),
+            "_loss_ts": _times(np.where(loss_ts == NEVER, 0, loss_ts)),
+            "_replied_ts": _times(field("data_ts", "server")),
             "_undelivered_ns": field("undelivered", "server"),
             "_cut_short_ns": nullable(field("cut_short"), field("cut_short") > 0),
             "_is_stuck": field("is_stuck") != 0,
             "_is_unheard": field("is_unheard") != 0,
-            "_ended_ts": nullable(ended, ended != 0),
+            "_ended_ts": _times(ended),
             "_ended_by_client": nullable(by_client, ended != 0),
         }
         for end, side in (("src", "client"), ("dst", "server")):
@@ -185,7 +190,7 @@ class _Capture:
             self._sink.emit(
                 "_tcp_stalls",
                 {
-                    "ts": start,
+                    "ts": start - TIME_SHIFT,
                     "dur": end - start,
                     "connection": connection,
                     "from_client": is_client != 0,

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.columns.arrow import Int64s, Mask, codes_and_names, filtered, is_in, to_numpy
+from tracekit.columns.arrow import (
+    Int64s,
+    Mask,
+    codes_and_names,
+    filtered,
+    is_in,
+    is_valid,
+    to_numpy,
+)
 from tracekit.columns.groups import find
-from tracekit.columns.intervals import MILLISECOND
 from tracekit.columns.rows import NEVER, NONE, changes
 from tracekit.correlate.findings.cases import SHORTEST_DELAY_NS, Cases, Finding, commonest, split_by
 from tracekit.model.catalog.connections import SYN_ADVICE
@@ -25,8 +32,6 @@ _DROP_ADVICE = {
     "NO_SOCKET": "Nothing listened on the port: see `ss -lntu`.",
 }
 _COUNTERS = "Compare the counters at both points (`ip -s link`, `tc -s qdisc`)"
-# Stacks repeat a SYN after 1 s, and macOS after 0.5 s or so.
-_SHORTEST_SYN_TIMEOUT_NS = 400 * MILLISECOND
 _CASE_COLUMNS = ("ts", "_exchange", "journey")
 
 
@@ -103,11 +108,11 @@ def retransmissions(tables: Tables) -> Iterator[Finding]:
 
 def repeated_handshakes(tables: Tables) -> Iterator[Finding]:
     """One for all connections that opened only after a SYN or its answer was sent again."""
-    columns = ["connection", "ts", "connect_dur", "rtt_ns", "retransmissions", "machine"]
-    parts = []
-    for batch in tables.batches("connections", columns):
-        late = to_numpy(batch["connect_dur"]) - to_numpy(batch["rtt_ns"], 0)
-        parts.append(filtered(batch, (late >= _SHORTEST_SYN_TIMEOUT_NS) & (to_numpy(batch[4]) > 0)))
+    columns = ["connection", "ts", "connect_dur", "rtt_ns", "_is_syn_repeated", "machine"]
+    parts = [
+        filtered(batch, to_numpy(batch["_is_syn_repeated"], 0) & is_valid(batch["connect_dur"]))
+        for batch in tables.batches("connections", columns)
+    ]
     if not sum(map(len, parts)):
         return
     rows = pa.concat_batches(parts)

@@ -118,7 +118,7 @@ class Mark(IntFlag):
     SEEN = 2
     # It was sent again because the receiver lacked it.
     REPAIR = 4
-    # A keep-alive, or a probe of a shut window.
+    # A keep-alive, or a probe of a zero window.
     PROBE = 8
     # The capture showed this very packet at another interface, or at this one.
     COPY = 16

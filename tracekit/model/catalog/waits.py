@@ -101,17 +101,17 @@ _KINDS = (
     ),
     WaitKind(
         "zero_window",
-        "the receiver had stopped reading, so TCP's window was shut",
+        "the receiver had stopped reading, so TCP's window was zero",
         rule="tcp",
         cause="zero_window",
-        phrase="the receiver {was} not reading, so its TCP window {was} shut",
+        phrase="the receiver {was} not reading, so its TCP window {was} zero",
         brief="zero window",
         colour="purple",
         advice="See what the [{holder}|receiver] does instead of reading its socket. A larger "
         "buffer only postpones the stall.",
         phrases={
-            "by_client": "the client {was} not reading, so its TCP window {was} shut",
-            "by_server": "the server {was} not reading, so its TCP window {was} shut",
+            "by_client": "the client {was} not reading, so its TCP window {was} zero",
+            "by_server": "the server {was} not reading, so its TCP window {was} zero",
         },
         culprits=_ENDS,
     ),
