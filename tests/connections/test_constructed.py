@@ -5,7 +5,7 @@ import pytest
 from tests.support.command import run_tracekit
 from tests.support.internals import patch
 from tests.support.messages import command
-from tests.support.pcaps import ACK, FIN, PSH, RST, SYN, Flow, Tap, get, load, pcap, record
+from tests.support.pcaps import ACK, EPOCH, FIN, PSH, RST, SYN, Flow, Tap, get, load, pcap, record
 
 MS = 1000
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
@@ -173,3 +173,75 @@ def test_a_command_that_waits_by_design_is_not_slow(slow, cause, tmp_path):
     (verdict,) = loaded(tmp_path, script).table("verdicts").to_pylist()
     assert verdict["cause"] == cause
     assert ("5 requests were left out" in verdict["message"]) == (cause == "healthy")
+
+
+def test_a_capture_may_start_at_time_0(tmp_path):
+    refused = Script(start=-EPOCH * 10**6, port=40001)
+    refused.client(0, -1, flags=SYN).server(20 * MS, 0, flags=RST | ACK)
+    trace = loaded(tmp_path, refused, Script(start=-EPOCH * 10**6).open().ask(0))
+    assert values(trace, "ts, outcome, rtt_ns, connect_dur") == [
+        (0, "open", 20_050_000, 20_050_000),
+        (0, "refused", None, None),
+    ]
+
+
+@pytest.mark.parametrize("is_repeated", [True, False])
+def test_a_late_handshake_is_repeated_only_if_a_syn_is(is_repeated, tmp_path):
+    script = Script().client(0, -1, flags=SYN)
+    if is_repeated:
+        script.client(1000 * MS, -1, flags=SYN)
+    script.server(1020 * MS, -1, flags=SYN | ACK).client(1020 * MS + 50, 0)
+    # Another retransmission has nothing to do with it.
+    script.ask(11).ask(12).client(1330 * MS, 1200, 100, 1300, PSH | ACK)
+    trace = loaded(tmp_path, script)
+    [(cause, message)] = values(trace, "cause, message", "verdicts")
+    assert cause == "connect"
+    assert ("had to be repeated" if is_repeated else "was answered late") in message
+    assert (("handshake_repeated",) in values(trace, "code", "findings")) == is_repeated
+
+
+@pytest.mark.parametrize(("acked_after", "cause"), [(21 * MS, "server"), (499 * MS, "unknown")])
+def test_a_server_is_blamed_only_if_its_kernel_acknowledged_in_time(acked_after, cause, tmp_path):
+    script = Script().open()
+    for number in range(10):
+        time, at, is_slow = (number + 1) * 1000 * MS, 100 * number, number % 4 == 3
+        script.client(time, at, 100, at, PSH | ACK)
+        script.server(time + (acked_after if is_slow else 21 * MS), at, 0, at + 100)
+        script.server(time + (500 if is_slow else 22) * MS, at, 100, at + 100, PSH | ACK)
+    assert values(loaded(tmp_path, script), "cause, slow", "verdicts") == [(cause, 2)]
+
+
+def test_a_nearby_proxy_that_acknowledges_for_the_server_does_not_shorten_the_path(tmp_path):
+    script = Script().open().ask(0, took=None).server(100 * MS + 100, 0, 0, 100)
+    script.server(121 * MS, 0, 100, 100, PSH | ACK)
+    spent = values(loaded(tmp_path, script), "kind, dur // 1000000", "waits")
+    assert spent == [("network", 20), ("server", 1)]
+
+
+@pytest.mark.parametrize(("took", "cause"), [(90 * MS, "healthy"), (900 * MS, "server")])
+def test_one_slow_request_must_be_noticeable(took, cause, tmp_path):
+    script = Script().open().ask(0).ask(1).ask(2).ask(3).ask(4, took)
+    assert values(loaded(tmp_path, script), "cause", "verdicts") == [(cause,)]
+
+
+def test_requests_that_are_not_http_are_paired_by_turns_although_the_replies_are(tmp_path):
+    script = Script().open()
+    for number in range(3):
+        time = (number + 1) * 100 * MS
+        script.client(time, 10 * number, b"\1brew tea\n", len(OK) * number, PSH | ACK)
+        script.server(time + 25 * MS, len(OK) * number, OK, 10 * number + 10, PSH | ACK)
+    assert values(loaded(tmp_path, script), "dur", "exchanges") == [(25_000_000,)] * 3
+
+
+@pytest.mark.parametrize("lost", [{150}, set(range(7, 300, 40))])
+def test_datagrams_that_cannot_be_paired_are_counted_and_not_called_unanswered(lost, tmp_path):
+    up = Flow("192.0.2.1", "192.0.2.2")
+    down, packets = up.reverse(), []
+    for number in range(300):
+        packets.append((number * MS, up.udp(b"Q%08d" % number)))
+        if number not in lost:
+            packets.append((number * MS + 5050, down.udp(b"R%08d" % number)))
+    (tmp_path / "udp.pcap").write_bytes(pcap(record(p, time) for time, p in sorted(packets)))
+    screen = " ".join(run_tracekit("latency", tmp_path).stdout.split())
+    assert screen.startswith("No reply could be tied to its request")
+    assert "300 requests whose replies cannot be told apart" in screen

@@ -148,8 +148,26 @@ def test_the_screen_the_report_and_a_store_say_what_the_table_says(tmp_path):
     assert "2 of 5 HTTP requests" in (tmp_path / "loss.html").read_text()
 
 
-def test_a_lone_pcap_is_no_place():
-    assert " at nagle" not in screen(unpacked("causes") / "causes/nagle.pcap", "--exchange", 3)
+def test_one_exchange_is_named_by_its_request_and_a_lone_pcap_is_no_place():
+    story = screen(unpacked("causes") / "causes/nagle.pcap", "--exchange", 3)
+    assert story.startswith("Exchange 3: HTTP 192.0.2.10:49010 → 192.0.2.80:5000, POST /items/{id}")
+    assert " at nagle" not in story
+
+
+def test_losses_before_the_capture_point_count_with_the_repairs_that_were_lost_too():
+    """tshark finds 25 holes, and the sender's IP ids lack 27 packets."""
+    trace = tracekit.load(shared("faults/pcaps/bulk.pcap"))
+    assert trace.table("connections")["retransmissions"].to_pylist() == [27]
+    (verdict,) = verdicts(trace)
+    assert verdict["cause"] == "loss"
+    assert verdict["culprit"] == "between the capture point and the server"
+
+
+def test_short_delays_that_hit_a_third_of_the_requests_are_no_jitter():
+    (verdict,) = verdicts(
+        tracekit.load(shared("labs/kvm/kvm-noisy-guest/captures/host/vnet0.pcap"))
+    )
+    assert (verdict["cause"], verdict["slow"], verdict["exchanges"]) == ("server", 123, 337)
 
 
 def test_a_store_of_format_1_0_gets_a_verdict():
@@ -167,6 +185,13 @@ def test_no_hop_of_the_sample_outlasts_its_request():
         ("faults/pcaps/zwin.pcap", "zero_window", "The HTTP request"),
         ("faults/pcaps/https.pcap", "server", "2 of 20 TLS requests to shop.test:443"),
         ("corpus/pcap/web-browsing.pcap", "healthy", "Nothing is worth acting on in the 12 HTTP"),
+        ("corpus/pcap/dns-tcp.pcap", "healthy", "a round trip takes 126 ms"),
+        ("corpus/pcap/ng-eleven-interfaces.pcapng", "healthy", "Nothing is worth acting on"),
+        ("corpus/pcap/us-be-pptp.pcap", "server", "1 request was left out as a likely goodbye"),
+        ("corpus/pcap/http2-upgrade.pcap", "unknown", "in the server or on the way there and back"),
+        ("corpus/pcap/raw12-ipv6-http.pcap", "unknown", "the captures do not say why"),
+        ("corpus/pcap/nflog-http.pcap", "unknown", "timestamps are too coarse"),
+        ("corpus/pcap/linktype-ipv6.pcap", "unknown", "cut off by the capture's end"),
         ("captures/quiet/captures", "healthy", "Nothing is worth acting on in the 555 UDP"),
         ("captures/tcp-http/captures", "network", "The slow replies were larger: 100 kB"),
     ],

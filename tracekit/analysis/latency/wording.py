@@ -89,7 +89,7 @@ _SETBACKS = {
     ),
     "undelivered": (
         "waited for replies that were queued on a slow link, beyond the capture point",
-        "By the client's ACKs, that cost up to {longest} each, which the times below leave out.",
+        "The times to reply leave that out. By the client's ACKs, it cost up to {longest} each.",
         "Send less, or give the path to the client more bandwidth.",
     ),
     "cut_short": (

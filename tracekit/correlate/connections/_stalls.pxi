@@ -148,6 +148,8 @@ cdef inline int32_t why_silent(
         return OWN_TIME
 
     cdef bint is_prompt = me.rtt == UNKNOWN or ts - me.ack_ts <= near * 3 // 2 + REACTION
+    # After a long wait at the window's edge, a little lateness does not make it the sender's.
+    is_prompt |= me.is_at_edge != 0 and 4 * (ts - me.ack_ts) < gap
     cdef bint has_edge = is_scale_known(me, peer)
     # A window may end within a segment, so a long one that is not full may also leave more.
     cdef bint may_have_more = me.has_more or me.last_length >= SHORT_SEGMENT
@@ -203,9 +205,7 @@ cdef inline bint is_held_by_nagle(Side *me, Side *peer, Packet *packet) noexcept
         return False
     if not (me.syn_ts and peer.syn_ts):
         # Both round trips are only upper bounds.
-        return until_ack >= DELAYED_ACK and (
-            2 * since_ack <= until_ack or abs(since_ack - near) <= near // 4
-        )
+        return until_ack >= DELAYED_ACK and (2 * since_ack <= until_ack or since_ack >= near // 2)
     if until_ack >= far + DELAYED_ACK:
         return since_ack >= near // 2
     # Without a delayed ACK it costs one round trip, and only close timing tells it from chance.

@@ -46,8 +46,9 @@ class Naming:
         self._frames = to_numpy(parsed["frame"])[self._by_frame]
         self._lookups = _Lookups(tables, source, addresses)
         self._first_id = first_id
-        # For each connection: its row of `_conversations`, its answer, and its lookup's duration.
-        self._known = np.full((3, 0), NONE)
+        # For each connection: its row of `_conversations`, its answer, and its lookup's duration
+        # and first query.
+        self._known = np.full((4, 0), NONE)
 
     def add(self, opened: Array, frames: Int64s, ids: Int64s) -> None:
         """Take a batch: the tracker's rows that it `opened`, and each of its frames' connection."""
@@ -66,7 +67,7 @@ class Naming:
         self._known[0, connections[found] - self._first_id] = self._by_frame[inside][found]
 
     def describe(self, ids: Int64s, is_quic: Mask) -> dict[str, Values]:
-        rows, answers, dns_dur = self._known[:, ids - self._first_id]
+        rows, answers, dns_dur, query = self._known[:, ids - self._first_id]
         parsed = self._parsed.take(null_if_negative(rows))
         applications, names = codes_and_names(parsed["application"])
         hello, secured = to_numpy(parsed["raw_hello"]), to_numpy(parsed["raw_secured"])
@@ -83,7 +84,7 @@ class Naming:
                 np.where(np.minimum(hello, secured) < 0, NONE, secured - hello)
             ),
             "dns_dur": null_if_negative(dns_dur),
-            "_resolver": resolved["dst"],
+            "_resolver": self._lookups.resolvers.take(null_if_negative(query)),
             "_turns_from": np.where(is_quic, NEVER, turns_from),
         }
 
@@ -92,8 +93,10 @@ class _Lookups:
     """A lookup is a client's queries for one name that overlap or follow at once, retries too."""
 
     def __init__(self, tables: Tables, source: str, addresses: Names) -> None:
-        columns = ["ts", "dur", "src", "dst", "name", "address"]
+        columns = ["ts", "dur", "src", "name", "address"]
         self.answers = answers = tables.table("_dns_answers", columns, source).combine_chunks()
+        # The one that each query was sent to.
+        self.resolvers = pa.chunked_array([], tables.schema("_requests").field("dst").type)
         if not len(answers):
             return
         names, clients = Names(), addresses.encode(answers["src"])
@@ -103,7 +106,8 @@ class _Lookups:
         self._topic = _key(clients, names.encode(answers["name"]))
 
         schema = tables.schema("_requests")
-        columns = ["ts", "dur", "src", "src_port", "target", "method", "protocol", "identity"]
+        columns = ["ts", "dur", "src", "src_port", "dst", "target", "method", "protocol"]
+        columns += ["identity"]
         batches = tables.batches("_requests", columns, source)
         queries = pa.Table.from_batches(
             (filtered(batch, is_in(batch["protocol"], "DNS")) for batch in batches),
@@ -121,6 +125,7 @@ class _Lookups:
         ends = np.where(repeats <= starts + _LONGEST_TRY_NS, np.maximum(ends, repeats), ends)
         order = np.lexsort((starts, topics))
         topics, self._starts = topics[order], starts[order]
+        self.resolvers = queries["dst"].take(order)
         self._reach = running_max(topics, ends[order])
         is_first = changes(topics)
         is_first[1:] |= self._starts[1:] > self._reach[:-1] + _NEXT_QUERY_NS
@@ -129,11 +134,14 @@ class _Lookups:
         # By a lookup's first query: the first of its queries that no connection has followed yet.
         self._unspent = np.arange(len(order))
 
-    def before(self, clients: Int64s, servers: Int64s, times: Int64s) -> tuple[Int64s, Int64s]:
-        """Return the answer that gave each server's address, and how long its client waited."""
-        durations = np.full(len(times), NONE)
+    def before(self, clients: Int64s, servers: Int64s, times: Int64s) -> tuple[Int64s, ...]:
+        """Return the answer that gave each server's address, the wait for it, and its first query.
+
+        If that query's resolver is down, it is to blame, and not the next one, which answered.
+        """
+        durations, queries = np.full((2, len(times)), NONE)
         if not len(self.answers):
-            return durations, durations
+            return durations, durations, queries
         answers = self._latest_answer.at(_key(clients, servers), times)
         last = self._latest_query.at(lookup(self._topic, answers), times)
         rows = np.flatnonzero((last != NONE) & (times <= self._reach[last] + _PROMPT_NS))
@@ -145,7 +153,8 @@ class _Lookups:
         own = first <= last
         ends = np.minimum(self._reach[last[own]], times[rows[own]])
         durations[rows[own]] = ends - self._starts[first[own]]
-        return answers, durations
+        queries[rows[own]] = first[own]
+        return answers, durations, queries
 
 
 def _key(one: Array, other: Array) -> Int64s:

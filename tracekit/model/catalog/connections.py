@@ -56,7 +56,7 @@ CONNECTIONS = Table(
         Column("_is_unheard", BOOL, "It ends with a request that was repeated, and had no ACK"),
         Column("_ended_ts", INT64, "The time of its first FIN or RST"),
         Column("_ended_by_client", BOOL, "The client sent that"),
-        Column("_resolver", TEXT, "The address that answered its lookup"),
+        Column("_resolver", TEXT, "The resolver that its lookup asked first"),
         Column("_turns_from", INT64, "The frame before which only parsed requests are exchanges"),
     ),
 )
