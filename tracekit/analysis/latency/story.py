@@ -23,7 +23,7 @@ from tracekit.analysis.latency.findings import (
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
 from tracekit.analysis.latency.wording import to_settle
-from tracekit.columns.arrow import plain_schema, to_numpy
+from tracekit.columns.arrow import plain_schema
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import find_row, rows_of, rows_with
 from tracekit.model.schema import is_public
@@ -104,9 +104,8 @@ def _rows(tables: Tables, table: str, exchange: int) -> pa.Table:
 def _headline(tables: Tables, facts: dict[str, Any]) -> str:
     client, server = (format_endpoint(facts[end], facts[f"{end}_port"]) for end in ("src", "dst"))
     spoken = facts["protocol"]
-    for batch in tables.batches("connections", ["connection", "application"]):
-        for name in batch[1].filter(to_numpy(batch[0]) == facts["connection"]).to_pylist():
-            spoken = (name or spoken).removesuffix("/1")
+    for row in rows_with(tables, "connections", "connection", [facts["connection"]]):
+        spoken = (row["application"] or spoken).removesuffix("/1")
     asked = f", {facts['_endpoint']}" if facts["_endpoint"] else ""
     return f"Exchange {facts['exchange']}: {spoken} {client} → {server}{asked}"
 

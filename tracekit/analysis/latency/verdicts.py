@@ -178,7 +178,8 @@ def _tail(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
         return excess
     round_trips = _FEW_ROUND_TRIPS if cause == "network" else 2
     is_frequent = slow.count >= max(_FEWEST_IN_PATTERN, _PATTERN_RATE * (slow.count + usual.count))
-    least = _SHORTEST_PATTERN_NS if is_frequent and total >= _PATTERN_SHARE * whole else _JITTER_NS
+    is_pattern = minds_short_waits and is_frequent and total >= _PATTERN_SHARE * whole
+    least = _SHORTEST_PATTERN_NS if is_pattern else _JITTER_NS
     if cause in _ORDINARY_CAUSES and (slow.count == 1 or evidence.service.protocol == "DNS"):
         # One request alone shows no pattern, and a resolver has to look up what it has not cached.
         least = NOTICEABLE_NS
