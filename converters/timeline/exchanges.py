@@ -16,6 +16,7 @@ from tracekit.columns.arrow import (
     to_numpy,
 )
 from tracekit.columns.groups import IdSet, distinct_rows, find
+from tracekit.columns.parallel import made_ahead
 from tracekit.columns.rows import NONE, lookup
 from tracekit.columns.strings import endpoints, joined, map_to_text
 from tracekit.converters.timeline import journeys
@@ -38,7 +39,7 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
     if not tables.has_rows("exchanges"):
         return
     arrows = _ExchangeArrows(canvas)
-    for rows in _described(tables):
+    for rows in made_ahead(_described(tables)):
         own = services.rows_of(to_numpy(rows["connection"]))
         client, server = (endpoints(rows[end], rows[f"{end}_port"]) for end in ("src", "dst"))
         is_answered = is_valid(rows["dur"])

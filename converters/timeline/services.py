@@ -203,7 +203,7 @@ def with_values(table: Array, ids: Int64s, values: Array) -> Array:
     """Set some ids' values, in a longer table if need be. Its last place stays `NONE`."""
     if (size := int(ids.max(initial=0)) + 2) > len(table):
         table = np.append(table, np.full(size, NONE, np.int32))
-    table[ids] = values
+    table[ids] = values.astype(np.int32)
     table[NONE] = NONE
     return table
 
