@@ -209,3 +209,11 @@ def test_every_corpus_file_gets_well_formed_verdicts():
                 assert row["cause"] in CAUSES
                 assert "None" not in row["message"]
                 assert row["cause"] in ("healthy", "unknown") or 0.5 < row["share"] <= 1
+
+
+def test_a_span_lasts_as_long_as_its_client_waited_for_what_was_lost():
+    query = (
+        "select s.dur, e.dur from spans s join exchanges e using (exchange) where kind = 'client'"
+    )
+    spans, exchanges = recorded("causes/loss").sql(query).columns
+    assert spans.to_pylist() == exchanges.to_pylist() != []

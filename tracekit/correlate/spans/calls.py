@@ -22,6 +22,7 @@ from tracekit.columns.arrow import (
     small_batches,
     to_numpy,
     whole_groups,
+    with_columns,
 )
 from tracekit.columns.groups import IdSet, find, hashed
 from tracekit.columns.rows import NO_ROWS, NONE, changes, lookup
@@ -141,6 +142,11 @@ class _Seen:
         known, *carriers = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
         places = find(keys, known)
         self._carriers = [lookup(column, places) for column in carriers]
+        exchanges = tables.batches("exchanges", ["exchange", "ts", "dur"]) if correlate else ()
+        parts = [tuple(map(to_numpy, rows.columns)) for rows in exchanges]
+        ids, *times = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
+        places = find(self._carriers[0], ids)
+        self._starts, self._durations = (lookup(column, places) for column in times)
         has_company = has_header | in_trees.contains(self._carriers[0]) | has_files
         self._sorts = np.where(has_company, np.int8(_IN_COMPANY), np.int8(_ALONE))
         if correlate:
@@ -154,6 +160,11 @@ class _Seen:
             own, end = slice(end, end + len(rows)), end + len(rows)
             for name, column in zip(_CARRIERS, self._carriers, strict=True):
                 rows = rows.append_column(name, null_if_negative(column[own]))
+            # A reply lasts until what was lost past the capture point is sent again.
+            dur = to_numpy(rows["dur"])
+            is_timed_here = (to_numpy(rows["ts"]) == self._starts[own]) & (dur != NONE)
+            dur = np.where(is_timed_here, np.maximum(dur, self._durations[own]), dur)
+            rows = with_columns(rows, dur=nullable(dur, is_valid(rows["dur"])))
             yield from small_batches([filtered(rows, wanted[own])])
 
 
