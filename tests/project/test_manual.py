@@ -70,7 +70,7 @@ def test_the_python_examples_run(users_folder):
 
 
 def test_the_sql_examples_run(store):
-    inputs = {"connections.md": "nagle.pcap"}
+    inputs = {"connections.md": "nagle.pcap", "protocols.md": "nagle.pcap"}
     # The SQL in perfetto.md is for Perfetto.
     pages = [page for page in PAGES if page.name != "perfetto.md" and blocks_in(page, "sql")]
     assert pages
