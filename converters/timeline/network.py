@@ -31,11 +31,11 @@ from tracekit.converters.timeline import round_trips
 from tracekit.converters.timeline.canvas import Canvas
 from tracekit.converters.timeline.connections import Throughput
 from tracekit.converters.timeline.journeys import has_hops
-from tracekit.converters.timeline.services import ServiceRows, looked_up, values_by_id, with_values
+from tracekit.converters.timeline.services import ServiceRows, looked_up, with_values
 from tracekit.converters.timeline.shapes import Colour, Counters, Shape, Slices
 from tracekit.converters.timeline.tracks import Section
 from tracekit.model.diagnostics import Problem
-from tracekit.model.tables import Abridgement
+from tracekit.model.tables import Abridgement, unselected
 
 NOT_A_NUMBER = Problem(
     "counter_values_not_drawn", "warning", "{count} counter values are not finite and are not drawn"
@@ -103,9 +103,14 @@ def draw(canvas: Canvas, services: ServiceRows) -> Iterator[Shape]:
 def _exchanges_by_frame(canvas: Canvas) -> dict[str, Array]:
     tables = canvas.tables
     found: dict[str, Array] = defaultdict(lambda: np.full(1, NONE, np.int32))
-    of_journeys = values_by_id(
-        tables.batches("journeys", ["journey", "_exchange"]), "journey", "_exchange"
-    )
+    if not tables.has_rows("journeys"):
+        return found
+    # A table that had to grow would take up to three times the room.
+    sizes = {row["source"]: (row["records"] or 0) + 2 for row in unselected(tables).rows("sources")}
+    of_journeys = np.full(sum(sizes[source] for source in canvas.packet_sources), NONE, np.int32)
+    found |= {source: np.full(sizes[source], NONE, np.int32) for source in canvas.packet_sources}
+    for batch in tables.batches("journeys", ["journey", "_exchange"]):
+        of_journeys = with_values(of_journeys, *map(to_numpy, batch.columns))
     for batch in tables.batches("sightings", ["source", "frame", "journey"]):
         exchanges = looked_up(of_journeys, to_numpy(batch["journey"]))
         for (source,), rows in rows_by_group(batch, ["source"]):

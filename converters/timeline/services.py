@@ -1,6 +1,6 @@
 """Where traffic is drawn: a group for each service, and in it a row for each connection."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -189,14 +189,6 @@ def _uses(tables: Tables) -> Iterator[pa.RecordBatch]:
 
 def connection_prefix(connection: int) -> str:
     return f"Connection {connection} from "
-
-
-def values_by_id(batches: Iterable[pa.RecordBatch], key: str, value: str) -> Array:
-    """Make a table for `looked_up` from two columns of small numbers."""
-    table = np.full(1, NONE, np.int32)
-    for batch in batches:
-        table = with_values(table, to_numpy(batch[key]), to_numpy(batch[value]))
-    return table
 
 
 def with_values(table: Array, ids: Int64s, values: Array) -> Array:

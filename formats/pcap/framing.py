@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s
+from tracekit.columns.budget import chunk_bytes
 from tracekit.columns.parallel import made_ahead
 from tracekit.formats.binary import chunks
 from tracekit.formats.binary.chunks import ByteFile
@@ -47,8 +48,7 @@ def _windows(
     file: ByteFile, offset: int, framer: Framer, sink: Sink
 ) -> Iterator[tuple[int, Array, Int64s, Int64s]]:
     """Yield each piece of the file that holds records: its offset, its bytes and their bounds."""
-    # A chunk becomes one batch of some fifty columns, each with a price for every later reader.
-    size = usual = 2 * chunks.CHUNK_BYTES
+    size = usual = chunk_bytes(chunks.CHUNK_BYTES, file.size)
     final = False
     sink.advance(offset)
     while not final:

@@ -14,6 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from tracekit.columns.arrow import Array, Int64s, Mask
+from tracekit.columns.budget import chunk_bytes
 from tracekit.columns.groups import rows_by_key
 from tracekit.columns.rows import Fields, join, spread, take
 from tracekit.formats.perf.constants import Record
@@ -24,7 +25,7 @@ from tracekit.formats.perf.framing import Chunk, Segment, framer
 BLOCK_RECORDS = 256
 BLOCK_BYTES = 64 << 10
 # Large enough to hide Python's cost per window; each decoding thread holds one.
-WINDOW_BYTES = 20 << 20
+WINDOW_BYTES = 10 << 20
 # The records that are read in time order. The first pass deals with all others.
 ORDERED_RECORDS = (Record.SAMPLE, Record.SWITCH, Record.SWITCH_CPU_WIDE, Record.EXIT)
 
@@ -93,7 +94,7 @@ class BlockIndex:
             return []
         blocks = self._blocks()
         order = np.argsort(blocks["typical"], kind="stable")
-        filled = np.cumsum(blocks["size"][order]) // WINDOW_BYTES
+        filled = np.cumsum(blocks["size"][order]) // self._window_bytes()
         cuts = order[1:][filled[1:] != filled[:-1]]
         bounds = zip(blocks["typical"][cuts].tolist(), blocks["number"][cuts].tolist(), strict=True)
         return list(pairwise([(-_LAST, 0), *bounds, (_LAST, 0)]))
@@ -103,7 +104,7 @@ class BlockIndex:
         blocks = self._blocks()
         overlaps = _is_before(blocks["earliest"], blocks["number"], end)
         overlaps &= ~_is_before(blocks["latest"], blocks["number"] + blocks["count"] - 1, start)
-        groups = _groups(take(blocks, overlaps), 3 * WINDOW_BYTES)
+        groups = _groups(take(blocks, overlaps), 3 * self._window_bytes())
         parts = (_between(self._read(events, group), start, end) for group in groups)
         window = next(parts) if len(groups) == 1 else self._pack(parts)
         if (window.times[1:] >= window.times[:-1]).all():
@@ -120,6 +121,9 @@ class BlockIndex:
         block = take(blocks, np.searchsorted(blocks["number"], [number], "right") - 1)
         within = self._frame(self._bytes(block)).offsets[number - block["number"][0]]
         return self._segments[block["segment"][0]].name, int(block["start"][0] + within)
+
+    def _window_bytes(self) -> int:
+        return chunk_bytes(WINDOW_BYTES, sum(each.end - each.start for each in self._segments))
 
     def _blocks(self) -> Fields:
         if len(self._parts) > 1:

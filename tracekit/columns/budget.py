@@ -71,6 +71,14 @@ def working_bytes() -> int:
     return (budget() - _OVERHEAD) // 2
 
 
+def chunk_bytes(usual: int, whole: int) -> int:
+    """Return how much of an input to decode at once: twice the `usual`, if both have the room.
+
+    Each batch costs every later stage a fixed price for each column, so fewer are faster.
+    """
+    return 2 * usual if whole > 8 * usual and budget() >= GB else usual
+
+
 def threads_within(memory: int) -> int:
     return max(1, min(own_limits().cores, memory // _BYTES_PER_THREAD))
 
