@@ -32,6 +32,8 @@ from tracekit.model.tables import Tables
 WINDOW_ROWS = 1 << 18
 # At most this share of a window is left for the next, so that late sightings can join it.
 _LOOKAHEAD_SHARE = 0.25
+# At a lone point those are only fragments and copies, which follow at once.
+_LONE_LOOKAHEAD_SHARE = 0.0625
 # How long before its first sighting a packet may enter a kernel: a full queue of fq_codel's.
 _EVENT_MARGIN = 100 * MILLISECOND
 
@@ -100,7 +102,7 @@ class JourneyBuilder:
         self._events_left.clear()
         if len(self.points.capture_points) > 1:
             packets = self._translations.undo(packets)
-        if events is None and len(self.points.capture_points) == 1:
+        if is_lone := events is None and len(self.points.capture_points) == 1:
             roots = roots_at_one_point(packets, self.points)
             batch, seen = assemble_at_one_point(packets, roots, self._next_id, self.points)
         else:
@@ -109,7 +111,7 @@ class JourneyBuilder:
         journeys = batch.journeys
         if journeys.ts[0] < self._latest_start:
             batch.start_no_earlier_than(self._latest_start)
-        cut = self._cut(packets, end)
+        cut = _cut(packets, end, _LONE_LOOKAHEAD_SHARE if is_lone else _LOOKAHEAD_SHARE)
         count = int(np.searchsorted(journeys.ts, cut))
         self._next_id += count
         self._latest_start = int(journeys.ts[:count].max(initial=self._latest_start))
@@ -140,9 +142,9 @@ class JourneyBuilder:
             DropClassifier(assembled, packets, routes, coverage).judge()
         return assembled, traced
 
-    def _cut(self, packets: Packets, end: int) -> int:
-        """Choose the time from which journeys wait for the next window."""
-        if end == NEVER:
-            return NEVER
-        first_left = int(len(packets) * (1 - _LOOKAHEAD_SHARE))
-        return max(end - LONGEST_HOP, int(packets.ts[first_left]))
+
+def _cut(packets: Packets, end: int, share: float) -> int:
+    """Choose the time from which journeys wait for the next window."""
+    if end == NEVER:
+        return NEVER
+    return max(end - LONGEST_HOP, int(packets.ts[int(len(packets) * (1 - share))]))

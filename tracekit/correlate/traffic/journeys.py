@@ -186,10 +186,11 @@ def assemble_at_one_point(
     """Do as `assemble` does where each journey has one stop, and so nearly each has one packet."""
     rows = np.arange(len(packets))
     is_root = roots == rows
-    heads, others = packets[is_root], np.flatnonzero(~is_root)
-    count, journey = len(heads), run_numbers(is_root) if len(others) else rows
+    others = np.flatnonzero(~is_root)
+    ts, content = packets.ts[is_root], packets.content[is_root]
+    count, journey = len(ts), run_numbers(is_root) if len(others) else rows
     journey[others] = owners = journey[roots[others]]
-    last_ts, is_parsed = heads.ts.copy(), heads.is_parsed.copy()
+    last_ts, is_parsed = ts.copy(), packets.is_parsed[is_root]
     np.maximum.at(last_ts, owners, packets.ts[others])
     is_parsed[owners[packets.is_parsed[others]]] = True
     capture_point = packets.capture_point[0]
@@ -198,7 +199,7 @@ def assemble_at_one_point(
     source = np.full(len(packets), points.source_of[capture_point])
     first, no = np.zeros(count, np.int32), np.zeros(count, np.bool_)
     journeys = Journeys(
-        heads.ts.copy(),
+        ts,
         np.arange(first_id, first_id + count),
         np.arange(count),
         np.ones(count, np.int64),
@@ -206,13 +207,13 @@ def assemble_at_one_point(
         first,
         no,
         no,
-        heads.connection,
-        heads.marks,
+        packets.connection[is_root],
+        packets.marks[is_root],
         is_parsed,
-        replace(heads.content, length=np.maximum(heads.content.length, 0)),
+        replace(content, length=np.maximum(content.length, 0)),
         _no_conclusions(count),
     )
-    stops = Stops(heads.ts.copy(), last_ts, point[:count], source[:count], _unhandled(count))
+    stops = Stops(ts.copy(), last_ts, point[:count], source[:count], _unhandled(count))
     places = np.zeros(len(packets), np.int64)
     sightings = Sightings(packets.ts[order], journey[order], places, point, source, rows[order])
     return JourneyBatch(journeys, stops), sightings
