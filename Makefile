@@ -5,6 +5,7 @@ BIN := .venv/bin
 
 KERNELS := $(shell find tracekit formats converters -name '*.pyx')
 KERNEL_PARTS := $(shell find tracekit formats converters -name '*.px[di]')
+KERNEL_HEADERS := $(shell find tracekit formats converters -name '*.px[di]')
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 
@@ -19,7 +20,7 @@ demo: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml tracekit/_building.py $(KERNELS) $(KERNEL_PARTS)
+$(INSTALLED): pyproject.toml tracekit/_building.py $(KERNELS) $(KERNEL_HEADERS) $(KERNEL_PARTS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tracekit needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'

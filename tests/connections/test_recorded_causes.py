@@ -184,15 +184,15 @@ def test_no_hop_of_the_sample_outlasts_its_request():
     [
         ("faults/pcaps/zwin.pcap", "zero_window", "The HTTP request"),
         ("faults/pcaps/https.pcap", "server", "2 of 20 TLS requests to shop.test:443"),
-        ("corpus/pcap/web-browsing.pcap", "healthy", "Nothing is worth acting on in the 12 HTTP"),
+        ("corpus/pcap/web-browsing.pcap", "healthy", "No delay is worth acting on in the 12 HTTP"),
         ("corpus/pcap/dns-tcp.pcap", "healthy", "a round trip takes 126 ms"),
-        ("corpus/pcap/ng-eleven-interfaces.pcapng", "healthy", "Nothing is worth acting on"),
+        ("corpus/pcap/ng-eleven-interfaces.pcapng", "healthy", "No delay is worth acting on"),
         ("corpus/pcap/us-be-pptp.pcap", "server", "1 request was left out as a likely goodbye"),
         ("corpus/pcap/http2-upgrade.pcap", "unknown", "in the server or on the way there and back"),
         ("corpus/pcap/raw12-ipv6-http.pcap", "unknown", "the captures do not say why"),
         ("corpus/pcap/nflog-http.pcap", "unknown", "timestamps are too coarse"),
         ("corpus/pcap/linktype-ipv6.pcap", "unknown", "cut off by the capture's end"),
-        ("captures/quiet/captures", "healthy", "Nothing is worth acting on in the 555 UDP"),
+        ("captures/quiet/captures", "healthy", "No delay is worth acting on in the 555 UDP"),
         ("captures/tcp-http/captures", "network", "The slow replies were larger: 100 kB"),
     ],
 )

@@ -118,7 +118,7 @@ def test_rows_add_up_in_both_formats(store):
 
 def test_where_narrows_the_diagnosis_and_its_findings(store):
     screen = latency(store, "--where", "dur < 5e6 -- the quick ones")
-    assert screen.startswith("Nothing is worth acting on in the 168 UDP requests")
+    assert screen.startswith("No delay is worth acting on in the 168 UDP requests")
     assert "hog" not in screen
     assert latency(store, "--where", "dst_port = 1").startswith("No exchange meets the condition")
     with pytest.raises(TracekitError, match="dst_port"):

@@ -148,7 +148,7 @@ def test_a_database_may_switch_to_tls(name, application, server_name):
     trace, _ = recorded(f"clients/{name}")
     (row,) = rows_of(trace, "_conversations")
     assert (row["application"], row["server_name"]) == (application, server_name)
-    assert (row["tls_version"], row["until_frame"]) == ("1.3", None)
+    assert row["tls_version"] == "1.3"
     assert row["raw_ts"] < row["raw_hello"] < row["raw_secured"]
     # The handshake, the login and two queries.
     assert [span["dur"] > 200e6 for span in spans_of(trace)] == [False, False, False, True]

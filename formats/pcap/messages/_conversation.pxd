@@ -28,14 +28,14 @@ cdef class Conversation:
     cdef readonly tuple routes
     cdef readonly object rows, host
     cdef public object application, server_name, alpn, alpn_offered, tls_version
-    cdef public object raw_hello, raw_secured, until_frame, lost_frame
+    cdef public object raw_hello, raw_secured, lost_frame
     cdef public bint is_recognised, is_handed_over, saw_start, missed_replies
     cdef public int64_t successor_at
     cdef int64_t raw_ts, frame
     cdef list finished
 
     cpdef recognise(self, application, Piece piece)
-    cpdef hand_over(self, Piece last=*)
+    cpdef hand_over(self)
     cpdef add(self, Request request)
     cpdef abandon(self, Request request)
     cdef close(self)

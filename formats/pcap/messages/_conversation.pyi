@@ -88,7 +88,6 @@ class Conversation:
     tls_version: str | None
     raw_hello: int | None
     raw_secured: int | None
-    until_frame: int | None
     lost_frame: int | None
     # The server's name by DNS, for the protocols that do not state one.
     host: str | None
@@ -104,8 +103,8 @@ class Conversation:
     def recognise(self, application: str, piece: Piece) -> None:
         """Name the protocol. A database keeps its name when it switches to TLS."""
 
-    def hand_over(self, last: Piece | None = None) -> None:
-        """End the current parser. Unless another protocol opens, no request follows `last`."""
+    def hand_over(self) -> None:
+        """End the current parser. Unless another protocol opens, no request follows."""
 
     def add(self, request: Request) -> None: ...
     def abandon(self, request: Request) -> None:

@@ -24,7 +24,7 @@ NUMBERS = (
 )
 CONVERSATION_FIELDS = (
     *("raw_ts", "frame", "application", "server_name", "alpn", "alpn_offered", "tls_version"),
-    *("raw_hello", "raw_secured", "until_frame", "lost_frame"),
+    *("raw_hello", "raw_secured", "lost_frame"),
 )
 
 
@@ -79,11 +79,10 @@ cdef class Conversation:
             self.host = name_of(self.rows.names, self.routes[0], self.raw_ts)
         if self.application in (None, "HTTP/1", "HTTP/2"):
             self.application = application
-        self.is_recognised, self.until_frame = True, None
+        self.is_recognised = True
 
-    cpdef hand_over(self, Piece last=None):
+    cpdef hand_over(self):
         self.is_recognised, self.is_handed_over = False, True
-        self.until_frame = None if last is None else last.last_frame
 
     cpdef add(self, Request request):
         self.finished.append(request)
@@ -97,7 +96,7 @@ cdef class Conversation:
             self.rows.conversations.append(self.routes[0] + (
                 self.raw_ts, self.frame, self.application, self.server_name, self.alpn,
                 self.alpn_offered, self.tls_version, self.raw_hello, self.raw_secured,
-                self.until_frame, self.lost_frame,
+                self.lost_frame,
             ))
 
 

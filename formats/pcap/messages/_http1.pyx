@@ -260,7 +260,7 @@ cdef class Http1(Parser):
         method = None if request is None else request.method
         if code == SWITCHING_PROTOCOLS or (code < REDIRECTION and method == "CONNECT"):
             self.end_message(side)
-            self.conversation.hand_over(self.framer(side).last)
+            self.conversation.hand_over()
             return UNKNOWN_LENGTH
         if code in (NO_CONTENT, NOT_MODIFIED) or method == "HEAD":
             return 0

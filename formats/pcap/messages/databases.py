@@ -159,10 +159,10 @@ class Database(Parser):
         self.conversation.rows.problems[problems.STRAY_REPLIES] += 1
         self.sides[SERVER].start = None
 
-    def hand_over(self, last: Piece | None = None) -> None:
+    def hand_over(self) -> None:
         for messages in self.sides:
             messages.stop()
-        self.conversation.hand_over(last)
+        self.conversation.hand_over()
 
     def give_up(self, piece: Piece) -> None:
         """Leave the rest of the connection to be paired by turns of TCP."""

@@ -125,7 +125,7 @@ class MySql(Database):
         elif command == _CLOSE:
             self._statements.pop(statement, None)
         elif command in _BINLOG_DUMPS:
-            self.hand_over(piece)
+            self.hand_over()
 
     def _on_reply(self, packet: bytes, piece: Piece) -> None:
         if len(packet) <= _CONTENT or self._replies.previous_size == _FULL:

@@ -183,7 +183,7 @@ class PostgreSql(Database):
         if kind == _REPLICATE:
             if request:
                 self.finish(piece)
-            self.hand_over(piece)
+            self.hand_over()
         elif kind == _READY:
             self._on_ready(request, piece)
         elif request:

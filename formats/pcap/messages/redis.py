@@ -90,7 +90,7 @@ class Redis(Database):
             self.finish(piece)
             if request.method in _ENDS_REQUESTS and not (is_push or request.error):
                 self.conversation.missed_replies = True
-                self.hand_over(piece)
+                self.hand_over()
         else:
             self.pass_stray_reply()
 

@@ -248,7 +248,7 @@ def healthy(verdict: Verdict) -> list[str]:
     took = ("It took " if service.answered == 1 else took) + format_latency(spread.max)
     if usual.rtt:
         took += f"; a round trip takes {format_latency(usual.rtt / usual.count)}"
-    return [f"Nothing is worth acting on in the {subject.removeprefix('1 ')}.", f"{took}."]
+    return [f"No delay is worth acting on in the {subject.removeprefix('1 ')}.", f"{took}."]
 
 
 def _of_waits(

@@ -33,6 +33,7 @@ from tracekit.model.tables import Tables
 
 _KEY = ("source", "frame", "identity")
 _CARRIERS = ("exchange", "connection")
+_REPAIRED = ("exchange", "ts", "dur", "_ends_in_repair")
 # What each side of a call has of its own, from the capture that is nearest to it.
 _SIGHTING = ("ts", "dur", "raw_ts", "source")
 _KEPT = (
@@ -142,8 +143,9 @@ class _Seen:
         known, *carriers = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
         places = find(keys, known)
         self._carriers = [lookup(column, places) for column in carriers]
-        exchanges = tables.batches("exchanges", ["exchange", "ts", "dur"]) if correlate else ()
-        parts = [tuple(map(to_numpy, rows.columns)) for rows in exchanges]
+        exchanges = tables.batches("exchanges", _REPAIRED) if correlate else ()
+        repaired = (filtered(rows, to_numpy(rows[-1], False)) for rows in exchanges)
+        parts = [tuple(map(to_numpy, rows.columns[:-1])) for rows in repaired]
         ids, *times = map(np.concatenate, zip((NO_ROWS,) * 3, *parts, strict=True))
         places = find(self._carriers[0], ids)
         self._starts, self._durations = (lookup(column, places) for column in times)

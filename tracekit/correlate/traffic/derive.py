@@ -147,6 +147,7 @@ class Writer:
                 "connection": _numbers(journeys.connection[request]),
                 "_endpoint": self._endpoint_names.column(exchanges.endpoint),
                 "_error": nullable(exchanges.error > 0, exchanges.error != NONE),
+                "_ends_in_repair": has_mark(journeys.marks[last], Mark.REPAIR) & answered,
                 "_given_up_ts": nullable(journeys.ts[last], is_given_up),
                 "_reply_bytes": nullable(_reply_bytes(journeys, reply, last), is_sized),
                 "_point": self._point_names(stops.point[entry]),

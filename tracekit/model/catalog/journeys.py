@@ -156,6 +156,9 @@ EXCHANGES = Table(
         Column("parent", INT64, "The exchange that its client was serving, if only one fits"),
         Column("connection", INT64, "Its row in `connections`, in that pcap; null for ICMP"),
         Column("_endpoint", TEXT, "Of a parsed request: its name, with `{id}` for ids in a path"),
+        Column(
+            "_ends_in_repair", BOOL, "Its last packet repeats a part of the reply that was lost"
+        ),
         Column("_error", BOOL, "Its reply is an error, by its protocol's rule"),
         Column("_given_up_ts", INT64, "When the client reset its stream, before any reply"),
         Column("_reply_bytes", INT64, "The size of a TCP reply, unless its end was sent again"),

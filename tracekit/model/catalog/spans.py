@@ -164,11 +164,6 @@ CONVERSATIONS = Table(
         Column("tls_version", TEXT, "The version that the server chose, such as `1.3`"),
         Column("raw_hello", INT64, "The raw time of the ClientHello's first packet"),
         Column("raw_secured", INT64, "The raw time at which the TLS handshake was finished"),
-        Column(
-            "until_frame",
-            INT64,
-            "The packet after which it carries no requests: that of an upgrade or a subscription",
-        ),
         Column("lost_frame", INT64, "The packet from which its requests could not be read"),
         *ORIGIN,
     ),
