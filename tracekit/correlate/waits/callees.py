@@ -6,6 +6,7 @@ what a callee spent on its own work, or on what no capture shows, stays `backend
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,8 @@ from tracekit.model.catalog.waits import KINDS
 _OWN = ("ts", "end", "exchange", "journey", "hop")
 # No real chain of services is deeper.
 _DEEPEST = 16
+# Replacing copies the waits several times, so it takes about so many at once.
+_PIECE_WAITS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,22 @@ def with_callees(batches: Iterable[Fields]) -> Iterator[Fields]:
     for waits in batches:
         blocks.add(pa.record_batch(waits), waits["ts"], waits["end"])
     for batch in blocks.during(ALWAYS):
-        waits = _fields(batch)
-        if (is_open := waits.get("_call", NO_ROWS) != NONE).any():
+        for waits in _pieces(_fields(batch)):
+            if not (is_open := waits.get("_call", NO_ROWS) != NONE).any():
+                yield waits
+                continue
             stretches = Stretches(waits["ts"][is_open], waits["end"][is_open])
-            waits = _replaced(waits, join_waits([*map(_fields, blocks.during(stretches))]))
-        yield waits
+            near = map(_fields, blocks.during(stretches))
+            pool = [take(rows, stretches.touch(rows["ts"], rows["end"])) for rows in near]
+            yield _replaced(waits, join_waits(pool))
+
+
+def _pieces(waits: Fields) -> Iterator[Fields]:
+    """Cut between hops, so that neighbours can still be joined."""
+    firsts = np.flatnonzero(changes(waits["hop"]))
+    cuts = firsts[changes(firsts // _PIECE_WAITS)].tolist()
+    for start, end in pairwise([*cuts, len(waits["ts"])]):
+        yield {name: column[start:end] for name, column in waits.items()}
 
 
 def _fields(batch: pa.RecordBatch) -> Fields:
