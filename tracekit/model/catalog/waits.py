@@ -152,7 +152,7 @@ _KINDS = (
         rule="backend",
         cause="backend",
         phrase="the server {waited} for [{holder}|a backend]",
-        brief="[{holder}|backend]",
+        brief="in [{holder}|a backend]",
         colour="indigo",
         advice="Look at the slow requests to [{holder}|that backend], or call it less often.",
         # On a critical path, the call has a span of its own.
@@ -247,7 +247,7 @@ _KINDS = (
         rule="other_process",
         cause="backend",
         phrase="the server {waited} for [{holder}|another process]",
-        brief="[{holder}|another process]",
+        brief="in [{holder}|another process]",
         colour="rose",
         advice="See what [{holder}|that process] did with `tracekit profile --slowest 10`.",
     ),
