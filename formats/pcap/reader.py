@@ -15,9 +15,7 @@ from tracekit.formats.pcap.frames import Frames, within
 from tracekit.formats.pcap.magic import is_pcap
 from tracekit.formats.pcap.messages.rebuilding import Rebuilder, openings
 from tracekit.formats.pcap.networks import Networks
-from tracekit.formats.pcap.ng import sections
 from tracekit.formats.pcap.ng.drops import DropLedger
-from tracekit.formats.pcap.ng.interfaces import Interfaces
 from tracekit.formats.pcap.throughput import Throughput
 from tracekit.model.clocks import WALL_CLOCK
 from tracekit.model.reading import HEAD_BYTES, Capture, Piece, Sink
@@ -54,7 +52,9 @@ def read_frames(
     """Yield the packets of a file of either format. `name` is for an interface without one."""
     if is_pcap(file.read(0, HEAD_BYTES)):
         return classic.read_frames(file, name, piece.sink)
-    return sections.read_frames(file, Interfaces(name, piece.sink, ledgers), piece.sink)
+    from tracekit.formats.pcap.ng import interfaces, sections
+
+    return sections.read_frames(file, interfaces.Interfaces(name, piece.sink, ledgers), piece.sink)
 
 
 def _decoded(

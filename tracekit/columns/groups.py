@@ -22,7 +22,7 @@ def distinct(*columns: Array | pa.Array) -> tuple[Array, Int64s]:
     groups, span = np.zeros(len(columns[0]), np.int32), 1
     if not len(groups):
         return groups, NO_ROWS
-    firsts = None
+    firsts: Int64s | None = np.zeros(1, np.int64)
     for values in (part for column in columns for part in _as_integers(column)):
         low, high = int(values.min()), int(values.max())
         if low == high:

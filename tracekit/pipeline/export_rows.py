@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tracekit.columns.arrow import in_plain_text, to_numpy
+from tracekit.columns.parallel import ordered_map
 from tracekit.store.disk.atomic import whole_file
 from tracekit.store.sql.database import connect, quoted
 
@@ -33,7 +34,8 @@ def save_rows(rows: pa.RecordBatchReader, path: Path, file_format: str) -> None:
 def csv_chunks(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
     """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
     yield b",".join(map(_header_cell, schema.names)) + b"\n"
-    for batch in batches:
+
+    def lines(batch: pa.RecordBatch) -> bytes:
         columns = [_csv_column(column) for column in in_plain_text(batch).columns]
         buffer = pa.BufferOutputStream()
         pyarrow.csv.write_csv(
@@ -41,7 +43,10 @@ def csv_chunks(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator
             buffer,
             pyarrow.csv.WriteOptions(include_header=False),
         )
-        yield buffer.getvalue().to_pybytes()
+        text: bytes = buffer.getvalue().to_pybytes()
+        return text
+
+    yield from ordered_map(lines, batches)
 
 
 def json_chunks(batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:

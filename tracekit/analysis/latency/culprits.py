@@ -13,7 +13,6 @@ from tracekit.analysis.latency.root_cause import RootCause
 from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
-from tracekit.analysis.profile.off_cpu import has_switch_stacks
 from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage, union
@@ -22,6 +21,7 @@ from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
 from tracekit.text import format_percent
 
+_SEE_OFF_CPU = "See where it slept with `tracekit profile --off-cpu --slowest 10`."
 # An endpoint stands out if it has most of the slow time, and this many times its share of requests.
 _DISPROPORTION = 1.5
 # A function is worth working on from this share of the server's time on, and its culprit from half.
@@ -114,8 +114,11 @@ class Culprits:
             is_endpoint = any(each.name == verdict.culprit for each in self.endpoints(service))
             if not is_endpoint and 2 * places[0].total_ns > verdict.lost["server"]:
                 verdict.culprit = places[0].function or verdict.culprit
-        elif verdict.advice == KINDS["thread_blocked"].advice and has_switch_stacks(self.tables):
-            verdict.advice = "See where it slept with `tracekit profile --off-cpu --slowest 10`."
+        elif verdict.advice == KINDS["thread_blocked"].advice:
+            from tracekit.analysis.profile.off_cpu import has_switch_stacks
+
+            if has_switch_stacks(self.tables):
+                verdict.advice = _SEE_OFF_CPU
 
     def endpoints(self, service: Service) -> list[Endpoint]:
         """List a service's endpoints, the one with the most time first."""
