@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
+from tracekit.analysis.latency.waits import described
 from tracekit.analysis.requests.critical_path import Step, critical_path
 from tracekit.columns.arrow import Array, is_in, is_valid, to_numpy
 from tracekit.converters.timeline.shapes import Colour
@@ -126,7 +126,7 @@ class _TrafficCases:
         exchange, ts, dur = request["exchange"], request["ts"], request["dur"]
         waits = [wait for wait in self._waits if wait["exchange"] == exchange]
         main = _main_wait(waits)
-        cause = cause_of(main).clause if main else "no reply was seen"
+        cause = described(main).clause if main else "no reply was seen"
         if dur is None:
             # It waited for as long as its connection lasted.
             is_tcp = carrier and carrier["protocol"] == "TCP"
@@ -151,7 +151,7 @@ class _TrafficCases:
         colour = Colour.RED if request["dur"] is None else Colour.BLUE
         whole = Part(name, ts, dur, colour, arguments, parts)
         return Case(
-            whole, cause_of(main).label if main else cause, main, exchange, request["connection"]
+            whole, described(main).label if main else cause, main, exchange, request["connection"]
         )
 
     def _by_call(self, waits: Sequence[Row]) -> Iterator[Part]:
@@ -214,7 +214,7 @@ def _main_wait(waits: Sequence[Row]) -> Row | None:
 def _wait_part(wait: Row) -> Part:
     arguments = {name: wait[name] for name in ("kind", "reason", "machine", "tid", "holder_tid")}
     arguments["holder"] = wait["_holder"]
-    name = cause_of(wait).clause
+    name = described(wait).clause
     return Part(name, wait["ts"], wait["dur"], wait_colour(wait["kind"]), arguments)
 
 

@@ -1,7 +1,9 @@
 """Guests, vCPU states and exits from a KVM host's own capture."""
 
 import re
+import shutil
 import struct
+import subprocess
 
 import pytest
 
@@ -9,6 +11,7 @@ import tracekit
 from tests.support.command import run_tracekit
 from tests.support.kvm import ask, every_set, folder, loaded, rows_of, truth
 from tests.support.perf_files import PerfFile
+from tracekit.formats.sidefiles.ps import Processes
 
 EXITS = """select threads.tid, name, count(*) from slices
     join _guest_threads threads using (domain, vcpu) where category = 'vmexit' group by all"""
@@ -73,7 +76,25 @@ def test_the_manuals_script_records_all_that_made_the_recording():
     recorded = (folder("throttled-busy") / "truth/host/commands.txt").read_text()
     events = re.compile(r"\b(?:sched|net|skb|irq|kvm):\w+|--all-cgroups")
     assert set(events.findall(recorded)) - set(events.findall(script)) == set()
-    assert "ps -ww -eLo pid,tid,comm,args" in script
+
+
+def test_the_script_lists_a_guests_threads_as_ps_does(tmp_path):
+    script = run_tracekit("record-script").stdout
+    function = re.search(r"^list_guests_threads\(\).*?^}$", script, re.MULTILINE | re.DOTALL)[0]
+    (tmp_path / "vhost-1").symlink_to(shutil.which("sh"))
+    command = [
+        tmp_path / "vhost-1",
+        "-c",
+        "read line",
+        "qemu",
+        "-name",
+        "guest=web,debug-threads=on",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as worker:
+        listing = subprocess.check_output(["sh", "-ec", f"{function}\nlist_guests_threads"])
+    found = Processes()
+    found.add_listing(listing.decode())
+    assert (found.pid_of_thread[worker.pid], found.guest_names[worker.pid]) == (worker.pid, "web")
 
 
 def ftrace_text(folder, *events):

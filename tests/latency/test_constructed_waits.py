@@ -7,7 +7,7 @@ import pytest
 
 from tests.latency.staging import XENTRACE, Stage, time_by
 from tests.support.environment import ROOT
-from tracekit.analysis.latency.causes import cause_of
+from tracekit.analysis.latency.waits import described
 from tracekit.correlate.waits.parts import KIND
 from tracekit.correlate.waits.rules import RULES
 from tracekit.model.catalog.waits import KINDS, WaitKind
@@ -194,7 +194,7 @@ def test_the_manuals_kind_of_wait_needs_only_its_rule_and_its_entry(monkeypatch)
         start = 2000 if (cpu, category) == (0, "softirq") else 5000
         stage.add("slices", "web/perf", start, start + 1000, cpu=cpu, category=category)
     stage.exchange(("web/socket", 1000, 0, 7), ("web/socket", 7000, 0, 7))
-    told = [(cause_of(row).clause, row["dur"]) for row in stage.derive().rows("waits")]
+    told = [(described(row).clause, row["dur"]) for row in stage.derive().rows("waits")]
     assert told == [
         ("nginx in web was running", 1_000_000),
         ("nginx in web was interrupted by a softirq", 1_000_000),

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.latency.staging import Stage, time_by
-from tracekit.analysis.latency.causes import cause_of
 from tracekit.analysis.latency.evidence import gather
 from tracekit.analysis.latency.verdicts import judge
+from tracekit.analysis.latency.waits import described
 
 MS = 1000
 
@@ -166,7 +166,7 @@ def test_one_wait_beside_an_idle_cpu_is_no_contention(waker, cause):
     stage = Stage()
     stage.exchange(("far/socket", 0, 0, 7), ("far/socket", 51 * MS, 0, 7))
     state(stage, 7, "runnable", 0, 50 * MS, waker_tid=waker)
-    assert cause_of(stage.derive().rows("waits")[0]).cause == cause
+    assert described(stage.derive().rows("waits")[0]).cause == cause
 
 
 @pytest.mark.parametrize(("connections", "waited"), [(2, 48 * MS), (3, 0)])

@@ -14,8 +14,8 @@ from tests.support.command import run_tracekit
 from tests.support.environment import SAMPLES, shared
 from tests.support.pcaps import Flow, Wire, numbered
 from tracekit.analysis.distribution import Distribution, Percentiles, histogram
-from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.summary import summarise_latency
+from tracekit.analysis.latency.waits import WaitTotal
 from tracekit.analysis.latency.wording import to_settle
 from tracekit.cli.app import app
 from tracekit.errors import TracekitError, UsageError
@@ -202,7 +202,7 @@ def test_traffic_in_one_direction_still_gets_its_steps(tmp_path):
 
 
 def test_larger_buffers_are_advised_only_after_a_loss():
-    wait, stage = Cause("unexplained", "web", None, None, "lost", (), MS), Stage()
+    wait, stage = WaitTotal("unexplained", "web", None, None, "lost", (), MS), Stage()
     assert "perf record -a" in to_settle(wait, stage.derive())
     stage.add("losses", XENTRACE, 1000, 8000, cpu=1)
     assert "larger buffers" in to_settle(wait, stage.derive())

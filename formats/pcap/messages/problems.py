@@ -14,8 +14,8 @@ CUT_HEADS = Problem(
     "requests_heads_cut",
     "warning",
     "{count} HTTP requests have headers that were not captured whole, or that pass the head size "
-    f"limit of {MAX_HEAD_BYTES >> 10} KiB; their spans may lack a path or trace id. A snap length "
-    "(-s) of 1500 usually holds them",
+    f"limit of {MAX_HEAD_BYTES >> 10} KiB; their spans may lack a path or trace id. To keep them, "
+    "give tcpdump `-s 1500`, or the recording script `-w`",
 )
 GAPS = Problem(
     "requests_stream_gaps",
@@ -32,8 +32,8 @@ CUT_REPLIES = Problem(
     "requests_replies_cut",
     "warning",
     "{count} database or HTTP/2 replies were not captured whole. Each is taken to end with the "
-    "bytes that follow it, or has no end, and an error in it may be missed. Capture whole packets "
-    "(-s 0)",
+    "bytes that follow it, or has no end, and an error in it may be missed. To keep them, give "
+    "tcpdump `-s 0`, or the recording script `-w`",
 )
 UNREADABLE = Problem(
     "requests_unreadable",

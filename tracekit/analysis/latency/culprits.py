@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.code import code_of_service
 from tracekit.analysis.latency.exchanges import ids_of
 from tracekit.analysis.latency.root_cause import RootCause
 from tracekit.analysis.latency.services import Service, exchanges_of
 from tracekit.analysis.latency.setbacks import places_of_drops
 from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.analysis.latency.waits import WaitTotal
 from tracekit.columns.arrow import filtered, is_in, is_valid, to_numpy
 from tracekit.columns.groups import rows_by_group
 from tracekit.columns.intervals import Coverage, union
@@ -49,7 +49,7 @@ class Culprits:
         self.tables, self._exchanges = tables, exchanges
         self._endpoints: dict[int, list[Endpoint]] = {}
 
-    def of(self, verdict: Verdict, main: Cause) -> tuple[str | None, str]:
+    def of(self, verdict: Verdict, main: WaitTotal) -> tuple[str | None, str]:
         """Return the culprit, and a sentence about it if the wait's own clause lacks it."""
         service = verdict.evidence.service
         exchanges = ids_of(exchanges_of(service, self._exchanges))

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import WAIT_LABELS, Cause, CauseTotals, without_lone_machine
 from tracekit.analysis.latency.exchanges import read_exchanges, unused_connections
 from tracekit.analysis.latency.services import EXCHANGE_COLUMNS, Service, Services
 from tracekit.analysis.latency.setbacks import CONNECTION_COLUMNS, Setback, Setup, find_setbacks
+from tracekit.analysis.latency.waits import WAIT_LABELS, WaitTotal, WaitTotals, without_lone_machine
 from tracekit.columns.arrow import Array, Int64s, filtered, is_in, nullable, to_numpy
 from tracekit.columns.groups import IdSet, distinct_values, rows_by_key
 from tracekit.columns.rows import NEVER, NONE
@@ -39,12 +39,12 @@ class Group:
     reply_bytes: int = 0
     # The id of the slowest, its time, and its connection.
     worst: tuple[int, int, int | None] = (NONE, NONE, None)
-    waits: CauseTotals = field(default_factory=CauseTotals)
+    waits: WaitTotals = field(default_factory=WaitTotals)
     # By how much each finding delayed them.
     findings: Counter[int] = field(default_factory=Counter)
 
     @property
-    def causes(self) -> list[Cause]:
+    def totals(self) -> list[WaitTotal]:
         return self.waits.largest_first()
 
 
@@ -222,7 +222,7 @@ def _name_programs(evidence: Sequence[Evidence], tables: Tables, group_of: Array
         for (_, server_point), _ in service.routes.most_common(1):
             guest = behind.get(server_point, NONE)
             # Seen at the tap alone, it is the guest's only if its worker ran in the server's turn.
-            if topology.is_on_kvm[guest] and any(c.kind == "running" for c in each.usual.causes):
+            if topology.is_on_kvm[guest] and any(c.kind == "running" for c in each.usual.totals):
                 service.program = topology.names[guest]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracekit.analysis.latency.causes import Cause
+from tracekit.analysis.latency.waits import WaitTotal
 from tracekit.columns.arrow import to_numpy
 from tracekit.columns.groups import IdSet
 from tracekit.model.queries import rows_of
@@ -50,7 +50,7 @@ def drops_at(findings: Iterable[Finding], place: str | None) -> Finding | None:
 
 
 def explaining_finding(
-    findings: Iterable[Finding], delays: Mapping[int, int], waits: Sequence[Cause]
+    findings: Iterable[Finding], delays: Mapping[int, int], waits: Sequence[WaitTotal]
 ) -> Finding | None:
     """Return the finding that explains most delay. `idle_cpu` is skipped: it is a remedy."""
     bar = max(_NOTABLE_SHARE * sum(each.total for each in waits), 1)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.services import Service
+from tracekit.analysis.latency.waits import WaitTotal
 from tracekit.columns.arrow import filtered, is_in, to_numpy
 from tracekit.columns.groups import IdSet, distinct_values
 from tracekit.columns.rows import NONE
@@ -29,7 +29,7 @@ _MOST_WAITS = 4096
 class RootCause:
     """Looks at the waits of a service's `exchanges` that have the kind and holder of `main`."""
 
-    def __init__(self, tables: Tables, service: Service, exchanges: IdSet, main: Cause) -> None:
+    def __init__(self, tables: Tables, service: Service, exchanges: IdSet, main: WaitTotal) -> None:
         self._tables, self._service, self._exchanges, self._main = tables, service, exchanges, main
 
     @cached_property

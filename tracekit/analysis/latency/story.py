@@ -7,13 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tracekit.analysis.latency.causes import (
-    Cause,
-    cause_of,
-    total_causes,
-    with_holders_joined,
-    without_lone_machine,
-)
 from tracekit.analysis.latency.code import code_of_exchange
 from tracekit.analysis.latency.findings import (
     Finding,
@@ -22,6 +15,13 @@ from tracekit.analysis.latency.findings import (
     explaining_finding,
 )
 from tracekit.analysis.latency.steps import STEP_KEY, StepNames
+from tracekit.analysis.latency.waits import (
+    WaitTotal,
+    described,
+    total_waits,
+    with_holders_joined,
+    without_lone_machine,
+)
 from tracekit.analysis.latency.wording import to_settle
 from tracekit.columns.arrow import plain_schema
 from tracekit.columns.groups import IdSet
@@ -41,7 +41,7 @@ class Moment:
     ts: int
     hop: int
     step: str
-    cause: Cause
+    cause: WaitTotal
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ def tell_exchange(tables: Tables, exchange: int) -> Story:
     told = [without_lone_machine(batch, tables) for batch in waits.to_batches()]
     moments = [
         Moment(
-            row["ts"], row["hop"], names.name(*map(hops[row["hop"]].get, STEP_KEY)), cause_of(row)
+            row["ts"], row["hop"], names.name(*map(hops[row["hop"]].get, STEP_KEY)), described(row)
         )
         for batch in told
         for row in batch.to_pylist()
     ]
-    causes = total_causes(told)
+    causes = total_waits(told)
     delays = delay_by_finding(tables, IdSet([ids]))
     findings = [finding for finding in all_findings(tables) if finding.id in delays]
     why = explaining_finding(findings, delays, causes)
@@ -110,7 +110,7 @@ def _headline(tables: Tables, facts: dict[str, Any]) -> str:
     return f"Exchange {facts['exchange']}: {spoken} {client} → {server}{asked}"
 
 
-def _outcome(tables: Tables, facts: dict[str, Any], causes: list[Cause]) -> str:
+def _outcome(tables: Tables, facts: dict[str, Any], causes: list[WaitTotal]) -> str:
     if facts["dur"] is not None:
         place = f" at {facts['_point']}" if len(tables.rows("points")) > 1 else ""
         opening = f"It took {format_latency(facts['dur'])}{place}"
@@ -138,7 +138,7 @@ def frames_of(tables: Tables, facts: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _shares(causes: Sequence[Cause]) -> list[str]:
+def _shares(causes: Sequence[WaitTotal]) -> list[str]:
     """Say what the largest causes were. If nothing at all is explained, say nothing."""
     whole = sum(cause.total for cause in causes)
     sentences: list[str] = []

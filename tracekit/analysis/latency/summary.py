@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from tracekit.analysis.distribution import Bin, histogram
-from tracekit.analysis.latency.causes import WAIT_COLUMNS, Cause, total_causes
 from tracekit.analysis.latency.caveats import caveats, left_out
 from tracekit.analysis.latency.culprits import Culprits, Endpoint
 from tracekit.analysis.latency.evidence import Traffic, gather
@@ -18,6 +17,7 @@ from tracekit.analysis.latency.services import MOST_SERVICES, Service, exchanges
 from tracekit.analysis.latency.steps import Step, exchange_steps, one_way_steps
 from tracekit.analysis.latency.story import frames_of, wireshark_filter
 from tracekit.analysis.latency.verdicts import Verdict, judge
+from tracekit.analysis.latency.waits import WAIT_COLUMNS, WaitTotal, total_waits
 from tracekit.analysis.latency.wording import word
 from tracekit.columns.arrow import filtered, to_numpy
 from tracekit.columns.groups import IdSet, find
@@ -59,7 +59,7 @@ class SlowExchange:
     exchange: int
     ts: int
     dur: int
-    parts: list[Cause]
+    parts: list[WaitTotal]
 
 
 @dataclass(frozen=True)
@@ -272,7 +272,7 @@ def _slowest(tables: Tables, round_trips: SpooledRows, count: int) -> list[SlowE
     chosen = slowest_of(round_trips, count)
     waits = list(rows_of(ids_of(chosen.to_batches()), tables, "waits", WAIT_COLUMNS))
     return [
-        SlowExchange(**row, parts=total_causes(_own(waits, row["exchange"])))
+        SlowExchange(**row, parts=total_waits(_own(waits, row["exchange"])))
         for row in chosen.to_pylist()
     ]
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tracekit.analysis.latency.causes import Cause
 from tracekit.analysis.latency.evidence import Evidence, Group
 from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, NOTICEABLE_NS, Setback
+from tracekit.analysis.latency.waits import WaitTotal
 from tracekit.columns.intervals import MICROSECOND, MILLISECOND, SECOND
 from tracekit.model.catalog.connections import STALL_WAITS
 from tracekit.model.catalog.verdicts import WEIGHTY_SHARE
@@ -53,7 +53,7 @@ class Verdict:
     evidence: Evidence
     scope: Scope = Scope.NONE
     lost: Counter[str] = field(default_factory=Counter)
-    waits: Sequence[Cause] = ()
+    waits: Sequence[WaitTotal] = ()
     setbacks: Sequence[Setback] = ()
     # These are filled in last: the worst case, and what `wording` says.
     exchange: int | None = None
@@ -148,7 +148,7 @@ def _judge(evidence: Evidence, minds_short_waits: bool) -> Verdict:
         both = evidence.slow.waits + evidence.usual.waits
         verdict.scope, verdict.lost, verdict.waits = Scope.ALL, alike, both.largest_first()
     elif tail:
-        verdict.scope, verdict.lost, verdict.waits = Scope.TAIL, tail, evidence.slow.causes
+        verdict.scope, verdict.lost, verdict.waits = Scope.TAIL, tail, evidence.slow.totals
     elif waits := _stream_waits(evidence):
         verdict.scope, verdict.lost, verdict.waits = Scope.STREAMS, _by_cause(waits), waits
     for setback in verdict.setbacks:
@@ -156,7 +156,7 @@ def _judge(evidence: Evidence, minds_short_waits: bool) -> Verdict:
     return verdict
 
 
-def _by_cause(waits: Sequence[Cause]) -> Counter[str]:
+def _by_cause(waits: Sequence[WaitTotal]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for each in waits:
         totals[each.cause] += each.total
@@ -168,8 +168,8 @@ def _tail(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     slow, usual = evidence.slow, evidence.usual
     if not slow.count:
         return Counter()
-    expected = {c: ns * slow.count // usual.count for c, ns in _by_cause(usual.causes).items()}
-    excess = _by_cause(slow.causes) - Counter(expected)
+    expected = {c: ns * slow.count // usual.count for c, ns in _by_cause(usual.totals).items()}
+    excess = _by_cause(slow.totals) - Counter(expected)
     total = slow.total - usual.total * slow.count // usual.count
     excess = _scaled(excess or Counter(unknown=1), total)
     each, whole = total / slow.count, slow.total + usual.total
@@ -192,8 +192,8 @@ def _all_alike(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     usual, slow, service = evidence.usual, evidence.slow, evidence.service
     if not usual.count:
         return Counter()
-    own = _by_cause(usual.causes)
-    undivided = sum(each.total for each in usual.causes if each.reason == "undivided")
+    own = _by_cause(usual.totals)
+    undivided = sum(each.total for each in usual.totals if each.reason == "undivided")
     if (doubtful := min(undivided, usual.path_bound)) < _LONGEST_ROUND_TRIP_NS * usual.count:
         # Nothing tells that time from a long path.
         own.update(server=-doubtful, unknown=doubtful)
@@ -211,19 +211,19 @@ def _all_alike(evidence: Evidence, minds_short_waits: bool) -> Counter[str]:
     is_slow = spent >= least * usual.count and service.protocol != "ICMP"
     if not is_slow and not (minds_short_waits and _is_contended(usual, usual.total)):
         return Counter()
-    return own + _by_cause(slow.causes)
+    return own + _by_cause(slow.totals)
 
 
 def _is_contended(group: Group, whole: int) -> bool:
-    held = sum(each.total for each in group.causes if each.is_contention)
+    held = sum(each.total for each in group.totals if each.is_contention)
     is_most = 2 * held > group.total and held >= _HEAVY_CONTENTION * whole
     return is_most and held >= _SHORTEST_CONTENTION_NS * group.count
 
 
-def _stream_waits(evidence: Evidence) -> list[Cause]:
+def _stream_waits(evidence: Evidence) -> list[WaitTotal]:
     """Return the stalls of one-way streams, if they stood still for a fault half of the time."""
     waits = [
-        Cause(kind, None, None, None, reasons[from_client], (), total)
+        WaitTotal(kind, None, None, None, reasons[from_client], (), total)
         for (stall, from_client), total in evidence.stalls.most_common()
         for kind, *reasons in [STALL_WAITS[stall]]
     ]

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from tracekit.analysis.latency.causes import Cause, with_holders_joined
 from tracekit.analysis.latency.culprits import Culprits
 from tracekit.analysis.latency.findings import Finding, drops_at, explaining_finding
 from tracekit.analysis.latency.services import Service
 from tracekit.analysis.latency.setbacks import FAILED_REQUESTS, FAILURES, Setback
 from tracekit.analysis.latency.verdicts import Scope, Verdict
+from tracekit.analysis.latency.waits import WaitTotal, with_holders_joined
 from tracekit.model.catalog.connections import SYN_ADVICE
 from tracekit.model.catalog.waits import KINDS
 from tracekit.model.tables import Tables
@@ -342,7 +342,7 @@ def _sizes(verdict: Verdict) -> str:
     return f"The slow replies were larger: {sizes}."
 
 
-def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
+def _ruled_out(verdict: Verdict, waits: list[WaitTotal]) -> str:
     whole = sum(each.total for each in waits)
     parts = [
         f"{format_percent(each.total, whole)} {each.label}"
@@ -360,7 +360,7 @@ def _ruled_out(verdict: Verdict, waits: list[Cause]) -> str:
     return f"Their time was {', '.join(parts)}.{ruled_out}" if parts else ruled_out.strip()
 
 
-def to_settle(wait: Cause, tables: Tables) -> str | None:
+def to_settle(wait: WaitTotal, tables: Tables) -> str | None:
     """Name the recording that would explain a wait, unless the input has it."""
     if wait.kind != "unexplained" and wait.cause == KINDS[wait.kind].cause:
         kind = KINDS[wait.kind]

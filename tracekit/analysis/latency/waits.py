@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
-class Cause:
+class WaitTotal:
     """Waits of one kind, sufferer and holder. `reason` is the one that most of `total` ns had."""
 
     kind: str
@@ -70,14 +70,14 @@ class Cause:
         return kind.fill(kind.brief, self.thread or self.machine or "a thread", self.holder)
 
 
-class CauseTotals:
+class WaitTotals:
     """Adds up waits, given their `WAIT_LABELS`."""
 
     def __init__(self) -> None:
         self._totals: Counter[tuple[Any, ...]] = Counter()
 
-    def __add__(self, other: "CauseTotals") -> "CauseTotals":
-        both = CauseTotals()
+    def __add__(self, other: "WaitTotals") -> "WaitTotals":
+        both = WaitTotals()
         both._totals = self._totals + other._totals
         return both
 
@@ -90,17 +90,17 @@ class CauseTotals:
             totals[reason] += total
         return totals
 
-    def largest_first(self) -> list[Cause]:
+    def largest_first(self) -> list[WaitTotal]:
         reasons: dict[_Identity, Counter[str | None]] = defaultdict(Counter)
         cpus: dict[_Identity, set[int]] = defaultdict(set)
         for (*who, reason, cpu), total in self._totals.items():
             reasons[_identity(*who)][reason] += total
             cpus[_identity(*who)] |= {cpu} - {None}
-        causes = [
-            Cause(*key, times.most_common(1)[0][0], tuple(sorted(cpus[key])), times.total())
+        waits = [
+            WaitTotal(*key, times.most_common(1)[0][0], tuple(sorted(cpus[key])), times.total())
             for key, times in reasons.items()
         ]
-        return sorted(causes, key=lambda cause: -cause.total)
+        return sorted(waits, key=lambda each: -each.total)
 
 
 def without_lone_machine(waits: pa.RecordBatch, tables: Tables) -> pa.RecordBatch:
@@ -110,16 +110,16 @@ def without_lone_machine(waits: pa.RecordBatch, tables: Tables) -> pa.RecordBatc
     return with_columns(waits, machine=pa.nulls(len(waits), waits["machine"].type))
 
 
-def cause_of(wait: Mapping[str, Any]) -> Cause:
+def described(wait: Mapping[str, Any]) -> WaitTotal:
     """Describe one row of `waits`."""
     kind, machine, thread, holder, reason, cpu = (wait[name] for name in WAIT_LABELS)
     cpus = () if cpu is None else (cpu,)
-    return Cause(*_identity(kind, machine, thread, holder), reason, cpus, wait["dur"])
+    return WaitTotal(*_identity(kind, machine, thread, holder), reason, cpus, wait["dur"])
 
 
-def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
+def total_waits(waits: Iterable[pa.RecordBatch]) -> list[WaitTotal]:
     """Add up rows of `waits`, and put the largest total first."""
-    found = CauseTotals()
+    found = WaitTotals()
     for batch in waits:
         groups, values = distinct_values(batch, WAIT_LABELS)
         totals = np.bincount(groups, to_numpy(batch["dur"])).tolist()
@@ -128,22 +128,22 @@ def total_causes(waits: Iterable[pa.RecordBatch]) -> list[Cause]:
     return found.largest_first()
 
 
-def with_holders_joined(causes: Sequence[Cause]) -> list[Cause]:
-    """Make one cause of a waiter's waits behind all others, named after the longest holder."""
-    alike: dict[object, list[Cause]] = defaultdict(list)
-    for cause in causes:
-        waiter = cause.kind, cause.machine, cause.thread
-        alike[waiter if cause.is_contention else cause].append(cause)
-    return sorted(map(_joined, alike.values()), key=lambda cause: -cause.total)
+def with_holders_joined(waits: Sequence[WaitTotal]) -> list[WaitTotal]:
+    """Make one total of a waiter's waits behind all others, named after the longest holder."""
+    alike: dict[object, list[WaitTotal]] = defaultdict(list)
+    for each in waits:
+        waiter = each.kind, each.machine, each.thread
+        alike[waiter if each.is_contention else each].append(each)
+    return sorted(map(_joined, alike.values()), key=lambda each: -each.total)
 
 
-def _joined(causes: Sequence[Cause]) -> Cause:
+def _joined(waits: Sequence[WaitTotal]) -> WaitTotal:
     """A holder with nearly all of the time stands alone, with only its own."""
-    main, total = causes[0], sum(cause.total for cause in causes)
+    main, total = waits[0], sum(each.total for each in waits)
     if main.holder is None or main.total >= _NEARLY_ALL * total:
         return main
-    cpus = tuple(sorted({cpu for cause in causes for cpu in cause.cpus}))
-    return replace(main, others=len(causes) - 1, cpus=cpus, total=total)
+    cpus = tuple(sorted({cpu for each in waits for cpu in each.cpus}))
+    return replace(main, others=len(waits) - 1, cpus=cpus, total=total)
 
 
 def _identity(kind: str, machine: str | None, thread: str | None, holder: str | None) -> _Identity:
