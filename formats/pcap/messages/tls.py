@@ -1,7 +1,9 @@
 """TLS: its detector, and what its hellos say. Nothing is decrypted."""
 
 import re
+import struct
 from functools import lru_cache
+from typing import Any
 
 from tracekit.columns.arrow import Mask
 from tracekit.formats.binary.layout import size_of
@@ -21,6 +23,8 @@ _SERVER_NAME, _ALPN, _SUPPORTED_VERSIONS = 0, 16, 43
 _VERSIONS = {0x300: "SSL 3.0", 0x301: "1.0", 0x302: "1.1", 0x303: "1.2", 0x304: "1.3"}
 # Where a hello without a session id has the server's cipher suite, or the client's list.
 _CIPHER_SUITE = slice(35, 37)
+# IANA lists about 350 suites. A cut hello must not make dpkt look up 32,000.
+_LONGEST_CIPHER_LIST = 1024
 _LONGEST_RECORD = size_of(layouts.TLS_RECORD) + TLS_LENGTHS[-1]
 RECORDS = Framing(
     layouts.TLS_RECORD,
@@ -38,27 +42,22 @@ def is_hello(piece: Piece) -> bool:
     return bool(_CLIENT_HELLO.match(piece.data))
 
 
-def _vector(body: bytes, at: int, length_bytes: int) -> tuple[bytes, int]:
-    """Return as much of the vector at `at` as there is, and where it ends."""
-    start = at + length_bytes
-    end = start + int.from_bytes(body[at:start])
-    return body[start:end], end
+def _parse(name: str, body: bytes) -> tuple[Any, dict[int, bytes]]:
+    import dpkt
 
-
-def _extensions(body: bytes, at: int) -> dict[int, bytes]:
-    listed, at, found = _vector(body, at, 2)[0], 0, {}
-    while at < len(listed):
-        kind = int.from_bytes(listed[at : at + 2])
-        found[kind], at = _vector(listed, at + 2, 2)
-    return found
+    try:
+        hello = getattr(dpkt.ssl, name)(body)
+    except (dpkt.UnpackError, struct.error):
+        return None, {}
+    return hello, dict(getattr(hello, "extensions", ()))
 
 
 @lru_cache(maxsize=256)
 def offered(body: bytes) -> tuple[str | None, str | None]:
     """Return the server's name and the protocols in a ClientHello."""
-    _, after_suites = _vector(body, _CIPHER_SUITE.start, 2)
-    _, after_compression = _vector(body, after_suites, 1)
-    extensions = _extensions(body, after_compression)
+    if int.from_bytes(body[_CIPHER_SUITE]) > _LONGEST_CIPHER_LIST:
+        return None, None
+    _, extensions = _parse("TLSClientHello", body)
     # The name follows the list's length, its own type and its own length.
     name = extensions.get(_SERVER_NAME, b"")[5:].lower().rstrip(b".")
     return name.decode() if _HOST.fullmatch(name) else None, _protocols(extensions)
@@ -67,22 +66,21 @@ def offered(body: bytes) -> tuple[str | None, str | None]:
 @lru_cache(maxsize=256)
 def chosen(body: bytes) -> tuple[str | None, str | None]:
     """Return the version and the protocol in a ServerHello."""
-    if len(body) <= _CIPHER_SUITE.stop:
+    hello, extensions = _parse("TLSServerHello", body)
+    if hello is None:
         return None, None
-    # One byte names the compression method.
-    extensions = _extensions(body, _CIPHER_SUITE.stop + 1)
     # TLS 1.3 claims to be 1.2 here. Only it has the cipher suites from 0x1301 on.
     is_newest = _SUPPORTED_VERSIONS in extensions or body[_CIPHER_SUITE].startswith(b"\x13")
     is_cut = body[_CIPHER_SUITE] == b"\xff\xff"
-    version = "1.3" if is_newest else None if is_cut else _VERSIONS.get(int.from_bytes(body[:2]))
+    version = "1.3" if is_newest else None if is_cut else _VERSIONS.get(hello.version)
     return version, _protocols(extensions)
 
 
 def _protocols(extensions: dict[int, bytes]) -> str | None:
     listed, at, names = extensions.get(_ALPN, b""), 2, []
     while at < len(listed):
-        name, at = _vector(listed, at, 1)
-        names.append(name)
+        names.append(listed[at + 1 : at + 1 + listed[at]])
+        at += 1 + listed[at]
     return b",".join(filter(_PROTOCOL_ID.fullmatch, names)).decode() or None
 
 
