@@ -9,6 +9,7 @@ import tracekit
 from tests.support.command import run_tracekit
 from tests.support.environment import run_peer, shared, unpacked
 from tests.support.perf_tables import tuples
+from tracekit.analysis.latency.code import Place
 
 RAN = r"(\d+) requests ran for about ([\d.]+) ms each in (\w+)"
 SLEPT = r"8 requests slept 25.\d ms each in do_nanosleep < nanosleep\(\) < wait_for_quota < handle"
@@ -125,3 +126,11 @@ def test_a_sleep_without_names_is_not_mentioned():
     found = verdict(*(path for path in files if not path.name.startswith("kallsyms")))
     assert found["cause"] == "disk"
     assert "slept" not in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("stack", "advice"),
+    [("[shop]", "--symfs"), ("[guest.kernel.kallsyms]", "record the guest"), ("[unknown]", "JIT")],
+)
+def test_symbols_are_asked_for_only_where_a_file_has_the_code(stack, advice):
+    assert advice in Place(False, None, stack, 6, 4e7, 0, 120, True).advice

@@ -35,6 +35,8 @@ _STARK = 20
 _ABOVE_CHANCE = 4
 # Callers have about the share of their callee. Shares this close are a tie.
 _TIE = 0.1
+# How a stack begins if no mapped file has its code, as in a host's samples of a guest.
+_IN_NO_FILE = ("[guest.", "[unknown]")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Place:
 
     @property
     def advice(self) -> str:
+        if self.lacks_symbols and self.stack.startswith(_IN_NO_FILE):
+            return (
+                "No file of this machine holds that code. If it is a guest's, record the guest "
+                "too, with `tracekit record-script`. A JIT compiler must write a perf map."
+            )
         if self.lacks_symbols:
             return (
                 f"Give the symbols of {self.stack} with --symfs, to see which function ran; "
