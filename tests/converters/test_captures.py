@@ -132,10 +132,12 @@ def test_packets_and_their_headers(trace):
 
 
 def test_counters(trace):
+    """Those of services and connections come from no row of `counters`; see test_services.py."""
     found = trace.found(
         "select $ts, replace(name, ' value', ''), value from counter"
         " join counter_track t on t.id = track_id where type not like 'perf%'"
         " and name not like 'Round trip%' and name not glob 'Throughput*'"
+        " and name not glob 'Time to the * ACK (ms)*'"
     )
     assert found == trace.expected("select ts, track, value from counters", "counter")
 
