@@ -1,6 +1,7 @@
 """Reading a file a piece at a time. Mapping it instead would count its pages as our memory."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -36,13 +37,21 @@ class ByteFile:
 
     def read_into(self, offset: int, out: Array) -> int:
         """Fill `out` as far as the file allows, and return how far that was."""
-        view, done = out.data, 0
-        while done < len(out) and (
-            got := os.preadv(self._descriptor, [view[done:]], offset + done)
-        ):
-            done += got
-        tail = self._read_tail()
-        return done if self._tail.startswith(tail) else 0
+        return self.read_parts([(offset, out)])
+
+    def read_parts(self, parts: Iterable[tuple[int, Array]]) -> int:
+        """Fill each array from its offset, until one is cut short. Return the bytes in all."""
+        total = 0
+        for offset, out in parts:
+            view, done = out.data, 0
+            while done < len(out) and (
+                got := os.preadv(self._descriptor, [view[done:]], offset + done)
+            ):
+                done += got
+            total += done
+            if done < len(out):
+                break
+        return total if self._tail.startswith(self._read_tail()) else 0
 
     def _read_tail(self) -> bytes:
         size = min(self.size, TAIL_BYTES)

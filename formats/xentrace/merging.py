@@ -50,27 +50,28 @@ class _Stream:
         self._stray_offsets, self._stray_times = strays["at"], strays["time"]
 
     def read_into(self, out: Array) -> int:
-        done = 0
-        while done < len(out):
+        parts = list(self._next_parts(out))
+        got = self._file.read_parts(parts)
+        for offset, part in parts if len(self._stray_offsets) else ():
+            self._mend(offset, part)
+        return got
+
+    def _next_parts(self, out: Array) -> Iterator[tuple[int, Array]]:
+        """Divide `out` among the windows to come, and give each part its offset in the file."""
+        while len(out):
             if self._at == self._stop:
                 if not (following := next(self._ranges, None)):
-                    break
+                    return
                 self._at, self._stop = following
-            part = out[done : done + self._stop - self._at]
-            got = self._file.read_into(self._at, part)
-            if len(self._stray_offsets):
-                self._mend(part)
-            self._at += got
-            done += got
-            if got < len(part):
-                break
-        return done
+            part = out[: self._stop - self._at]
+            yield self._at, part
+            self._at, out = self._at + len(part), out[len(part) :]
 
-    def _mend(self, part: Array) -> None:
+    def _mend(self, offset: int, part: Array) -> None:
         """Overwrite stray timestamps, or as much of each as lies in `part`."""
-        reach = [self._at - FRAMING["time_size"] + 1, self._at + len(part)]
+        reach = [offset - FRAMING["time_size"] + 1, offset + len(part)]
         for stray in range(*np.searchsorted(self._stray_offsets, reach)):
-            at = int(self._stray_offsets[stray]) - self._at
+            at = int(self._stray_offsets[stray]) - offset
             time = TIMESTAMP.build({"cycles": int(self._stray_times[stray])})
             inside = time[max(0, -at) : len(part) - at]
             part[max(0, at) :][: len(inside)] = list(inside)
