@@ -44,7 +44,7 @@ def measure_fleet(paths):
         captures, store = Path(folder, "captures"), Path(folder, "all.tracekit")
         fleet = fleets.write_fleet(captures, paths)
         costs = cpu_seconds("info", captures), cpu_seconds("convert", captures, "-o", store)
-        return *costs, fleet.errors(tracekit.open(store).table("clocks").to_pylist())
+        return *costs, fleet.errors(tracekit.load(store).table("clocks").to_pylist())
 
 
 def cpu_seconds(*arguments):

@@ -30,6 +30,8 @@ class Cost:
 def run_once(command, folder):
     """Run a command in `folder`, with its output going to a file there."""
     environment = os.environ | {"DEBUGINFOD_URLS": ""}
+    # A child's peak memory starts at its parent's, which this resets.
+    Path("/proc/self/clear_refs").write_text("5")
     with tempfile.TemporaryFile(dir=folder) as out, tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
         process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=errors, env=environment)
