@@ -39,9 +39,12 @@ def udp(body=b"hello", src=40001, dst=40002):
     return struct.pack(">HHHxx", src, dst, 8 + len(body)) + body
 
 
-def tcp(body=b"hello", src=40001, dst=40002, seq=0xF0000001, ack=0xF0000002, flags=PSH | ACK):
-    fields = src, dst, seq % 2**32, ack % 2**32, 0x5000 | flags, 65535
-    return struct.pack(">HHIIHH4x", *fields) + body
+def tcp(
+    body=b"hello", src=40001, dst=40002, seq=0xF0000001, ack=0xF0000002, flags=PSH | ACK, sack=None
+):
+    options = struct.pack(">4B2I", 1, 1, 5, 10, *sack) if sack else b""
+    fields = src, dst, seq % 2**32, ack % 2**32, 5 + len(options) // 4 << 12 | flags, 65535
+    return struct.pack(">HHIIHH4x", *fields) + options + body
 
 
 DATAGRAM = ipv4(17, udp())
@@ -113,9 +116,9 @@ class Flow:
     def echo(self, number, reply=False):
         return self._frame(1, struct.pack(">B3xHH16x", 0 if reply else 8, 7, number))
 
-    def tcp(self, seq, ack, payload=b"", flags=ACK, **ip):
+    def tcp(self, seq, ack, payload=b"", flags=ACK, sack=None, **ip):
         """`payload` is bytes, or a number of zeros."""
-        return self._frame(6, tcp(bytes(payload), *self._ports, seq, ack, flags), **ip)
+        return self._frame(6, tcp(bytes(payload), *self._ports, seq, ack, flags, sack), **ip)
 
     def _frame(self, protocol, body, ip_id=None):
         if ":" in self._ends[0]:

@@ -33,6 +33,8 @@ cdef struct Packet:
     int64_t ts, row
     uint32_t seq, ack
     int32_t length, window, flags, ip_id
+    # The sum of the first SACK block's edges. Over IPv6, duplicate ACKs differ in nothing else.
+    uint32_t sack_sum
 
 cdef struct Stall:
     int64_t connection, start, end

@@ -69,6 +69,7 @@ cdef class Tracker:
     def track(self, rows, const int64_t[::1] groups, int64_t[::1] slots):
         cdef const int64_t[::1] ts = rows.ts, seq = rows.seq, ack = rows.ack, ip_id = rows.ip_id
         cdef const int64_t[::1] src = rows.src, dst = rows.dst, sack = rows.sack
+        cdef const int64_t[::1] sack_end = rows.sack_end
         cdef const int32_t[::1] flags = rows.flags, length = rows.length, window = rows.window
         cdef const int32_t[::1] protocol = rows.protocol, point = rows.point
         cdef const int32_t[::1] scale = rows.scale, mss = rows.mss, ttl = rows.ttl
@@ -89,6 +90,7 @@ cdef class Tracker:
                 packet = Packet(
                     ts[row] + SHIFT, self.rows_before + row, seq[row], ack[row],
                     max(length[row], 0), window[row], flags[row], ip_id[row],
+                    sack[row] + sack_end[row],
                 )
                 own = &table[slots[groups[row]]] if slots[groups[row]] >= 0 else NULL
                 if own == NULL or is_reopened(own, &packet, src[row]):

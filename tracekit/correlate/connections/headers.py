@@ -24,7 +24,8 @@ _OF_EACH_LAYER = ("src", "dst", "src_port", "dst_port", "ip_id", "payload_len")
 _OF_TCP = ("tcp_seq", "tcp_ack", "tcp_flags")
 COLUMNS = [
     *("ts", "frame", "interface", "direction", "protocol", "_segment", "_quic", "_fingerprint"),
-    *("tcp_window", "_tcp_scale", "_tcp_mss", "_sack_left", "_tls_type", "_tls_length"),
+    *("tcp_window", "_tcp_scale", "_tcp_mss", "_sack_left", "_sack_right"),
+    *("_tls_type", "_tls_length"),
     *("_dns_id", "_echo_seq", "_fragment_offset", "_ttl"),
     *(prefix + name for prefix in ("", "inner_") for name in (*_OF_EACH_LAYER, *_OF_TCP)),
 ]
@@ -50,6 +51,7 @@ class Headers(Rows):
     mss: Array
     ttl: Array
     sack: Int64s
+    sack_end: Int64s
     is_quic: Array
 
 
@@ -91,6 +93,7 @@ class HeaderReader:
             to_numpy(batch["_tcp_mss"]),
             to_numpy(batch["_ttl"]).astype(np.int32, copy=False),
             to_numpy(batch["_sack_left"]),
+            to_numpy(batch["_sack_right"]),
             is_valid(batch["_quic"]).view(np.uint8),
         )
         # A TCP header that the snap length cut says nothing that can be followed.
