@@ -37,7 +37,7 @@ def draw(canvas: Canvas) -> Iterator[Shape]:
     if abridged.windows:
         track = canvas.tracks.get(group, "Full detail", Section.FINDINGS)
         yield _notes(track, abridged.windows, "everything is drawn here", Colour.GREEN)
-    bins = _Bins(tables, start, end, _MOST_BINS)
+    bins = _Bins(tables, start, end)
     kinds = [_latency(bins), _findings(bins), _occupancy(canvas, bins), _rates(bins)]
     kinds += [_peaks(bins)] if "counters" not in abridged.kept_whole else []
     counters = {name: values for kind in kinds for name, values in _largest(kind).items()}
@@ -70,8 +70,8 @@ def _largest(series: Series) -> Series:
 class _Bins:
     """Equal stretches of a trace's time. A row outside them counts in the nearest."""
 
-    def __init__(self, tables: Tables, start: int, end: int, most: int) -> None:
-        self.tables, count = tables, min(most, end - start)
+    def __init__(self, tables: Tables, start: int, end: int) -> None:
+        self.tables, count = tables, min(_MOST_BINS, end - start)
         self._width = (end - start) // count
         self.edges = np.append(start + np.arange(count) * self._width, end)
         self.widths = np.diff(self.edges)

@@ -2,9 +2,9 @@
 
 import pytest
 
-import tracekit
 from tests.support.command import run_tracekit
 from tests.support.internals import patch
+from tests.support.journeys import counted
 from tests.support.messages import command
 from tests.support.pcaps import ACK, EPOCH, FIN, PSH, RST, SYN, Flow, Tap, get, load, pcap, record
 
@@ -250,13 +250,9 @@ def test_datagrams_that_cannot_be_paired_are_counted_and_not_called_unanswered(l
 
 @pytest.mark.parametrize(
     ("blocks", "copies"),
-    [([(200, 300), (200, 400), (200, 500)], []), ([(200, 300), (200, 300), (200, 400)], [(1,)])],
+    [([(200, 300), (200, 400), (200, 500)], 0), ([(200, 300), (200, 300), (200, 400)], 1)],
 )
 def test_duplicate_acks_without_an_ip_id_are_told_apart_by_sack(blocks, copies, tmp_path):
     flow = Flow("2001:db8::2", "2001:db8::10")
     acks = (record(flow.tcp(1, 100, sack=block), 5 * at) for at, block in enumerate(blocks))
-    (tmp_path / "acks.pcap").write_bytes(pcap(acks))
-    found = tracekit.load(tmp_path).sql(
-        "select count from diagnostics where code = 'mirrored_packets'"
-    )
-    assert [tuple(row.values()) for row in found.to_pylist()] == copies
+    assert counted(load(tmp_path, pcap(acks)), "mirrored_packets") == copies

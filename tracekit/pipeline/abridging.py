@@ -118,7 +118,8 @@ class Abridger:
                 requests.append(request)
                 room -= request.size
         spent = sum(each.size for each in requests) + sum(sizes.pop(name).sum() for name in whole)
-        windows = self._windows(sum(sizes.values(), np.zeros(_BINS)), 0.9 * size - spent)
+        left = (1 - _OVERVIEW_SHARE) * size - spent
+        windows = self._windows(sum(sizes.values(), np.zeros(_BINS)), left)
         trace_ids = [each.trace_id for each in requests if each.trace_id]
         detail = Detail(windows, self._traffic(requests), trace_ids, frozenset(whole))
         abridged = AbridgedTables(self._tables, detail, int(_OVERVIEW_SHARE * size))

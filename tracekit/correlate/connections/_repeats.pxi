@@ -18,7 +18,8 @@ cdef inline uint8_t copy_mark(
     cdef uint32_t signature = packet.seq
     signature = (signature * 0x9E3779B1u + packet.ack) * 0x9E3779B1u + packet.length
     signature = (signature * 0x9E3779B1u + packet.window) * 0x9E3779B1u + packet.flags
-    signature = (signature * 0x9E3779B1u + packet.ip_id) * 0x9E3779B1u + packet.sack_sum
+    signature = signature * 0x9E3779B1u + packet.ip_id
+    signature = signature * 0x9E3779B1u + packet.sack + packet.sack_end
     cdef int64_t allowed = COPY_WITH_ID if packet.ip_id > 0 else COPY_WITHOUT_ID
     cdef int at
     # Datagrams without any id or number may be alike on purpose.

@@ -33,8 +33,8 @@ cdef struct Packet:
     int64_t ts, row
     uint32_t seq, ack
     int32_t length, window, flags, ip_id
-    # The sum of the first SACK block's edges. Over IPv6, duplicate ACKs differ in nothing else.
-    uint32_t sack_sum
+    # The edges of the first SACK block. Over IPv6, duplicate ACKs differ in nothing else.
+    int64_t sack, sack_end
 
 cdef struct Stall:
     int64_t connection, start, end

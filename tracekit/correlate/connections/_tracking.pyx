@@ -90,7 +90,7 @@ cdef class Tracker:
                 packet = Packet(
                     ts[row] + SHIFT, self.rows_before + row, seq[row], ack[row],
                     max(length[row], 0), window[row], flags[row], ip_id[row],
-                    sack[row] + sack_end[row],
+                    sack[row], sack_end[row],
                 )
                 own = &table[slots[groups[row]]] if slots[groups[row]] >= 0 else NULL
                 if own == NULL or is_reopened(own, &packet, src[row]):
@@ -110,7 +110,7 @@ cdef class Tracker:
                     if packet.flags & SYN:
                         me.scale, me.mss = scale[row], mss[row]
                     me.ttl = ttl[row]
-                    mark_of[row] = self._segment(own, me, peer, &packet, sack[row])
+                    mark_of[row] = self._segment(own, me, peer, &packet)
                 else:
                     me.bytes += packet.length
         self.rows_before += total
@@ -171,7 +171,7 @@ cdef class Tracker:
         return port_class(port_of(src)) >= port_class(port_of(dst))
 
     cdef uint8_t _segment(
-        self, Connection *own, Side *me, Side *peer, Packet *packet, int64_t sack
+        self, Connection *own, Side *me, Side *peer, Packet *packet
     ) noexcept nogil:
         if packet.flags & (FIN | RST) and not own.ended_ts:
             own.ended_ts, own.ended_by_reset = packet.ts, packet.flags & RST != 0
@@ -190,7 +190,7 @@ cdef class Tracker:
         cdef uint8_t mark = self._place(own, me, peer, packet)
         own.retransmissions += mark & RESENT
         if packet.flags & ACK and not mark & COPY:
-            self._acknowledge(peer, me, packet, sack)
+            self._acknowledge(peer, me, packet)
         me.packet_ts = packet.ts
         return mark
 
@@ -364,14 +364,12 @@ cdef class Tracker:
         self.repairs[self.repair_count, 1] = me.episode
         self.repair_count += 1
 
-    cdef void _acknowledge(
-        self, Side *sender, Side *peer, Packet *packet, int64_t sack
-    ) noexcept nogil:
+    cdef void _acknowledge(self, Side *sender, Side *peer, Packet *packet) noexcept nogil:
         cdef int64_t acked = position(sender, packet.ack)
         if sender.unproved_resends and acked > sender.episode_start:
             # The original arrived if the receiver reports the repeat as a duplicate (RFC 2883),
             # or answers sooner than the repeat could have reached it.
-            if sack != UNKNOWN and position(sender, sack) == sender.episode_start:
+            if packet.sack != UNKNOWN and position(sender, packet.sack) == sender.episode_start:
                 sender.unproved_resends -= 1
             elif 2 * (packet.ts - sender.episode_ts) < peer.rtt - MS:
                 sender.unproved_resends = 0
